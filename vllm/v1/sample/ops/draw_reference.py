@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Logits to token in plain torch and `decimal`: what the kernels are tested against.
+
+It also serves a checkout in which nothing is built. It is slow, and reads every
+row back to the host.
+"""
+
+import math
+
+import torch
+
+from vllm.v1.sample.deterministic_utils import (
+    CONTRACT_1_1,
+    LISTED_MASS,
+    MAX_LISTED,
+    NUM_GREEDY_LISTED,
+    TAIL,
+    DrawRule,
+    Sha256CounterRNG,
+    decimal_sample_from_logprobs,
+    position_seed,
+)
+from vllm.v1.sample.ops.draw_layout import (
+    EVIDENCE_WIDTH,
+    LOGPROB_SCALE,
+    MIN_LOGPROB,
+    TAIL_ID,
+    UNUSED_ID,
+    unpack_draw_params,
+)
+
+
+def reference_sample(
+    logits: torch.Tensor,
+    rows: torch.Tensor,
+    params: torch.Tensor,
+    positions: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens = torch.zeros(len(rows), dtype=torch.int64)
+    evidence = torch.zeros(len(rows), EVIDENCE_WIDTH, 2, dtype=torch.int64)
+    evidence[:, :, 0] = UNUSED_ID
+    for i, row in enumerate(rows.tolist()):
+        scores = logits[row].cpu().double()
+        if not scores.max().isfinite():
+            continue
+        rule, base_seed = unpack_draw_params(params[i].cpu().numpy())
+        seed = position_seed(base_seed, int(positions[i]))
+        tokens[i], entries = _sample_row(scores, rule, seed)
+        evidence[i, : len(entries)] = torch.tensor(list(entries.items()))
+    return tokens.to(logits.device), evidence.to(logits.device)
+
+
+def _sample_row(
+    scores: torch.Tensor, rule: DrawRule, seed: str
+) -> tuple[int, dict[int, int]]:
+    # The sort is stable, so tied tokens rank by id, and each filter keeps a prefix.
+    scores, ids = scores.sort(descending=True, stable=True)
+    gaps = (scores - scores[0])[scores.isfinite()]
+    logprobs = gaps - gaps.exp().sum().log()
+    temperature = float(rule.temperature) or 1.0
+    masses = (gaps / temperature).exp()
+    num_listed, num_kept = _cut(masses, rule)
+
+    entries = {int(ids[i]): _millionths(float(logprobs[i])) for i in range(num_listed)}
+    if rule.greedy:
+        return int(ids[0]), entries
+    if num_kept > num_listed:
+        rest = logprobs[num_listed:num_kept] / temperature
+        entries[TAIL_ID] = _millionths(temperature * float(rest.logsumexp(0)))
+
+    rng = Sha256CounterRNG.from_seed_string(seed)
+    replayed = rule.replayed_under(rule.contract_version)
+    drawn = decimal_sample_from_logprobs(
+        {TAIL if t == TAIL_ID else str(t): f"{v}e-6" for t, v in entries.items()},
+        rng,
+        replayed.temperature,
+        replayed.top_p,
+        replayed.top_k,
+        replayed.min_p,
+    )
+    if drawn != TAIL:
+        return int(drawn), entries
+    tail_ids, order = ids[num_listed:num_kept].sort()
+    cumulative = masses[num_listed:num_kept][order].cumsum(0)
+    index = int((cumulative <= rng.next_unit() * cumulative[-1]).sum())
+    return int(tail_ids[min(index, len(tail_ids) - 1)]), entries
+
+
+def _cut(masses: torch.Tensor, rule: DrawRule) -> tuple[int, int]:
+    """How many of the most likely tokens are listed, and how many are kept."""
+    if rule.greedy:
+        count = min(len(masses), NUM_GREEDY_LISTED)
+        return count, count
+    masses = masses[masses >= float(rule.min_p or 0)][: rule.top_k]
+    if rule.contract_version != CONTRACT_1_1:
+        return len(masses), len(masses)
+    if rule.top_p is not None:
+        masses = masses[: _count_to_reach(masses, float(rule.top_p))]
+    return min(_count_to_reach(masses, LISTED_MASS), MAX_LISTED), len(masses)
+
+
+def _count_to_reach(masses: torch.Tensor, share: float) -> int:
+    cumulative = masses.cumsum(0)
+    return int((cumulative < share * cumulative[-1]).sum()) + 1
+
+
+def _millionths(logprob: float) -> int:
+    return math.floor(max(logprob, MIN_LOGPROB) * LOGPROB_SCALE + 0.5)
