@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Checks of an executor's answer. See docs/architecture.md for the layers."""

@@ -1,0 +1,166 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The untrusted half of a validation: a response, or its chunks, in one shape."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from vllm.entrypoints.openai.validation.artifact import Artifact, read_artifact
+from vllm.entrypoints.openai.validation.case import as_integer
+from vllm.entrypoints.openai.validation.verdicts import Finding, Reason
+
+T = TypeVar("T")
+
+# No token stands behind these, so nothing could vouch for what they hold.
+_UNBOUND_FIELDS = ("refusal", "function_call", "audio")
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str
+
+
+class Message(NamedTuple):
+    """The delivered text. Absent, null and empty are the same."""
+
+    content: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    artifact: Artifact
+    message: Message
+    finish_reason: str
+    usage: Usage
+    chunk_sizes: tuple[int, ...] | None = None
+    """How many positions came with each piece of a stream."""
+
+
+def read_answer(response: Any) -> Answer:
+    """Read a chat completion or a list of chunks, or raise a Finding."""
+    if isinstance(response, list):
+        return _read_stream(response)
+    choice = _only_choice(response)
+    if choice is None:
+        raise _malformed("The response has no choice.")
+    artifact = read_artifact(choice.get("artifact"))
+    finish_reason = _field(choice, "finish_reason", str)
+    if not finish_reason:
+        raise _malformed("The response has no `finish_reason`.")
+    message = join_deltas([_field(choice, "message", dict)], indexed=False)
+    return Answer(artifact, message, finish_reason, _read_usage(response.get("usage")))
+
+
+def join_deltas(deltas: list[dict[str, Any]], indexed: bool = True) -> Message:
+    """Join a stream's deltas. A whole message is one delta with no call indexes."""
+    content, reasoning = [], []
+    calls: dict[int, tuple[list[str], list[str]]] = {}
+    for delta in deltas:
+        if any(delta.get(name) is not None for name in _UNBOUND_FIELDS):
+            raise _malformed("The message has a field that tokens cannot produce.")
+        content.append(_field(delta, "content", str))
+        reasoning.append(_reasoning(delta))
+        for order, call in enumerate(_field(delta, "tool_calls", list)):
+            function = _field(call, "function", dict)
+            index = as_integer(call.get("index")) if indexed else order
+            if index is None:
+                raise _malformed("A streamed tool call has no `index`.")
+            name, arguments = calls.setdefault(index, ([], []))
+            name.append(_field(function, "name", str))
+            arguments.append(_field(function, "arguments", str))
+    tool_calls = (ToolCall(*map("".join, calls[index])) for index in sorted(calls))
+    return Message("".join(content), "".join(reasoning), tuple(tool_calls))
+
+
+def _read_stream(chunks: list[Any]) -> Answer:
+    header, usage, finish_reason = None, None, ""
+    deltas, positions, sizes = [], [], []
+    for chunk in chunks:
+        choice = _only_choice(chunk)
+        if chunk.get("usage") is not None:
+            usage = chunk["usage"]
+        if choice is None:
+            continue
+        if finish_reason:
+            raise _incomplete("A chunk follows the one that ends the stream.")
+        finish_reason = _field(choice, "finish_reason", str)
+        deltas.append(_field(choice, "delta", dict))
+        piece = _field(choice, "artifact", dict)
+        if not piece:
+            continue
+        offset = choice.get("artifact_offset")
+        if offset is not None and as_integer(offset) != len(positions):
+            raise _incomplete("A chunk is missing, repeated or out of order.")
+        if header is None:
+            header = piece
+        elif piece.keys() != {"positions"}:
+            raise _malformed("The stream sends the artifact's header twice.")
+        new_positions = _field(piece, "positions", list)
+        positions += new_positions
+        sizes.append(len(new_positions))
+
+    if not finish_reason:
+        raise _incomplete("The stream ends without a `finish_reason`.")
+    artifact = read_artifact(header and {**header, "positions": positions})
+    if usage is None:
+        raise _incomplete("The stream has no chunk with `usage`.")
+    return Answer(
+        artifact, join_deltas(deltas), finish_reason, _read_usage(usage), tuple(sizes)
+    )
+
+
+def _only_choice(response: Any) -> dict[str, Any] | None:
+    choices = _field(response, "choices", list)
+    if len(choices) > 1 or not all(isinstance(choice, dict) for choice in choices):
+        raise _malformed("`choices` must hold one object.")
+    return choices[0] if choices else None
+
+
+def _reasoning(delta: dict[str, Any]) -> str:
+    # Some gateways rename the field to its older name, or send both.
+    text, older = (_field(delta, n, str) for n in ("reasoning", "reasoning_content"))
+    if text and older and text != older:
+        raise _malformed("`reasoning` and `reasoning_content` differ.")
+    return text or older
+
+
+def _read_usage(usage: Any) -> Usage:
+    if not isinstance(usage, dict):
+        raise _malformed("The response has no `usage`.")
+    prompt, completion = (_count(usage, name) for name in Usage._fields[:2])
+    if usage.get("total_tokens") is None:
+        return Usage(prompt, completion, prompt + completion)
+    return Usage(prompt, completion, _count(usage, "total_tokens"))
+
+
+def _count(usage: dict[str, Any], name: str) -> int:
+    count = as_integer(usage.get(name))
+    if count is None or not 0 <= count < 2**53:
+        raise _malformed(f"`usage.{name}` is not a count.")
+    return count
+
+
+def _field(parent: Any, name: str, kind: type[T]) -> T:
+    if not isinstance(parent, dict):
+        raise _malformed(f"Expected an object that holds `{name}`.")
+    value = parent.get(name)
+    if value is None:
+        return kind()
+    if not isinstance(value, kind):
+        raise _malformed(f"`{name}` has the wrong type.")
+    return value
+
+
+def _malformed(detail: str) -> Finding:
+    return Finding(Reason.MALFORMED_RESPONSE, detail)
+
+
+def _incomplete(detail: str) -> Finding:
+    return Finding(Reason.INCOMPLETE_STREAM, detail)

@@ -1,0 +1,189 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Every check that needs no model and no tokenizer. The Go validator mirrors it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.entrypoints.openai.validation.answer import Answer, read_answer
+from vllm.entrypoints.openai.validation.artifact import Artifact
+from vllm.entrypoints.openai.validation.case import (
+    REPLAY,
+    SAMPLING_FIELDS,
+    Case,
+    SentRequest,
+    read_case,
+)
+from vllm.entrypoints.openai.validation.digest import answer_digest
+from vllm.entrypoints.openai.validation.protocol import (
+    ReplayReport,
+    ValidationResponse,
+)
+from vllm.entrypoints.openai.validation.signature import is_signed_by
+from vllm.entrypoints.openai.validation.verdicts import Finding, Reason
+from vllm.entrypoints.openai.validation_sampling import (
+    ReplayResult,
+    Verdict,
+    has_bounded_support,
+    verify_sequence,
+)
+from vllm.v1.sample.deterministic_utils import CONTRACT_1_0, DrawRule, is_decimal
+
+_FILTERS = ("top_k", "top_p", "min_p")
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """An answer that has passed, and the rule it was held to."""
+
+    answer: Answer
+    rule: DrawRule
+
+
+def validate_offline(body: Any) -> ValidationResponse:
+    """The Stage 1 verdict on a decoded body of the endpoint, or BadRequest."""
+    case = read_case(body)
+    result = ValidationResponse()
+    with result.concluding():
+        require_draw(check_evidence(case, result, replay=True).rule)
+    return result
+
+
+def check_evidence(
+    case: Case, result: ValidationResponse, replay: bool = False
+) -> Replayed:
+    """Fill in `digest` and `replay`, and raise the first Finding."""
+    answer = read_answer(case.response)
+    request, artifact = case.request, answer.artifact
+    digest = answer_digest(answer)
+    result.digest = digest.hex()
+    if case.signature is not None and case.public_key is not None:  # noqa: SIM102
+        if not is_signed_by(digest, case.signature, case.public_key):
+            raise Finding(
+                Reason.BAD_SIGNATURE, "The signature is not this key's, on this answer."
+            )
+    _check_seed_survived(request, artifact)
+
+    rule = draw_rule(request, artifact)
+    outcome = None
+    if replay or REPLAY in case.stages:
+        outcome = _replay(request, artifact, rule, result)
+
+    # A contradiction comes first, because it explains a failed replay.
+    _check_parameters(request, artifact)
+    if outcome and outcome.verdict is Verdict.FRAUD:
+        raise Finding(Reason.REPLAY_MISMATCH, f"At {outcome.reason}.")
+    _check_counts(request, answer)
+    if (
+        artifact.contract_version == CONTRACT_1_0
+        and not rule.greedy
+        and not has_bounded_support(rule.top_k, rule.min_p)
+    ):
+        raise Finding(
+            Reason.UNBOUNDED_SUPPORT, "Contract 1.0.0 needs `top_k` or `min_p`."
+        )
+    if outcome and outcome.n_inconclusive:
+        raise Finding(Reason.MALFORMED_EVIDENCE, f"At {outcome.reason}.")
+    if request.model not in (None, artifact.model):
+        raise Finding(Reason.MODEL_DIFFERS, "The artifact names another model.")
+    return Replayed(answer, rule)
+
+
+def require_draw(rule: DrawRule) -> None:
+    """For a validation that ends after Stage 1."""
+    if rule.greedy:
+        raise Finding(
+            Reason.GREEDY_NEEDS_DISTANCE,
+            "A greedy answer has no draw to replay; only Stage 2 can decide it.",
+        )
+
+
+def draw_rule(request: SentRequest, artifact: Artifact) -> DrawRule:
+    """The request's values. Those it left to the server are the artifact's."""
+    values = {**_declared(artifact), **request.sampling}
+    return DrawRule.from_floats(
+        values["temperature"], values["top_p"], int(values["top_k"]), values["min_p"]
+    )
+
+
+def first_difference(expected: Mapping[str, float], artifact: Artifact) -> str | None:
+    """The first of the `expected` sampling values that the artifact contradicts."""
+    declared = _declared(artifact)
+    greedy = declared["temperature"] == 0
+    for name in SAMPLING_FIELDS:
+        moot = greedy and name in _FILTERS
+        if name in expected and not moot and float(expected[name]) != declared[name]:
+            return name
+    return None
+
+
+def _declared(artifact: Artifact) -> dict[str, float]:
+    values = {
+        name: float(artifact.sampling.get(name, off))
+        for name, (off, _, _) in SAMPLING_FIELDS.items()
+    }
+    return {**values, "top_k": max(values["top_k"], 0)}
+
+
+def _replay(
+    request: SentRequest, artifact: Artifact, rule: DrawRule, result: ValidationResponse
+) -> ReplayResult:
+    outcome = verify_sequence(
+        artifact.positions,
+        request.base_seed,
+        rule.temperature,
+        rule.top_p,
+        rule.top_k,
+        rule.min_p,
+        contract_version=artifact.contract_version,
+        greedy=rule.greedy,
+    )
+    has_gaps = outcome.verdict is Verdict.HONEST and outcome.n_inconclusive
+    result.replay = ReplayReport(
+        verdict=Verdict.INCONCLUSIVE if has_gaps else outcome.verdict,
+        fraud_position=outcome.fraud_position,
+        n_honest=outcome.n_honest,
+        n_inconclusive=outcome.n_inconclusive,
+    )
+    return outcome
+
+
+def _check_seed_survived(request: SentRequest, artifact: Artifact) -> None:
+    """A tool that holds JSON numbers as binary64 changes a seed above 2^53."""
+    if abs(request.seed) < 2**53 or artifact.seed == str(request.seed):
+        return
+    if is_decimal(artifact.seed) and float(artifact.seed) == float(request.seed):
+        raise Finding(
+            Reason.SEED_ROUNDED,
+            "The two seeds differ only by rounding to binary64; one was re-encoded.",
+        )
+
+
+def _check_parameters(request: SentRequest, artifact: Artifact) -> None:
+    if artifact.inference_id != request.inference_id:
+        name: str | None = "inference_id"
+    elif artifact.seed != str(request.seed):
+        name = "seed"
+    else:
+        name = first_difference(request.sampling, artifact)
+    if name:
+        raise Finding(
+            Reason.PARAMETER_MISMATCH, f"The artifact's `{name}` is not the request's."
+        )
+
+
+def _check_counts(request: SentRequest, answer: Answer) -> None:
+    usage, count = answer.usage, len(answer.artifact.positions)
+    if usage.completion_tokens != count:
+        raise Finding(
+            Reason.USAGE_MISMATCH,
+            f"`usage` claims {usage.completion_tokens} completion tokens, "
+            f"but the artifact has {count}.",
+        )
+    if usage.total_tokens != usage.prompt_tokens + count:
+        raise Finding(Reason.USAGE_MISMATCH, "`usage.total_tokens` is not the sum.")
+    if request.max_tokens is not None and count > request.max_tokens:
+        raise Finding(
+            Reason.FINISH_MISMATCH,
+            f"The answer has {count} tokens, but `max_tokens` is {request.max_tokens}.",
+        )

@@ -1,0 +1,73 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reason codes, and the verdict and fault that each one stands for."""
+
+from enum import StrEnum
+
+from vllm.entrypoints.openai.validation_sampling import Verdict
+
+
+class Fault(StrEnum):
+    EXECUTOR = "executor"
+    VALIDATOR = "validator"
+    UNKNOWN = "unknown"
+
+
+_FRAUD = Verdict.FRAUD, Fault.EXECUTOR
+_EXECUTOR = Verdict.INCONCLUSIVE, Fault.EXECUTOR
+_VALIDATOR = Verdict.INCONCLUSIVE, Fault.VALIDATOR
+_UNKNOWN = Verdict.INCONCLUSIVE, Fault.UNKNOWN
+
+
+class Reason(StrEnum):
+    """Why an answer is not honest. The codes are stable; docs/api.md explains them."""
+
+    verdict: Verdict
+    fault: Fault
+
+    def __new__(cls, code: str, outcome: tuple[Verdict, Fault]) -> "Reason":
+        member = str.__new__(cls, code)
+        member._value_ = code
+        member.verdict, member.fault = outcome
+        return member
+
+    REPLAY_MISMATCH = "replay_mismatch", _FRAUD
+    PARAMETER_MISMATCH = "parameter_mismatch", _FRAUD
+    USAGE_MISMATCH = "usage_mismatch", _FRAUD
+    TEXT_MISMATCH = "text_mismatch", _FRAUD
+    FINISH_MISMATCH = "finish_mismatch", _FRAUD
+    DISTANCE_EXCEEDED = "distance_exceeded", _FRAUD
+
+    MALFORMED_RESPONSE = "malformed_response", _EXECUTOR
+    MISSING_EVIDENCE = "missing_evidence", _EXECUTOR
+    MALFORMED_EVIDENCE = "malformed_evidence", _EXECUTOR
+    UNKNOWN_CONTRACT = "unknown_contract", _EXECUTOR
+    UNBOUNDED_SUPPORT = "unbounded_support", _EXECUTOR
+    TOKEN_NOT_ALLOWED = "token_not_allowed", _EXECUTOR
+
+    GREEDY_NEEDS_DISTANCE = "greedy_needs_distance", _VALIDATOR
+    DISTANCE_UNAVAILABLE = "distance_unavailable", _VALIDATOR
+    LIMIT_EXCEEDED = "limit_exceeded", _VALIDATOR
+    VALIDATOR_ERROR = "validator_error", _VALIDATOR
+
+    BAD_SIGNATURE = "bad_signature", _UNKNOWN
+    INCOMPLETE_STREAM = "incomplete_stream", _UNKNOWN
+    SEED_ROUNDED = "seed_rounded", _UNKNOWN
+    MODEL_DIFFERS = "model_differs", _UNKNOWN
+    DEFAULTS_DIFFER = "defaults_differ", _UNKNOWN
+    PROMPT_DIFFERS = "prompt_differs", _UNKNOWN
+    SETUP_DIFFERS = "setup_differs", _UNKNOWN
+    TEXT_AMBIGUOUS = "text_ambiguous", _UNKNOWN
+    DISTANCE_SUSPECT = "distance_suspect", _UNKNOWN
+
+
+class Finding(Exception):
+    """Ends a validation with a verdict other than honest."""
+
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
+        self.detail = detail
+
+
+class BadRequest(ValueError):
+    """The caller's own input is wrong, so there is no verdict."""
