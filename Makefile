@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: Apache-2.0
+
+PYTHON ?= python3
+BIN := .venv/bin
+FORK := $(BIN)/python -m tools.fork
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+# vLLM otherwise reports usage, and finds its address by routing to a public one.
+export VLLM_NO_USAGE_STATS := 1
+export VLLM_HOST_IP ?= 127.0.0.1
+# Without bytecode, every vLLM process spends seconds compiling its imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.NOTPARALLEL:
+.PHONY: help setup demo lint test test-all test-go test-upstream test-install \
+	evidence soak wheel check-wheel patches try-upstream move-upstream lock install-go
+
+help: ## List these targets
+	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-15s%s\n", $$1, $$2}' Makefile
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' \
+		|| { echo "vLLM needs Python 3.11 to 3.14: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
+
+setup: $(BIN)/pip ## Build .venv and .upstream, or bring them up to date
+	@$(FORK) setup
+
+install-go: $(BIN)/pip
+	@$(FORK) install-go
+
+demo: setup ## Serve a small model, then validate an honest and a tampered answer
+	$(BIN)/python examples/demo.py
+
+lint: setup install-go ## Run ruff, mypy, gofmt and go vet
+	$(BIN)/pre-commit run --all-files
+
+test-go: install-go
+	cd go/detsample && go test ./...
+
+test: lint test-go ## Lint, then run all but the slow tests
+	$(BIN)/python -m pytest -m "not slow"
+
+test-all: lint test-go test-upstream ## Run every test
+	$(BIN)/python -m pytest
+
+test-upstream: setup ## Run upstream's sampler tests on the patched tree
+	tools/fork/test-upstream.sh
+
+test-install: setup ## Install from git and from a wheel, and run the demo on each
+	$(BIN)/python -m pytest tests/fork/test_install.py
+
+evidence: setup ## Rerun the experiments behind the design
+	$(BIN)/python -m benchmarks.evidence
+
+soak: setup ## Run the soak test
+	$(BIN)/python -m benchmarks.soak
+
+wheel: $(BIN)/pip ## Build a wheel in dist/ (VLLM_TARGET_DEVICE=cpu or cuda)
+	@$(FORK) wheel
+
+check-wheel: $(BIN)/pip ## Compare the CUDA wheel WHEEL=path with the official one
+	@$(FORK) check-wheel "$(WHEEL)"
+
+patches: $(BIN)/pip ## Rewrite patches/ from the commits in .upstream
+	@$(FORK) patches
+
+try-upstream: $(BIN)/pip ## Try the patches on vLLM VERSION=x, changing nothing
+	@$(FORK) try-upstream "$(VERSION)"
+
+move-upstream: $(BIN)/pip ## Rebase .upstream onto vLLM VERSION=x and pin it
+	@$(FORK) move-upstream "$(VERSION)"
+
+lock: $(BIN)/pip ## Resolve the locks in requirements/ again (after `make setup`)
+	@$(FORK) lock
