@@ -1,0 +1,37 @@
+# SPDX-License-Identifier: Apache-2.0
+# The exact draw. Neither library needs torch or upstream vLLM: see docs/native-draw.md.
+cmake_minimum_required(VERSION 3.26)
+project(vllm_exact_draw LANGUAGES CXX)
+
+option(VLLM_EXACT_DRAW_CUDA "Also build the CUDA library" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+Python_add_library(_exact_draw MODULE USE_SABI 3.11 WITH_SOABI
+                   csrc/python_module.cpp csrc/cpu_draw.cpp)
+# No result depends on a flag. This one lets GCC vectorise comparisons of floats.
+target_compile_options(_exact_draw PRIVATE -Wall -Wextra -fno-trapping-math)
+target_link_libraries(_exact_draw PRIVATE ${CMAKE_DL_LIBS})
+install(TARGETS _exact_draw LIBRARY DESTINATION vllm)
+
+if(VLLM_EXACT_DRAW_CUDA)
+  # Machine code for each, and PTX that later GPUs compile when they load it.
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
+  endif()
+  enable_language(CUDA)
+  add_library(_exact_draw_cuda MODULE csrc/cuda_draw.cu)
+  set_target_properties(_exact_draw_cuda PROPERTIES
+    PREFIX "lib"
+    OUTPUT_NAME exact_draw_cuda
+    CUDA_STANDARD 17
+    CUDA_RUNTIME_LIBRARY Static
+    CUDA_VISIBILITY_PRESET hidden)
+  install(TARGETS _exact_draw_cuda LIBRARY DESTINATION vllm)
+endif()

@@ -1,0 +1,186 @@
+// SPDX-License-Identifier: Apache-2.0
+// vllm._exact_draw: private to vllm/v1/sample/exact_draw.py and ops/draw_kernels.py.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <charconv>
+
+#include "cpu_draw.h"
+#include "decimal_parser.h"
+
+namespace exact_draw {
+namespace {
+
+// Readers accept only the exact built-in types, so no Python code runs while they
+// hold borrowed references. What they do not accept is left to `decimal`.
+
+// Empty, which no parser accepts, for anything but a valid str.
+std::string_view read_text(PyObject* object) {
+  if (!PyUnicode_CheckExact(object)) return {};
+  Py_ssize_t size;
+  if (const char* text = PyUnicode_AsUTF8AndSize(object, &size)) return {text, size_t(size)};
+  PyErr_Clear();
+  return {};
+}
+
+template <class Parse>
+std::optional<Operand> read_number(PyObject* object, Parse parse) {
+  if (PyUnicode_CheckExact(object)) return parse(read_text(object));
+  char text[kMaxDecimalLength];
+  std::to_chars_result written;
+  if (PyFloat_CheckExact(object)) {
+    // The shortest digits that round-trip, as `repr` gives, and several times faster.
+    written = std::to_chars(text, std::end(text), PyFloat_AsDouble(object),
+                            std::chars_format::scientific);
+  } else if (PyLong_CheckExact(object)) {
+    int overflow;
+    written = std::to_chars(text, std::end(text), PyLong_AsLongLongAndOverflow(object, &overflow));
+    if (overflow) return {};
+  } else {
+    return {};
+  }
+  return parse({text, size_t(written.ptr - text)});
+}
+
+// From (temperature, top_p, top_k, min_p).
+std::optional<Rule> read_rule(PyObject* tuple) {
+  if (!PyTuple_CheckExact(tuple) || PyTuple_Size(tuple) != 4) return {};
+  Rule rule{};
+  const auto read = [&](int index, Operand& target) {
+    const auto operand = read_number(PyTuple_GetItem(tuple, index), parse_decimal);
+    if (operand) target = *operand;
+    return operand.has_value();
+  };
+  if (!read(0, rule.temperature)) return {};
+  if (rule.temperature.negative || rule.temperature.high == 0) return {};
+  rule.has_top_p = PyTuple_GetItem(tuple, 1) != Py_None;
+  rule.has_min_p = PyTuple_GetItem(tuple, 3) != Py_None;
+  if (rule.has_top_p && !read(1, rule.top_p)) return {};
+  if (rule.has_min_p && !read(3, rule.min_p)) return {};
+  if (PyObject* top_k = PyTuple_GetItem(tuple, 2); top_k != Py_None) {
+    if (!PyLong_CheckExact(top_k)) return {};
+    int overflow;  // gives -1: beyond 64 bits, either sign means no top_k
+    const long long k = PyLong_AsLongLongAndOverflow(top_k, &overflow);
+    rule.top_k = int32_t(std::clamp<long long>(k, 0, kMaxEntries));
+  }
+  return rule;
+}
+
+int count_entries(PyObject* logprobs) {
+  const Py_ssize_t size = PyDict_CheckExact(logprobs) ? PyDict_Size(logprobs) : 0;
+  return size <= kMaxEntries ? int(size) : 0;
+}
+
+bool read_entries(PyObject* logprobs, bool allow_tail, Entry* out) {
+  PyObject *key, *value;
+  for (Py_ssize_t cursor = 0; PyDict_Next(logprobs, &cursor, &key, &value);) {
+    const auto name = parse_name(read_text(key), allow_tail);
+    const auto logprob = read_number(value, parse_logprob);
+    if (!name || !logprob) return false;
+    *out++ = {*name, *logprob};
+  }
+  return true;
+}
+
+template <class T>
+PyObject* new_array(Py_ssize_t count) {
+  PyObject* array = PyByteArray_FromStringAndSize(nullptr, count * sizeof(T));
+  if (array != nullptr && count > 0) memset(PyByteArray_AsString(array), 0, count * sizeof(T));
+  return array;
+}
+
+template <class T>
+T* items(PyObject* array) {
+  return reinterpret_cast<T*>(PyByteArray_AsString(array));
+}
+
+// Takes over both references, either of which may be null after an error.
+PyObject* pair(PyObject* first, PyObject* second) {
+  return Py_BuildValue("NN", first, second);
+}
+
+PyObject* pack(PyObject*, PyObject* args) {
+  PyObject *logprobs, *rules;
+  int allow_tail;
+  if (!PyArg_ParseTuple(args, "O!O!p", &PyTuple_Type, &logprobs, &PyTuple_Type, &rules,
+                        &allow_tail)) {
+    return nullptr;
+  }
+  const Py_ssize_t count = PyTuple_Size(logprobs);
+  if (PyTuple_Size(rules) != count) {
+    return PyErr_Format(PyExc_ValueError, "there must be one rule for each position");
+  }
+  Py_ssize_t num_entries = 0;
+  for (Py_ssize_t i = 0; i < count; ++i) num_entries += count_entries(PyTuple_GetItem(logprobs, i));
+  PyObject* positions = new_array<Position>(count);
+  PyObject* entries = new_array<Entry>(num_entries);
+  if (positions == nullptr || entries == nullptr) return pair(positions, entries);
+
+  PyObject* last_rule = nullptr;
+  std::optional<Rule> rule;
+  for (Py_ssize_t i = 0, first = 0; i < count; ++i) {
+    if (PyObject* next = PyTuple_GetItem(rules, i); next != last_rule) {
+      rule = read_rule(last_rule = next);
+    }
+    PyObject* listed = PyTuple_GetItem(logprobs, i);
+    const int size = count_entries(listed);
+    if (rule && size > 0 && first + size <= num_entries &&
+        read_entries(listed, allow_tail, items<Entry>(entries) + first)) {
+      items<Position>(positions)[i] = {*rule, first, size};
+      first += size;
+    }
+  }
+  return pair(positions, entries);
+}
+
+PyObject* draw_packed(PyObject*, PyObject* args) {
+  PyObject *positions, *entries;
+  const char* seed;
+  Py_ssize_t seed_size;
+  long long first_position;
+  if (!PyArg_ParseTuple(args, "YYy#L", &positions, &entries, &seed, &seed_size, &first_position)) {
+    return nullptr;
+  }
+  const Py_ssize_t count = PyByteArray_Size(positions) / sizeof(Position);
+  PyObject* drawn = new_array<int32_t>(count);
+  PyObject* weights = new_array<int32_t>(PyByteArray_Size(entries) / sizeof(Entry));
+  if (drawn != nullptr && weights != nullptr) {
+    const Batch batch{items<Position>(positions), items<Entry>(entries), seed, seed_size,
+                      first_position, items<int32_t>(drawn), items<int32_t>(weights)};
+    PyThreadState* state = PyEval_SaveThread();
+    draw_on_cpu(batch, count);
+    PyEval_RestoreThread(state);
+  }
+  return pair(drawn, weights);
+}
+
+PyObject* sample(PyObject*, PyObject* args) {
+  const char* bytes;
+  Py_ssize_t size;
+  int num_threads, most_simd = int(Simd::kAvx512);
+  if (!PyArg_ParseTuple(args, "y#i|i", &bytes, &size, &num_threads, &most_simd)) return nullptr;
+  if (size != sizeof(Step)) return PyErr_Format(PyExc_ValueError, "not a Step: rebuild csrc/");
+  Step step;
+  memcpy(&step, bytes, sizeof step);
+  PyThreadState* state = PyEval_SaveThread();
+  const bool done = sample_on_cpu(step, num_threads, std::min(best_simd(), Simd(most_simd)));
+  PyEval_RestoreThread(state);
+  if (!done) return PyErr_NoMemory();
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"pack", pack, METH_VARARGS, "(logprobs, rules, allow_tail) -> (positions, entries)"},
+    {"draw_packed", draw_packed, METH_VARARGS,
+     "(positions, entries, base_seed, first_position) -> (drawn, weights)"},
+    {"sample", sample, METH_VARARGS, "(step, num_threads, most_simd=2) -> None"},
+    {},
+};
+
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "_exact_draw", nullptr, 0, methods,
+                      nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace exact_draw
+
+PyMODINIT_FUNC PyInit__exact_draw() { return PyModuleDef_Init(&exact_draw::module); }
