@@ -48,7 +48,7 @@ class WorkTree(Repository):
         head = base = "upstream" if same_release else self._import(release)
         for patch in patches:
             head = self.commit_patch(patch, head)
-        self.git("checkout", "--quiet", "-B", "patched", head)
+        self.git("reset", "--merge", head, "--")  # --hard overwrites untracked files.
         self.git("tag", "--force", "upstream", base)
         self._mark_exported(patches)
 
