@@ -11,8 +11,9 @@ kept token in order, then a newline.
 
 import argparse
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from vllm.v1.sample.exact_draw import core
 from vllm.v1.sample.deterministic_utils import (
     TAIL,
     DrawRule,
@@ -24,6 +25,7 @@ from vllm.v1.sample.deterministic_utils import (
 
 BASE_SEED = "corpus"
 FULL_COUNT = 1_000_000
+_BATCH_SIZE = 5000
 _MASK = 2**64 - 1
 
 Position = tuple[dict[str, str], DrawRule]
@@ -110,6 +112,25 @@ def decimal_outcomes(count: int) -> Iterator[Outcome]:
         yield list(weights)[drawn], weights
 
 
+def native_outcomes(
+    count: int, draw_packed: Callable[..., tuple[bytes, bytes]] | None = None
+) -> Iterator[Outcome]:
+    """`draw_packed` stands in for the CPU's function of that name."""
+    for first in range(0, count, _BATCH_SIZE):
+        batch = [generate(i) for i in range(first, min(first + _BATCH_SIZE, count))]
+        lists = tuple(logprobs for logprobs, _ in batch)
+        rules = tuple((r.temperature, r.top_p, r.top_k, r.min_p) for _, r in batch)
+        results = (draw_packed or core.draw_packed)(
+            *core.pack(lists, rules, True), BASE_SEED.encode(), first
+        )
+        drawn, weights = (iter(memoryview(array).cast("i")) for array in results)
+        for logprobs, index in zip(lists, drawn, strict=True):
+            if index < 0:
+                raise RuntimeError(f"the native core declined {logprobs}")
+            pairs = sorted(zip(logprobs, weights, strict=False))
+            yield list(logprobs)[index], {t: w for t, w in pairs if w >= 0}
+
+
 def digest(outcomes: Iterable[Outcome]) -> str:
     sha = hashlib.sha256()
     for token, weights in outcomes:
@@ -121,8 +142,11 @@ def digest(outcomes: Iterable[Outcome]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Print the corpus's digest.")
     parser.add_argument("--count", type=int, default=FULL_COUNT)
+    parser.add_argument("--native", action="store_true", help="instead of decimal")
     args = parser.parse_args()
-    print(digest(decimal_outcomes(args.count)))
+    if args.native and core is None:
+        parser.error("the native core is not built")
+    print(digest((native_outcomes if args.native else decimal_outcomes)(args.count)))
 
 
 if __name__ == "__main__":

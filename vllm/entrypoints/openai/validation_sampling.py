@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Stage 1 replay and Gonka's MAE distance. Needs no model and no engine."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
@@ -19,11 +20,15 @@ from vllm.v1.sample.deterministic_utils import (
     parse_decimal,
     position_seed,
 )
+from vllm.v1.sample.exact_draw import draw_tokens
 
 # Gonka's placeholder. An executor who adapts stays below it, so MAE is
 # reported and never decides a verdict.
 STAGE2_MAE_FRAUD_THRESHOLD = 0.25
 MISSING_DISTANCE = 10.0
+
+# Small enough to stay in the cache, and to hold the GIL for about a millisecond.
+_BATCH_SIZE = 256
 
 Logprobs = Mapping[str, str | float]
 
@@ -85,7 +90,7 @@ def verify_position(
     except Exception as error:
         return ReplayResult(Verdict.INCONCLUSIVE, n_inconclusive=1, reason=str(error))
 
-    if expected == (reported_token if reported_token in logprobs else TAIL):
+    if expected == _entry_of(reported_token, logprobs):
         return ReplayResult(Verdict.HONEST, n_honest=1, expected_token=expected)
     return ReplayResult(
         Verdict.FRAUD,
@@ -106,10 +111,15 @@ def verify_sequence(
     contract_version: str = CONTRACT_1_0,
     seed_domain: str = SEED_DOMAIN,
     greedy: bool = False,
+    native: bool = True,
 ) -> ReplayResult:
     """Replay an answer by Gonka's rule: with no fraud, one honest position is enough.
 
     A caller who wants every position covered also checks `n_inconclusive`.
+
+    The native core, where it is built, only ever confirms a position. `decimal`
+    replays all others, so every fraud is its verdict. With `native=False` it
+    replays them all, with the same result.
     """
     try:
         _check_replayable(contract_version, seed_domain, greedy)
@@ -120,7 +130,17 @@ def verify_sequence(
 
     n_honest = n_inconclusive = 0
     reason = None
-    for position, reported in enumerate(tokens):
+    rule = DrawRule(temperature, top_p, top_k, min_p).replayed_under(contract_version)
+    has_tail = contract_version == CONTRACT_1_1
+    checked = (
+        _confirm_natively(tokens, base_seed_str, rule, has_tail)
+        if native
+        else ((reported, False) for reported in tokens)
+    )
+    for position, (reported, confirmed) in enumerate(checked):
+        if confirmed:
+            n_honest += 1
+            continue
         result = verify_position(
             reported.logprobs,
             position_seed(base_seed_str, position),
@@ -178,6 +198,27 @@ def mae_distance(
         total += distance / len(claimed)
         count += 1
     return total / count if count else 0.0
+
+
+def _confirm_natively(
+    tokens: Iterable[ReportedToken], base_seed: str, rule: DrawRule, has_tail: bool
+) -> Iterator[tuple[ReportedToken, bool]]:
+    remaining = iter(tokens)
+    for first in itertools.count(0, _BATCH_SIZE):
+        batch = list(itertools.islice(remaining, _BATCH_SIZE))
+        if not batch:
+            return
+        lists = [reported.logprobs for reported in batch]
+        drawn = draw_tokens(lists, rule, base_seed, first, has_tail)
+        for reported, logprobs, expected in zip(batch, lists, drawn, strict=True):
+            if logprobs is None or expected is None or not is_token_id(reported.token):
+                yield reported, False
+            else:
+                yield reported, expected == _entry_of(reported.token, logprobs)
+
+
+def _entry_of(token: str, logprobs: Logprobs) -> str:
+    return token if token in logprobs else TAIL
 
 
 def _check_replayable(contract_version: str, seed_domain: str, greedy: bool) -> None:

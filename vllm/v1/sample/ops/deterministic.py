@@ -1,8 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """Logits to token and evidence, by the sampling contract."""
 
+import warnings
+
 import torch
 
+from vllm.v1.sample.exact_draw import NATIVE
+from vllm.v1.sample.ops import draw_kernels as kernels
 from vllm.v1.sample.ops.draw_layout import (
     PARAMS_WIDTH,
     TAIL_ID,
@@ -28,6 +32,8 @@ def deterministic_sample(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Draw one token for each of `rows`, and say what it was drawn from.
 
+    On CUDA this queues one kernel on the current stream, and does not wait for it.
+
     Tokens rank by logit and then by ascending id, and a filter keeps a prefix of
     that ranking: of tokens tied at its edge, the lowest ids stay.
 
@@ -43,4 +49,53 @@ def deterministic_sample(
             tokens by rank, then TAIL_ID if there is a tail, then UNUSED_ID. A row
             with a NaN, with +inf or with no finite logit has no entry and token 0.
     """
-    return reference_sample(logits, rows, params, positions)
+    inputs = logits, rows, params, positions
+    _check_inputs(*inputs)
+    if not NATIVE:
+        warnings.warn("the exact draw is not built: sampling is slow", stacklevel=1)
+        return reference_sample(*inputs)
+    if logits.is_cpu:
+        return kernels.run_kernel(kernels.launch_on_cpu, *inputs)
+    if logits.is_cuda and kernels.cuda_library() is not None:
+        return kernels.run_kernel(kernels.launch_on_cuda, *inputs)
+
+    warnings.warn(
+        f"the exact draw is not built for {logits.device.type}: every step waits "
+        "while its logits are copied to the host",
+        stacklevel=1,
+    )
+    tokens, evidence = deterministic_sample(*(tensor.cpu() for tensor in inputs))
+    return tokens.to(logits.device), evidence.to(logits.device)
+
+
+def _check_inputs(
+    logits: torch.Tensor,
+    rows: torch.Tensor,
+    params: torch.Tensor,
+    positions: torch.Tensor,
+) -> None:
+    """The kernels take raw pointers, so they rely on all of this."""
+    if logits.dim() != 2 or not 0 < logits.shape[1] <= kernels.MAX_VOCABULARY:
+        raise ValueError(
+            f"logits must be [B, V] with V from 1 to {kernels.MAX_VOCABULARY}, "
+            f"got {list(logits.shape)}"
+        )
+    if logits.dtype not in kernels.LOGIT_TYPES:
+        raise ValueError(
+            f"logits must be float32, bfloat16 or float16, got {logits.dtype}"
+        )
+    count = rows.numel()
+    for name, tensor, shape in (
+        ("rows", rows, (count,)),
+        ("params", params, (count, PARAMS_WIDTH)),
+        ("positions", positions, (count,)),
+    ):
+        if (tensor.dtype, tensor.shape, tensor.device) != (
+            torch.int64,
+            shape,
+            logits.device,
+        ):
+            raise ValueError(
+                f"{name} must be int64 {list(shape)} on {logits.device}, "
+                f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            )
