@@ -86,6 +86,10 @@ class DrawRule:
         """Under 1.1.0 the executor has already applied the filters to the list."""
         return DrawRule(self.temperature) if contract_version == CONTRACT_1_1 else self
 
+    def for_scoring(self) -> "DrawRule":
+        """Stage 2 reads a greedy list as the top few tokens at temperature 1."""
+        return DrawRule("1.0", top_k=NUM_GREEDY_LISTED) if self.greedy else self
+
 
 class Sha256CounterRNG:
     """Draw n is the first 8 bytes of SHA256(seed || n), all big-endian."""

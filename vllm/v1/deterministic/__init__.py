@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The engine's side of verifiable inference. See docs/architecture.md."""

@@ -1,0 +1,55 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What a request tells the sampler, beyond stock SamplingParams."""
+
+import enum
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+
+from vllm.v1.sample.deterministic_utils import DrawRule
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
+
+
+class Purpose(enum.Enum):
+    MEASURE_IN_PREFILL = enum.auto()
+    """The prompt already ends with all the tokens but the last."""
+    MEASURE_IN_DECODE = enum.auto()
+    """The tokens are forced one by one, for state that only decoding builds."""
+    REPEAT = enum.auto()
+    """The tokens are forced, and the request is otherwise an ordinary one."""
+
+
+class GivenTokens(msgspec.Struct):
+    """Someone else's answer. It travels in a private field, out of clients' reach."""
+
+    purpose: Purpose
+    tokens: list[int]
+    listed: np.ndarray
+    """[len(tokens), width] The ids whose logprobs are wanted, padded with -1."""
+    min_tokens: int = 0
+    """The answer's own, since a prefill generates too few tokens to carry it."""
+
+
+def draw_rule_of(params: "SamplingParams") -> DrawRule:
+    # From the Python floats: the sampler's float32 would turn 0.7 into 0.699999988.
+    return DrawRule.from_floats(
+        params.temperature, params.top_p, params.top_k, params.min_p
+    )
+
+
+def first_measured_row(params: "SamplingParams", prompt_len: int) -> int | None:
+    """The first prompt row that a prefill measures, so the cache cannot serve."""
+    given = params._given_tokens
+    if given is None or given.purpose is not Purpose.MEASURE_IN_PREFILL:
+        return None
+    return prompt_len - len(given.tokens)
+
+
+def pad_ids(rows: list[list[int]]) -> np.ndarray:
+    listed = np.full((len(rows), max(1, *map(len, rows))), -1, dtype=np.int32)
+    for padded, ids in zip(listed, rows, strict=True):
+        padded[: len(ids)] = ids
+    return listed

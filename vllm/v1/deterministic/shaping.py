@@ -1,0 +1,90 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Upstream's logits processors, for many positions of one known answer at once.
+
+Upstream's own keep one history per request, so they cannot serve a prefill. A test
+holds these equal to them, through forced decode.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from vllm.sampling_params import SamplingParams
+from vllm.utils.torch_utils import async_tensor_h2d
+
+
+def shape_logits(
+    logits: torch.Tensor,
+    start: int,
+    params: SamplingParams,
+    prompt: torch.Tensor,
+    answer: np.ndarray,
+    min_tokens: int,
+) -> None:
+    """Process, in place, the float32 logits of answer positions from `start` on."""
+    device = logits.device
+    if params.allowed_token_ids:
+        allowed = _ids(params.allowed_token_ids, device)
+        kept = logits[:, allowed]
+        logits.fill_(-math.inf)[:, allowed] = kept
+    if params.logit_bias:
+        bias = async_tensor_h2d(list(params.logit_bias.values()), device, logits.dtype)
+        logits.index_add_(
+            1, _ids(list(params.logit_bias), device), bias.expand(len(logits), -1)
+        )
+    if start < min_tokens and params.all_stop_token_ids:
+        stop_ids = _ids(list(params.all_stop_token_ids), device)
+        logits[: min_tokens - start].index_fill_(1, stop_ids, -math.inf)
+    if (
+        params.repetition_penalty != 1
+        or params.frequency_penalty
+        or params.presence_penalty
+    ):
+        _penalise(logits, start, params, prompt, answer)
+    if params.bad_words_token_ids:
+        _ban_words(logits, start, params.bad_words_token_ids, answer)
+
+
+def _penalise(
+    logits: torch.Tensor,
+    start: int,
+    params: SamplingParams,
+    prompt: torch.Tensor,
+    answer: np.ndarray,
+) -> None:
+    num_rows, vocab_size = logits.shape
+    history = _ids(answer[: start + num_rows - 1], logits.device)
+    # counts[i, t] is how often t comes before position start + i.
+    counts = torch.zeros_like(logits)
+    counts[0].index_add_(0, history[:start], logits.new_ones(start))
+    counts[1:].scatter_(1, history[start:, None], 1)
+    counts.cumsum_(0)
+    in_answer = counts > 0
+
+    if (repetition := params.repetition_penalty) != 1:
+        # One spare slot takes placeholder ids that are outside the vocabulary.
+        in_prompt = torch.zeros(vocab_size + 1, dtype=torch.bool, device=logits.device)
+        in_prompt.index_fill_(0, prompt.long().clamp(max=vocab_size), True)
+        scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
+        torch.where(in_answer | in_prompt[:-1], scaled, logits, out=logits)
+    logits.sub_(counts, alpha=params.frequency_penalty)
+    logits.sub_(in_answer.float(), alpha=params.presence_penalty)
+
+
+def _ban_words(
+    logits: torch.Tensor, start: int, words: list[list[int]], answer: np.ndarray
+) -> None:
+    positions = np.arange(start, start + len(logits))
+    banned = []
+    for *prefix, last in words:
+        matches = positions[positions >= len(prefix)]
+        for back, token in enumerate(reversed(prefix), 1):
+            matches = matches[answer[matches - back] == token]
+        banned.append((matches - start) * logits.shape[1] + last)
+    cells = _ids(np.concatenate(banned), logits.device)
+    logits.view(-1).index_fill_(0, cells, -math.inf)
+
+
+def _ids(values: list[int] | np.ndarray, device: torch.device) -> torch.Tensor:
+    return async_tensor_h2d(np.array(values, dtype=np.int64), device)

@@ -1,0 +1,41 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the validator's model says about each position of someone else's answer."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm.v1.sample.deterministic_utils import MAX_LISTED
+
+_NUM_SCALARS = 5
+
+
+class Measurements(NamedTuple):
+    """One row per position. Logprobs are after penalties and masks, before
+    temperature. A set's logprob is the contract's T * log(sum(exp(logprob / T)))."""
+
+    token: np.ndarray
+    """[n] The reported token's logprob."""
+    survivors: np.ndarray
+    """[n] The logprob of the set that min_p and top_k keep."""
+    tail: np.ndarray
+    """[n] The logprob of the set that all filters keep and the executor did not list."""
+    tail_low: np.ndarray
+    tail_high: np.ndarray
+    """[n] The numbers that could pick the reported token inside the tail. NaN where
+    it is listed or the filters exclude it."""
+    head_ids: np.ndarray
+    head: np.ndarray
+    """[n, MAX_LISTED] The model's most likely tokens, and their logprobs."""
+    listed: np.ndarray
+    """[n, width] The logprobs of the ids that the executor listed."""
+
+    @classmethod
+    def unpack(cls, packed: np.ndarray) -> "Measurements":
+        """Split the one array in which the fields, in order, leave the engine."""
+        edges = np.cumsum((_NUM_SCALARS, MAX_LISTED, MAX_LISTED))
+        scalars, head_ids, head, listed = np.split(packed.astype(np.float64), edges, 1)
+        token, survivors, tail, low, high = scalars.T
+        return cls(
+            token, survivors, tail, low, high, head_ids.astype(int), head, listed
+        )
