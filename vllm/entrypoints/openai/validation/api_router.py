@@ -1,0 +1,190 @@
+# SPDX-License-Identifier: Apache-2.0
+"""POST /v1/chat/completions/validate."""
+
+import asyncio
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.validation.case import DISTANCE, REPLAY, Case, read_case
+from vllm.entrypoints.openai.validation.document import (
+    MAX_BODY_BYTES,
+    OverLimit,
+    decode_document,
+)
+from vllm.entrypoints.openai.validation.protocol import ValidationResponse
+from vllm.entrypoints.openai.validation.rendering import Rendered, render
+from vllm.entrypoints.openai.validation.serving import (
+    VerifiableChat,
+    check_chat_request,
+)
+from vllm.entrypoints.openai.validation.slots import ValidatorBusy
+from vllm.entrypoints.openai.validation.verdicts import BadRequest, Finding, Reason
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.error_response import (
+    create_error_response,
+)
+from vllm.entrypoints.serve.utils.api_utils import (
+    load_aware_call,
+    validate_json_request,
+    with_cancellation,
+)
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
+
+router = APIRouter()
+
+UPLOAD_TIMEOUT_SECONDS = 300
+_MAX_ERROR_LENGTH = 2000
+
+# How the renderer names a request that is too long for this server's context.
+_CONTEXT_PARAMETERS = (
+    "input_text",
+    "input_tokens",
+    "max_tokens",
+    "max_completion_tokens",
+)
+
+
+def _schema(name: str) -> dict[str, str]:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+# Declared by hand: FastAPI would parse the body on the event loop, with no limits,
+# and would answer a bad `response` with an error instead of a verdict.
+_BODY_SCHEMA = {
+    "title": "ValidationRequest",
+    "type": "object",
+    "required": ["request", "response"],
+    "properties": {
+        "request": _schema("ChatCompletionRequest"),
+        "response": {
+            "anyOf": [
+                _schema("ChatCompletionResponse"),
+                {"type": "array", "items": _schema("ChatCompletionStreamResponse")},
+            ]
+        },
+        "stages": {
+            "type": "array",
+            "minItems": 1,
+            "items": {"type": "string", "enum": [REPLAY, DISTANCE]},
+        },
+        "signature": {"type": "string"},
+        "public_key": {"type": "string"},
+        "per_position": {"type": "boolean"},
+    },
+}
+
+
+@router.post(
+    "/v1/chat/completions/validate",
+    dependencies=[Depends(validate_json_request)],
+    response_model=ValidationResponse,
+    responses={code: {"model": ErrorResponse} for code in (400, 404, 408, 413, 503)},
+    openapi_extra={
+        "requestBody": {
+            "required": True,
+            "content": {"application/json": {"schema": _BODY_SCHEMA}},
+        }
+    },
+)
+@load_aware_call
+async def validate_chat_completion(raw_request: Request) -> Response:
+    """Check that an executor ran the model and drew its tokens by the contract."""
+    chat: VerifiableChat = raw_request.app.state.openai_serving_chat
+    try:
+        _check_size(int(raw_request.headers.get("content-length", 0)))
+        # Before the body is read, so that a waiting validation holds no memory.
+        async with chat.validation_slots.hold():
+            return await _validate(await _read_body(raw_request), raw_request)
+    except ClientDisconnect:
+        return Response()
+    except ValidatorBusy as error:
+        return _error(error.message, error.http_status, {"Retry-After": "1"})
+    except GracefulHTTPError as error:
+        return _error(error.message, error.http_status)
+    except OverLimit as error:
+        return _error(str(error), HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+    except BadRequest as error:
+        return _error(str(error), HTTPStatus.BAD_REQUEST)
+
+
+@with_cancellation
+async def _validate(data: bytes, raw_request: Request) -> Response:
+    chat: VerifiableChat = raw_request.app.state.openai_serving_chat
+    validator = chat.validator
+    case, request = await validator.off_loop(_decode, data)
+    chat._preflight()
+    try:
+        result = await validator.validate(case, await _render(chat, request))
+    except asyncio.CancelledError:
+        validator.metrics.dropped.labels("client_gone").inc()
+        raise
+    validator.metrics.record(result)
+    content = await validator.off_loop(result.model_dump_json)
+    return Response(content, media_type="application/json")
+
+
+def _decode(data: bytes) -> tuple[Case, Any]:
+    body = decode_document(data)
+    return read_case(body), body["request"]
+
+
+async def _render(chat: VerifiableChat, fields: Any) -> Rendered | Finding:
+    try:
+        request = await chat.validator.off_loop(
+            ChatCompletionRequest.model_validate, fields
+        )
+        check_chat_request(request, "inference_id")
+        if request.enforced_tokens is not None or not request.messages:
+            raise ValueError("it must have `messages`, and no `enforced_tokens`")
+        return await render(chat, request)
+    except GracefulHTTPError:
+        raise
+    except Exception as error:
+        if (
+            isinstance(error, VLLMValidationError)
+            and error.parameter in _CONTEXT_PARAMETERS
+        ):
+            limit = chat.model_config.max_model_len
+            detail = f"The request needs more than this server's {limit} tokens."
+            return Finding(Reason.LIMIT_EXCEEDED, detail)
+        raise BadRequest(f"`request` is not a valid chat request: {error}") from None
+
+
+async def _read_body(raw_request: Request) -> bytes:
+    parts, size = [], 0
+    try:
+        async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS):
+            async for part in raw_request.stream():
+                size += len(part)
+                _check_size(size)
+                parts.append(part)
+    except TimeoutError:
+        raise GracefulHTTPError(
+            f"The body did not arrive within {UPLOAD_TIMEOUT_SECONDS} seconds.",
+            HTTPStatus.REQUEST_TIMEOUT,
+        ) from None
+    return b"".join(parts)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise OverLimit(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
+
+
+def _error(
+    message: str, status: HTTPStatus, headers: dict[str, str] | None = None
+) -> Response:
+    # The message may quote the caller's text, which may not be valid Unicode.
+    message = message[:_MAX_ERROR_LENGTH].encode(errors="replace").decode()
+    kind = "BadRequestError" if status == HTTPStatus.BAD_REQUEST else status.phrase
+    error = create_error_response(message, kind, status)
+    return JSONResponse(error.model_dump(), status, headers)
+
+
+def attach_router(app: FastAPI) -> None:
+    app.include_router(router)

@@ -1,0 +1,78 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Has this server's engine measure someone else's answer."""
+
+import copy
+
+import numpy as np
+
+from vllm.entrypoints.openai.validation.rendering import Rendered
+from vllm.entrypoints.openai.validation.verdicts import Finding, Reason
+from vllm.sampling_params import RequestOutputKind
+from vllm.utils import random_uuid
+from vllm.v1.deterministic.params import GivenTokens, Purpose
+from vllm.v1.sample.measurements import Measurements
+
+
+def needs_decode(rendered: Rendered) -> bool:
+    """Whether a prefill could not reproduce the executor's logits."""
+    config = rendered.chat.engine_client.vllm_config
+    return (
+        rendered.params.structured_outputs is not None
+        or rendered.params.thinking_token_budget is not None
+        or rendered.engine_input["type"] != "token"
+        # These two compute logits only for the rows that are sampled.
+        or config.lora_config is not None
+        or config.cache_config.kv_sharing_fast_prefill
+    )
+
+
+async def measure_answer(
+    rendered: Rendered, tokens: list[int], listed: np.ndarray
+) -> Measurements:
+    params, prompt = copy.deepcopy(rendered.params), rendered.engine_input
+    params.output_kind = RequestOutputKind.FINAL_ONLY
+    params.logprobs = params.prompt_logprobs = params.logprob_token_ids = None
+    params.detokenize, params.stop, params.repetition_detection = False, [], None
+    params.skip_reading_prefix_cache = False
+    if needs_decode(rendered):
+        params._given_tokens = GivenTokens(Purpose.MEASURE_IN_DECODE, tokens, listed)
+        params.max_tokens = max(len(tokens), params.min_tokens)
+    else:
+        params._given_tokens = GivenTokens(
+            Purpose.MEASURE_IN_PREFILL, tokens, listed, params.min_tokens
+        )
+        params.max_tokens, params.min_tokens = 1, 0
+        # Without the last token, so that an answer that fills the context fits.
+        prompt = {**prompt, "prompt_token_ids": rendered.prompt_token_ids + tokens[:-1]}
+
+    chat = rendered.chat
+    async for result in chat.engine_client.generate(
+        prompt,
+        params,
+        f"validate-{random_uuid()}",
+        lora_request=rendered.lora,
+        **chat._engine_reasoning_kwargs(
+            rendered.request,
+            rendered.new_parser(),
+            rendered.template_kwargs,
+            rendered.prompt_token_ids,
+        ),
+    ):
+        packed = result.outputs[0].measurements
+
+    if packed is None:
+        raise Finding(Reason.VALIDATOR_ERROR, "The engine returned no measurements.")
+    measured = Measurements.unpack(packed[: len(tokens)])
+    count = len(measured.token)
+    if np.isnan(measured.token).any():
+        raise Finding(Reason.VALIDATOR_ERROR, "This server's logits are not numbers.")
+    if count < len(tokens) and measured.token[-1] == -np.inf:
+        raise Finding(
+            Reason.TOKEN_NOT_ALLOWED,
+            f"The request's grammar does not allow the token at position {count - 1}.",
+        )
+    if count < len(tokens):
+        raise Finding(
+            Reason.VALIDATOR_ERROR, f"The engine stopped after {count} positions."
+        )
+    return measured

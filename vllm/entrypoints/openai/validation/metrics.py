@@ -1,0 +1,71 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Prometheus metrics of validation. Every label is from a fixed set."""
+
+from functools import cache
+
+from prometheus_client import Counter, Histogram
+
+from vllm.entrypoints.openai.validation.protocol import ValidationResponse
+
+_SCORES = ("mae", "total_variation", "draw_gap", "support_error")
+_SCORE_BUCKETS = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.25, 0.5, 1, 3)
+_SECONDS_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
+
+
+class ValidationMetrics:
+    def __init__(self) -> None:
+        self._verdicts = Counter(
+            "vllm:validation_verdicts",
+            "Verdicts of each stage that ran, and overall.",
+            ["stage", "verdict", "reason", "fault"],
+        )
+        self._scores = Histogram(
+            "vllm:validation_score",
+            "Stage 2 scores, as the mean over an answer.",
+            ["score"],
+            buckets=_SCORE_BUCKETS,
+        )
+        self._evidence = Histogram(
+            "vllm:validation_log10_evidence",
+            "Stage 2 evidence against the executor, per answer.",
+            buckets=(-1, 0, 1, 2, 3, 4, 6, 9, 12, 24),
+        )
+        self.stage_seconds = Histogram(
+            "vllm:validation_stage_seconds",
+            "Time spent in each stage.",
+            ["stage"],
+            buckets=_SECONDS_BUCKETS,
+        )
+        self.positions = Counter(
+            "vllm:validation_positions", "Positions that passed the model-free checks."
+        )
+        self.tail_draws = Counter(
+            "vllm:validation_tail_draws", "Those of them that were drawn in the tail."
+        )
+        self.dropped = Counter(
+            "vllm:validation_dropped",
+            "Validations that ended with no verdict.",
+            ["cause"],
+        )
+
+    def record(self, result: ValidationResponse) -> None:
+        stages = {
+            "overall": result,
+            "replay": result.replay,
+            "distance": result.distance,
+        }
+        for stage, report in stages.items():
+            if report is not None:
+                decisive = report.verdict == result.verdict and result.reason
+                cause = (result.reason, result.fault) if decisive else ("none", "none")
+                self._verdicts.labels(stage, report.verdict, *cause).inc()
+        if result.distance is not None:
+            for score in _SCORES:
+                self._scores.labels(score).observe(getattr(result.distance, score))
+            self._evidence.observe(result.distance.log10_evidence)
+
+
+@cache
+def validation_metrics() -> ValidationMetrics:
+    """Made on first use: the engine clears vLLM's collectors when it starts."""
+    return ValidationMetrics()

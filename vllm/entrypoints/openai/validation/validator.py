@@ -1,0 +1,242 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The one validation path of a server: replay, binding, then distance."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+import vllm.envs as envs
+from vllm.entrypoints.openai.validation.artifact import Artifact
+from vllm.entrypoints.openai.validation.betting import Judgement, judge
+from vllm.entrypoints.openai.validation.binding import check_binding
+from vllm.entrypoints.openai.validation.case import DISTANCE, SAMPLING_FIELDS, Case
+from vllm.entrypoints.openai.validation.measuring import measure_answer
+from vllm.entrypoints.openai.validation.metrics import validation_metrics
+from vllm.entrypoints.openai.validation.policy import DEFAULT_POLICY, Policy
+from vllm.entrypoints.openai.validation.protocol import (
+    DistanceReport,
+    ValidationResponse,
+)
+from vllm.entrypoints.openai.validation.rendering import Rendered
+from vllm.entrypoints.openai.validation.replay import (
+    Replayed,
+    check_evidence,
+    first_difference,
+    require_draw,
+)
+from vllm.entrypoints.openai.validation.scores import listed_ids, score_answer
+from vllm.entrypoints.openai.validation.verdicts import Fault, Finding, Reason
+from vllm.entrypoints.openai.validation_sampling import Verdict, verify_position
+from vllm.utils.async_utils import make_async
+from vllm.v1.deterministic.header import SETUP_FIELDS
+from vllm.v1.deterministic.params import pad_ids
+from vllm.v1.sample.deterministic_utils import DrawRule
+from vllm.v1.sample.measurements import Measurements
+
+T = TypeVar("T")
+
+
+class Validator:
+    """Keeps no state between validations."""
+
+    def __init__(self) -> None:
+        path = envs.VLLM_VALIDATION_POLICY
+        self.policy = Policy.load(path) if path else DEFAULT_POLICY
+        self.metrics = validation_metrics()
+        self._threads = ThreadPoolExecutor(
+            envs.VLLM_VALIDATION_CONCURRENCY, thread_name_prefix="validation"
+        )
+
+    async def off_loop(self, function: Callable[..., T], *args: Any) -> T:
+        return await make_async(function, self._threads)(*args)
+
+    async def validate(
+        self, case: Case, rendered: Rendered | Finding, bind: bool = True
+    ) -> ValidationResponse:
+        """`rendered` is a Finding if the request is beyond this server's limits.
+        `bind` is False if the case holds tokens but no delivered text."""
+        result = ValidationResponse()
+        with result.concluding():
+            with self.metrics.stage_seconds.labels("replay").time():
+                replayed = await self.off_loop(check_evidence, case, result)
+            if isinstance(rendered, Finding):
+                raise rendered
+            artifact, header = replayed.answer.artifact, rendered.header()
+            _check_same_request(artifact, header)
+            try:
+                await self._check_tokens(case, rendered, replayed, result, bind)
+            except Finding as finding:
+                raise _excused(finding, artifact.setup, header["setup"]) from None
+        return result
+
+    async def _check_tokens(
+        self,
+        case: Case,
+        rendered: Rendered,
+        replayed: Replayed,
+        result: ValidationResponse,
+        bind: bool,
+    ) -> None:
+        vocab_size = rendered.chat.model_config.get_vocab_size()
+        artifact = replayed.answer.artifact
+        if not (result.replay and result.replay.n_honest):
+            await self.off_loop(_check_well_formed, artifact, replayed.rule)
+        tokens, listed = await self.off_loop(_read_ids, artifact, vocab_size)
+        self.metrics.positions.inc(len(tokens))
+        in_tail = (listed != np.array(tokens)[:, None]).all(axis=1)
+        self.metrics.tail_draws.inc(int(in_tail.sum()))
+
+        doubt = None
+        if bind:
+            try:
+                with self.metrics.stage_seconds.labels("binding").time():
+                    await self.off_loop(
+                        check_binding, rendered, replayed.answer, tokens
+                    )
+                result.text_checked = True
+            except Finding as finding:
+                if finding.reason.verdict is Verdict.FRAUD:
+                    raise
+                doubt = finding  # It must not shield the tokens from Stage 2.
+
+        if DISTANCE in case.stages:
+            _check_measurable(rendered, len(tokens))
+            with self.metrics.stage_seconds.labels("distance").time():
+                measured = await measure_answer(rendered, tokens, listed)
+                result.distance, judgement = await self.off_loop(
+                    self._judge, case, rendered, replayed, measured
+                )
+            _raise_unless_honest(judgement)
+        elif doubt is None:
+            require_draw(replayed.rule)
+        if doubt is not None:
+            raise doubt
+
+    def _judge(
+        self, case: Case, rendered: Rendered, replayed: Replayed, measured: Measurements
+    ) -> tuple[DistanceReport, Judgement]:
+        artifact = replayed.answer.artifact
+        scores = score_answer(
+            artifact.positions,
+            measured,
+            replayed.rule,
+            artifact.contract_version,
+            case.request.base_seed,
+        )
+        if case.per_position:
+            decode = rendered.chat.renderer.get_tokenizer().decode
+            scores.text = [decode([int(p.token)]) for p in artifact.positions]
+        judgement = judge(scores, self.policy)
+        report = DistanceReport(
+            verdict=judgement.verdict,
+            mae=np.mean(scores.mae),
+            total_variation=np.mean(scores.total_variation),
+            draw_gap=np.mean(scores.draw_gap),
+            support_error=np.mean(scores.support_error),
+            log10_evidence=judgement.log10_evidence,
+            policy=self.policy.name,
+            positions=scores if case.per_position else None,
+        )
+        return report, judgement
+
+
+def _check_same_request(artifact: Artifact, header: dict[str, Any]) -> None:
+    """Stop where the two servers read the request differently."""
+    own = {
+        name: float(header["sampling"].get(name) or off)
+        for name, (off, _, _) in SAMPLING_FIELDS.items()
+    }
+    if name := first_difference(own, artifact):
+        raise Finding(
+            Reason.DEFAULTS_DIFFER,
+            f"The request leaves `{name}` to the server, and the executor's default "
+            "is not this server's.",
+        )
+    if artifact.prompt_sha256 != header["prompt_sha256"]:
+        raise Finding(
+            Reason.PROMPT_DIFFERS,
+            "The executor's prompt tokens are not this server's: it answered another "
+            "prompt, or has another tokenizer or chat template.",
+        )
+
+
+def _excused(finding: Finding, claimed: dict[str, str], own: dict[str, str]) -> Finding:
+    """Nothing is held against an executor that different settings could explain."""
+    if not claimed or finding.reason.fault is not Fault.EXECUTOR:
+        return finding
+    if finding.reason in (Reason.USAGE_MISMATCH, Reason.MALFORMED_EVIDENCE):
+        return finding
+    # The finish check has already allowed for `max_tokens`.
+    for name in sorted(SETUP_FIELDS - {"max_tokens"}):
+        if claimed.get(name) != own.get(name):
+            return Finding(
+                Reason.SETUP_DIFFERS,
+                f"{finding.detail} But the two servers differ in `{name}`.",
+            )
+    return finding
+
+
+def _check_well_formed(artifact: Artifact, rule: DrawRule) -> None:
+    """For positions that no replay has read: greedy ones, or with Stage 1 left out."""
+    rule = rule.for_scoring()
+    for index, (token, logprobs) in enumerate(artifact.positions):
+        outcome = verify_position(
+            logprobs,
+            "",
+            rule.temperature,
+            rule.top_p,
+            rule.top_k,
+            rule.min_p,
+            token,
+            contract_version=artifact.contract_version,
+        )
+        if outcome.n_inconclusive:
+            raise Finding(
+                Reason.MALFORMED_EVIDENCE, f"At position {index}: {outcome.reason}."
+            )
+
+
+def _read_ids(artifact: Artifact, vocab_size: int) -> tuple[list[int], np.ndarray]:
+    """Nothing but ids of this vocabulary may reach the tokenizer or the engine."""
+    tokens, listed = [], []
+    for index, position in enumerate(artifact.positions):
+        ids = listed_ids(position)
+        if max([int(position.token), *ids]) >= vocab_size:
+            raise Finding(
+                Reason.MALFORMED_EVIDENCE,
+                f"Position {index} has an id outside the vocabulary.",
+            )
+        tokens.append(int(position.token))
+        listed.append(ids)
+    return tokens, pad_ids(listed)
+
+
+def _check_measurable(rendered: Rendered, num_tokens: int) -> None:
+    if not envs.VLLM_DETERMINISTIC_SAMPLING:
+        raise Finding(
+            Reason.DISTANCE_UNAVAILABLE,
+            "Stage 2 needs a server started with VLLM_DETERMINISTIC_SAMPLING=1.",
+        )
+    limit = rendered.chat.model_config.max_model_len
+    if len(rendered.prompt_token_ids) + num_tokens > limit:
+        raise Finding(
+            Reason.LIMIT_EXCEEDED,
+            f"The prompt and answer are longer than this server's {limit} tokens.",
+        )
+
+
+def _raise_unless_honest(judgement: Judgement) -> None:
+    score = f"`{judgement.leading_score}`"
+    if judgement.verdict is Verdict.FRAUD:
+        raise Finding(
+            Reason.DISTANCE_EXCEEDED,
+            f"The evidence that this is not the model's answer is "
+            f"10^{judgement.log10_evidence:.1f}, most of it from {score}.",
+        )
+    if judgement.verdict is Verdict.INCONCLUSIVE:
+        raise Finding(
+            Reason.DISTANCE_SUSPECT,
+            f"The score {score} is above honest noise, but too little to prove fraud.",
+        )
