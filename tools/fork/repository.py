@@ -14,8 +14,9 @@ from .release import SourceFile
 from .series import Patch
 from .shell import git
 
-# Each build writes its own.
 VERSION_FILE = "vllm/_version.py"
+# These give upstream's version, and vLLM picks its platform by ours.
+_LEFT_OUT = (VERSION_FILE, "vllm.egg-info/")
 
 
 class Repository:
@@ -47,7 +48,7 @@ class Repository:
         stream = [b"commit refs/imported\ncommitter upstream <> 0 +0000\n"]
         stream.append(data(message.encode()))
         for file in files:
-            if file.path != VERSION_FILE:
+            if not file.path.startswith(_LEFT_OUT):
                 mode = "755" if file.executable else "644"
                 stream += f"M {mode} inline {file.path}\n".encode(), data(file.content)
         fast_import = ("-c", "core.compression=1", "fast-import", "--force", "--quiet")
