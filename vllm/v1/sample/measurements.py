@@ -19,7 +19,7 @@ class Measurements(NamedTuple):
     survivors: np.ndarray
     """[n] The logprob of the set that min_p and top_k keep."""
     tail: np.ndarray
-    """[n] The logprob of the set that all filters keep and the executor did not list."""
+    """[n] The logprob of the set that all filters keep, less the listed ids."""
     tail_low: np.ndarray
     tail_high: np.ndarray
     """[n] The numbers that could pick the reported token inside the tail. NaN where

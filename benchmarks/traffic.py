@@ -1,0 +1,62 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Seeded chat requests for tests and benchmarks."""
+
+import random
+from typing import Any
+
+Json = dict[str, Any]
+
+_TASKS = (
+    "Write a long story about {}.",
+    "Explain in detail the history of {}.",
+    "List ten facts about {}, with a sentence on each.",
+    "Write a Python program that simulates {}.",
+    "Write a poem of six stanzas about {}.",
+    "Write a letter to a friend about {}.",
+    "Make up a word problem about {} and solve it step by step.",
+    "Compare the good and bad sides of {}.",
+)
+_TOPICS = (
+    *("a lighthouse", "the printing press", "volcanoes", "a chess tournament"),
+    *("honey bees", "a night train", "solar power", "a flea market", "glaciers"),
+    *("bread making", "a space station", "the stock market", "coral reefs", "jazz"),
+    *("a public library", "bicycles", "the monsoon", "vaccines", "a lost dog", "maps"),
+)
+
+# What people ask for: greedy, then contract 1.0.0 twice, then 1.1.0 three times.
+COMMON_SAMPLING: tuple[Json, ...] = (
+    {"temperature": 0},
+    {"temperature": 0.7, "top_k": 20},
+    {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
+    {"temperature": 1.0},
+    {"temperature": 0.8, "top_p": 0.9},
+    {"temperature": 1.0, "min_p": 0.05},
+)
+
+
+def chat_request(rng: random.Random, **fields: Any) -> Json:
+    prompt = rng.choice(_TASKS).format(rng.choice(_TOPICS))
+    return {
+        "messages": [
+            {"role": "system", "content": "Be helpful."},
+            {"role": "user", "content": prompt},
+        ],
+        "inference_id": f"traffic-{rng.getrandbits(48)}",
+        "seed": rng.getrandbits(31),
+        **fields,
+    }
+
+
+def random_sampling(rng: random.Random) -> Json:
+    """Any mix of parameters, the extremes included. Never greedy."""
+    options = {
+        "temperature": (0.01, 0.1, 0.3, 0.7, 1.0, 1.3, 2.0, rng.uniform(0.2, 1.5)),
+        "top_k": (None, None, -1, 1, 2, 20, 64, 65, 1000),
+        "top_p": (None, None, 1.0, 0.1, 0.5, 0.9, 0.99, rng.uniform(0.5, 1)),
+        "min_p": (None, None, None, 0.001, 0.05, 0.5),
+        "repetition_penalty": (None, None, None, 1.15),
+        "presence_penalty": (None, None, None, 0.5),
+        "frequency_penalty": (None, None, None, 0.3),
+    }
+    chosen = {name: rng.choice(values) for name, values in options.items()}
+    return {name: value for name, value in chosen.items() if value is not None}

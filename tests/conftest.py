@@ -1,0 +1,71 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Real servers, shared because each takes half a minute to start."""
+
+import json
+import os
+
+import pytest
+
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+# Tokens that SmolLM2 has no use for, given the names that parsers look for.
+PARSER_TOKENS = {
+    "<repo_name>": "<think>",
+    "<reponame>": "</think>",
+    "<file_sep>": "<tool_call>",
+    "<filename>": "</tool_call>",
+}
+THINKING_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+    "{% endfor %}<|im_start|>assistant\n"
+    "{% if think %}<think>{% else %}<think></think>{% endif %}"
+)
+
+
+@pytest.fixture(scope="session")
+def server():
+    """Small steps, so that prefills are chunked. VLLM_TEST_SERVER names one that is
+    already running with the same options."""
+    from tools.local_server import Server, serve
+
+    if url := os.environ.get("VLLM_TEST_SERVER"):
+        yield Server(url)
+        return
+    with serve("--max-model-len", "512", "--max-num-batched-tokens", "128") as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def parser_server(tmp_path_factory):
+    """Unlike `server` in every way that one process can be: parsers, its own
+    defaults, processed logprobs, async scheduling and a cache small enough to
+    force preemption."""
+    from transformers import AutoTokenizer
+
+    from tools.local_server import SMALL_MODEL, serve
+
+    folder = tmp_path_factory.mktemp("thinking-model")
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    tokenizer.chat_template = THINKING_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    for path in folder.glob("*.json"):
+        text = path.read_text()
+        for old, new in PARSER_TOKENS.items():
+            text = text.replace(f'"{old}"', f'"{new}"')
+        content = json.loads(text)
+        for token in content.get("added_tokens", ()):
+            token["special"] &= token["content"] not in PARSER_TOKENS.values()
+        for key in ("extra_special_tokens", "added_tokens_decoder"):
+            content.pop(key, None)
+        path.write_text(json.dumps(content))
+    defaults = {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    with serve(
+        *("--tokenizer", str(folder), "--generation-config", str(folder)),
+        *("--reasoning-parser", "deepseek_r1", "--tool-call-parser", "hermes"),
+        *("--enable-auto-tool-choice", "--logprobs-mode", "processed_logprobs"),
+        *("--async-scheduling", "--max-model-len", "256", "--block-size", "32"),
+        *("--kv-cache-memory-bytes", "24M", "--enable-scale-out"),
+    ) as started:
+        yield started
