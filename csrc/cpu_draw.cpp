@@ -38,9 +38,10 @@ void sample_rows(void* argument) {
   SampleScratch scratch;
   try {
     for (int64_t i; (i = job.next_row++) < step.num_rows;) {
-      const float* logits = step.logit_type == kFloat32    ? logits_of<float>(step, i)
-                            : step.logit_type == kBFloat16 ? as_float32<BFloat16>(job, i)
-                                                           : as_float32<Float16>(job, i);
+      const float* logits = step.logit_type == kFloat32 ? logits_of<float>(step, i)
+                            : step.logit_type == kBFloat16
+                                ? as_float32<BFloat16>(job, i)
+                                : as_float32<Float16>(job, i);
       sample_row(job.team, step, i, logits, scratch);
     }
   } catch (const std::bad_alloc&) {
@@ -61,7 +62,8 @@ bool sample_on_cpu(const Step& step, int num_threads, Simd simd) {
   // caller's core. Borrow that pool. GNU, LLVM and Intel runtimes all export this
   // entry, and looking it up spares a validator without torch the dependency.
   using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
-  static const auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  static const auto parallel =
+      reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
   Job job{step, CpuTeam{simd}};
   if (parallel != nullptr && num_threads > 1 && step.num_rows > 1) {
     parallel(sample_rows, &job, unsigned(num_threads), 0);

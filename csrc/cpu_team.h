@@ -24,16 +24,19 @@ __attribute__((flatten, target("avx2,fma"))) void run_avx2(F f) {
 }
 
 template <class F>
-__attribute__((flatten, target("avx512f,avx512bw,avx512dq,avx512vl,fma"))) void run_avx512(F f) {
+__attribute__((flatten, target("avx512f,avx512bw,avx512dq,avx512vl,fma"))) void
+run_avx512(F f) {
   f();
 }
 #endif
 
 inline Simd best_simd() {
 #ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Simd::kBaseline;
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
+    return Simd::kBaseline;
+  const bool avx512 =
+      __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   return avx512 ? Simd::kAvx512 : Simd::kAvx2;
 #else
   return Simd::kBaseline;
@@ -87,7 +90,8 @@ struct CpuTeam {
     vectorised([=] {
       for (int chunk = 0; chunk < chunks.count; ++chunk) {
         decltype(map(0)) value = 0;
-        for (int32_t id = chunks.begin(chunk), end = chunks.end(chunk); id < end; ++id) {
+        for (int32_t id = chunks.begin(chunk), end = chunks.end(chunk); id < end;
+             ++id) {
           value = op(value, map(id));
         }
         f(chunk, value);
@@ -100,7 +104,8 @@ struct CpuTeam {
     vectorised([=] {
       uint32_t values[kSlots];
       for (int i = 0; i < count; ++i) {
-        const int32_t begin = chunks.begin(which(i)), size = chunks.end(which(i)) - begin;
+        const int32_t begin = chunks.begin(which(i)),
+                      size = chunks.end(which(i)) - begin;
         uint32_t any = 0;
         for (int j = 0; j < size; ++j) any |= values[j] = map(begin + j);
         for (int j = 0; any && j < size; ++j) {

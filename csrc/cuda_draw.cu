@@ -15,7 +15,8 @@ constexpr int kDrawThreads = 64;
 template <class Logit>
 __global__ void __launch_bounds__(kSampleThreads, 2) sample_kernel(Step step) {
   __shared__ SampleScratch scratch;
-  sample_row(BlockTeam{}, step, blockIdx.x, logits_of<Logit>(step, blockIdx.x), scratch);
+  sample_row(BlockTeam{}, step, blockIdx.x, logits_of<Logit>(step, blockIdx.x),
+             scratch);
 }
 
 __global__ void draw_kernel(Batch batch) {

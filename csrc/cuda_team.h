@@ -51,7 +51,8 @@ struct BlockTeam {
   DRAW_FN void reduce(Chunks chunks, Map map, Op op, F f) const {
     for_each_by_warp(chunks.count, [&](int chunk) {
       decltype(map(0)) value = 0;
-      read_chunk(chunks, chunk, map, [&](int32_t, auto next) { value = op(value, next); });
+      read_chunk(chunks, chunk, map,
+                 [&](int32_t, auto next) { value = op(value, next); });
       for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
         value = op(value, __shfl_xor_sync(0xffffffff, value, distance));
       }

@@ -78,7 +78,9 @@ DRAW_FN Operand make_operand(int64_t coefficient, int32_t exponent) {
 }
 
 // For a >= 0.
-DRAW_FN Operand widen(Decimal a) { return {a.digits * 1'000'000, 0, a.exponent, false}; }
+DRAW_FN Operand widen(Decimal a) {
+  return {a.digits * 1'000'000, 0, a.exponent, false};
+}
 
 // The integer nearest to guess + remainder / divisor; the even one at a tie.
 template <class Int>
@@ -93,7 +95,8 @@ DRAW_FN int64_t settle(int64_t guess, Int remainder, Int divisor) {
 // whole + n / 10^places, rounded. For |n| < 2^53.
 DRAW_FN int64_t round_shifted(int64_t n, int places, int64_t whole = 0) {
   const int64_t unit = kPowers.exact[places];
-  const auto guess = int64_t(double(n) * kPowers.inverse[places] + (n < 0 ? -0.5 : 0.5));
+  const auto guess =
+      int64_t(double(n) * kPowers.inverse[places] + (n < 0 ? -0.5 : 0.5));
   return settle(whole + guess, n - guess * unit, unit);
 }
 
@@ -128,7 +131,9 @@ DRAW_FN Decimal add(Decimal a, Decimal b) {
                        small.exponent - 9);
 }
 
-DRAW_FN Decimal subtract(Decimal a, Decimal b) { return add(a, {-b.digits, b.exponent}); }
+DRAW_FN Decimal subtract(Decimal a, Decimal b) {
+  return add(a, {-b.digits, b.exponent});
+}
 
 // For b > 0.
 DRAW_FN Decimal divide(const Operand& a, const Operand& b) {

@@ -67,7 +67,8 @@ inline std::optional<Operand> parse_logprob(std::string_view text) {
 // 0|[1-9][0-9]{0,9}, or "tail" where it is allowed.
 inline std::optional<uint64_t> parse_name(std::string_view text, bool allow_tail) {
   if (allow_tail && text == "tail") return kTailName;
-  if (text.empty() || text.size() > 10 || (text[0] == '0' && text.size() > 1)) return {};
+  if (text.empty() || text.size() > 10 || (text[0] == '0' && text.size() > 1))
+    return {};
   int64_t id = 0;
   for (const char c : text) {
     if (!is_digit(c)) return {};

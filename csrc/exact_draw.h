@@ -59,7 +59,9 @@ struct DrawScratch {
 };
 
 // A sort key whose low byte says where it came from. Lower indices win ties.
-DRAW_FN uint64_t with_index(uint64_t key, int index) { return key << 8 | (255 - index); }
+DRAW_FN uint64_t with_index(uint64_t key, int index) {
+  return key << 8 | (255 - index);
+}
 DRAW_FN int index_in(uint64_t key) { return 255 - int(key & 255); }
 
 // Step 1. Returns false if the position is declined.
@@ -132,9 +134,11 @@ DRAW_FN uint64_t apply_filters(Team team, int count, const Rule& rule, DrawScrat
 template <class Team, class Random>
 DRAW_FN int draw(Team team, const Entry* entries, int count, const Rule& rule,
                  Random random, DrawScratch& s) {
-  team.for_each(count, [&](int i) { s.keys[i] = with_index(kTailName - entries[i].name, i); });
+  team.for_each(count,
+                [&](int i) { s.keys[i] = with_index(kTailName - entries[i].name, i); });
   team.top(s.keys, count, count, s.by_name);
-  if (!compute_probabilities(team, entries, count, rule.temperature, s)) return kDeclined;
+  if (!compute_probabilities(team, entries, count, rule.temperature, s))
+    return kDeclined;
   const uint64_t last_kept = apply_filters(team, count, rule, s);
 
   const Decimal kept_mass = team.once([&] {
@@ -145,10 +149,10 @@ DRAW_FN int draw(Team team, const Entry* entries, int count, const Rule& rule,
     return sum;
   });
   team.for_each(count, [&](int i) {
-    s.weights[i] =
-        s.keys[i] < last_kept
-            ? kDropped
-            : scale_to_integer(divide(widen(s.values[i]), widen(kept_mass)), kWeightScale);
+    s.weights[i] = s.keys[i] < last_kept
+                       ? kDropped
+                       : scale_to_integer(divide(widen(s.values[i]), widen(kept_mass)),
+                                          kWeightScale);
   });
 
   return team.once([&] {
@@ -184,14 +188,17 @@ struct Batch {
 };
 
 template <class Team>
-DRAW_FN void draw_position(Team team, const Batch& batch, int64_t index, DrawScratch& s) {
+DRAW_FN void draw_position(Team team, const Batch& batch, int64_t index,
+                           DrawScratch& s) {
   const Position& position = batch.positions[index];
   const auto random = [&] {
-    return random_u64(batch.base_seed, batch.base_seed_size, batch.first_position + index, 0);
+    return random_u64(batch.base_seed, batch.base_seed_size,
+                      batch.first_position + index, 0);
   };
-  const int drawn = position.count == 0 ? kDeclined
-                                        : draw(team, batch.entries + position.first_entry,
-                                               position.count, position.rule, random, s);
+  const int drawn = position.count == 0
+                        ? kDeclined
+                        : draw(team, batch.entries + position.first_entry,
+                               position.count, position.rule, random, s);
   team.for_each(1, [&](int) { batch.drawn[index] = drawn; });
   team.for_each(position.count, [&](int i) {
     batch.weights[position.first_entry + index_in(s.by_name[i])] =

@@ -18,7 +18,8 @@ namespace {
 std::string_view read_text(PyObject* object) {
   if (!PyUnicode_CheckExact(object)) return {};
   Py_ssize_t size;
-  if (const char* text = PyUnicode_AsUTF8AndSize(object, &size)) return {text, size_t(size)};
+  if (const char* text = PyUnicode_AsUTF8AndSize(object, &size))
+    return {text, size_t(size)};
   PyErr_Clear();
   return {};
 }
@@ -34,7 +35,8 @@ std::optional<Operand> read_number(PyObject* object, Parse parse) {
                             std::chars_format::scientific);
   } else if (PyLong_CheckExact(object)) {
     int overflow;
-    written = std::to_chars(text, std::end(text), PyLong_AsLongLongAndOverflow(object, &overflow));
+    written = std::to_chars(text, std::end(text),
+                            PyLong_AsLongLongAndOverflow(object, &overflow));
     if (overflow) return {};
   } else {
     return {};
@@ -85,7 +87,8 @@ bool read_entries(PyObject* logprobs, bool allow_tail, Entry* out) {
 template <class T>
 PyObject* new_array(Py_ssize_t count) {
   PyObject* array = PyByteArray_FromStringAndSize(nullptr, count * sizeof(T));
-  if (array != nullptr && count > 0) memset(PyByteArray_AsString(array), 0, count * sizeof(T));
+  if (array != nullptr && count > 0)
+    memset(PyByteArray_AsString(array), 0, count * sizeof(T));
   return array;
 }
 
@@ -111,7 +114,8 @@ PyObject* pack(PyObject*, PyObject* args) {
     return PyErr_Format(PyExc_ValueError, "there must be one rule for each position");
   }
   Py_ssize_t num_entries = 0;
-  for (Py_ssize_t i = 0; i < count; ++i) num_entries += count_entries(PyTuple_GetItem(logprobs, i));
+  for (Py_ssize_t i = 0; i < count; ++i)
+    num_entries += count_entries(PyTuple_GetItem(logprobs, i));
   PyObject* positions = new_array<Position>(count);
   PyObject* entries = new_array<Entry>(num_entries);
   if (positions == nullptr || entries == nullptr) return pair(positions, entries);
@@ -138,15 +142,21 @@ PyObject* draw_packed(PyObject*, PyObject* args) {
   const char* seed;
   Py_ssize_t seed_size;
   long long first_position;
-  if (!PyArg_ParseTuple(args, "YYy#L", &positions, &entries, &seed, &seed_size, &first_position)) {
+  if (!PyArg_ParseTuple(args, "YYy#L", &positions, &entries, &seed, &seed_size,
+                        &first_position)) {
     return nullptr;
   }
   const Py_ssize_t count = PyByteArray_Size(positions) / sizeof(Position);
   PyObject* drawn = new_array<int32_t>(count);
   PyObject* weights = new_array<int32_t>(PyByteArray_Size(entries) / sizeof(Entry));
   if (drawn != nullptr && weights != nullptr) {
-    const Batch batch{items<Position>(positions), items<Entry>(entries), seed, seed_size,
-                      first_position, items<int32_t>(drawn), items<int32_t>(weights)};
+    const Batch batch{items<Position>(positions),
+                      items<Entry>(entries),
+                      seed,
+                      seed_size,
+                      first_position,
+                      items<int32_t>(drawn),
+                      items<int32_t>(weights)};
     PyThreadState* state = PyEval_SaveThread();
     draw_on_cpu(batch, count);
     PyEval_RestoreThread(state);
@@ -158,27 +168,45 @@ PyObject* sample(PyObject*, PyObject* args) {
   const char* bytes;
   Py_ssize_t size;
   int num_threads, most_simd = int(Simd::kAvx512);
-  if (!PyArg_ParseTuple(args, "y#i|i", &bytes, &size, &num_threads, &most_simd)) return nullptr;
-  if (size != sizeof(Step)) return PyErr_Format(PyExc_ValueError, "not a Step: rebuild csrc/");
+  if (!PyArg_ParseTuple(args, "y#i|i", &bytes, &size, &num_threads, &most_simd))
+    return nullptr;
+  if (size != sizeof(Step))
+    return PyErr_Format(PyExc_ValueError, "not a Step: rebuild csrc/");
   Step step;
   memcpy(&step, bytes, sizeof step);
   PyThreadState* state = PyEval_SaveThread();
-  const bool done = sample_on_cpu(step, num_threads, std::min(best_simd(), Simd(most_simd)));
+  const bool done =
+      sample_on_cpu(step, num_threads, std::min(best_simd(), Simd(most_simd)));
   PyEval_RestoreThread(state);
   if (!done) return PyErr_NoMemory();
   Py_RETURN_NONE;
 }
 
 PyMethodDef methods[] = {
-    {"pack", pack, METH_VARARGS, "(logprobs, rules, allow_tail) -> (positions, entries)"},
+    {"pack", pack, METH_VARARGS,
+     "(logprobs, rules, allow_tail) -> (positions, entries)"},
     {"draw_packed", draw_packed, METH_VARARGS,
      "(positions, entries, base_seed, first_position) -> (drawn, weights)"},
     {"sample", sample, METH_VARARGS, "(step, num_threads, most_simd=2) -> None"},
     {},
 };
 
-PyModuleDef module = {PyModuleDef_HEAD_INIT, "_exact_draw", nullptr, 0, methods,
-                      nullptr, nullptr, nullptr, nullptr};
+int add_sizes(PyObject* self) {
+  if (PyModule_AddIntConstant(self, "POSITION_SIZE", sizeof(Position)) < 0) return -1;
+  return PyModule_AddIntConstant(self, "ENTRY_SIZE", sizeof(Entry));
+}
+
+PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_sizes)}, {}};
+
+PyModuleDef module = {PyModuleDef_HEAD_INIT,
+                      "_exact_draw",
+                      nullptr,
+                      0,
+                      methods,
+                      slots,
+                      nullptr,
+                      nullptr,
+                      nullptr};
 
 }  // namespace
 }  // namespace exact_draw

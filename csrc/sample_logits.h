@@ -23,7 +23,9 @@ struct Params {
   struct Number {
     double value;
     int64_t coefficient, exponent;
-    DRAW_FN Operand exact() const { return make_operand(coefficient, int32_t(exponent)); }
+    DRAW_FN Operand exact() const {
+      return make_operand(coefficient, int32_t(exponent));
+    }
   };
   char base_seed[64];
   int64_t top_k;
@@ -62,7 +64,9 @@ struct Support {
   Token last;
   uint64_t rest_mass;  // of the span from head(kMaxListed) to `last`; 0 if it is cut
 
-  DRAW_FN bool has_tail() const { return num_kept_in_head > num_listed || rest_mass > 0; }
+  DRAW_FN bool has_tail() const {
+    return num_kept_in_head > num_listed || rest_mass > 0;
+  }
 };
 
 template <class Team, class Logit>
@@ -83,8 +87,10 @@ class RowSampler {
     const bool greedy = temperature == 0;
     const bool fits_list = params_.top_k > 0 && params_.top_k <= kMaxListed;
     const uint64_t unfiltered_rest =
-        head_size_ == kHeadSize ? row_.mass(rest({kLowestLogit, kMaxVocabulary}, 1)) : 0;
-    const double log_total = log(weigh(0, lesser(head_size_, kMaxListed), unfiltered_rest, 1));
+        head_size_ == kHeadSize ? row_.mass(rest({kLowestLogit, kMaxVocabulary}, 1))
+                                : 0;
+    const double log_total =
+        log(weigh(0, lesser(head_size_, kMaxListed), unfiltered_rest, 1));
     const Support support = greedy      ? list_best(kNumGreedyListed, kLowestLogit)
                             : fits_list ? list_best(int(params_.top_k), min_p_floor())
                                         : list_with_tail(unfiltered_rest);
@@ -92,8 +98,8 @@ class RowSampler {
     const int listed = support.num_listed, count = listed + support.has_tail();
     double tail_bonus = 0;  // over the logprob of the tail's first token
     if (support.has_tail()) {
-      tail_bonus = temperature *
-                   log(weigh(listed, support.num_kept_in_head, support.rest_mass, temperature));
+      tail_bonus = temperature * log(weigh(listed, support.num_kept_in_head,
+                                           support.rest_mass, temperature));
     }
     team_.for_each(count, [&](int i) {
       const Token token = row_.head(i);
@@ -101,18 +107,24 @@ class RowSampler {
       const double logprob = gap - log_total + (i == listed ? tail_bonus : 0);
       const auto millionths = int64_t(floor(greater(logprob, kMinLogprob) * 1e6 + 0.5));
       evidence[i] = {i == listed ? kTailId : token.id, millionths};
-      s_.entries[i] = {i == listed ? kTailName : name_of(token.id, count_digits(token.id)),
-                       make_operand(millionths, -6)};
+      s_.entries[i] = {
+          i == listed ? kTailName : name_of(token.id, count_digits(token.id)),
+          make_operand(millionths, -6)};
     });
     if (greedy) return row_.head(0).id;
 
-    Rule rule{params_.temperature.exact(), params_.top_p.exact(), params_.min_p.exact(), 0,
-              fits_list && params_.top_p.value < 1, fits_list && params_.min_p.value > 0};
+    Rule rule{params_.temperature.exact(),
+              params_.top_p.exact(),
+              params_.min_p.exact(),
+              0,
+              fits_list && params_.top_p.value < 1,
+              fits_list && params_.min_p.value > 0};
     const auto random = [&](uint64_t counter) {
       return random_u64(params_.base_seed, sizeof params_.base_seed, position, counter);
     };
     // Never declined: the entries are finite, and 10^4 / 0.01 is short of underflow.
-    const int drawn = draw(team_, s_.entries, count, rule, [&] { return random(0); }, s_.draw);
+    const int drawn =
+        draw(team_, s_.entries, count, rule, [&] { return random(0); }, s_.draw);
     if (drawn == kDeclined) return 0;
     if (drawn < listed) return row_.head(drawn).id;
     const uint64_t unit = team_.once([&] { return random(1) >> 11; });
@@ -126,13 +138,15 @@ class RowSampler {
 
   // The mass of head tokens [begin, end) and of the rest, in units of token
   // `begin`. Leaves each head token's mass in `masses`.
-  DRAW_FN double weigh(int begin, int end, uint64_t rest_mass, double temperature) const {
+  DRAW_FN double weigh(int begin, int end, uint64_t rest_mass,
+                       double temperature) const {
     const double unit = row_.head(begin).logit;
     team_.for_each(head_size_ - begin, [&](int i) {
       s_.masses[begin + i] = exp((row_.head(begin + i).logit - unit) / temperature);
     });
     return team_.once([&] {
-      double sum = rest_mass ? double(rest_mass) / kUnitMass * s_.masses[kMaxListed] : 0;
+      double sum =
+          rest_mass ? double(rest_mass) / kUnitMass * s_.masses[kMaxListed] : 0;
       for (int i = begin; i < end; ++i) sum += s_.masses[i];
       return sum;
     });
@@ -184,7 +198,8 @@ class RowSampler {
       Span span = rest(last, temperature);
       const bool has_top_k = params_.top_k > 0 && params_.top_k < vocabulary_;
       if (has_top_k) {
-        row_.shorten(span, params_.top_k - kMaxListed, [](int32_t) { return uint64_t(1); });
+        row_.shorten(span, params_.top_k - kMaxListed,
+                     [](int32_t) { return uint64_t(1); });
       }
       const bool unfiltered = temperature == 1 && floor == kLowestLogit && !has_top_k;
       rest_mass = unfiltered ? unfiltered_rest : row_.mass(span);
@@ -201,14 +216,16 @@ class RowSampler {
         const double missing = target - weigh(0, kept, 0, temperature);
         const double need = ceil(missing / s_.masses[kMaxListed] * kUnitMass);
         Span span = rest(last, temperature);
-        rest_mass = row_.shorten(span, uint64_t(greater(lesser(need, double(rest_mass)), 1.0)),
-                                 [](int32_t depth) { return uint64_t(mass_at(depth)); });
+        rest_mass =
+            row_.shorten(span, uint64_t(greater(lesser(need, double(rest_mass)), 1.0)),
+                         [](int32_t depth) { return uint64_t(mass_at(depth)); });
         last = span.last;
       }
       total = weigh(0, kept, rest_mass, temperature);
     }
     if (rest_mass == 0) last = row_.head(kept - 1);
-    return {lesser(count_to_reach(kListedMass * total, kept), kept), kept, last, rest_mass};
+    return {lesser(count_to_reach(kListedMass * total, kept), kept), kept, last,
+            rest_mass};
   }
 
   Team team_;

@@ -43,7 +43,9 @@ struct Chunks {
         size(256 * ((vocabulary + 256 * kSlots - 1) / (256 * kSlots))),
         count((vocabulary + size - 1) / size) {}
   DRAW_FN int32_t begin(int chunk) const { return chunk * size; }
-  DRAW_FN int32_t end(int chunk) const { return lesser(begin(chunk) + size, vocabulary); }
+  DRAW_FN int32_t end(int chunk) const {
+    return lesser(begin(chunk) + size, vocabulary);
+  }
 };
 
 // A positive integer with the order of the logit. NaN counts as +inf, -0 as 0.
@@ -98,9 +100,11 @@ struct Span {
 
   // kMaxDepth for a token outside the span.
   DRAW_FN int32_t depth(float logit, int32_t id) const {
-    const bool begun = (logit < first.logit) | ((logit == first.logit) & (id >= first.id));
+    const bool begun =
+        (logit < first.logit) | ((logit == first.logit) & (id >= first.id));
     const bool ended = (logit < last.logit) | ((logit == last.logit) & (id > last.id));
-    const float depth = lesser((first.logit - logit) * depth_per_logit, float(kMaxDepth));
+    const float depth =
+        lesser((first.logit - logit) * depth_per_logit, float(kMaxDepth));
     return int32_t(begun & !ended ? depth : float(kMaxDepth));
   }
 };
@@ -162,7 +166,8 @@ class Row {
       const uint32_t lowest = level_in(floor);
       clear_found();
       team_.visit(
-          chunks_, num_chunks, [&](int i) { return id_in(s_.sorted[i]) / chunks_.size; },
+          chunks_, num_chunks,
+          [&](int i) { return id_in(s_.sorted[i]) / chunks_.size; },
           [=](int32_t id) { return level(id) >= lowest ? level(id) : 0; },
           [&](int32_t id, uint32_t value) {
             if (rank_key(value, id) >= floor) append_found(rank_key(value, id));
@@ -180,7 +185,9 @@ class Row {
     const Logit* logits = logits_;
     team_.reduce(
         chunks_,
-        [=](int32_t id) { return uint64_t(mass_at(span.depth(to_float(logits[id]), id))); },
+        [=](int32_t id) {
+          return uint64_t(mass_at(span.depth(to_float(logits[id]), id)));
+        },
         [](uint64_t a, uint64_t b) { return a + b; },
         [&](int chunk, uint64_t sum) { s_.slots[chunk] = sum; });
     return team_.once([&] {
@@ -201,24 +208,29 @@ class Row {
     for (int shift = 29 + kIdBits - kSlotBits;; shift -= kSlotBits) {
       team_.for_each(kSlots, [&](int i) { s_.slots[i] = 0; });
       visit_keys(span, low, uint64_t(kSlots) << shift, [&](uint64_t key) {
-        team_.fetch_add(&s_.slots[(key - low) >> shift], weight(int32_t(key >> kIdBits)));
+        team_.fetch_add(&s_.slots[(key - low) >> shift],
+                        weight(int32_t(key >> kIdBits)));
       });
-      const Crossing bucket = team_.once(
-          [&] { return cross(kSlots, need - passed, [&](int i) { return s_.slots[i]; }); });
+      const Crossing bucket = team_.once([&] {
+        return cross(kSlots, need - passed, [&](int i) { return s_.slots[i]; });
+      });
       passed += bucket.passed;
       if (bucket.index == kSlots) return passed;
       low += uint64_t(bucket.index) << shift;
 
       clear_found();
-      visit_keys(span, low, uint64_t(1) << shift, [&](uint64_t key) { append_found(~key); });
+      visit_keys(span, low, uint64_t(1) << shift,
+                 [&](uint64_t key) { append_found(~key); });
       // The fourth round's bucket has 512 keys, so the loop ends there at the latest.
       if (s_.num_found <= kSlots) break;
     }
     const int count = int(s_.num_found);
     team_.top(s_.found, count, count, s_.sorted);
-    team_.for_each(count, [&](int i) { s_.slots[i] = weight(int32_t(~s_.sorted[i] >> kIdBits)); });
-    const Crossing last = team_.once(
-        [&] { return cross(count, need - passed, [&](int i) { return s_.slots[i]; }); });
+    team_.for_each(
+        count, [&](int i) { s_.slots[i] = weight(int32_t(~s_.sorted[i] >> kIdBits)); });
+    const Crossing last = team_.once([&] {
+      return cross(count, need - passed, [&](int i) { return s_.slots[i]; });
+    });
     span.last = token(int32_t(~s_.sorted[last.index] % kMaxVocabulary));
     return passed + last.passed + s_.slots[last.index];
   }
@@ -236,7 +248,8 @@ class Row {
       s_.slots[i] = mass_at(span.depth(token(begin + i).logit, begin + i));
     });
     return begin + team_.once([&] {
-      return cross(count, need - chunk.passed, [&](int i) { return s_.slots[i]; }).index;
+      return cross(count, need - chunk.passed, [&](int i) { return s_.slots[i]; })
+          .index;
     });
   }
 

@@ -13,7 +13,6 @@ import argparse
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 
-from vllm.v1.sample.exact_draw import core
 from vllm.v1.sample.deterministic_utils import (
     TAIL,
     DrawRule,
@@ -22,6 +21,7 @@ from vllm.v1.sample.deterministic_utils import (
     position_seed,
     sample_categorical_weights,
 )
+from vllm.v1.sample.exact_draw import core
 
 BASE_SEED = "corpus"
 FULL_COUNT = 1_000_000

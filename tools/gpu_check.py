@@ -1,0 +1,158 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Build the exact draw, check a GPU against the CPU, and time the GPU's step.
+
+Needs torch with CUDA, NumPy, nvcc and CMake, but not upstream vLLM:
+
+    python -m tools.gpu_check
+"""
+
+import argparse
+import ctypes
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+VOCABULARY = 151_936
+TARGET_MS = 0.2
+
+# This project's modules look for the libraries when they are imported, so they are
+# imported inside the functions below, after the build.
+
+
+def build() -> None:
+    folder = ROOT / "build" / "gpu-check"
+    options = [f"-DPython_EXECUTABLE={sys.executable}", "-DVLLM_EXACT_DRAW_CUDA=ON"]
+    options.append("-DCMAKE_CUDA_ARCHITECTURES=native")
+    subprocess.run(["cmake", "-S", ROOT, "-B", folder, *options], check=True)
+    subprocess.run(["cmake", "--build", folder], check=True)
+    subprocess.run(["cmake", "--install", folder, "--prefix", ROOT], check=True)
+
+
+def draw_packed_on(
+    library: ctypes.CDLL,
+    device: torch.device,
+    positions: bytearray,
+    entries: bytearray,
+    base_seed: bytes,
+    first_position: int,
+) -> tuple[bytes, bytes]:
+    """The CPU module's `draw_packed`, through the CUDA library."""
+    from vllm.v1.sample.exact_draw import core
+
+    inputs = [
+        torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
+        for data in (positions, entries, base_seed)
+    ]
+    drawn, weights = (
+        torch.zeros(count, dtype=torch.int32, device=device)
+        for count in (
+            len(positions) // core.POSITION_SIZE,
+            len(entries) // core.ENTRY_SIZE,
+        )
+    )
+    # The fields of `Batch` in csrc/exact_draw.h.
+    batch = (ctypes.c_int64 * 7)(
+        *(tensor.data_ptr() for tensor in inputs),
+        len(base_seed),
+        first_position,
+        drawn.data_ptr(),
+        weights.data_ptr(),
+    )
+    if error := library.exact_draw_packed(batch, len(drawn), device.index or 0, None):
+        raise RuntimeError(error.decode())
+    return drawn.cpu().numpy().tobytes(), weights.cpu().numpy().tobytes()
+
+
+def corpus_agrees(library: ctypes.CDLL, device: torch.device, count: int) -> bool:
+    from tools import corpus
+    from vllm.v1.sample.exact_draw import core
+
+    differing = 0
+
+    def draw_on_both(*arguments: Any) -> tuple[bytes, bytes]:
+        nonlocal differing
+        results = draw_packed_on(library, device, *arguments)
+        differing += results != core.draw_packed(*arguments)
+        return results
+
+    digest = corpus.digest(corpus.native_outcomes(count, draw_on_both))
+    pinned = json.loads((ROOT / "tests/v1/validation/corpus_digests.json").read_text())
+    print(f"{count} positions: {differing} batches differ from the CPU; {digest}")
+    return not differing and digest == pinned[str(count)]
+
+
+def steps_agree(device: torch.device) -> bool:
+    from tools.logit_cases import every_case
+    from vllm.v1.sample.ops.deterministic import deterministic_sample
+    from vllm.v1.sample.ops.draw_kernels import LOGIT_TYPES
+
+    failures = 0
+    for dtype in LOGIT_TYPES:
+        labels, inputs = every_case(VOCABULARY, dtype)
+        expected_tokens, expected = deterministic_sample(*inputs)
+        tokens, evidence = deterministic_sample(*(t.to(device) for t in inputs))
+        differs = (evidence.cpu() != expected).flatten(1).any(1)
+        differs |= tokens.cpu() != expected_tokens
+        print(
+            f"{len(labels)} rows of {dtype}: {int(differs.sum())} differ from the CPU"
+        )
+        for index in differs.nonzero().flatten().tolist():
+            print("   ", labels[index])
+            failures += 1
+    return not failures
+
+
+def median_ms(run: Callable[[], object]) -> float:
+    times = []
+    for _ in range(50):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times)
+
+
+def time_steps(device: torch.device) -> None:
+    from tools.logit_cases import TYPICAL_RULES, step_inputs, typical_logits
+    from vllm.v1.sample.ops.deterministic import deterministic_sample
+
+    print(f"The whole step on {torch.cuda.get_device_name(device)}, in ms.")
+    print(f"The target on an H100 is at most {TARGET_MS} more than stock at batch 256.")
+    for batch in 1, 64, 256:
+        logits = typical_logits(batch, VOCABULARY)
+        for dtype in torch.bfloat16, torch.float32:
+            for name, rule in TYPICAL_RULES.items():
+                inputs = step_inputs(logits.to(dtype), [rule] * batch, device=device)
+                elapsed = median_ms(partial(deterministic_sample, *inputs))
+                print(f"batch {batch:3}  {dtype!s:14}  {name:12}{elapsed:8.3f}")
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("torch sees no CUDA device, so nothing was checked")
+    build()
+    from vllm.v1.sample.ops.draw_kernels import cuda_library
+
+    library, device = cuda_library(), torch.device("cuda", 0)
+    if library is None:
+        sys.exit("`import vllm` finds an installation that has no CUDA library")
+    agreements = corpus_agrees(library, device, 1_000_000), steps_agree(device)
+    time_steps(device)
+    if not all(agreements):
+        sys.exit("FAILED: this GPU does not draw as the CPU does")
+    print("The GPU draws as the CPU does.")
+
+
+if __name__ == "__main__":
+    main()
