@@ -1,0 +1,183 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The options of `vllm validate`. Each command is the module of the same name."""
+
+import argparse
+import math
+from collections.abc import Callable
+
+DESCRIPTION = "Check saved answers of a verifiable-inference executor."
+
+_CHECK_EXITS = (
+    "Exit status: 0 all honest; 1 any fraud; else 2 for a wrong call or a record "
+    "that could not be checked; else 3 for any inconclusive."
+)
+_FILE_HELP = (
+    "{request, response} records as JSON or JSON Lines, plain or gzip; "
+    "- is standard input."
+)
+
+
+def add_commands(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(dest="validate_command", required=True)
+
+    def command(name: str, text: str, epilog: str = "") -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, epilog=epilog)
+
+    _add_check(command("check", "Give a verdict on each answer.", _CHECK_EXITS))
+    _add_explain(command("explain", "Show how one position's token is drawn."))
+    _add_calibrate(command("calibrate", "Fit a Stage 2 policy to honest answers."))
+
+
+def _add_check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help=_FILE_HELP)
+    _add_request(parser)
+    _add_json(parser)
+    parser.add_argument(
+        "--quiet", action="store_true", help="Print no line for an honest answer."
+    )
+    parser.add_argument(
+        "--false-fraud-bound",
+        type=_fraction,
+        default=1e-6,
+        metavar="P",
+        help="The chance that an honest executor's pooled evidence is called "
+        "fraud (default: %(default)s).",
+    )
+    parser.add_argument(
+        "--report", metavar="FILE.html", help="Also write a self-contained page."
+    )
+    parser.add_argument(
+        "--report-limit",
+        type=_whole,
+        default=500,
+        metavar="N",
+        help="Answers of each verdict that the page lists (default: %(default)s).",
+    )
+    _add_tokenizer(parser)
+    _add_server(parser, required=False)
+
+
+def _add_explain(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help=_FILE_HELP)
+    parser.add_argument(
+        "--line", type=_count, metavar="N", help="The record that starts on this line."
+    )
+    parser.add_argument("--inference-id", metavar="ID", help="The record with this id.")
+    parser.add_argument(
+        "--position",
+        type=_whole,
+        metavar="N",
+        help="Counted from 0 (default: the position that fails, or else 0).",
+    )
+    _add_request(parser)
+    _add_json(parser)
+    _add_tokenizer(parser)
+
+
+def _add_calibrate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help=_FILE_HELP)
+    parser.add_argument(
+        "--output", required=True, metavar="POLICY.json", help="The policy to write."
+    )
+    parser.add_argument(
+        "--name", help="The policy's name in verdicts (default: the output's stem)."
+    )
+    parser.add_argument(
+        "--held-out",
+        type=_fraction,
+        default=0.3,
+        metavar="SHARE",
+        help="The share of answers kept back to count false alarms "
+        "(default: %(default)s).",
+    )
+    parser.add_argument(
+        "--margin",
+        type=_positive,
+        default=1.5,
+        help="What the honest scores are multiplied by, at least 1 "
+        "(default: %(default)s).",
+    )
+    parser.add_argument(
+        "--false-fraud-bound",
+        type=_fraction,
+        default=1e-6,
+        metavar="P",
+        help="The chance that an honest answer is called fraud (default: %(default)s).",
+    )
+    _add_json(parser)
+    _add_server(parser, required=True)
+
+
+def _add_request(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--request",
+        metavar="REQUEST.json",
+        help="The request, when FILE holds only the response (JSON or raw events).",
+    )
+
+
+def _add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print JSON Lines.")
+
+
+def _add_tokenizer(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tokenizer",
+        metavar="MODEL",
+        help="Show token ids as text: a model's name or folder, or a tokenizer.json.",
+    )
+
+
+def _add_server(parser: argparse.ArgumentParser, required: bool) -> None:
+    group = parser.add_argument_group("validating server")
+    group.add_argument(
+        "--url",
+        required=required,
+        help="Its address, such as http://localhost:8000."
+        + ("" if required else " Without one, only Stage 1 runs."),
+    )
+    group.add_argument("--api-key", metavar="KEY", help="Default: $VLLM_API_KEY.")
+    group.add_argument(
+        "--concurrency",
+        type=_count,
+        default=8,
+        metavar="N",
+        help="Requests in flight (default: %(default)s).",
+    )
+    group.add_argument(
+        "--timeout",
+        type=_positive,
+        default=600,
+        metavar="SECONDS",
+        help="How long to wait for one verdict (default: %(default)s).",
+    )
+    group.add_argument(
+        "--retry-for",
+        type=_whole,
+        default=300,
+        metavar="SECONDS",
+        help="How long to retry a busy server (default: %(default)s).",
+    )
+
+
+def _number(
+    kind: type, lowest: float, highest: float, wanted: str
+) -> Callable[[str], float]:
+    """A parser for numbers strictly between two limits."""
+
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not lowest < value < highest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        return value
+
+    return parse
+
+
+_fraction = _number(float, 0, 1, "a number between 0 and 1")
+_positive = _number(float, 0, 1e9, "a number above 0")
+_count = _number(int, 0, math.inf, "a whole number above 0")
+_whole = _number(int, -1, math.inf, "a whole number")

@@ -1,0 +1,168 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Asks a server for verdicts, and waits for it while it is busy."""
+
+import argparse
+import json
+import math
+import os
+import random
+import threading
+import time
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx
+import pydantic
+
+from vllm.entrypoints.cli.validate.exits import CommandError
+from vllm.entrypoints.openai.validation.protocol import ValidationResponse
+
+ROUTE = "/v1/chat/completions/validate"
+
+_BUSY = (429, 503)
+# These may come from one record, so they must not hold up the run for long.
+_BROKEN = (408, 500, 502, 504)
+_MAX_BROKEN_TRIES = 3
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
+
+
+class NoVerdict(Exception):
+    """The server did not judge this record. It may still judge the others."""
+
+
+class Client:
+    """Safe to share between threads. CommandError means no record can succeed."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._url = _endpoint(args.url)
+        self.address = str(self._url.copy_with(userinfo=b"", query=None))
+        self._timeout, self._retry_for = args.timeout, args.retry_for
+        self._has_answered = False
+        self._closed = threading.Event()
+        self._http = httpx.Client(
+            headers={
+                "Content-Type": "application/json",
+                **_authorization(args.api_key),
+            },
+            timeout=httpx.Timeout(args.timeout, connect=min(args.timeout, 10)),
+            limits=httpx.Limits(max_connections=None),
+        )
+
+    def close(self) -> None:
+        self._closed.set()
+        self._http.close()
+
+    def validate(self, body: dict[str, Any]) -> ValidationResponse:
+        content = json.dumps(body, separators=(",", ":")).encode()
+        deadline = time.monotonic() + self._retry_for
+        delay, broken_tries = _FIRST_DELAY, 0
+        while True:
+            asked_delay = 0.0
+            trouble: CommandError | NoVerdict
+            try:
+                reply = self._http.post(self._url, content=content)
+            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+                trouble = CommandError(f"Cannot reach {self.address}: {error}.")
+                if not self._has_answered:  # A wrong address, not a restart.
+                    raise trouble from None
+            except httpx.TimeoutException:
+                raise NoVerdict(
+                    f"The server gave no verdict in {self._timeout:g} s (--timeout)."
+                ) from None
+            except httpx.RequestError as error:
+                trouble = NoVerdict(f"The connection to the server broke: {error}")
+            else:
+                self._has_answered = True
+                if reply.status_code in _BUSY:
+                    asked_delay = _retry_after(reply)
+                    trouble = CommandError(
+                        f"The server is busy ({reply.status_code}) for longer than "
+                        f"{self._retry_for} s (--retry-for)."
+                    )
+                elif reply.status_code in _BROKEN:
+                    trouble = NoVerdict(_refusal(reply))
+                else:
+                    return self._read(reply)
+
+            broken_tries += isinstance(trouble, NoVerdict)
+            # Jitter keeps the waiting requests from coming back all at once.
+            pause = asked_delay + delay * random.uniform(0.5, 1)
+            if (
+                broken_tries == _MAX_BROKEN_TRIES
+                or time.monotonic() + pause > deadline
+                or self._closed.wait(pause)
+            ):
+                raise trouble
+            delay = min(2 * delay, _LONGEST_DELAY)
+
+    def _read(self, reply: httpx.Response) -> ValidationResponse:
+        status = reply.status_code
+        if status == 200:
+            return self._read_verdict(reply)
+        if status in (401, 403):
+            raise CommandError(
+                f"The server refuses the API key ({status}). "
+                "Give it with --api-key or VLLM_API_KEY."
+            )
+        # A 404 with a message of its own is about the record's model.
+        no_route = status == 404 and _message(reply) == reply.reason_phrase
+        if no_route or status not in (400, 404, 413, 422):
+            raise CommandError(f"{self.address} does not validate. {_refusal(reply)}")
+        raise NoVerdict(_refusal(reply))
+
+    def _read_verdict(self, reply: httpx.Response) -> ValidationResponse:
+        try:
+            result = ValidationResponse.model_validate_json(reply.content)
+        except pydantic.ValidationError:
+            result = ValidationResponse()
+        # Every field has a default, so any JSON object would pass for a result.
+        if not {"object", "verdict"} <= result.model_fields_set or (
+            result.distance and not math.isfinite(result.distance.log10_evidence)
+        ):
+            raise CommandError(
+                f"The reply from {self.address} is not a validation result "
+                "that this version can read."
+            )
+        return result
+
+
+def _endpoint(address: str) -> httpx.URL:
+    """Take the server's root, its `/v1`, or the whole route."""
+    try:
+        url = httpx.URL(address)
+    except httpx.InvalidURL as error:
+        raise CommandError(f"--url is not valid: {error}.") from None
+    if url.scheme not in ("http", "https") or not url.host:
+        raise CommandError("--url must start with http:// or https:// and a host.")
+    root = url.path.rstrip("/").removesuffix("/validate")
+    root = root.removesuffix("/chat/completions").removesuffix("/v1")
+    return url.copy_with(path=root + ROUTE)
+
+
+def _authorization(api_key: str | None) -> dict[str, str]:
+    key = (api_key or os.environ.get("VLLM_API_KEY", "")).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise CommandError("The API key must be printable ASCII.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def _retry_after(reply: httpx.Response) -> float:
+    value = reply.headers.get("Retry-After", "0")
+    try:
+        return max(0.0, float(value))
+    except ValueError:
+        try:
+            return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+        except ValueError:
+            return 0.0
+
+
+def _message(reply: httpx.Response) -> str:
+    try:
+        return str(reply.json()["error"]["message"])[:500]
+    except (ValueError, LookupError, TypeError):
+        return reply.reason_phrase
+
+
+def _refusal(reply: httpx.Response) -> str:
+    return f"The server answered {reply.status_code}: {_message(reply)}"

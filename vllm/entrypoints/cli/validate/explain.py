@@ -1,0 +1,219 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`vllm validate explain`: all that decides one position, for an executor's appeal."""
+
+import argparse
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from vllm.entrypoints.cli.validate.draws import Draw, Draws, Entry
+from vllm.entrypoints.cli.validate.exits import CommandError, Exit
+from vllm.entrypoints.cli.validate.files import display_name
+from vllm.entrypoints.cli.validate.listing import outcome_json, verdict_text
+from vllm.entrypoints.cli.validate.outcomes import Checked
+from vllm.entrypoints.cli.validate.records import Failure, Record, read_records
+from vllm.entrypoints.cli.validate.tally import EXIT_FOR, OFFLINE_NOTE
+from vllm.entrypoints.cli.validate.terminal import json_line, printable, table
+from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
+from vllm.entrypoints.openai.validation.answer import read_answer
+from vllm.entrypoints.openai.validation.protocol import ValidationResponse
+from vllm.entrypoints.openai.validation.replay import validate_offline
+from vllm.entrypoints.openai.validation.verdicts import Finding
+from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.v1.sample.deterministic_utils import (
+    CONTRACT_1_1,
+    TAIL,
+    WEIGHT_SCALE,
+    is_decimal,
+)
+
+
+def run(args: argparse.Namespace, out: TextIO) -> Exit:
+    record = _select(args)
+    vocabulary = Vocabulary(args.tokenizer) if args.tokenizer else None
+    checked = Checked(record, validate_offline(record.body))
+    draws, draw = None, None
+    try:
+        draws = Draws(record.case.request, read_answer(record.case.response).artifact)
+    except Finding:
+        pass  # The verdict says why there is no position to show.
+    else:
+        draw = draws.lay_open(_position(args.position, draws, checked.result))
+
+    if args.json:
+        print(json_line(_as_json(checked, draws, draw, vocabulary)), file=out)
+    else:
+        lines = _as_lines(checked, draws, draw, vocabulary)
+        print(*map(printable, lines), sep="\n", file=out)
+    return EXIT_FOR[checked.result.verdict]
+
+
+def _select(args: argparse.Namespace) -> Record:
+    found: Record | Failure | None = None
+    for record in read_records([args.file], args.request):
+        line = record.place.line
+        if args.line and line and line > args.line:
+            break
+        if args.line and line not in (args.line, None):
+            continue
+        if args.inference_id and not (
+            isinstance(record, Record)
+            and record.case.request.inference_id == args.inference_id
+        ):
+            continue
+        if found is None:
+            found = record
+        elif isinstance(found, Record):
+            raise CommandError(
+                f"There is more than one record ({found.place}, {record.place}); "
+                "choose with --line or --inference-id."
+            )
+        else:
+            break
+    if found is None:
+        wanted = [f"starts on line {args.line}"] if args.line else []
+        wanted += [f"has the id {args.inference_id}"] if args.inference_id else []
+        raise CommandError(
+            f"No readable record in {display_name(args.file)} {' and '.join(wanted)}."
+        )
+    if isinstance(found, Failure):
+        raise CommandError(f"{found.place}: {found.detail}")
+    return found
+
+
+def _position(asked: int | None, draws: Draws, result: ValidationResponse) -> int:
+    count = len(draws.artifact.positions)
+    if asked is not None:
+        if asked >= count:
+            raise CommandError(f"The answer's positions are 0 to {count - 1}.")
+        return asked
+    if result.replay and result.replay.fraud_position >= 0:
+        return result.replay.fraud_position
+    if result.replay and result.replay.n_inconclusive:
+        return next(i for i in range(count) if not draws.replay(i).n_honest)
+    return 0
+
+
+def _as_json(
+    checked: Checked,
+    draws: Draws | None,
+    draw: Draw | None,
+    vocabulary: Vocabulary | None,
+) -> dict[str, Any]:
+    explanation = outcome_json(checked) | {"object": "explanation", "draw": None}
+    if draws and draw:
+        fields = explanation["draw"] = {
+            "contract_version": draws.artifact.contract_version,
+            "rule": dataclasses.asdict(draws.rule),
+            **dataclasses.asdict(draw),
+        }
+        if vocabulary:
+            fields["reported_text"] = vocabulary.text(draw.reported_token)
+            for entry in fields["entries"]:
+                entry["text"] = vocabulary.text(entry["token"])
+    return explanation
+
+
+def _as_lines(
+    checked: Checked,
+    draws: Draws | None,
+    draw: Draw | None,
+    vocabulary: Vocabulary | None,
+) -> Iterator[str]:
+    request = checked.record.case.request
+    facts = [
+        ("Record", checked.record.place),
+        ("Request", f"inference_id {request.inference_id}, seed {request.seed}"),
+        ("Answer", verdict_text(checked.result)),
+    ]
+    if draws is None or draw is None:
+        yield from table(facts, "<<")
+        yield ""
+        yield "The answer has no position that can be shown."
+        return
+
+    def named(token: str) -> str:
+        return f"{token} {_quoted(token, vocabulary)}".rstrip()
+
+    settings = dataclasses.asdict(draws.rule).items()
+    rule = ", ".join(f"{name} {value}" for name, value in settings if value is not None)
+    facts += [
+        ("Rule", f"contract {draws.artifact.contract_version}, {rule}"),
+        ("Position", f"{draw.position} of 0..{len(draws.artifact.positions) - 1}"),
+    ]
+    if draw.expected_token is not None:
+        number = f"{draw.generator_output} mod {WEIGHT_SCALE} = {draw.random_number}"
+        facts += [
+            ("Seed", draw.seed),
+            ("Random number", number),
+            ("Expected token", named(draw.expected_token)),
+        ]
+    facts.append(("Reported token", named(draw.reported_token)))
+    yield from table(facts, "<<")
+    yield ""
+    yield from _entry_table(draw, vocabulary)
+    yield ""
+    yield from _conclusion(draws, draw)
+    if checked.result.verdict is Verdict.HONEST:
+        yield OFFLINE_NOTE
+
+
+def _entry_table(draw: Draw, vocabulary: Vocabulary | None) -> Iterator[str]:
+    listed = any(entry.token == draw.reported_token for entry in draw.entries)
+    drawn = draw.expected_token is not None
+
+    def row(entry: Entry) -> list[object]:
+        marks = ["expected"] if entry.token == draw.expected_token else []
+        marks += ["reported"] * (
+            entry.token == (draw.reported_token if listed else TAIL)
+        )
+        return [
+            entry.token,
+            _quoted(entry.token, vocabulary),
+            entry.logprob,
+            "filtered" if entry.weight is None else entry.weight,
+            "{}..{}".format(*entry.interval) if entry.interval else "",
+            f"<- {', '.join(marks)}" if marks else "",
+        ]
+
+    rows = [["token", "text", "logprob", "weight", "interval", ""]]
+    shown = [True, vocabulary is not None, True, drawn, drawn, True]
+    columns = [index for index, is_shown in enumerate(shown) if is_shown]
+    return table(
+        [[cells[i] for i in columns] for cells in [*rows, *map(row, draw.entries)]],
+        "".join("><>>><"[i] for i in columns),
+    )
+
+
+def _conclusion(draws: Draws, draw: Draw) -> Iterator[str]:
+    if draws.rule.greedy:
+        valid = [entry for entry in draw.entries if is_decimal(entry.logprob)]
+        yield "A greedy answer has no draw, so only Stage 2 can decide this position."
+        if valid:
+            best = max(float(entry.logprob) for entry in valid)
+            tokens = [entry.token for entry in valid if float(entry.logprob) == best]
+            yield f"The highest listed logprob is that of {' and '.join(tokens)}."
+        return
+    if draw.verdict is Verdict.INCONCLUSIVE:
+        yield f"This position cannot be replayed: {draw.detail}."
+        return
+
+    landing = f"{draw.random_number} lies in the interval of {draw.expected_token}"
+    if draw.verdict is Verdict.FRAUD:
+        needs = ", which needs an unlisted token" if draw.expected_token == TAIL else ""
+        yield f"Mismatch: {landing}{needs}, but {draw.reported_token} was reported."
+    elif draw.expected_token == TAIL:
+        yield f"Match: {landing}, and the reported token is not listed."
+        yield (
+            f"The next random number, {draw.tail_number!r}, picks among the unlisted "
+            "tokens. Only Stage 2 can check that choice."
+        )
+    else:
+        yield f"Match: {landing}, the reported token."
+    if draws.artifact.contract_version == CONTRACT_1_1:
+        yield "Under 1.1.0 the executor filters the list; replay uses only temperature."
+
+
+def _quoted(token: str, vocabulary: Vocabulary | None) -> str:
+    text = vocabulary.text(token) if vocabulary else None
+    return "" if text is None else repr(text)

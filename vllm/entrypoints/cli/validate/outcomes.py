@@ -1,0 +1,121 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Gets each record its verdict, here or from a server, in the order of the input."""
+
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from vllm.entrypoints.cli.validate.client import Client, NoVerdict
+from vllm.entrypoints.cli.validate.exits import CommandError
+from vllm.entrypoints.cli.validate.records import Failure, Record
+from vllm.entrypoints.openai.validation.protocol import (
+    DistanceReport,
+    ValidationResponse,
+)
+from vllm.entrypoints.openai.validation.replay import validate_offline
+from vllm.entrypoints.openai.validation.verdicts import BadRequest, Reason
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+@dataclass(frozen=True)
+class Checked:
+    record: Record
+    result: ValidationResponse
+
+    @property
+    def measured(self) -> DistanceReport | None:
+        """Stage 2's scores, unless the server says that they are not comparable."""
+        is_excused = self.result.reason is Reason.SETUP_DIFFERS
+        return None if is_excused else self.result.distance
+
+
+Outcome = Checked | Failure
+
+
+def check_offline(
+    records: Iterable[Record | Failure],
+) -> Generator[Outcome, None, None]:
+    for record in records:
+        yield _outcome(record, validate_offline)
+
+
+def check_on_server(
+    records: Iterable[Record | Failure],
+    client: Client,
+    concurrency: int,
+    options: dict[str, Any],
+) -> Generator[Outcome, None, None]:
+    """`options` are fields of the body that replace each record's own."""
+
+    def check(record: Record | Failure) -> Outcome:
+        return _outcome(record, lambda body: client.validate(body | options))
+
+    with closing(client), closing(_map_ahead(check, records, concurrency)) as outcomes:
+        for outcome in outcomes:
+            yield outcome
+            if isinstance(outcome, Failure) and outcome.stops_run:
+                return
+
+
+def _outcome(
+    record: Record | Failure, validate: Callable[[dict[str, Any]], ValidationResponse]
+) -> Outcome:
+    if isinstance(record, Failure):
+        return record
+    try:
+        return Checked(record, validate(record.body))
+    except (BadRequest, NoVerdict) as error:
+        return Failure(record.place, str(error))
+    except CommandError as error:
+        return Failure(record.place, str(error), stops_run=True)
+
+
+def _map_ahead(
+    function: Callable[[T], U], items: Iterable[T], concurrency: int
+) -> Generator[U, None, None]:
+    """An ordered, concurrent `map` that reads only a few items ahead.
+
+    ThreadPoolExecutor would read all the items first, and hold up Ctrl-C until its
+    requests end. Items are read in a thread too, so that a pipe that has gone quiet
+    does not hold back finished results.
+    """
+    results: queue.Queue[Future[U] | None] = queue.Queue(maxsize=2 * concurrency)
+    slots = threading.Semaphore(concurrency)
+    stopped = threading.Event()
+
+    def work(item: T, future: Future[U]) -> None:
+        try:
+            future.set_result(function(item))
+        except BaseException as error:
+            future.set_exception(error)
+        slots.release()
+
+    def feed() -> None:
+        try:
+            for item in items:
+                slots.acquire()
+                if stopped.is_set():
+                    return
+                future: Future[U] = Future()
+                threading.Thread(target=work, args=(item, future), daemon=True).start()
+                results.put(future)
+            results.put(None)
+        except BaseException as error:
+            future = Future()
+            future.set_exception(error)
+            results.put(future)
+
+    threading.Thread(target=feed, daemon=True).start()
+    try:
+        while future := results.get():
+            yield future.result()
+    finally:
+        stopped.set()
+        while not results.empty():  # Lets `feed` past its `put`.
+            results.get()

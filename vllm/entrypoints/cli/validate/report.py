@@ -1,0 +1,134 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Writes the HTML report. Answers wait in temporary files, not in memory."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from vllm.entrypoints.cli.validate import shading
+from vllm.entrypoints.cli.validate.draws import Draws
+from vllm.entrypoints.cli.validate.files import display_name
+from vllm.entrypoints.cli.validate.histogram import (
+    EVIDENCE_EDGES,
+    SCORE_EDGES,
+    Histogram,
+)
+from vllm.entrypoints.cli.validate.outcomes import Checked, Outcome
+from vllm.entrypoints.cli.validate.tally import Tally
+from vllm.entrypoints.cli.validate.terminal import counted, printable
+from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
+from vllm.entrypoints.openai.validation.answer import read_answer
+from vllm.entrypoints.openai.validation.verdicts import Finding
+from vllm.entrypoints.openai.validation_sampling import Verdict
+
+_ERROR = "error"
+_SECTIONS = (Verdict.FRAUD, Verdict.INCONCLUSIVE, _ERROR, Verdict.HONEST)
+_OPEN_PER_SECTION = 3
+
+
+class Report:
+    def __init__(self, path: Path, limit: int, vocabulary: Vocabulary | None) -> None:
+        self._path, self._limit, self._vocabulary = path, limit, vocabulary
+        self._templates = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+            autoescape=True,
+            finalize=_visible,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            auto_reload=False,
+        )
+        self._templates.filters["counted"] = counted
+        self._spools = {
+            section: tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
+            for section in _SECTIONS
+        }
+        self._counts: Counter[str] = Counter()
+        self._shadings: set[str] = set()
+        self._policies: set[str] = set()
+        self._histograms = {
+            "log10_evidence": Histogram("log10 evidence", EVIDENCE_EDGES, 1),
+            "draw_gap": Histogram("Draw gap", SCORE_EDGES, 3),
+            "total_variation": Histogram("Total variation", SCORE_EDGES, 3),
+            "support_error": Histogram("Support error", SCORE_EDGES, 3),
+            "mae": Histogram("MAE (decides nothing)", SCORE_EDGES, 3),
+        }
+
+    def close(self) -> None:
+        for spool in self._spools.values():
+            spool.close()
+
+    def add(self, outcome: Outcome) -> None:
+        section = outcome.result.verdict if isinstance(outcome, Checked) else _ERROR
+        self._counts[section] += 1
+        if isinstance(outcome, Checked) and (distance := outcome.result.distance):
+            self._policies.add(distance.policy)
+            for name, histogram in self._histograms.items():
+                histogram.add(getattr(distance, name), outcome.result.verdict)
+        if self._counts[section] > self._limit:
+            return
+        if isinstance(outcome, Checked):
+            parts = self._templates.get_template("answer.html").generate(
+                record=outcome.record,
+                result=outcome.result,
+                is_open=self._counts[section] <= _OPEN_PER_SECTION,
+                **self._content(outcome),
+            )
+        else:
+            parts = self._templates.get_template("error.html").generate(failure=outcome)
+        self._spools[section].writelines(parts)
+
+    def write(self, tally: Tally, paths: Sequence[str], server: str | None) -> None:
+        parts = self._templates.get_template("page.html").generate(
+            tally=tally,
+            verdicts=list(Verdict),
+            files=[display_name(path) for path in paths],
+            server=server,
+            written=datetime.now(UTC),
+            policies=sorted(self._policies),
+            histograms=[h for h in self._histograms.values() if h.peak],
+            shadings=self._shadings,
+            shading=shading,
+            limit=self._limit,
+            sections=[
+                (section, self._counts[section], self._spooled(section))
+                for section in _SECTIONS
+                if self._counts[section]
+            ],
+        )
+        with self._path.open("w", encoding="utf-8") as page:
+            page.writelines(parts)
+
+    def _content(self, checked: Checked) -> dict[str, Any]:
+        case, result = checked.record.case, checked.result
+        try:
+            answer = read_answer(case.response)
+        except Finding:
+            return {"answer": None}
+        if result.distance and result.distance.positions:
+            kind, tokens = "scores", shading.by_scores(result.distance.positions)
+        else:
+            draws = Draws(case.request, answer.artifact)
+            kind = "replay"
+            tokens = shading.by_replay(draws, result.replay, self._vocabulary)
+        self._shadings.add(kind)
+        as_ids = kind == "replay" and self._vocabulary is None
+        return {"answer": answer, "tokens": tokens, "kind": kind, "as_ids": as_ids}
+
+    def _spooled(self, section: str) -> Iterator[Markup]:
+        """What `add` has rendered, and so already escaped."""
+        spool = self._spools[section]
+        spool.seek(0)
+        while html := spool.read(2**16):
+            yield Markup(html)
+
+
+def _visible(value: Any) -> Any:
+    """Applied to all that a template prints, before it is escaped."""
+    return value if isinstance(value, Markup) else printable(str(value), keep="\n\t")

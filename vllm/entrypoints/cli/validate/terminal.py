@@ -1,0 +1,35 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Shows text that others wrote, without letting it steer the display."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+# Controls, line separators, marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out unsafe characters as escapes, except those in `keep`."""
+    return _UNSAFE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
+
+
+def json_line(value: Any) -> str:
+    """All ASCII, so it is safe on a terminal and in any locale."""
+    return json.dumps(value, ensure_ascii=True, allow_nan=False)
+
+
+def table(rows: Sequence[Sequence[object]], align: str) -> Iterator[str]:
+    """Lay out rows; `align` has a `<` or `>` for each column."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        columns = zip(row, align, widths, strict=True)
+        yield "  ".join(f"{cell:{side}{n}}" for cell, side, n in columns).rstrip()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
