@@ -13,6 +13,15 @@ T = TypeVar("T")
 # No token stands behind these, so nothing could vouch for what they hold.
 _UNBOUND_FIELDS = ("refusal", "function_call", "audio")
 
+# What a client is shown or billed by. Go's encoding/json would take "Usage" for
+# "usage", and so read a value that was never checked.
+_DELIVERED_FIELDS = {
+    *("choices", "message", "delta", "content", "reasoning", "reasoning_content"),
+    *("tool_calls", "index", "function", "name", "arguments", "finish_reason"),
+    *("usage", "prompt_tokens", "completion_tokens", "total_tokens"),
+    *_UNBOUND_FIELDS,
+}
+
 
 class ToolCall(NamedTuple):
     name: str
@@ -40,7 +49,8 @@ class Answer:
     finish_reason: str
     usage: Usage
     chunk_sizes: tuple[int, ...] | None = None
-    """How many positions came with each piece of a stream."""
+    """How many positions came with each piece of a stream. The digest leaves this
+    out, so a verdict of fraud must not rest on it."""
 
 
 def read_answer(response: Any) -> Answer:
@@ -63,15 +73,16 @@ def join_deltas(deltas: list[dict[str, Any]], indexed: bool = True) -> Message:
     content, reasoning = [], []
     calls: dict[int, tuple[list[str], list[str]]] = {}
     for delta in deltas:
-        if any(delta.get(name) is not None for name in _UNBOUND_FIELDS):
+        _check_object(delta, "A message")
+        if any(delta.get(name) not in (None, "") for name in _UNBOUND_FIELDS):
             raise _malformed("The message has a field that tokens cannot produce.")
         content.append(_field(delta, "content", str))
         reasoning.append(_reasoning(delta))
         for order, call in enumerate(_field(delta, "tool_calls", list)):
+            _check_object(call, "A tool call")
             function = _field(call, "function", dict)
-            index = as_integer(call.get("index")) if indexed else order
-            if index is None:
-                raise _malformed("A streamed tool call has no `index`.")
+            _check_object(function, "A function")
+            index = _count(call, "index") if indexed else order
             name, arguments = calls.setdefault(index, ([], []))
             name.append(_field(function, "name", str))
             arguments.append(_field(function, "arguments", str))
@@ -92,16 +103,15 @@ def _read_stream(chunks: list[Any]) -> Answer:
             raise _incomplete("A chunk follows the one that ends the stream.")
         finish_reason = _field(choice, "finish_reason", str)
         deltas.append(_field(choice, "delta", dict))
-        piece = _field(choice, "artifact", dict)
-        if not piece:
+        if choice.get("artifact") is None:
             continue
+        piece = _field(choice, "artifact", dict)
         offset = choice.get("artifact_offset")
-        if offset is not None and as_integer(offset) != len(positions):
+        in_place = offset is None or as_integer(offset) == len(positions)
+        has_header = piece.get("contract_version") is not None
+        if not in_place or has_header != (header is None):
             raise _incomplete("A chunk is missing, repeated or out of order.")
-        if header is None:
-            header = piece
-        elif piece.keys() != {"positions"}:
-            raise _malformed("The stream sends the artifact's header twice.")
+        header = header or piece
         new_positions = _field(piece, "positions", list)
         positions += new_positions
         sizes.append(len(new_positions))
@@ -117,10 +127,14 @@ def _read_stream(chunks: list[Any]) -> Answer:
 
 
 def _only_choice(response: Any) -> dict[str, Any] | None:
+    _check_object(response, "A response or chunk")
     choices = _field(response, "choices", list)
-    if len(choices) > 1 or not all(isinstance(choice, dict) for choice in choices):
+    if len(choices) > 1:
         raise _malformed("`choices` must hold one object.")
-    return choices[0] if choices else None
+    if not choices:
+        return None
+    _check_object(choices[0], "A choice")
+    return choices[0]
 
 
 def _reasoning(delta: dict[str, Any]) -> str:
@@ -132,24 +146,30 @@ def _reasoning(delta: dict[str, Any]) -> str:
 
 
 def _read_usage(usage: Any) -> Usage:
-    if not isinstance(usage, dict):
-        raise _malformed("The response has no `usage`.")
+    _check_object(usage, "`usage`")
     prompt, completion = (_count(usage, name) for name in Usage._fields[:2])
     if usage.get("total_tokens") is None:
         return Usage(prompt, completion, prompt + completion)
     return Usage(prompt, completion, _count(usage, "total_tokens"))
 
 
-def _count(usage: dict[str, Any], name: str) -> int:
-    count = as_integer(usage.get(name))
+def _count(parent: dict[str, Any], name: str) -> int:
+    count = as_integer(parent.get(name))
     if count is None or not 0 <= count < 2**53:
-        raise _malformed(f"`usage.{name}` is not a count.")
+        raise _malformed(f"`{name}` is not a count.")
     return count
 
 
-def _field(parent: Any, name: str, kind: type[T]) -> T:
-    if not isinstance(parent, dict):
-        raise _malformed(f"Expected an object that holds `{name}`.")
+def _check_object(value: Any, name: str) -> None:
+    if not isinstance(value, dict):
+        raise _malformed(f"{name} is not an object.")
+    for key in value.keys() - _DELIVERED_FIELDS:
+        # Unicode's simple case folding, as far as it can end in ASCII.
+        if (folded := key.lower().replace("\u017f", "s")) in _DELIVERED_FIELDS:
+            raise _malformed(f"`{folded}` is written in another case.")
+
+
+def _field(parent: dict[str, Any], name: str, kind: type[T]) -> T:
     value = parent.get(name)
     if value is None:
         return kind()

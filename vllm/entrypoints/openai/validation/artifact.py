@@ -4,10 +4,16 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vllm.entrypoints.openai.validation.case import SAMPLING_FIELDS, as_integer
+from vllm.entrypoints.openai.validation.case import (
+    SAMPLING_FIELDS,
+    as_binary64,
+    as_integer,
+)
+from vllm.entrypoints.openai.validation.document import MAX_POSITIONS, check_limit
 from vllm.entrypoints.openai.validation.verdicts import Finding, Reason
 from vllm.v1.sample.deterministic_utils import (
     CONTRACT_VERSIONS,
+    MAX_ENTRIES,
     SEED_DOMAIN,
     is_decimal,
 )
@@ -73,7 +79,7 @@ def _read_sampling(sampling: Any) -> dict[str, str]:
         value = sampling.get(name)
         if value is None:
             continue
-        text = str(as_integer(value)) if name == "top_k" else value
+        text = str(as_integer(as_binary64(value))) if name == "top_k" else value
         if not is_decimal(text) or not lowest <= float(text) <= highest:
             raise _malformed(f"The artifact's `sampling.{name}` is not a valid value.")
         values[name] = text
@@ -85,6 +91,7 @@ def _read_positions(positions: Any) -> list[Position]:
         raise Finding(Reason.MISSING_EVIDENCE, "The artifact has no positions.")
     if not isinstance(positions, list):
         raise _malformed("The artifact's `positions` is not a list.")
+    check_limit(len(positions), MAX_POSITIONS, "positions")
     result = []
     for index, position in enumerate(positions):
         if not isinstance(position, dict) or type(position.get("token")) is not str:
@@ -97,8 +104,12 @@ def _read_positions(positions: Any) -> list[Position]:
 def _read_strings(mapping: Any, name: str) -> dict[str, str]:
     if mapping is None:
         return {}
-    if not isinstance(mapping, dict) or set(map(type, mapping.values())) - {str}:
-        raise _malformed(f"{name} must map strings to strings.")
+    if (
+        not isinstance(mapping, dict)
+        or len(mapping) > MAX_ENTRIES
+        or set(map(type, mapping.values())) - {str}
+    ):
+        raise _malformed(f"{name} must map at most {MAX_ENTRIES} strings to strings.")
     return mapping
 
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The trusted half of a validation: the caller's options and the request as sent."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,14 +88,15 @@ def read_request(request: Any) -> SentRequest:
     if _integer(request, "n") not in (None, 1):
         raise BadRequest("`inference_id` cannot be used with `n` above 1.")
 
-    sampling = {}
+    sampling: dict[str, float] = {}
     for name, (_, lowest, highest) in SAMPLING_FIELDS.items():
         value = _integer(request, name) if name == "top_k" else _number(request, name)
         if value is None:
             continue
+        value = as_binary64(value)
         if not lowest <= value <= highest:
             raise BadRequest(f"`{name}` is out of range.")
-        sampling[name] = max(value, 0) if name == "top_k" else float(value)
+        sampling[name] = max(int(value), 0) if name == "top_k" else value
     if 0 < sampling.get("temperature", 0) < MIN_TEMPERATURE:
         sampling["temperature"] = MIN_TEMPERATURE
 
@@ -112,6 +114,14 @@ def as_integer(value: Any) -> int | None:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value if type(value) is int else None
+
+
+def as_binary64(value: Any) -> float:
+    """What is left of a JSON number after any re-encoding. NaN for anything else."""
+    try:
+        return float(value) if type(value) in (int, float) else math.nan
+    except OverflowError:
+        return math.nan
 
 
 def _optional(fields: dict[str, Any], name: str, kind: type) -> Any:

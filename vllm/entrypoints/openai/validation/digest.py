@@ -1,23 +1,25 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The hash that a node signs. It covers all that a verdict of fraud can rest on."""
+"""The hash that a node signs. docs/contract.md gives the encoding."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from vllm.entrypoints.openai.validation.answer import Answer
 from vllm.entrypoints.openai.validation.artifact import HEADER_FIELDS
 
 DIGEST_DOMAIN = "vllm-verifiable-answer-v1"
 
+_SHORT_LENGTHS = [f"\0\0\0{length:c}" for length in range(128)]
+
 
 def answer_digest(answer: Answer) -> bytes:
     digest = hashlib.sha256()
     for strings in _strings(answer):
-        digest.update(b"".join(map(_length_prefixed, strings)))
+        digest.update(_length_prefixed(strings))
     return digest.digest()
 
 
-def _strings(answer: Answer) -> Iterator[Iterable[str]]:
+def _strings(answer: Answer) -> Iterator[Sequence[str]]:
     artifact, message = answer.artifact, answer.message
     yield DIGEST_DOMAIN, *(getattr(artifact, name) for name in HEADER_FIELDS)
     yield _pairs(artifact.sampling)
@@ -31,9 +33,21 @@ def _strings(answer: Answer) -> Iterator[Iterable[str]]:
 
 
 def _pairs(mapping: Mapping[str, str]) -> list[str]:
-    return [str(len(mapping)), *(s for pair in sorted(mapping.items()) for s in pair)]
+    keys = sorted(mapping)  # Code points sort as their UTF-8 does.
+    return [str(len(keys)), *_interleaved(keys, [mapping[key] for key in keys])]
 
 
-def _length_prefixed(text: str) -> bytes:
-    data = text.encode(errors="surrogatepass")
-    return len(data).to_bytes(4, "big") + data
+def _length_prefixed(strings: Sequence[str]) -> bytes:
+    # Positions are short ASCII strings, and can be encoded in one go.
+    try:
+        lengths = [_SHORT_LENGTHS[len(text)] for text in strings]
+        return "".join(_interleaved(lengths, strings)).encode("ascii")
+    except (IndexError, UnicodeEncodeError):
+        encoded = (text.encode(errors="surrogatepass") for text in strings)
+        return b"".join(len(data).to_bytes(4, "big") + data for data in encoded)
+
+
+def _interleaved(first: Sequence[str], second: Sequence[str]) -> list[str]:
+    both = [""] * (2 * len(first))
+    both[::2], both[1::2] = first, second
+    return both

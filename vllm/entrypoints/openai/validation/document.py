@@ -1,22 +1,120 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Decodes the bytes of a validation body, within stated limits."""
+"""Decodes the bytes of a validation body, within the limits of docs/limits.md."""
 
 import json
+import math
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from vllm.entrypoints.openai.validation.verdicts import BadRequest
 
-MAX_BODY_BYTES = 256 * 2**20
+MAX_BODY_BYTES = 384 * 2**20
+MAX_DEPTH = 128
+MAX_VALUES = 2**24
+MAX_CONTAINERS = 2**21
+MAX_POSITIONS = 2**18
+
+# A longer number reads as NaN, because parsers disagree on very long ones.
+_MAX_NUMBER_LENGTH = 400
+# Every 64-bit seed fits. A longer integer reads as binary64.
+_MAX_EXACT_LENGTH = 20
+
+_BLOCK_BYTES = 2**17
+_ODD_BITS = int.from_bytes(b"\xaa" * (_BLOCK_BYTES // 8 + 1), "little")
 
 
 class OverLimit(BadRequest):
     """The body is larger than any real answer needs."""
 
 
+def check_limit(count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise OverLimit(f"The body is over the limit of {limit} {unit}.")
+
+
 def decode_document(data: bytes) -> Any:
-    if len(data) > MAX_BODY_BYTES:
-        raise OverLimit(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
+    """Decode UTF-8 JSON, or raise BadRequest. The last of a repeated name counts."""
+    check_limit(len(data), MAX_BODY_BYTES, "bytes")
+    _check_structure(data)
     try:
-        return json.loads(data)
-    except (ValueError, RecursionError) as error:
+        return _DECODER.decode(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise BadRequest("The body is not UTF-8.") from None
+    except ValueError as error:
         raise BadRequest(f"The body is not valid JSON: {error}.") from None
+
+
+def _read_float(text: str) -> float:
+    return float(text) if len(text) <= _MAX_NUMBER_LENGTH else math.nan
+
+
+def _read_integer(text: str) -> float:
+    return int(text) if len(text) <= _MAX_EXACT_LENGTH else _read_float(text)
+
+
+# The hook changes nothing, but a call into Python lets other threads take the GIL.
+_DECODER = json.JSONDecoder(
+    parse_float=_read_float, parse_int=_read_integer, object_hook=lambda fields: fields
+)
+
+
+def _check_structure(data: bytes) -> None:
+    """Count before parsing: as objects, `[[],[],...]` takes 25 times its size."""
+    if len(data) <= MAX_CONTAINERS and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return
+    commas = containers = depth = 0
+    for block, outside in _blocks(data):
+        folded = block | np.uint8(0x20)  # [ and ] become { and }
+        opens, closes = (folded == ord("{")) & outside, (folded == ord("}")) & outside
+        commas += int(np.count_nonzero((block == ord(",")) & outside))
+        containers += int(np.count_nonzero(opens))
+        check_limit(containers, MAX_CONTAINERS, "arrays and objects")
+        check_limit(commas + containers, MAX_VALUES, "values")
+
+        steps = np.where(opens[opens | closes], 1, -1)
+        if steps.size:
+            depths = depth + np.cumsum(steps)
+            check_limit(depths.max(), MAX_DEPTH, "levels of nesting")
+            if depths.min() < 0:
+                raise BadRequest("The body is not valid JSON: a bracket closes twice.")
+            depth = depths[-1]
+
+
+def _blocks(data: bytes) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield runs of bytes, each with a mask of those that are outside strings.
+
+    The work is on one bit for each byte, so no content can make it slow.
+    """
+    start, in_string = 0, False
+    while start < len(data):
+        block = np.frombuffer(data, np.uint8)[start : start + _BLOCK_BYTES]
+        quotes = _bits(block == ord('"'))
+        if data.find(b"\\", start, start + block.size) >= 0:
+            escaped = _escaped(_bits(block == ord("\\")))
+            quotes &= ~escaped
+            start += escaped >> block.size  # Skip an escaped byte in the next block.
+        start += block.size
+        outside = _running_parity(quotes ^ (not in_string), block.size)
+        in_string = not outside[-1]
+        yield block, outside
+
+
+def _bits(mask: np.ndarray) -> int:
+    return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
+
+
+def _escaped(backslashes: int) -> int:
+    """The bytes that an escape consumes, by simdjson's method: the subtraction
+    borrows through each run of backslashes, and so marks every second byte."""
+    return (((backslashes << 1) | _ODD_BITS) - backslashes) ^ _ODD_BITS ^ backslashes
+
+
+def _running_parity(bits: int, size: int) -> np.ndarray:
+    """For each of `size` bits, whether an odd number are set up to and with it."""
+    words = np.frombuffer(bits.to_bytes((size + 63) // 64 * 8, "little"), "<u8").copy()
+    for shift in (1, 2, 4, 8, 16, 32):
+        words ^= words << np.uint64(shift)
+    words[1:] ^= -np.bitwise_xor.accumulate(words[:-1] >> np.uint64(63))
+    return np.unpackbits(words.view(np.uint8), count=size, bitorder="little").view(bool)

@@ -27,7 +27,14 @@ from vllm.entrypoints.openai.validation_sampling import (
     has_bounded_support,
     verify_sequence,
 )
-from vllm.v1.sample.deterministic_utils import CONTRACT_1_0, DrawRule, is_decimal
+from vllm.v1.sample.deterministic_utils import (
+    CONTRACT_1_0,
+    CONTRACT_1_1,
+    TAIL,
+    DrawRule,
+    is_decimal,
+    is_token_id,
+)
 
 _FILTERS = ("top_k", "top_p", "min_p")
 
@@ -84,6 +91,8 @@ def check_evidence(
         )
     if outcome and outcome.n_inconclusive:
         raise Finding(Reason.MALFORMED_EVIDENCE, f"At {outcome.reason}.")
+    if outcome is None or rule.greedy:
+        _check_unreplayed(artifact)
     if request.model not in (None, artifact.model):
         raise Finding(Reason.MODEL_DIFFERS, "The artifact names another model.")
     return Replayed(answer, rule)
@@ -146,6 +155,18 @@ def _replay(
         n_inconclusive=outcome.n_inconclusive,
     )
     return outcome
+
+
+def _check_unreplayed(artifact: Artifact) -> None:
+    """Hold positions that no replay has read to the contract's syntax."""
+    other_keys = {TAIL} if artifact.contract_version == CONTRACT_1_1 else set()
+    for index, (token, logprobs) in enumerate(artifact.positions):
+        ids = token, *(logprobs.keys() - other_keys)
+        finite = set(logprobs.values()) - {"-inf"}
+        if not (finite and all(map(is_decimal, finite)) and all(map(is_token_id, ids))):
+            raise Finding(
+                Reason.MALFORMED_EVIDENCE, f"Position {index} is not well formed."
+            )
 
 
 def _check_seed_survived(request: SentRequest, artifact: Artifact) -> None:

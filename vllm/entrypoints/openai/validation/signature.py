@@ -2,10 +2,13 @@
 """Verifies a secp256k1 signature over an answer's digest."""
 
 import base64
+from contextlib import suppress
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, utils
+
+_ALGORITHM = ec.ECDSA(utils.Prehashed(hashes.SHA256()))
 
 
 def is_signed_by(digest: bytes, signature: str, public_key: str) -> bool:
@@ -15,20 +18,23 @@ def is_signed_by(digest: bytes, signature: str, public_key: str) -> bool:
         key = ec.EllipticCurvePublicKey.from_encoded_point(
             ec.SECP256K1(), _decode(public_key, (33,))
         )
-        r, s = int.from_bytes(raw[:32]), int.from_bytes(raw[32:64])
-        algorithm = ec.ECDSA(utils.Prehashed(hashes.SHA256()))
-        key.verify(utils.encode_dss_signature(r, s), digest, algorithm)
-    except (ValueError, InvalidSignature):
+    except ValueError:
         return False
-    return True
+    # Ethereum puts the recovery byte last, and Bitcoin first.
+    for pair in {raw[:64], raw[-64:]}:
+        r, s = int.from_bytes(pair[:32]), int.from_bytes(pair[32:])
+        with suppress(InvalidSignature):
+            key.verify(utils.encode_dss_signature(r, s), digest, _ALGORITHM)
+            return True
+    return False
 
 
 def _decode(text: str, sizes: tuple[int, ...]) -> bytes:
     digits = text.removeprefix("0x")
     if len(digits) / 2 in sizes:
-        data = base64.b16decode(digits, casefold=True)
-    else:
-        data = base64.b64decode(text, validate=True)
-    if len(data) not in sizes:
-        raise ValueError("wrong length")
+        return base64.b16decode(digits, casefold=True)
+    data = base64.b64decode(text, validate=True)
+    # Decoders differ in what they forgive, so only the canonical form counts.
+    if len(data) not in sizes or base64.b64encode(data).decode() != text:
+        raise ValueError("neither hex nor base64 of the right size")
     return data
