@@ -1,0 +1,65 @@
+// SPDX-License-Identifier: Apache-2.0
+
+// Package detsample replays the sampling of a verifiable answer, with no model.
+//
+// Validate gives the Stage 1 verdict on a request and its response, exactly as
+// the Python validator does. VerifySequence and the functions below it are the
+// sampling contract itself, versions 1.0.0 and 1.1.0. Everything is safe for
+// concurrent use, except a single Sha256CounterRNG.
+//
+// See docs/go.md for use and docs/contract.md for the specification.
+package detsample
+
+import (
+	"math"
+	"strconv"
+	"strings"
+)
+
+// The constants of the contract.
+const (
+	Contract10  = "1.0.0"
+	Contract11  = "1.1.0"
+	SeedDomain  = "gonka-deterministic-sampling-v1"
+	WeightScale = 65536
+	// MaxEntries is the most logprobs that one position may list.
+	MaxEntries = 256
+	// Tail is the key that stands for all unlisted tokens under Contract11.
+	Tail = "tail"
+)
+
+// Rule is a temperature and its filters, as contract decimals. A filter is off
+// when it is empty, and TopK when it is not above 0.
+type Rule struct {
+	Temperature string
+	TopP        string
+	TopK        int
+	MinP        string
+}
+
+// FloatToDecimal writes a float as the contract does: like Python's repr.
+func FloatToDecimal(f float64) string {
+	if math.IsInf(f, 0) || math.IsNaN(f) {
+		return strings.ToLower(strings.TrimPrefix(strconv.FormatFloat(f, 'g', -1, 64), "+"))
+	}
+	if size := math.Abs(f); size != 0 && (size < 1e-4 || size >= 1e16) {
+		return strconv.FormatFloat(f, 'e', -1, 64)
+	}
+	text := strconv.FormatFloat(f, 'f', -1, 64)
+	if !strings.Contains(text, ".") {
+		text += ".0"
+	}
+	return text
+}
+
+func isTokenID(text string) bool {
+	if text == "" || len(text) > 10 || text[0] == '0' && len(text) > 1 {
+		return false
+	}
+	for i := 0; i < len(text); i++ {
+		if text[i]-'0' > 9 {
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,3 @@
+module detsample
+
+go 1.19

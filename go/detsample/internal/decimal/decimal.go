@@ -1,0 +1,138 @@
+// SPDX-License-Identifier: Apache-2.0
+
+// Package decimal is the contract's arithmetic: ten significant digits, rounded
+// half to even, with the results of Python's decimal module. It uses integers
+// only, so no processor or compiler can change a result.
+package decimal
+
+import "math/bits"
+
+const (
+	precision = 10
+	// No digit is kept below 10^tinyExponent: Python's Etiny for Emin = -999999.
+	tinyExponent = -999999 - (precision - 1)
+)
+
+var pow10 = [...]uint64{
+	1, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9,
+	1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19,
+}
+
+// Decimal is the rounded result of an operation. The zero value is 0.
+type Decimal struct {
+	coefficient uint64 // exactly ten digits, or 0
+	exponent    int32
+	negative    bool
+}
+
+// round returns the Decimal nearest to n * 10^exponent. If inexact, the true
+// value is above that by less than one unit, and n has more than ten digits.
+func round(n uint64, exponent int, inexact, negative bool) Decimal {
+	digits := countDigits(n)
+	dropped := digits - precision
+	if exponent+dropped < tinyExponent {
+		dropped = tinyExponent - exponent
+	}
+	if dropped > digits {
+		return Decimal{}
+	}
+	if dropped > 0 {
+		unit := pow10[dropped]
+		kept, rest := n/unit, n%unit
+		// Half to even, with no branch for the processor to guess.
+		tieBreak := kept & 1
+		if inexact {
+			tieBreak = 1
+		}
+		_, up := bits.Sub64(unit/2, rest+tieBreak, 0)
+		n, exponent = kept+up, exponent+dropped
+	}
+	switch {
+	case n == 0:
+		return Decimal{}
+	case n == pow10[precision]:
+		n, exponent = n/10, exponent+1
+	case n < pow10[precision-1]:
+		padding := precision - countDigits(n)
+		n, exponent = n*pow10[padding], exponent-padding
+	}
+	return Decimal{n, int32(exponent), negative}
+}
+
+func countDigits(n uint64) int {
+	atLeast := bits.Len64(n) * 1233 >> 12 // 1233 / 4096 is about log10(2)
+	_, below := bits.Sub64(n, pow10[atLeast], 0)
+	return atLeast + 1 - int(below)
+}
+
+// Rank orders Decimals by magnitude. It is below 2^55.
+func (a Decimal) Rank() uint64 {
+	if a.coefficient == 0 {
+		return 0
+	}
+	return uint64(a.exponent-tinyExponent+precision)<<34 | a.coefficient
+}
+
+// Less reports whether a < b.
+func (a Decimal) Less(b Decimal) bool {
+	switch {
+	case a.negative != b.negative:
+		return a.negative
+	case a.negative:
+		return b.Rank() < a.Rank()
+	}
+	return a.Rank() < b.Rank()
+}
+
+// Add returns a + b, rounded.
+func (a Decimal) Add(b Decimal) Decimal {
+	if a.Rank() < b.Rank() {
+		a, b = b, a
+	}
+	gap := int(a.exponent - b.exponent)
+	if b.coefficient == 0 || gap >= precision+2 {
+		return a
+	}
+	const guard = 8 // as many further digits as fit in 64 bits
+	larger, exponent := a.coefficient*pow10[guard], int(a.exponent)-guard
+	smaller, inexact := b.coefficient, false
+	if gap <= guard {
+		smaller *= pow10[guard-gap]
+	} else {
+		smaller, inexact = smaller/pow10[gap-guard], smaller%pow10[gap-guard] != 0
+	}
+	if a.negative == b.negative {
+		return round(larger+smaller, exponent, inexact, a.negative)
+	}
+	if inexact {
+		smaller++
+	}
+	return round(larger-smaller, exponent, inexact, a.negative)
+}
+
+// Sub returns a - b, rounded.
+func (a Decimal) Sub(b Decimal) Decimal {
+	b.negative = !b.negative && b.coefficient != 0
+	return a.Add(b)
+}
+
+// Div returns a / b, rounded. b must not be 0.
+func (a Decimal) Div(b Decimal) Decimal {
+	const scale = precision + 1
+	hi, lo := bits.Mul64(a.coefficient, pow10[scale])
+	quotient, rest := bits.Div64(hi, lo, b.coefficient)
+	return round(quotient, int(a.exponent-b.exponent)-scale, rest != 0, a.negative != b.negative)
+}
+
+// Quantize rounds a * scale to ten digits, and that to an integer.
+// a must be between 0 and 1, and scale below 10^9.
+func (a Decimal) Quantize(scale uint64) int64 {
+	product := round(a.coefficient*scale, int(a.exponent), false, false)
+	if product.coefficient == 0 || product.exponent < -precision {
+		return 0
+	}
+	unit := pow10[-product.exponent]
+	whole, rest := product.coefficient/unit, product.coefficient%unit
+	_, up := bits.Sub64(unit/2, rest+whole&1, 0)
+	return int64(whole + up)
+}

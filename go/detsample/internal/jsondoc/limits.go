@@ -1,0 +1,63 @@
+// SPDX-License-Identifier: Apache-2.0
+
+package jsondoc
+
+import "fmt"
+
+// The limits of docs/limits.md.
+const (
+	MaxBytes      = 384 << 20
+	MaxDepth      = 128
+	MaxValues     = 1 << 24
+	MaxContainers = 1 << 21
+)
+
+// LimitError says that a document is larger than any real answer needs.
+type LimitError struct {
+	Limit int
+	Unit  string
+}
+
+func (e *LimitError) Error() string {
+	return fmt.Sprintf("The body is over the limit of %d %s.", e.Limit, e.Unit)
+}
+
+// measure checks the limits without allocating, and returns how many values and
+// keys a well-formed text holds at most.
+func measure(text []byte) (nodes int, err error) {
+	if len(text) > MaxBytes {
+		return 0, &LimitError{MaxBytes, "bytes"}
+	}
+	var commas, colons, containers, depth int
+	for i := 0; i < len(text); i++ {
+		switch text[i] {
+		case '"':
+			for i++; i < len(text) && text[i] != '"'; i++ {
+				if text[i] == '\\' {
+					i++
+				}
+			}
+		case ',':
+			commas++
+		case ':':
+			colons++
+		case ']', '}':
+			depth--
+		case '[', '{':
+			if depth++; depth > MaxDepth {
+				return 0, &LimitError{MaxDepth, "levels of nesting"}
+			}
+			if containers++; containers > MaxContainers {
+				return 0, &LimitError{MaxContainers, "arrays and objects"}
+			}
+		}
+	}
+	values := commas + containers
+	if values > MaxValues {
+		return 0, &LimitError{MaxValues, "values"}
+	}
+	if colons > values {
+		colons = values
+	}
+	return 1 + values + colons, nil
+}

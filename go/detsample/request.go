@@ -1,0 +1,210 @@
+// SPDX-License-Identifier: Apache-2.0
+
+package detsample
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"strconv"
+
+	"detsample/internal/decimal"
+	"detsample/internal/jsondoc"
+)
+
+// vLLM raises a smaller positive temperature to this.
+const minTemperature = 0.01
+
+var samplingFields = []struct {
+	name                 string
+	off, lowest, highest float64
+}{
+	{"temperature", 1, 0, 2},
+	{"top_k", 0, -1, 1 << 63},
+	{"top_p", 1, 5e-324, 1},
+	{"min_p", 0, 0, 1},
+	{"repetition_penalty", 1, 5e-324, 1e308},
+	{"presence_penalty", 0, -2, 2},
+	{"frequency_penalty", 0, -2, 2},
+}
+
+// request is the trusted half of a validation.
+type request struct {
+	inferenceID, baseSeed, model string
+	seed                         int64
+	sampling                     map[string]float64 // what it set, with vLLM's clamps applied
+	maxTokens                    float64            // +Inf if it set none
+}
+
+// validationCase is a body of the endpoint.
+type validationCase struct {
+	request              request
+	response             jsondoc.Value
+	signed               bool
+	signature, publicKey string
+}
+
+func readCase(body jsondoc.Value) (c validationCase, err error) {
+	if c.response = body.Get("response"); !c.response.Exists() {
+		return c, errors.New("The body must be an object with `request` and `response`.")
+	}
+	if stages := body.Get("stages"); !stages.IsNull() && !areStages(stages.Items()) {
+		return c, errors.New("`stages` must list `replay`, `distance` or both.")
+	}
+	if c.signature, err = optionalString(body, "signature"); err != nil {
+		return c, err
+	}
+	if c.publicKey, err = optionalString(body, "public_key"); err != nil {
+		return c, err
+	}
+	if c.signed = !body.Get("signature").IsNull(); c.signed == body.Get("public_key").IsNull() {
+		return c, errors.New("`signature` and `public_key` must be given together.")
+	}
+	if flag := body.Get("per_position"); !flag.IsNull() && flag.Kind() != jsondoc.Bool {
+		return c, errors.New("`per_position` must be a bool.")
+	}
+	c.request, err = readRequest(body.Get("request"))
+	return c, err
+}
+
+func areStages(stages []jsondoc.Value) bool {
+	for _, stage := range stages {
+		if stage.Text() != "replay" && stage.Text() != "distance" {
+			return false
+		}
+	}
+	return len(stages) > 0
+}
+
+func readRequest(sent jsondoc.Value) (r request, err error) {
+	if sent.Kind() != jsondoc.Object {
+		return r, errors.New("`request` must be the chat request as it was sent.")
+	}
+	id := sent.Get("inference_id")
+	if id.IsNull() {
+		return r, errors.New("`request` has no `inference_id`, so it cannot be checked.")
+	}
+	r.inferenceID = id.Text()
+	if r.seed, err = readSeed(sent); err != nil {
+		return r, err
+	}
+	if r.baseSeed, err = DeriveChainBoundSeed(r.seed, r.inferenceID); err != nil {
+		return r, fmt.Errorf("%w.", err)
+	}
+	if n, set, err := readInteger(sent, "n"); err != nil {
+		return r, err
+	} else if set && n != 1 {
+		return r, errors.New("`inference_id` cannot be used with `n` above 1.")
+	}
+	if r.sampling, err = readSentSampling(sent); err != nil {
+		return r, err
+	}
+	if r.maxTokens, err = readMaxTokens(sent); err != nil {
+		return r, err
+	}
+	r.model, err = optionalString(sent, "model")
+	return r, err
+}
+
+// readSeed reads the one number that is exact beyond 2^53.
+func readSeed(sent jsondoc.Value) (int64, error) {
+	rounded, set, err := readInteger(sent, "seed")
+	if !set || err != nil {
+		return 0, err
+	}
+	value := sent.Get("seed")
+	text := value.Literal()
+	if value.Kind() == jsondoc.String {
+		text = value.Text()
+	}
+	if isPlainInteger(text) {
+		if seed, err := strconv.ParseInt(text, 10, 64); err == nil {
+			return seed, nil
+		}
+	} else if -(1<<63) <= rounded && rounded < 1<<63 {
+		return int64(rounded), nil
+	}
+	return 0, errors.New("seed must be a signed 64-bit integer.")
+}
+
+func isPlainInteger(number string) bool {
+	for _, c := range number {
+		if c == '.' || c == 'e' || c == 'E' {
+			return false
+		}
+	}
+	return true
+}
+
+func readSentSampling(sent jsondoc.Value) (map[string]float64, error) {
+	sampling := map[string]float64{}
+	for _, field := range samplingFields {
+		read := readNumber
+		if field.name == "top_k" {
+			read = readInteger
+		}
+		value, set, err := read(sent, field.name)
+		switch {
+		case err != nil:
+			return nil, err
+		case !set:
+			continue
+		case !(field.lowest <= value && value <= field.highest):
+			return nil, fmt.Errorf("`%s` is out of range.", field.name)
+		case field.name == "top_k":
+			value = math.Max(value, 0)
+		case field.name == "temperature" && value > 0:
+			value = math.Max(value, minTemperature)
+		}
+		sampling[field.name] = value
+	}
+	return sampling, nil
+}
+
+func readMaxTokens(sent jsondoc.Value) (float64, error) {
+	for _, name := range []string{"max_completion_tokens", "max_tokens"} {
+		limit, set, err := readInteger(sent, name)
+		if set && err == nil && limit < 1 {
+			err = errors.New("`max_tokens` must be at least 1.")
+		}
+		if set {
+			return limit, err
+		}
+	}
+	return math.Inf(1), nil
+}
+
+func optionalString(parent jsondoc.Value, name string) (string, error) {
+	value := parent.Get(name)
+	if !value.IsNull() && value.Kind() != jsondoc.String {
+		return "", fmt.Errorf("`%s` must be a string.", name)
+	}
+	return value.Text(), nil
+}
+
+func readNumber(sent jsondoc.Value, name string) (number float64, set bool, err error) {
+	value := sent.Get(name)
+	if number, ok := decimalToFloat(value.Text()); ok { // The chat route takes "0.7" for 0.7.
+		return number, true, nil
+	}
+	if !value.IsNull() && value.Kind() != jsondoc.Number {
+		err = fmt.Errorf("`%s` must be a number.", name)
+	}
+	return value.Float(), !value.IsNull(), err
+}
+
+func readInteger(sent jsondoc.Value, name string) (number float64, set bool, err error) {
+	if number, set, err = readNumber(sent, name); set && err == nil && !isInteger(number) {
+		err = fmt.Errorf("`%s` must be an integer.", name)
+	}
+	return number, set, err
+}
+
+func isInteger(f float64) bool { return f == math.Trunc(f) && !math.IsInf(f, 0) }
+
+func decimalToFloat(text string) (f float64, ok bool) {
+	if _, ok = decimal.Parse(text); ok {
+		f, _ = strconv.ParseFloat(text, 64) // Out of range gives an infinity.
+	}
+	return f, ok
+}

@@ -1,0 +1,197 @@
+// SPDX-License-Identifier: Apache-2.0
+
+package detsample
+
+import (
+	"encoding/hex"
+	"errors"
+	"math"
+	"strconv"
+
+	"detsample/internal/decimal"
+	"detsample/internal/jsondoc"
+)
+
+// MaxBodyBytes is the size of the largest body that Validate accepts.
+const MaxBodyBytes = jsondoc.MaxBytes
+
+// LimitError says that a body is larger than any real answer needs.
+type LimitError = jsondoc.LimitError
+
+// Validate gives the Stage 1 verdict on a body of the validation endpoint:
+// {"request": ..., "response": ...}, with "signature" and "public_key" if the
+// answer is signed.
+//
+// A bad response is a verdict. An error means that there is none: the body is
+// not JSON, is over a limit (a *LimitError), or has a bad request.
+//
+// verify may be nil. A signed body is then inconclusive, never honest or fraud.
+func Validate(body []byte, verify SignatureVerifier) (Result, error) {
+	value, err := jsondoc.Parse(body)
+	if err != nil {
+		return Result{}, err
+	}
+	c, err := readCase(value)
+	if err != nil {
+		return Result{}, err
+	}
+	var result Result
+	var found *finding
+	switch err := c.check(verify, &result); {
+	case err == nil:
+		result.Verdict = Honest
+	case errors.As(err, &found):
+		result.Reason, result.Detail = found.reason, found.detail
+		result.Verdict, result.Fault = found.reason.outcome()
+	default:
+		return Result{}, err
+	}
+	return result, nil
+}
+
+// check fills in the digest and the replay, and returns the first finding.
+func (c *validationCase) check(verify SignatureVerifier, result *Result) error {
+	answer, err := readAnswer(c.response)
+	if err != nil {
+		return err
+	}
+	request, artifact := &c.request, &answer.artifact
+	digest := answer.digest()
+	result.Digest = hex.EncodeToString(digest[:])
+	if c.signed && verify == nil {
+		return ValidatorError.because("The answer is signed, but no verifier was given.")
+	}
+	if c.signed && !verify.isSignedBy(digest[:], c.signature, c.publicKey) {
+		return BadSignature.because("The signature is not this key's, on this answer.")
+	}
+	if seedWasRounded(request, artifact) {
+		return SeedRounded.because("The two seeds differ only by rounding to binary64; one was re-encoded.")
+	}
+
+	params := drawParams(request, artifact)
+	replay := replayArtifact(request, artifact, params)
+	result.Replay = &replay
+
+	// A contradiction comes first, because it explains a failed replay.
+	if name := firstDifference(request, artifact); name != "" {
+		return ParameterMismatch.because("The artifact's `%s` is not the request's.", name)
+	}
+	if replay.Verdict == Fraud {
+		return ReplayMismatch.because("At %s.", replay.Reason)
+	}
+	if err := checkCounts(request, answer); err != nil {
+		return err
+	}
+	if !params.Greedy && params.unbounded() {
+		return UnboundedSupport.because("Contract 1.0.0 needs `top_k` or `min_p`.")
+	}
+	if replay.NInconclusive > 0 {
+		return MalformedEvidence.because("At %s.", replay.Reason)
+	}
+	if params.Greedy {
+		if err := checkUnreplayed(artifact); err != nil {
+			return err
+		}
+	}
+	if request.model != "" && request.model != artifact.model {
+		return ModelDiffers.because("The artifact names another model.")
+	}
+	if params.Greedy {
+		return GreedyNeedsDistance.because("A greedy answer has no draw to replay; only Stage 2 can decide it.")
+	}
+	return nil
+}
+
+// A tool that holds JSON numbers as binary64 changes a seed above 2^53.
+func seedWasRounded(r *request, a *artifact) bool {
+	if math.Abs(float64(r.seed)) < 1<<53 || a.seed == strconv.FormatInt(r.seed, 10) {
+		return false
+	}
+	seed, ok := decimalToFloat(a.seed)
+	return ok && seed == float64(r.seed)
+}
+
+// drawParams takes the request's values. Those it left to the server are the artifact's.
+func drawParams(r *request, a *artifact) Params {
+	values := a.declared()
+	for name, value := range r.sampling {
+		values[name] = value
+	}
+	params := Params{ContractVersion: a.contractVersion, SeedDomain: a.seedDomain}
+	params.Greedy = values["temperature"] == 0
+	params.Temperature = FloatToDecimal(values["temperature"])
+	params.TopK = int(math.Min(values["top_k"], MaxEntries))
+	if values["top_p"] != 1 {
+		params.TopP = FloatToDecimal(values["top_p"])
+	}
+	if values["min_p"] != 0 {
+		params.MinP = FloatToDecimal(values["min_p"])
+	}
+	return params
+}
+
+// replayArtifact is honest only if every position is.
+func replayArtifact(r *request, a *artifact, params Params) ReplayResult {
+	replay := replaySequence(len(a.positions), params, func(replayer *replayer, i int) ReplayResult {
+		return replayer.verify(a.positions[i].token, a.positions[i].logprobs, PositionSeed(r.baseSeed, i))
+	})
+	if replay.Verdict == Honest && replay.NInconclusive > 0 {
+		replay.Verdict = Inconclusive
+	}
+	return replay
+}
+
+// firstDifference names the first parameter of the request that the artifact contradicts.
+func firstDifference(r *request, a *artifact) string {
+	if a.inferenceID != r.inferenceID {
+		return "inference_id"
+	}
+	if a.seed != strconv.FormatInt(r.seed, 10) {
+		return "seed"
+	}
+	declared := a.declared()
+	for _, field := range samplingFields {
+		name := field.name
+		moot := declared["temperature"] == 0 && (name == "top_k" || name == "top_p" || name == "min_p")
+		if sent, set := r.sampling[name]; set && !moot && sent != declared[name] {
+			return name
+		}
+	}
+	return ""
+}
+
+func checkCounts(r *request, a *answer) error {
+	count := int64(len(a.artifact.positions))
+	switch {
+	case a.usage.completion != count:
+		return UsageMismatch.because("`usage` claims %d completion tokens, but the artifact has %d.", a.usage.completion, count)
+	case a.usage.total != a.usage.prompt+count:
+		return UsageMismatch.because("`usage.total_tokens` is not the sum.")
+	case float64(count) > r.maxTokens:
+		return FinishMismatch.because("The answer has %d tokens, but `max_tokens` is %.0f.", count, r.maxTokens)
+	}
+	return nil
+}
+
+// checkUnreplayed holds positions that have no draw to the contract's syntax.
+func checkUnreplayed(a *artifact) error {
+	for i, position := range a.positions {
+		err := checkIDs(position.token, position.logprobs, a.contractVersion == Contract11)
+		if err != nil || !areLogprobs(position.logprobs) {
+			return MalformedEvidence.because("Position %d is not well formed.", i)
+		}
+	}
+	return nil
+}
+
+func areLogprobs(entries []entry) bool {
+	finite := false
+	for _, e := range entries {
+		if _, ok := decimal.Parse(e.value); ok {
+			finite = true
+		} else if e.value != minusInfinity {
+			return false
+		}
+	}
+	return finite
+}
