@@ -45,7 +45,7 @@ test-all: lint test-go test-upstream ## Run every test
 	$(BIN)/python -m pytest
 
 test-upstream: setup ## Run upstream's sampler tests on the patched tree
-	tools/fork/test-upstream.sh
+	$(BIN)/python -m tools.fork.upstream_tests
 
 test-install: setup ## Install from git and from a wheel, and run the demo on each
 	$(BIN)/python -m pytest tests/fork/test_install.py
