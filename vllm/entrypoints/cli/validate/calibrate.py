@@ -67,12 +67,9 @@ def _check_options(name: str, args: argparse.Namespace) -> None:
     """Before any prefill is spent."""
     if args.margin < 1:
         raise CommandError("--margin must be at least 1.")
+    options = {"name": name, "false_fraud_bound": args.false_fraud_bound}
     try:
-        Policy(
-            name=name,
-            false_fraud_bound=args.false_fraud_bound,
-            tolerances=DEFAULT_POLICY.tolerances,
-        )
+        Policy.model_validate(DEFAULT_POLICY.model_dump() | options)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         option = str(problem["loc"][0]).replace("_", "-")
@@ -133,17 +130,11 @@ def _as_lines(summary: dict[str, Any]) -> Iterator[str]:
         f"{summary['repeated']} repeated)."
     )
     yield ""
-    rows: list[list[object]] = [["score", "clip", "honest mean", "built-in"]]
-    rows += (
-        [
-            score,
-            f"{tolerance['clip']:g}",
-            f"{tolerance['honest_mean']:.3g}",
-            f"{DEFAULT_POLICY.tolerances[score].honest_mean:.3g}",
-        ]
-        for score, tolerance in policy["tolerances"].items()
-    )
-    yield from table(rows, "<>>>")
+    rows: list[list[object]] = [["score", "floor", "clip", "honest mean", "built-in"]]
+    for bet, built_in in zip(policy["bets"], DEFAULT_POLICY.bets, strict=True):
+        numbers = bet["floor"], bet["clip"], bet["honest_mean"], built_in.honest_mean
+        rows.append([bet["score"], *(f"{number:.3g}" for number in numbers)])
+    yield from table(rows, "<>>>>")
     yield ""
     yield (
         f"False alarms on {counted(held['answers'], 'held-out answer')}: "

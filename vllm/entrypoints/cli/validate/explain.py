@@ -176,11 +176,12 @@ def _entry_table(draw: Draw, vocabulary: Vocabulary | None) -> Iterator[str]:
             f"<- {', '.join(marks)}" if marks else "",
         ]
 
-    rows = [["token", "text", "logprob", "weight", "interval", ""]]
+    rows: list[list[object]] = [["token", "text", "logprob", "weight", "interval", ""]]
+    rows += map(row, draw.entries)
     shown = [True, vocabulary is not None, True, drawn, drawn, True]
     columns = [index for index, is_shown in enumerate(shown) if is_shown]
     return table(
-        [[cells[i] for i in columns] for cells in [*rows, *map(row, draw.entries)]],
+        [[cells[i] for i in columns] for cells in rows],
         "".join("><>>><"[i] for i in columns),
     )
 

@@ -111,15 +111,22 @@ class Report:
             answer = read_answer(case.response)
         except Finding:
             return {"answer": None}
-        if result.distance and result.distance.positions:
-            kind, tokens = "scores", shading.by_scores(result.distance.positions)
+        if result.distance and (scores := result.distance.positions):
+            kind, tokens = "scores", shading.by_scores(scores)
+            # Token by token, a character that spans two tokens is lost.
+            is_spelled_out = answer.message.content in "".join(scores.text)
         else:
             draws = Draws(case.request, answer.artifact)
-            kind = "replay"
+            kind, is_spelled_out = "replay", False
             tokens = shading.by_replay(draws, result.replay, self._vocabulary)
         self._shadings.add(kind)
-        as_ids = kind == "replay" and self._vocabulary is None
-        return {"answer": answer, "tokens": tokens, "kind": kind, "as_ids": as_ids}
+        return {
+            "answer": answer,
+            "tokens": tokens,
+            "kind": kind,
+            "as_ids": kind == "replay" and self._vocabulary is None,
+            "shows_delivered": not (is_spelled_out and result.text_checked),
+        }
 
     def _spooled(self, section: str) -> Iterator[Markup]:
         """What `add` has rendered, and so already escaped."""

@@ -37,7 +37,7 @@ class _OpenObject:
     """An object whose closing brace is still to come."""
 
     def __init__(self, line: int, column: int) -> None:
-        self.line = line
+        self.line = self._last_line = line
         self.depth = 0
         self.problem: str | None = None
         self._column = column
@@ -46,8 +46,10 @@ class _OpenObject:
         self._in_string = False
         self._awaits_value = False
 
-    def read(self, text: str, start: int) -> int:
+    def read(self, line: int, text: str, start: int) -> int:
         """Take `text` from `start` up to the closing brace, and return the end."""
+        if not text.isspace():
+            self._last_line = line
         if self.problem:
             return len(text)
         end = self._scan(text, start)
@@ -75,7 +77,8 @@ class _OpenObject:
     def piece(self) -> Piece:
         if self.problem or self.depth:
             unclosed = "The record is cut short: a bracket is never closed."
-            return Piece(self.line, problem=self.problem or unclosed)
+            extent = _extent(self.line, self._last_line)
+            return Piece(self.line, problem=(self.problem or unclosed) + extent)
         text = "".join(self._parts)
         self._parts.clear()
         return Piece(self.line, text)
@@ -116,7 +119,7 @@ def split_objects(stream: TextIO) -> Iterator[Piece]:
         at = 0
         while at < len(text):
             if current:
-                at = current.read(text, at)
+                at = current.read(line, text, at)
                 if not current.depth:
                     yield current.piece()
                     current = None
@@ -153,11 +156,14 @@ def _segments(stream: TextIO) -> Iterator[tuple[int, bool, str]]:
 
 
 def _stray_piece(first: int, last: int, start: str) -> Piece:
-    extent = f" (up to line {last})" if last > first else ""
-    problem = f"Expected a JSON object, but found {start!r}{extent}."
+    problem = f"Expected a JSON object, but found {start!r}.{_extent(first, last)}"
     if start.startswith(("data:", "event:")):
         problem += " For a file of server-sent events, add --request."
     return Piece(first, problem=problem)
+
+
+def _extent(first: int, last: int) -> str:
+    return f" Lines {first} to {last} were skipped." if last > first else ""
 
 
 def _end_of(pattern: re.Pattern[str], text: str, at: int) -> int:

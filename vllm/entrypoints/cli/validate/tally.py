@@ -102,7 +102,7 @@ class Tally:
                 "The run stopped at its last error; later records were unread."
             )
         if self.offline:
-            return [*notes, OFFLINE_NOTE]
+            return [*notes, OFFLINE_NOTE] if self.verdicts else notes
         for count, gap in (
             (self.honest_without_distance, "Stage 2 was not run"),
             (self.honest_without_text, "The delivered text was not checked"),

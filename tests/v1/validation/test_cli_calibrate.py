@@ -1,0 +1,90 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`vllm validate calibrate` fits on one part and counts false alarms on the other."""
+
+import pytest
+
+from benchmarks.saved_answers import (
+    Reply,
+    made_up_record,
+    made_up_result,
+    stand_in_server,
+)
+from tests.v1.validation.cli_runner import save, validate
+from vllm.entrypoints.openai.validation.policy import Policy, fit_policy
+from vllm.entrypoints.openai.validation.protocol import PositionScores
+from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
+
+IDS = sorted(
+    (f"id-{n}" for n in range(20)), key=lambda i: derive_chain_bound_seed(7, i)
+)
+RECORDS = [made_up_record(inference_id, length=64, listed=1) for inference_id in IDS]
+NOISE = 0.002
+
+
+def quiet(body, request):
+    return Reply(made_up_result(body, score=NOISE))
+
+
+def calibrate(tmp_path, answer, records, *options):
+    output = tmp_path / "fleet.json"
+    with stand_in_server(answer) as url:
+        path = save(tmp_path, *records)
+        run = validate("calibrate", path, "--url", url, "--output", output, *options)
+    return run, Policy.load(output) if output.exists() else None
+
+
+def expected_policy(**options):
+    result = made_up_result({**RECORDS[0], "per_position": True}, score=NOISE)
+    return fit_policy(
+        [PositionScores(**result["distance"]["positions"])] * 14, **options
+    )
+
+
+def test_writes_the_fitted_policy(tmp_path):
+    options = "--margin", 2, "--false-fraud-bound", 1e-9, "--name", "mine"
+    run, policy = calibrate(tmp_path, quiet, RECORDS, *options)
+    assert run.status == 0
+    assert policy == expected_policy(name="mine", margin=2, false_fraud_bound=1e-9)
+    assert "False alarms on 6 held-out answers: 0 fraud, 0 inconclusive" in run.out
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_held_out_answers_are_judged_but_not_fitted(tmp_path, order):
+    def two_noisy(body, request):
+        is_noisy = body["request"]["inference_id"] in IDS[:2]
+        return Reply(made_up_result(body, score=0.2 if is_noisy else NOISE))
+
+    run, policy = calibrate(tmp_path, two_noisy, RECORDS[::order], "--json")
+    assert policy == expected_policy(name="fleet")
+    alarms = run.summary["held_out"]["false_alarms"]
+    assert [alarm["line"] for alarm in alarms] == list(range(1, 21))[::order][:2]
+    assert (run.status, run.summary["held_out"]["fraud"]) == (1, 2)
+
+
+def test_repeats_and_unscored_answers_are_left_out(tmp_path):
+    def answer(body, request):
+        if body["request"]["inference_id"] == "unscored":
+            return Reply({"object": "validation", "verdict": "fraud"})
+        return quiet(body, request)
+
+    records = [*RECORDS, RECORDS[0], made_up_record("unscored"), {}]
+    run, _ = calibrate(tmp_path, answer, records, "--json")
+    assert [run.summary[key] for key in ("fitted", "repeated", "skipped")] == [14, 1, 2]
+    assert ":22: unscored: fraud" in run.err
+
+
+@pytest.mark.parametrize(
+    ("answer", "count", "options", "cause"),
+    [
+        (quiet, 5, [], "calibration needs"),
+        (lambda *_: Reply({}, 401), 20, [], "refuses the API key"),
+        (quiet, 20, ["--margin", 0.5], "--margin must be at least 1"),
+        (quiet, 20, ["--false-fraud-bound", 0.5], "--false-fraud-bound: "),
+        (quiet, 20, ["--output", "pairs.jsonl"], "one of the inputs"),
+    ],
+)
+def test_no_policy_is_written(tmp_path, monkeypatch, answer, count, options, cause):
+    monkeypatch.chdir(tmp_path)
+    run, policy = calibrate(tmp_path, answer, RECORDS[:count], *options)
+    assert (run.status, policy) == (2, None)
+    assert cause in run.err

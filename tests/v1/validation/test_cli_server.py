@@ -1,0 +1,241 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`vllm validate check --url`: keys, retries, concurrency and pooling."""
+
+import socket
+import threading
+import time
+
+import pytest
+
+from benchmarks.saved_answers import (
+    Reply,
+    made_up_record,
+    made_up_result,
+    stand_in_server,
+)
+from tests.v1.answers import message_of
+from tests.v1.validation.cli_runner import check, sample, save, validate
+from tools.local_server import API_KEY
+from vllm.entrypoints.cli.validate import client, outcomes
+
+RECORDS = [made_up_record(f"id-{index}") for index in range(12)]
+
+
+@pytest.fixture(autouse=True)
+def short_delays(monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_DELAY", 0.001)
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+
+
+def honest(body, request=None):
+    return Reply(made_up_result(body))
+
+
+def error(status, message="no", **headers):
+    return Reply({"error": {"message": message}}, status, headers)
+
+
+def check_with(answer, tmp_path, records, *options):
+    with stand_in_server(answer) as url:
+        return check(save(tmp_path, *records), "--url", url, *options)
+
+
+def scripted(*replies):
+    """These replies first, and honest ones after them."""
+
+    def answer(body, request):
+        answer.times.append(time.monotonic())
+        turn = len(answer.times) - 1
+        return replies[turn] if turn < len(replies) else honest(body)
+
+    answer.times = []
+    return answer
+
+
+def test_api_key(tmp_path, monkeypatch):
+    def guarded(body, request):
+        is_known = request.headers["Authorization"] == "Bearer s3cret"
+        return honest(body) if is_known else error(401)
+
+    refused = check_with(guarded, tmp_path, RECORDS)
+    assert (refused.status, refused.verdicts) == (2, [(1, "error")])
+    assert "--api-key" in refused.objects[0]["detail"]
+    assert refused.summary["stopped"]
+    assert check_with(guarded, tmp_path, RECORDS, "--api-key", "s3cret").status == 0
+    monkeypatch.setenv("VLLM_API_KEY", "s3cret\n")
+    assert check_with(guarded, tmp_path, RECORDS).status == 0
+
+
+@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", client.ROUTE])
+def test_url_forms_and_body(tmp_path, suffix):
+    seen = []
+
+    def answer(body, request):
+        seen.append((request.path, body))
+        return honest(body)
+
+    body = {**RECORDS[0], "stages": ["replay"], "signature": "s", "public_key": "k"}
+    with stand_in_server(answer) as url:
+        path = save(tmp_path, {**body, "executor": "ours alone"})
+        assert check(path, "--url", f"{url}/proxy{suffix}").status == 0
+    assert seen == [(f"/proxy{client.ROUTE}", body)]
+
+
+def test_busy_server_is_retried_no_sooner_than_it_asks(tmp_path):
+    answer = scripted(
+        error(429, **{"Retry-After": "0.3"}),
+        error(503, **{"Retry-After": "Mon, 01 Jan 2001 00:00:00 GMT"}),
+        error(503, **{"Retry-After": "soon"}),
+        Reply(None, status=None),
+        error(502),
+    )
+    assert check_with(answer, tmp_path, RECORDS[:1]).status == 0
+    assert len(answer.times) == 6
+    assert answer.times[1] - answer.times[0] >= 0.3
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (error(503, **{"Retry-After": "9999"}), "busy (503) for longer than"),
+        (error(404, "Not Found"), "does not validate"),
+        (Reply("", 307, {"Location": "/elsewhere"}), "does not validate"),
+        (Reply({"verdict": "honest"}), "not a validation result"),
+        (Reply(made_up_result(RECORDS[0], float("nan"))), "not a validation result"),
+    ],
+)
+def test_trouble_that_no_record_can_pass_stops_the_run(tmp_path, reply, cause):
+    run = check_with(lambda *_: reply, tmp_path, RECORDS)
+    assert (run.status, run.verdicts) == (2, [(1, "error")])
+    assert cause in run.objects[0]["detail"]
+
+
+@pytest.mark.parametrize("status", [400, 404, 413, 500])
+def test_refused_record_does_not_stop_the_rest(tmp_path, status):
+    def answer(body, request):
+        return error(status, "Too odd.") if body == RECORDS[1] else honest(body)
+
+    run = check_with(answer, tmp_path, RECORDS[:3])
+    assert run.verdicts == [(1, "honest"), (2, "error"), (3, "honest")]
+    assert run.objects[1]["detail"] == f"The server answered {status}: Too odd."
+
+
+def test_timeout(tmp_path):
+    def slow(body, request):
+        time.sleep(0.5)
+        return Reply(None, status=None)
+
+    run = check_with(slow, tmp_path, RECORDS[:1], "--timeout", "0.1")
+    assert "--timeout" in run.objects[0]["detail"]
+
+
+def test_nothing_listening_and_password_kept_out_of_output(tmp_path):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"http://me:s3cret@127.0.0.1:{reserved.getsockname()[1]}"
+        run = validate("check", save(tmp_path, *RECORDS), "--url", url)
+    assert run.status == 2
+    assert run.out.count("Cannot reach") == 1
+    assert "s3cret" not in run.out + run.err
+
+
+def test_requests_overlap_up_to_the_limit_and_results_keep_their_order(tmp_path):
+    together, active, counts = threading.Barrier(4, timeout=20), set(), []
+
+    def answer(body, request):
+        active.add(request)
+        together.wait()
+        counts.append(len(active))
+        time.sleep(0.05 * (RECORDS.index(body) % 4 == 0))
+        active.remove(request)
+        return honest(body)
+
+    run = check_with(answer, tmp_path, RECORDS, "--concurrency", "4")
+    assert run.verdicts == [(line, "honest") for line in range(1, 13)]
+    assert max(counts) == 4
+
+
+def test_input_is_read_only_a_little_ahead():
+    items = iter(range(1000))
+    results = outcomes._map_ahead(str, items, concurrency=2)
+    assert next(results) == "0"
+    time.sleep(0.1)
+    assert next(items) < 10
+    results.close()
+
+
+def test_a_crash_in_a_thread_is_a_crash(tmp_path, monkeypatch):
+    monkeypatch.setattr(client.Client, "validate", lambda *_: 1 / 0)
+    assert check_with(honest, tmp_path, RECORDS).status == 70
+
+
+def pools(run):
+    return {
+        (pool["known_by"], pool["executor"]): (pool["pooled"], pool["log10_evidence"])
+        for pool in run.summary["executors"]
+    }
+
+
+def suspect(body, request):
+    return Reply(made_up_result(body, log10_evidence=2))
+
+
+def test_pool_convicts_where_no_answer_does(tmp_path):
+    assert check_with(suspect, tmp_path, RECORDS[:2]).status == 0
+    run = check_with(suspect, tmp_path, RECORDS[:3])
+    assert (run.status, run.summary["fraud"]) == (1, 0)
+    assert run.summary["executors"][0]["pool_is_fraud"]
+    stricter = check_with(suspect, tmp_path, RECORDS[:3], "--false-fraud-bound", "1e-7")
+    assert stricter.status == 0
+
+
+def test_pools_are_by_label_then_key_then_file(tmp_path):
+    signed = {"signature": "s", "public_key": "k"}
+    extras = [{"executor": "k", **signed}, {"executor": "k"}, signed, {}]
+    records = [r | extra for r, extra in zip(RECORDS, extras, strict=False)]
+    run = check_with(suspect, tmp_path, records)
+    assert pools(run) == {
+        ("label", "k"): (2, 4),
+        ("public_key", "k"): (1, 2),
+        ("file", str(tmp_path / "pairs.jsonl")): (1, 2),
+    }
+    assert run.status == 0
+
+
+def test_one_id_and_seed_count_once_for_each_executor(tmp_path):
+    first = {**RECORDS[0], "executor": "a"}
+    retried = {**made_up_record("id-0", length=3), "executor": "a"}
+    records = [first, first, retried, first, {**first, "executor": "b"}]
+    run = check_with(suspect, tmp_path, records)
+    assert pools(run) == {("label", "a"): (1, 2), ("label", "b"): (1, 2)}
+    assert run.status == 0
+
+
+def test_evidence_that_the_server_excused_is_not_pooled(tmp_path):
+    def excusing(body, request):
+        excuse = {"verdict": "inconclusive", "reason": "setup_differs"}
+        return Reply(made_up_result(body, log10_evidence=50) | excuse)
+
+    assert check_with(excusing, tmp_path, RECORDS[:2]).status == 3
+
+
+def test_says_what_the_server_left_unchecked(tmp_path):
+    reply = Reply({"object": "validation", "verdict": "honest"})
+    assert check_with(lambda *_: reply, tmp_path, RECORDS[:2]).summary["notes"] == [
+        "Stage 2 was not run for 2 honest answers.",
+        "The delivered text was not checked for 2 honest answers.",
+    ]
+
+
+def test_real_server_decides_what_stage_1_cannot(server, tmp_path):
+    reworded = sample("1.0.0")
+    message_of(reworded["response"])["content"] = "Something else."
+    path = save(tmp_path, sample("greedy"), reworded)
+    assert check(path).verdicts == [(1, "inconclusive"), (2, "honest")]
+
+    page = tmp_path / "report.html"
+    run = check(path, "--url", server.url, "--api-key", API_KEY, "--report", page)
+    assert run.verdicts == [(1, "honest"), (2, "fraud")]
+    assert run.summary["executors"][0]["pooled"] == 1
+    assert "shaded by Stage 2 score" in page.read_text()
+    assert "refuses the API key" in check(path, "--url", server.url).out
