@@ -26,7 +26,7 @@ type Decimal struct {
 }
 
 // round returns the Decimal nearest to n * 10^exponent. If inexact, the true
-// value is above that by less than one unit, and n has more than ten digits.
+// value is above that by less than one unit, and n has a digit to lose.
 func round(n uint64, exponent int, inexact, negative bool) Decimal {
 	digits := countDigits(n)
 	dropped := digits - precision
@@ -39,13 +39,11 @@ func round(n uint64, exponent int, inexact, negative bool) Decimal {
 	if dropped > 0 {
 		unit := pow10[dropped]
 		kept, rest := n/unit, n%unit
-		// Half to even, with no branch for the processor to guess.
 		tieBreak := kept & 1
 		if inexact {
 			tieBreak = 1
 		}
-		_, up := bits.Sub64(unit/2, rest+tieBreak, 0)
-		n, exponent = kept+up, exponent+dropped
+		n, exponent = kept+roundsUp(rest, unit/2, tieBreak), exponent+dropped
 	}
 	switch {
 	case n == 0:
@@ -57,6 +55,13 @@ func round(n uint64, exponent int, inexact, negative bool) Decimal {
 		n, exponent = n*pow10[padding], exponent-padding
 	}
 	return Decimal{n, int32(exponent), negative}
+}
+
+// roundsUp is 1 above half, 0 below it and tieBreak on it, with no branch for the
+// processor to guess.
+func roundsUp(rest, half, tieBreak uint64) uint64 {
+	_, up := bits.Sub64(half, rest+tieBreak, 0)
+	return up
 }
 
 func countDigits(n uint64) int {
@@ -118,10 +123,16 @@ func (a Decimal) Sub(b Decimal) Decimal {
 
 // Div returns a / b, rounded. b must not be 0.
 func (a Decimal) Div(b Decimal) Decimal {
-	const scale = precision + 1
+	_, smaller := bits.Sub64(a.coefficient, b.coefficient, 0)
+	scale := precision - 1 + int(smaller) // gives exactly ten digits
+	exponent, negative := int(a.exponent-b.exponent)-scale, a.negative != b.negative
 	hi, lo := bits.Mul64(a.coefficient, pow10[scale])
 	quotient, rest := bits.Div64(hi, lo, b.coefficient)
-	return round(quotient, int(a.exponent-b.exponent)-scale, rest != 0, a.negative != b.negative)
+	if quotient == 0 || exponent < tinyExponent {
+		return round(quotient, exponent, rest != 0, negative)
+	}
+	// A quotient of ten-digit numbers is never near enough to 10^10 to carry.
+	return Decimal{quotient + roundsUp(2*rest, b.coefficient, quotient&1), int32(exponent), negative}
 }
 
 // Quantize rounds a * scale to ten digits, and that to an integer.
@@ -133,6 +144,5 @@ func (a Decimal) Quantize(scale uint64) int64 {
 	}
 	unit := pow10[-product.exponent]
 	whole, rest := product.coefficient/unit, product.coefficient%unit
-	_, up := bits.Sub64(unit/2, rest+whole&1, 0)
-	return int64(whole + up)
+	return int64(whole + roundsUp(rest, unit/2, whole&1))
 }

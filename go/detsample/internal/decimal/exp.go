@@ -2,7 +2,10 @@
 
 package decimal
 
-import "math/big"
+import (
+	"math/big"
+	"math/bits"
+)
 
 // Exp works in base ten: e^-x = 10^-whole * 10^-fraction, where x / ln 10 is
 // whole + fraction. The first factor is only an exponent. The second comes from
@@ -39,8 +42,11 @@ func (a Decimal) Exp() Decimal {
 	whole := int(top >> 8)
 	rest := uint128{middle << 8 >> 16, middle<<56 | bottom>>8}
 
-	power := taylor[len(taylor)-1]
-	for i := len(taylor) - 2; i >= 0; i-- {
+	// rest is below 2^-16, so from its cube on 64 bits are enough.
+	high, _ := bits.Mul64(taylor[5].hi, rest.hi)
+	high, _ = bits.Mul64(taylor[4].hi-high, rest.hi)
+	power := uint128{taylor[3].hi - high, 0}
+	for i := 2; i >= 0; i-- {
 		power = taylor[i].sub(power.mulHigh(rest))
 	}
 	power = power.mulHigh(coarse[uint8(top)].mulHigh(fine[middle>>56])) // * 2^124
