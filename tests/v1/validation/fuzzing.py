@@ -1,0 +1,207 @@
+# SPDX-License-Identifier: Apache-2.0
+# ruff: noqa: SIM905 (a word list reads better as one string)
+"""Seeded inputs on which two implementations are likely to disagree."""
+
+import decimal
+import json
+import random
+import re
+from pathlib import Path
+
+from tools.document_vectors import DOCUMENTS
+from vllm.entrypoints.openai.validation.case import SAMPLING_FIELDS
+from vllm.v1.sample.deterministic_utils import DrawRule
+
+FIXTURES = sorted(Path(__file__).with_name("fixtures").glob("artifact-*.json"))
+
+NUMBERS = [
+    *"0 -0 -0.0 1 -1 2 3 7 20 64 257 3.0 30e-1 0.3E1 0.7 0.70 7e-1 0.9 1e-7".split(),
+    *"0.01 2.0000000000000001 2.000000000000001 5e-324 2e-324 1e308 1e999".split(),
+    *"-1e999 1e-999 NaN Infinity -Infinity 9007199254740991 9007199254740993".split(),
+    *"9007199254740992.0 9223372036854775807 9223372036854775808".split(),
+    *"9223372036854776000 -9223372036854775808 -9223372036854775809".split(),
+    *"-9223372036854775808.0 9.223372036854775807e18 100000000000000000000".split(),
+    *("1" + "0" * n for n in (308, 309, 400, 5000)),
+    *("3." + "0" * n for n in (398, 399)),
+]
+STRINGS = [
+    *("", "tail", "-inf", "inf", "1.0.0", "1.1.0", "replay", "stop", "007", "999"),
+    *("7\n", " 7", "1_0", "0x10", "\u0667", "\ud800", "\udc00\ud800", "\U0001f600"),
+    *("\0", "\ufffd", "\uffff", '"', "\\", '\\"[{', "\u212a", "\u0130", "a" * 300),
+]
+OTHER_VALUES = (
+    "null",
+    "null",
+    "true",
+    "false",
+    "[]",
+    "{}",
+    "[null]",
+    "[{}]",
+    '["replay"]',
+)
+NAMES = [
+    *SAMPLING_FIELDS,
+    *"n seed max_tokens max_completion_tokens model stages per_position".split(),
+    *"usage artifact artifact_offset finish_reason contract_version positions".split(),
+    *"reasoning reasoning_content refusal tool_calls function index tail setup".split(),
+]
+BYTES = [
+    *(bytes([byte]) for byte in b'"\\,:[]{}0-+.eE \t\r\x0c\0\x1f\x7f\x80\xff'),
+    *(
+        b"\\u",
+        b"\\ud83d",
+        b"\\ude00",
+        b"\\uD83D\\uDE00",
+        b"\\u+123",
+        b"\\u1_23",
+        b"\\/",
+    ),
+    *(b"\xef\xbb\xbf", b"\xed\xa0\x80", b"\xc0\x80", b"\xf4\x90\x80\x80", b"\xc2\xa0"),
+]
+
+
+class Raw(str):
+    """JSON text, written as it is."""
+
+
+class Members(list):
+    """An object, as [name, value] pairs that may repeat a name."""
+
+
+def documents(seed, count):
+    """Yield a name and a body: a real or sample one, damaged in a few places."""
+    rng = random.Random(seed)
+    real = [path.read_text() for path in FIXTURES]
+    samples = [d for d in DOCUMENTS if isinstance(d.body, dict)]
+    honest = [json.dumps(d.body) for d in samples if d.outcome == "honest"]
+    others = [json.dumps(d.body) for d in samples if d.outcome != "honest"]
+    for index in range(count):
+        (source,) = rng.choices([real, honest, others], [1, 9, 6])
+        tree = json.loads(
+            rng.choice(source), object_pairs_hook=lambda p: Members(map(list, p))
+        )
+        for _ in range(rng.choice([1, 1, 1, 2, 4])):
+            _damage(rng, tree)
+        body = _write(tree).encode()
+        if rng.random() < 0.15:
+            at = rng.choice([0, len(body), *rng.choices(range(len(body)), k=10)])
+            body = body[:at] + rng.choice(BYTES) + body[at + rng.randrange(2) :]
+        yield f"seed {seed}, document {index}", body
+
+
+def _containers(value):
+    """Every container, but only a few of each list, lest positions crowd out all."""
+    if isinstance(value, list):
+        yield value
+        children = [v for _, v in value] if isinstance(value, Members) else value[-4:]
+        for child in children:
+            yield from _containers(child)
+
+
+def _damage(rng, tree):
+    target = rng.choice(list(_containers(tree)))
+    anywhere = rng.randint(0, len(target))
+    is_object = isinstance(target, Members)
+    if not target or rng.random() < 0.15:
+        name, value = rng.choice(NAMES + STRINGS[:16]), _odd_value(rng, None)
+        target.insert(anywhere, [name, value] if is_object else value)
+        return
+    at, action = rng.randrange(len(target)), rng.randrange(8)
+    if action == 0:
+        del target[at]
+    elif action == 1:
+        rng.shuffle(target)
+    elif not is_object:
+        target.insert(anywhere, target[at] if action < 6 else _odd_value(rng, None))
+    else:
+        name, value = target[at]
+        if action == 2:
+            target.insert(anywhere, [name, _odd_value(rng, value)])
+        elif action == 3:
+            target.insert(anywhere, [_respelled(rng, name), value])
+        elif action == 4:
+            target[at] = [_respelled(rng, name), value]
+        else:
+            target[at] = [name, _odd_value(rng, value)]
+
+
+def _respelled(rng, name):
+    escaped = "".join(f"\\u{ord(c):04X}" if ord(c) < 2**16 else c for c in name)
+    folded = name.translate({ord("s"): "\u017f", ord("k"): "\u212a"})
+    dotted = name.replace("i", rng.choice("\u0130\u0131"))
+    if isinstance(name, Raw):
+        return name
+    return rng.choice([Raw(f'"{escaped}"'), name.upper(), name.title(), folded, dotted])
+
+
+def _odd_value(rng, old):
+    kind = rng.randrange(6)
+    if kind < 2 and type(old) in (int, float):
+        return rng.choice([Raw(f"{old}e0"), str(old), old + 1, float(old), [old]])
+    if kind < 2 and type(old) is str:
+        return _respelled(rng, old) if kind else old + rng.choice(["0", "1", "e1"])
+    if kind < 4:
+        number = rng.choice(NUMBERS)
+        return (
+            number if rng.random() < (0.8 if type(old) is str else 0.2) else Raw(number)
+        )
+    return rng.choice(STRINGS) if kind == 4 else Raw(rng.choice(OTHER_VALUES))
+
+
+def _write(value):
+    if isinstance(value, Members):
+        return "{" + ",".join(f"{_write(n)}:{_write(v)}" for n, v in value) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_write, value)) + "]"
+    return value if isinstance(value, Raw) else json.dumps(value)
+
+
+def positions(count):
+    """Yield a name, logprobs and a rule, over the whole range of the grammar."""
+    rng = random.Random(0)
+    for index in range(count):
+        make = _exp_probe if index % 3 == 0 else _extreme_position
+        yield f"position {index}", *make(rng)
+
+
+def _exp_probe(rng):
+    """The second token's probability is exp(x) itself, and min_p sits on or beside
+    it, so the last digit of exp decides whether the token is kept."""
+    context = decimal.Context(prec=10)
+    x = f"-{24 * 95 ** rng.random():.9e}"
+    edge = context.exp(decimal.Decimal(x))
+    min_p = rng.choice([edge, context.next_plus(edge)])
+    return {"1": "0", "2": x}, DrawRule("1", min_p=str(min_p))
+
+
+def _extreme_position(rng):
+    scale = rng.choice([0, 0, 0, -10, 3, 6, -980, 980])
+
+    def number(scale, spread):
+        alphabet = rng.choice(["0123456789", "09", "05", "0"])
+        digits = "".join(rng.choices(alphabet, k=rng.choice([1, 6, 9, 10, 11, 23])))
+        text = f"{rng.randrange(10)}.{digits}e{scale + rng.randint(-spread, 1)}"
+        if rng.random() < 0.01:
+            text = re.sub(r"[.e]", rng.choice(["", "..", "E+", "-"]), text, count=1)
+        return text
+
+    # Around 2302600, exp leaves the normal range and then reaches 0.
+    special = "-inf", "0", "-0e-999", "-1"
+    logprobs = {
+        str(rng.randrange(10 ** rng.randint(1, 10))): rng.choice(
+            [
+                rng.choice(special),
+                f"-{rng.uniform(2302575, 2302607):.3f}",
+                number(scale, 2),
+                *["-" + number(scale, rng.choice([1, 12]))] * 4,
+            ]
+        )
+        for _ in range(rng.choice([1, 2, 3, 5, 12, 40]))
+    }
+    return logprobs, DrawRule(
+        rng.choice(["1", number(0, 1), number(scale, 1), number(scale, 1)]),
+        rng.choice([None, None, "1", "-1", number(-2, 0)]),
+        rng.choice([None, -1, rng.randint(1, len(logprobs))]),
+        rng.choice([None, None, "-1", number(-2, 3), number(-990, 5)]),
+    )
