@@ -88,15 +88,23 @@ class Sha256 {
   uint64_t length_ = 0;
 };
 
-// Draw `counter` of the generator on "{base_seed}|{position}".
-DRAW_FN uint64_t random_u64(const char* base_seed, int64_t size, int64_t position,
-                            uint64_t counter) {
-  Sha256 sha;
-  sha.put_text(base_seed, size);
-  sha.put('|');
-  sha.put_decimal(position);
-  sha.put_big_endian(counter);
-  return sha.finish();
-}
+// The generators on "{base_seed}|{position}". They share the hash of the base seed.
+class Generators {
+ public:
+  DRAW_FN Generators(const char* base_seed, int64_t size) {
+    prefix_.put_text(base_seed, size);
+    prefix_.put('|');
+  }
+
+  DRAW_FN uint64_t draw(int64_t position, uint64_t counter) const {
+    Sha256 sha = prefix_;
+    sha.put_decimal(position);
+    sha.put_big_endian(counter);
+    return sha.finish();
+  }
+
+ private:
+  Sha256 prefix_;
+};
 
 }  // namespace exact_draw

@@ -53,8 +53,11 @@ void sample_rows(void* argument) {
 
 void draw_on_cpu(const Batch& batch, int64_t num_positions) {
   const CpuTeam team;
+  const Generators generators(batch.base_seed, batch.base_seed_size);
   DrawScratch scratch;
-  for (int64_t i = 0; i < num_positions; ++i) draw_position(team, batch, i, scratch);
+  for (int64_t i = 0; i < num_positions; ++i) {
+    draw_position(team, batch, generators, i, scratch);
+  }
 }
 
 bool sample_on_cpu(const Step& step, int num_threads, Simd simd) {

@@ -71,16 +71,24 @@ struct CpuTeam {
   }
 
   void top(const uint64_t* keys, int count, int k, uint64_t* out) const {
-    if (count > (simd == Simd::kBaseline ? 32 : 128)) {
+    if (count > (simd == Simd::kBaseline ? 16 : 256)) {
       std::partial_sort_copy(keys, keys + count, out, out + k, std::greater<>());
       return;
     }
-    // Counting is quadratic, but it vectorises and has no branch to mispredict.
+    // Counting is quadratic, but it vectorises and has no branch to mispredict. A
+    // group of keys and their ranks stay in registers while all keys pass by.
     vectorised([=] {
-      for (int i = 0; i < count; ++i) {
-        int64_t rank = 0;
-        for (int j = 0; j < count; ++j) rank += keys[j] > keys[i];
-        if (rank < k) out[rank] = keys[i];
+      constexpr int kGroup = 32;
+      for (int first = 0; first < count; first += kGroup) {
+        const int size = std::min(kGroup, count - first);
+        uint64_t group[kGroup] = {}, ranks[kGroup] = {};
+        std::copy_n(keys + first, size, group);
+        for (int j = 0; j < count; ++j) {
+          for (int i = 0; i < kGroup; ++i) ranks[i] += keys[j] > group[i];
+        }
+        for (int i = 0; i < size; ++i) {
+          if (ranks[i] < uint64_t(k)) out[ranks[i]] = group[i];
+        }
       }
     });
   }

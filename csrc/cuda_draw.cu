@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(kSampleThreads, 2) sample_kernel(Step step) {
 
 __global__ void draw_kernel(Batch batch) {
   __shared__ DrawScratch scratch;
-  draw_position(BlockTeam{}, batch, blockIdx.x, scratch);
+  const Generators generators(batch.base_seed, batch.base_seed_size);
+  draw_position(BlockTeam{}, batch, generators, blockIdx.x, scratch);
 }
 
 template <class Argument>

@@ -188,13 +188,10 @@ struct Batch {
 };
 
 template <class Team>
-DRAW_FN void draw_position(Team team, const Batch& batch, int64_t index,
-                           DrawScratch& s) {
+DRAW_FN void draw_position(Team team, const Batch& batch, const Generators& generators,
+                           int64_t index, DrawScratch& s) {
   const Position& position = batch.positions[index];
-  const auto random = [&] {
-    return random_u64(batch.base_seed, batch.base_seed_size,
-                      batch.first_position + index, 0);
-  };
+  const auto random = [&] { return generators.draw(batch.first_position + index, 0); };
   const int drawn = position.count == 0
                         ? kDeclined
                         : draw(team, batch.entries + position.first_entry,

@@ -120,7 +120,8 @@ class RowSampler {
               fits_list && params_.top_p.value < 1,
               fits_list && params_.min_p.value > 0};
     const auto random = [&](uint64_t counter) {
-      return random_u64(params_.base_seed, sizeof params_.base_seed, position, counter);
+      return Generators(params_.base_seed, sizeof params_.base_seed)
+          .draw(position, counter);
     };
     // Never declined: the entries are finite, and 10^4 / 0.01 is short of underflow.
     const int drawn =

@@ -105,13 +105,13 @@ def test_every_draw_replays_with_decimal(device):
 
 
 @pytest.mark.parametrize("dtype", draw_kernels.LOGIT_TYPES)
-def test_instruction_sets_agree_to_the_bit(dtype):
+@pytest.mark.parametrize(("threads", "most_simd"), [(1, 0), (1, 1), (3, 2)])
+def test_threads_and_instruction_sets_agree_to_the_bit(dtype, threads, most_simd):
     _, inputs = every_case(3001, dtype)
-    for most_simd in 0, 1:
-        result = draw_kernels.run_kernel(
-            lambda step, _, simd=most_simd: core.sample(bytes(step), 1, simd), *inputs
-        )
-        assert_same(result, sample(*inputs))
+    result = draw_kernels.run_kernel(
+        lambda step, _: core.sample(bytes(step), threads, most_simd), *inputs
+    )
+    assert_same(result, sample(*inputs))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
