@@ -47,11 +47,13 @@ class Distribution:
             groups[""] += own_requirements("cpu.in")
             return groups
         with zipfile.ZipFile(self.release.wheel()) as wheel:
-            metadata = wheel.read(f"vllm-{self.release.version}.dist-info/METADATA")
-        for line in email.message_from_bytes(metadata).get_all("Requires-Dist", []):
+            info = f"vllm-{self.release.version}.dist-info"
+            metadata = email.message_from_bytes(wheel.read(f"{info}/METADATA"))
+        groups |= {extra: [] for extra in metadata.get_all("Provides-Extra", [])}
+        for line in metadata.get_all("Requires-Dist", []):
             optional = re.fullmatch(r'(.*?)(?:;| and) extra == "(.+)"', line)
             requirement, extra = optional.groups() if optional else (line, "")
-            groups.setdefault(extra, []).append(requirement)
+            groups[extra].append(requirement)
         return groups
 
     def build_requirements(self) -> list[str]:

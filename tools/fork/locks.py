@@ -32,11 +32,12 @@ def update(distribution: Distribution) -> None:
     """Resolves the lock again, keeping each pin that still fits."""
     lock = REQUIREMENTS / f"{distribution.device}.txt"
     wanted = distribution.requirements()[""] + own_requirements("dev.in")
+    is_cpu = distribution.device == "cpu"
+    overriding = own_requirements("cpu-dev.in") if is_cpu else []
     with tempfile.TemporaryDirectory() as scratch:
         source, overrides = Path(scratch, "in.txt"), Path(scratch, "overrides.txt")
         source.write_text("\n".join(wanted))
-        is_cpu = distribution.device == "cpu"
-        overrides.write_text("\n".join(own_requirements("cpu-dev.in") * is_cpu))
+        overrides.write_text("\n".join(overriding))
         _uv_pip(
             *("compile", "--quiet", "--python-version=3.11", "--no-annotate"),
             *(source, "--overrides", overrides, "--output-file", lock),
@@ -53,5 +54,5 @@ def _is_cuda_library(pin: str) -> bool:
 
 
 def _uv_pip(*args: str | Path) -> None:
-    command = (sys.executable, "-m", "uv", "pip", *args, "--python", sys.executable)
-    run(*command, cwd=REQUIREMENTS, env=package_index.uv_environment())
+    command = ("-m", "uv", "pip", *args, "--python", sys.executable)
+    run(sys.executable, *command, cwd=REQUIREMENTS, env=package_index.uv_environment())
