@@ -10,11 +10,7 @@ import torch.nn.functional as F
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.deterministic.filters import FilterEdges
 from vllm.v1.sample.deterministic_utils import MAX_LISTED, DrawRule
-
-# Honest noise moves a filter's edge, and so changes which tokens the tail holds.
-# Tokens this close to the edge count as in or out, whichever suits the executor.
-EDGE_SLACK_NATS = 0.25
-EDGE_SLACK_TOP_P = 0.02
+from vllm.v1.sample.measurements import EDGE_SLACK_NATS, EDGE_SLACK_TOP_P
 
 
 def measure(
@@ -41,9 +37,8 @@ def measure(
     head, head_ids = logprobs.topk(min(MAX_LISTED, logprobs.shape[1]))
     short = (0, MAX_LISTED - head.shape[1])
     edges = FilterEdges(logprobs, rule)
-    best = head[:, :1]
-    unlisted = ((logprobs - best) / temperature).exp_().scatter_(1, listed_ids, 0)
-    tail_mass = (unlisted * (logprobs >= edges.edge(top_p))).sum(1, keepdim=True)
+    unlisted = (logprobs / temperature).scatter_(1, listed_ids, -math.inf)
+    tail = unlisted.masked_fill(logprobs < edges.edge(top_p), -math.inf)
 
     interval = logprobs.new_full((len(tokens), 2), math.nan)
     in_tail = np.flatnonzero((listed != tokens[:, None]).all(axis=1))
@@ -51,7 +46,7 @@ def measure(
         slack = EDGE_SLACK_TOP_P if rule.top_p else 0
         rows = async_tensor_h2d(in_tail, device)
         interval[rows] = _tail_interval(
-            unlisted[rows],
+            unlisted[rows].softmax(1),
             token_ids[rows],
             logprobs[rows] >= edges.edge(top_p - slack)[rows] + EDGE_SLACK_NATS,
             logprobs[rows] >= edges.edge(top_p + slack)[rows] - EDGE_SLACK_NATS,
@@ -60,7 +55,7 @@ def measure(
     columns = (
         logprobs.gather(1, token_ids),
         edges.survivors,
-        best + temperature * tail_mass.log(),
+        temperature * tail.logsumexp(1, keepdim=True),
         interval,
         F.pad(head_ids, short, value=-1).float(),
         F.pad(head, short, value=-math.inf),

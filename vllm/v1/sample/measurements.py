@@ -7,6 +7,11 @@ import numpy as np
 
 from vllm.v1.sample.deterministic_utils import MAX_LISTED
 
+# Honest noise moves a filter's edge. Tokens this close to it count as in or out,
+# whichever suits the executor.
+EDGE_SLACK_NATS = 0.25
+EDGE_SLACK_TOP_P = 0.02
+
 _NUM_SCALARS = 5
 
 

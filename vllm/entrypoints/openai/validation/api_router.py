@@ -14,6 +14,7 @@ from vllm.entrypoints.openai.validation.case import DISTANCE, REPLAY, Case, read
 from vllm.entrypoints.openai.validation.document import (
     MAX_BODY_BYTES,
     OverLimit,
+    check_limit,
     decode_document,
 )
 from vllm.entrypoints.openai.validation.protocol import ValidationResponse
@@ -96,7 +97,8 @@ async def validate_chat_completion(raw_request: Request) -> Response:
     """Check that an executor ran the model and drew its tokens by the contract."""
     chat: VerifiableChat = raw_request.app.state.openai_serving_chat
     try:
-        _check_size(int(raw_request.headers.get("content-length", 0)))
+        declared = int(raw_request.headers.get("content-length", 0))
+        check_limit(declared, MAX_BODY_BYTES, "bytes")
         # Before the body is read, so that a waiting validation holds no memory.
         async with chat.validation_slots.hold():
             return await _validate(await _read_body(raw_request), raw_request)
@@ -161,7 +163,7 @@ async def _read_body(raw_request: Request) -> bytes:
         async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS):
             async for part in raw_request.stream():
                 size += len(part)
-                _check_size(size)
+                check_limit(size, MAX_BODY_BYTES, "bytes")
                 parts.append(part)
     except TimeoutError:
         raise GracefulHTTPError(
@@ -169,11 +171,6 @@ async def _read_body(raw_request: Request) -> bytes:
             HTTPStatus.REQUEST_TIMEOUT,
         ) from None
     return b"".join(parts)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise OverLimit(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
 
 
 def _error(

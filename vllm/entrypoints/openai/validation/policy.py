@@ -3,17 +3,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from vllm.entrypoints.openai.validation.protocol import PositionScores
 
-Bet = Literal[
+Score = Literal[
     "total_variation", "draw_gap", "support_error", "steering", "tail_gap", "overclaim"
 ]
-BETS: tuple[Bet, ...] = get_args(Bet)
 
 # One position may multiply the evidence by at most clip / honest_mean.
 MAX_ODDS_PER_POSITION = 500
@@ -27,18 +26,31 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Tolerance(_Strict):
+class Bet(_Strict):
+    """The claim that an honest `score`, less `floor` and clipped to [0, `clip`],
+    has a mean of at most `honest_mean`."""
+
+    score: Score
+    floor: float = Field(ge=0)
     clip: float = Field(gt=0)
     honest_mean: float = Field(gt=0)
-    """A bound on the mean of the clipped score, for an honest executor."""
 
     @model_validator(mode="after")
-    def _check_odds(self) -> "Tolerance":
+    def _check_odds(self) -> "Bet":
         if not self.clip / MAX_ODDS_PER_POSITION <= self.honest_mean <= self.clip:
             raise ValueError(
                 f"honest_mean must be between clip / {MAX_ODDS_PER_POSITION} and clip"
             )
         return self
+
+    def clipped(self, scores: PositionScores) -> np.ndarray:
+        """One value per position; NaN where the score does not apply."""
+        if self.score == "steering":
+            # Otherwise an executor could spend both allowances, a position each.
+            values = np.maximum(scores.draw_gap, scores.support_error)
+        else:
+            values = np.array(getattr(scores, self.score), dtype=float)
+        return (values - self.floor).clip(0, self.clip)
 
 
 class Policy(_Strict):
@@ -47,7 +59,7 @@ class Policy(_Strict):
     false_fraud_bound: float = Field(default=1e-6, gt=0, le=1e-3)
     suspect_odds: float = Field(default=10, gt=1)
     """From this much evidence up to fraud, an answer is inconclusive."""
-    tolerances: dict[Bet, Tolerance] = Field(min_length=len(BETS))
+    bets: tuple[Bet, ...] = Field(min_length=1)
 
     @classmethod
     def load(cls, path: str | Path) -> "Policy":
@@ -59,26 +71,27 @@ class Policy(_Strict):
     def save(self, path: str | Path) -> None:
         Path(path).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
-    def clipped(self, scores: PositionScores, bet: Bet) -> np.ndarray:
-        """One value per position; NaN where the score does not apply."""
-        if bet == "steering":
-            # Otherwise an executor could spend both allowances, a position each.
-            values = np.add(scores.draw_gap, scores.support_error)
-        else:
-            values = np.array(getattr(scores, bet), dtype=float)
-        return values.clip(0, self.tolerances[bet].clip)
+    def odds(self, scores: PositionScores) -> np.ndarray:
+        """[bet, position] Each clipped score over its honest mean, and a fair 1
+        where the score does not apply."""
+        odds = np.stack([bet.clipped(scores) / bet.honest_mean for bet in self.bets])
+        return np.nan_to_num(odds, nan=1)
 
 
 DEFAULT_POLICY = Policy(
     name="default",
-    tolerances={
-        "total_variation": Tolerance(clip=0.25, honest_mean=0.06),
-        "draw_gap": Tolerance(clip=0.05, honest_mean=0.003),
-        "support_error": Tolerance(clip=0.1, honest_mean=0.01),
-        "steering": Tolerance(clip=0.1, honest_mean=0.012),
-        "tail_gap": Tolerance(clip=0.2, honest_mean=0.025),
-        "overclaim": Tolerance(clip=1.0, honest_mean=0.002),
-    },
+    bets=(
+        # Large scores, which noise seldom gives: these convict in few tokens.
+        Bet(score="total_variation", floor=0.1, clip=0.1, honest_mean=0.004),
+        Bet(score="draw_gap", floor=0.04, clip=0.04, honest_mean=0.0002),
+        Bet(score="steering", floor=0.04, clip=0.04, honest_mean=0.0003),
+        Bet(score="tail_gap", floor=0.04, clip=0.1, honest_mean=0.003),
+        Bet(score="overclaim", floor=2.5, clip=1.0, honest_mean=0.002),
+        # Small ones, so that an executor cannot live just under those floors.
+        Bet(score="total_variation", floor=0, clip=0.25, honest_mean=0.07),
+        Bet(score="draw_gap", floor=0, clip=0.05, honest_mean=0.003),
+        Bet(score="support_error", floor=0, clip=0.05, honest_mean=0.008),
+    ),
 )
 
 
@@ -100,16 +113,13 @@ def fit_policy(
             f"calibration needs {MIN_CALIBRATION_ANSWERS} answers of at least "
             f"{_MIN_CALIBRATION_POSITIONS} tokens, and has {len(long)}"
         )
-    tolerances = {}
-    for bet, default in DEFAULT_POLICY.tolerances.items():
-        series = (DEFAULT_POLICY.clipped(answer, bet) for answer in long)
+    bets = []
+    for bet in DEFAULT_POLICY.bets:
+        series = (bet.clipped(answer) for answer in long)
         means = [np.nanmean(values) for values in series if not np.isnan(values).all()]
-        if len(means) < MIN_CALIBRATION_ANSWERS:  # Too few draws fell in a tail.
-            tolerances[bet] = default
-            continue
-        mean = margin * np.quantile(means, _CALIBRATION_QUANTILE)
-        lowest = default.clip / MAX_ODDS_PER_POSITION
-        tolerances[bet] = Tolerance(
-            clip=default.clip, honest_mean=np.clip(mean, lowest, default.clip)
-        )
-    return Policy(name=name, false_fraud_bound=false_fraud_bound, tolerances=tolerances)
+        if len(means) >= MIN_CALIBRATION_ANSWERS:  # Else too few draws were in a tail.
+            mean = margin * np.quantile(means, _CALIBRATION_QUANTILE)
+            mean = float(np.clip(mean, bet.clip / MAX_ODDS_PER_POSITION, bet.clip))
+            bet = bet.model_copy(update={"honest_mean": mean})
+        bets.append(bet)
+    return Policy(name=name, false_fraud_bound=false_fraud_bound, bets=tuple(bets))
