@@ -8,7 +8,7 @@ import json
 import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
@@ -109,8 +109,9 @@ def stand_in_server(answer: Callable[[Json, Any], Reply]) -> Iterator[str]:
             self.send_response(reply.status)
             for name, value in reply.headers.items():
                 self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply.content).encode())
+            with suppress(ConnectionError):  # A run that stops leaves its requests.
+                self.end_headers()
+                self.wfile.write(json.dumps(reply.content).encode())
 
         def log_message(self, *args: Any) -> None:
             pass
