@@ -1,17 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
 """Build the exact draw, check a GPU against the CPU, and time the GPU's step.
 
-Needs torch with CUDA, NumPy, nvcc and CMake, but not upstream vLLM:
+Needs torch with CUDA, NumPy and nvcc, but not upstream vLLM:
 
     python -m tools.gpu_check
 """
 
 import argparse
 import ctypes
+import importlib
 import json
+import shutil
 import statistics
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -27,13 +30,18 @@ TARGET_MS = 0.2
 # imported inside the functions below, after the build.
 
 
-def build() -> None:
-    folder = ROOT / "build" / "gpu-check"
-    options = [f"-DPython_EXECUTABLE={sys.executable}", "-DVLLM_EXACT_DRAW_CUDA=ON"]
-    options.append("-DCMAKE_CUDA_ARCHITECTURES=native")
-    subprocess.run(["cmake", "-S", ROOT, "-B", folder, *options], check=True)
-    subprocess.run(["cmake", "--build", folder], check=True)
-    subprocess.run(["cmake", "--install", folder, "--prefix", ROOT], check=True)
+def build(architecture: str = "native") -> None:
+    """What CMakeLists.txt does, for this machine's GPU alone and without CMake."""
+    flags = ["-std=c++17", "-O3", "-shared"]
+    cpu = ["c++", *flags, "-fPIC", f"-I{sysconfig.get_path('include')}", "-ldl"]
+    cpu += ["csrc/python_module.cpp", "csrc/cpu_draw.cpp", "-fno-trapping-math"]
+    cuda = ["nvcc", *flags, "-Xcompiler=-fPIC", f"-arch={architecture}"]
+    cuda += ["csrc/cuda_draw.cu"]
+    for command, name in (cpu, "_exact_draw.abi3.so"), (cuda, "libexact_draw_cuda.so"):
+        if shutil.which(command[0]) is None:
+            sys.exit(f"{command[0]} is not on PATH")
+        subprocess.run([*command, "-o", f"vllm/{name}"], cwd=ROOT, check=True)
+    importlib.invalidate_caches()
 
 
 def draw_packed_on(
@@ -127,7 +135,7 @@ def time_steps(device: torch.device) -> None:
     from vllm.v1.sample.ops.deterministic import deterministic_sample
 
     print(f"The whole step on {torch.cuda.get_device_name(device)}, in ms.")
-    print(f"The target on an H100 is at most {TARGET_MS} more than stock at batch 256.")
+    print(f"It bounds the time added. Target: {TARGET_MS} at batch 256 on an H100.")
     for batch in 1, 64, 256:
         logits = typical_logits(batch, VOCABULARY)
         for dtype in torch.bfloat16, torch.float32:

@@ -2,7 +2,7 @@
 // Just enough CUDA to run csrc/cuda_draw.cu on a CPU, compiled as C++.
 //
 // Each thread of a block is a fibre that runs until it must wait. The order is
-// reshuffled on every sweep, so a missing barrier gives a wrong result, and a
+// reshuffled on every sweep, so a missing barrier tends to give a wrong result, and a
 // barrier that not all threads reach gives a launch error. There is no copy and no
 // synchronise here, so the library stops compiling if it ever asks for one.
 #pragma once
