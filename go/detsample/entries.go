@@ -25,8 +25,7 @@ func entriesOf(dst []entry, pairs map[string]string) []entry {
 	return appendSorted(dst, unsorted)
 }
 
-// appendSorted appends at most MaxEntries entries to dst, in order. Those with
-// equal keys keep their order.
+// appendSorted appends at most MaxEntries entries to dst, in order.
 func appendSorted(dst, entries []entry) []entry {
 	var buffer [MaxEntries]uint64
 	order := buffer[:len(entries)]
@@ -38,7 +37,7 @@ func appendSorted(dst, entries []entry) []entry {
 	if !allIDs {
 		dst = append(dst, entries...)
 		added := dst[len(dst)-len(entries):]
-		sort.SliceStable(added, func(i, j int) bool { return added[i].key < added[j].key })
+		sort.Slice(added, func(i, j int) bool { return added[i].key < added[j].key })
 		return dst
 	}
 	sortKeys(order)

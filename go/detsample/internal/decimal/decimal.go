@@ -45,6 +45,11 @@ func round(n uint64, exponent int, inexact, negative bool) Decimal {
 		}
 		n, exponent = kept+roundsUp(rest, unit/2, tieBreak), exponent+dropped
 	}
+	return normalized(n, exponent, negative)
+}
+
+// normalized returns n * 10^exponent, for n up to 10^precision.
+func normalized(n uint64, exponent int, negative bool) Decimal {
 	switch {
 	case n == 0:
 		return Decimal{}
@@ -98,6 +103,13 @@ func (a Decimal) Add(b Decimal) Decimal {
 	if b.coefficient == 0 || gap >= precision+2 {
 		return a
 	}
+	if a.negative == b.negative { // Most sums keep the exponent of the larger term.
+		unit := pow10[gap]
+		sum, rest := a.coefficient+b.coefficient/unit, b.coefficient%unit
+		if sum += roundsUp(2*rest, unit, sum&1); sum < pow10[precision] {
+			return Decimal{sum, a.exponent, a.negative}
+		}
+	}
 	const guard = 8 // as many further digits as fit in 64 bits
 	larger, exponent := a.coefficient*pow10[guard], int(a.exponent)-guard
 	smaller, inexact := b.coefficient, false
@@ -136,13 +148,18 @@ func (a Decimal) Div(b Decimal) Decimal {
 }
 
 // Quantize rounds a * scale to ten digits, and that to an integer.
-// a must be between 0 and 1, and scale below 10^9.
+// a must be between 0 and 1, and scale at most 10^5.
 func (a Decimal) Quantize(scale uint64) int64 {
-	product := round(a.coefficient*scale, int(a.exponent), false, false)
-	if product.coefficient == 0 || product.exponent < -precision {
+	if a.coefficient == 0 || a.exponent < -(precision+5) {
 		return 0
 	}
-	unit := pow10[-product.exponent]
-	whole, rest := product.coefficient/unit, product.coefficient%unit
+	product, unit := a.coefficient*scale, pow10[-a.exponent]
+	whole, rest := product/unit, product%unit
+	// The first rounding loses at most five digits, so it matters only near a tie.
+	if rest-unit/2+1e5 <= 2e5 {
+		rounded := round(product, int(a.exponent), false, false)
+		unit = pow10[-rounded.exponent]
+		whole, rest = rounded.coefficient/unit, rounded.coefficient%unit
+	}
 	return int64(whole + roundsUp(rest, unit/2, whole&1))
 }

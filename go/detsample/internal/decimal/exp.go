@@ -55,6 +55,9 @@ func (a Decimal) Exp() Decimal {
 	if beyond+expError < 2*expError {
 		return a.slowExp()
 	}
+	if exponent := -whole - precision; exponent >= tinyExponent {
+		return normalized((digits+5)/10, exponent, false) // e^a is never a tie.
+	}
 	return round(digits, -whole-expDigits, true, false)
 }
 

@@ -110,7 +110,7 @@ func (a Operand) Positive() bool { return !a.negative && !a.coefficient.isZero()
 func (a Operand) Div(b Operand) Decimal {
 	// The leading 60 bits give the quotient to within 1. The remainder is then
 	// small, so it is right even though both of its terms overflow.
-	const scale = precision + 1
+	scale := precision - 1 + a.coefficient.borrow(b.coefficient) // gives exactly ten digits
 	leading := func(n uint128) uint64 { return n.hi<<20 | n.lo>>44 }
 	hi, lo := bits.Mul64(leading(a.coefficient), pow10[scale])
 	quotient, _ := bits.Div64(hi, lo, leading(b.coefficient))
@@ -120,7 +120,9 @@ func (a Operand) Div(b Operand) Decimal {
 	} else if !rest.less(b.coefficient) {
 		quotient, rest = quotient+1, rest.sub(b.coefficient)
 	}
-	return round(quotient, a.exponent-b.exponent-scale, !rest.isZero(), a.negative != b.negative)
+	// Half to even: up if twice the remainder, plus 1 if odd, exceeds the divisor.
+	quotient += uint64(b.coefficient.borrow(rest.add(rest).add(uint128{0, quotient & 1})))
+	return normalized(quotient, a.exponent-b.exponent-scale, a.negative != b.negative)
 }
 
 // Mul returns a * b, rounded.

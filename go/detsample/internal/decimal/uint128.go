@@ -43,9 +43,14 @@ func (a uint128) mulHigh(b uint128) uint128 {
 	return uint128{hi + first + second, lo}
 }
 
-func (a uint128) less(b uint128) bool {
-	return a.hi < b.hi || a.hi == b.hi && a.lo < b.lo
+// borrow is 1 if a < b, and else 0.
+func (a uint128) borrow(b uint128) int {
+	_, borrow := bits.Sub64(a.lo, b.lo, 0)
+	_, borrow = bits.Sub64(a.hi, b.hi, borrow)
+	return int(borrow)
 }
+
+func (a uint128) less(b uint128) bool { return a.borrow(b) == 1 }
 
 func (a uint128) isZero() bool { return a.hi|a.lo == 0 }
 

@@ -38,7 +38,9 @@ func measure(text []byte) (nodes int, err error) {
 				}
 			}
 		case ',':
-			commas++
+			if commas++; commas > MaxValues {
+				return 0, &LimitError{MaxValues, "values"}
+			}
 		case ':':
 			colons++
 		case ']', '}':

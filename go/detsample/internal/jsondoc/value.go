@@ -73,12 +73,17 @@ func (v Value) Float() float64 {
 }
 
 // Items returns the elements of an array, and nil for any other value.
-func (v Value) Items() (items []Value) {
-	if v.Kind() == Array {
-		nodes := v.doc.nodes
-		for i := v.index + 1; i < nodes[v.index].next; i = nodes[i].next {
-			items = append(items, Value{v.doc, i})
-		}
+func (v Value) Items() []Value {
+	if v.Kind() != Array {
+		return nil
+	}
+	nodes, count := v.doc.nodes, 0
+	for i := v.index + 1; i < nodes[v.index].next; i = nodes[i].next {
+		count++
+	}
+	items := make([]Value, 0, count)
+	for i := v.index + 1; len(items) < count; i = nodes[i].next {
+		items = append(items, Value{v.doc, i})
 	}
 	return items
 }
