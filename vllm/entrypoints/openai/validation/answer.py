@@ -92,7 +92,8 @@ def join_deltas(deltas: list[dict[str, Any]], indexed: bool = True) -> Message:
 
 def _read_stream(chunks: list[Any]) -> Answer:
     header, usage, finish_reason = None, None, ""
-    deltas, positions, sizes = [], [], []
+    deltas, sizes = [], []
+    positions: list[Any] = []
     for chunk in chunks:
         choice = _only_choice(chunk)
         if chunk.get("usage") is not None:
