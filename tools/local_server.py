@@ -20,6 +20,9 @@ import requests
 import torch
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+# For GPT-2, which has no chat template.
+PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
 API_KEY = "test-key"
 CHAT = "/v1/chat/completions"
 VALIDATE = f"{CHAT}/validate"

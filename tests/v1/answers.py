@@ -19,6 +19,7 @@ SCHEMA = {
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 THINK = {"chat_template_kwargs": {"think": True}}
+TOOL_USE = {**THINK, "thinking_token_budget": 1, "tools": TOOLS, "max_tokens": 64}
 
 
 def ask(content="Write a long story about a fox.", **fields):
@@ -42,7 +43,7 @@ def mixed_requests(seed, count, length):
 def artifact_of(response):
     if not isinstance(response, list):
         return response["choices"][0]["artifact"]
-    choices = [choice for chunk in response for choice in chunk["choices"]]
+    choices = [choice for chunk in response for choice in chunk.get("choices") or ()]
     pieces = [choice["artifact"] for choice in choices if "artifact" in choice]
     return {**pieces[0], "positions": [p for x in pieces for p in x["positions"]]}
 

@@ -75,7 +75,10 @@ class DeterministicSamplerMixin(Base):
         self._step: _Step | None = None
         masked = vllm_config.model_config.masked_token_ids
         self._masked_token_ids = torch.tensor(masked, device=device) if masked else None
-        run_self_test(kwargs["vocab_size"], device)
+        # Logits arrive in float32 if any processor has run.
+        dtypes: set[Any] = {torch.float32, vllm_config.model_config.dtype}
+        for dtype in dtypes:
+            run_self_test(kwargs["vocab_size"], device, dtype)
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         params = sampling_params
@@ -94,7 +97,8 @@ class DeterministicSamplerMixin(Base):
             params.temperature, params.top_k, params.top_p = 1.0, 0, 1.0
             # A seed would also keep the row's neighbours off the fused sampler.
             params.min_p, params.seed = 0.0, None
-        lengths = self.req_states.prompt_len
+        # The GPU runner wraps its state in buffers; the CPU runner has plain tensors.
+        lengths: Any = self.req_states.prompt_len
         self._prompt_len[req_idx] = getattr(lengths, "np", lengths)[req_idx]
         super().add_request(req_idx, params)
 
@@ -114,7 +118,7 @@ class DeterministicSamplerMixin(Base):
         step, self._step = self._step, None
         if step is None:
             return None
-        all_token_ids = self.req_states.all_token_ids
+        all_token_ids: Any = self.req_states.all_token_ids
         for row, slot in enumerate(step.slots.tolist() if self._given else ()):
             given = self._given.get(slot)
             if given is None or given.purpose is not Purpose.MEASURE_IN_PREFILL:

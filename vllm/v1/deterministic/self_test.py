@@ -27,9 +27,9 @@ _RULES = (
 _DRAWS_PER_RULE = 8
 
 
-def run_self_test(vocab_size: int, device: torch.device) -> None:
+def run_self_test(vocab_size: int, device: torch.device, dtype: torch.dtype) -> None:
     """Check the specification on known answers, then the device against it.
-    This also compiles the device's kernels, so no request waits for them."""
+    This also loads the device's kernel, so no request waits for it."""
     base_seed = derive_chain_bound_seed(7, "chain-abc")
     hard_case = {"1": "-0.4760878384113312", "2": "-1.0012296438217163"}
     if (
@@ -44,7 +44,7 @@ def run_self_test(vocab_size: int, device: torch.device) -> None:
     params = np.stack([pack_draw_params(rule, base_seed) for rule in rules])
     rows = torch.arange(len(rules), device=device)
     tokens, draws = deterministic_sample(
-        torch.tensor(logits, dtype=torch.float32, device=device),
+        torch.tensor(logits, dtype=dtype, device=device),
         rows,
         torch.tensor(params, device=device),
         rows,

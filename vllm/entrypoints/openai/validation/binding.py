@@ -4,9 +4,10 @@
 The tokens go through the same detokenizer and parsers that an executor uses.
 """
 
+import copy
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.entrypoints.openai.chat_completion.message_assembly import (
     assemble_chat_message_fields,
@@ -17,6 +18,7 @@ from vllm.entrypoints.openai.validation.answer import Answer, Message, join_delt
 from vllm.entrypoints.openai.validation.rendering import Rendered
 from vllm.entrypoints.openai.validation.verdicts import Finding, Reason
 from vllm.entrypoints.serve.utils.tool_calls_utils import resolve_finish_reason
+from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.utils import check_sequence_repetition
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
@@ -52,6 +54,20 @@ def retell(rendered: Rendered, tokens: list[int]) -> Retelling:
         if finished:
             break
     return Retelling(texts, reason)
+
+
+def token_texts(rendered: Rendered, tokens: list[int]) -> list[str]:
+    """Each token's text, for display. A split character goes to its last token."""
+    request = copy.copy(rendered.resolved)
+    request.sampling_params = SamplingParams(skip_special_tokens=False)
+    detokenizer = IncrementalDetokenizer.from_new_request(
+        rendered.chat.renderer.tokenizer, request
+    )
+    texts = []
+    for token in tokens:
+        detokenizer.update([token], stop_terminated=False)
+        texts.append(detokenizer.get_next_output_text(finished=False, delta=True))
+    return texts
 
 
 def check_binding(rendered: Rendered, answer: Answer, tokens: list[int]) -> None:
@@ -105,9 +121,12 @@ def _check_text(
         echo = get_echo_content(rendered.conversation, role)
     raw = "".join(texts)
 
+    # Whether it was a stream is the request's to say. A relay may have joined or
+    # split the chunks, and a signature does not cover that.
     def readings() -> Iterator[Message]:
-        if answer.chunk_sizes is not None:
-            yield _parse_stream(rendered, tokens, texts, answer.chunk_sizes, finish)
+        if request.stream:
+            for sizes in filter(None, (answer.chunk_sizes, (1,) * len(tokens))):
+                yield _parse_stream(rendered, tokens, texts, sizes, finish)
         yield _parse_whole(rendered, tokens, raw)
 
     for parsed in readings():
@@ -115,9 +134,8 @@ def _check_text(
         if delivered == expected:
             return
 
-    streamed = answer.chunk_sizes is not None
     if rendered.chat.parser_cls and _parser_explains(
-        delivered, expected, echo + raw, streamed
+        delivered, expected, echo + raw, bool(request.stream)
     ):
         raise Finding(
             Reason.TEXT_AMBIGUOUS,
@@ -131,7 +149,7 @@ def _check_text(
 
 def _parse_whole(rendered: Rendered, tokens: list[int], text: str) -> Message:
     chat, request = rendered.chat, rendered.request
-    parsed = None, text, None
+    parsed: tuple[Any, Any, Any] = None, text, None
     if (parser := rendered.new_parser()) is not None:
         parser.set_prompt_token_ids(rendered.prompt_token_ids)
         parsed = parser.parse(

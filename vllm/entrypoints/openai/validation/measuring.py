@@ -2,6 +2,7 @@
 """Has this server's engine measure someone else's answer."""
 
 import copy
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,8 @@ def needs_decode(rendered: Rendered) -> bool:
 async def measure_answer(
     rendered: Rendered, tokens: list[int], listed: np.ndarray
 ) -> Measurements:
-    params, prompt = copy.deepcopy(rendered.params), rendered.engine_input
+    params = copy.deepcopy(rendered.params)
+    prompt: Any = rendered.engine_input
     params.output_kind = RequestOutputKind.FINAL_ONLY
     params.logprobs = params.prompt_logprobs = params.logprob_token_ids = None
     params.detokenize, params.stop, params.repetition_detection = False, [], None

@@ -67,17 +67,19 @@ def label_header(
     setup = dict(header["setup"])
     if chat.parser_cls is not None and chat.parser_cls.tool_parser_cls is not None:
         setup["tool_parser"] = chat.parser_cls.tool_parser_cls.__name__
-        if request.tools and (level := chat.tool_strict_level):
+        if request.tools and (level := getattr(chat, "tool_strict_level", None)):
             setup["tool_strict_level"] = level
     return {**header, "model": request.model or header["model"], "setup": setup}
 
 
 async def render(chat: OpenAIServingChat, request: ChatCompletionRequest) -> Rendered:
     """Raises what the chat route would answer with, for a request it refuses."""
-    _raise_error(await chat._check_model(request))
+    if error := await chat._check_model(request):
+        raise _as_exception(error)
     # The prompt may never reach the engine, so the cache must not count it as sent.
     result = await chat.online_renderer.render_chat(request, skip_mm_cache=True)
-    _raise_error(result)
+    if isinstance(result, ErrorResponse):
+        raise _as_exception(result)
     conversation, (engine_input,) = result
 
     asked = request.max_completion_tokens
@@ -102,6 +104,5 @@ async def render(chat: OpenAIServingChat, request: ChatCompletionRequest) -> Ren
     return Rendered(chat, request, conversation, engine_input, lora, params, resolved)
 
 
-def _raise_error(result: object) -> None:
-    if isinstance(result, ErrorResponse):
-        raise GracefulHTTPError(result.error.message, HTTPStatus(result.error.code))
+def _as_exception(response: ErrorResponse) -> GracefulHTTPError:
+    return GracefulHTTPError(response.error.message, HTTPStatus(response.error.code))

@@ -25,8 +25,8 @@ async def _refuse_ignored_fields(connection: HTTPConnection) -> None:
     if not isinstance(body, dict):
         return
     for fields in body, body.get("sampling_params"):
-        for name in _FIELDS if isinstance(fields, dict) else ():
-            if fields.get(name) is not None:
+        for name in _FIELDS:
+            if isinstance(fields, dict) and fields.get(name) is not None:
                 raise VLLMValidationError(
                     f"`{name}` is supported only on {CHAT_ROUTE}.", parameter=name
                 )

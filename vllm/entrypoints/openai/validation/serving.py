@@ -3,7 +3,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from typing import Any
+from typing import Any, cast
 
 from fastapi import Request
 
@@ -118,7 +118,7 @@ class VerifiableChat(OpenAIServingChat):
     def chat_completion_stream_generator_raw(
         self,
         request: ChatCompletionRequest,
-        result_generator: AsyncGenerator[RequestOutput, None],
+        result_generator: AsyncIterator[RequestOutput],
         *args: Any,
         **kwargs: Any,
     ) -> AsyncGenerator[ChatCompletionStreamResponse | ErrorResponse, None]:
@@ -129,7 +129,7 @@ class VerifiableChat(OpenAIServingChat):
 
         async def results() -> AsyncGenerator[RequestOutput, None]:
             nonlocal num_prompt_tokens
-            async with aclosing(result_generator):
+            async with aclosing(cast(AsyncGenerator, result_generator)):
                 async for result in result_generator:
                     num_prompt_tokens = len(result.prompt_token_ids or ())
                     yield result
@@ -140,6 +140,7 @@ class VerifiableChat(OpenAIServingChat):
             has_usage = self.enable_force_include_usage or (
                 options is not None and options.include_usage
             )
+            chunk: Any  # An error has no choices.
             async for chunk in stock(request, results(), *args, **kwargs):
                 for choice in getattr(chunk, "choices", ()):
                     if choice.artifact is not None:

@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """The one validation path of a server: replay, binding, then distance."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from statistics import fmean
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 import vllm.envs as envs
 from vllm.entrypoints.openai.validation.artifact import Artifact
 from vllm.entrypoints.openai.validation.betting import Judgement, judge
-from vllm.entrypoints.openai.validation.binding import check_binding
+from vllm.entrypoints.openai.validation.binding import check_binding, token_texts
 from vllm.entrypoints.openai.validation.case import DISTANCE, SAMPLING_FIELDS, Case
 from vllm.entrypoints.openai.validation.measuring import measure_answer
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
@@ -27,15 +29,22 @@ from vllm.entrypoints.openai.validation.replay import (
     require_draw,
 )
 from vllm.entrypoints.openai.validation.scores import listed_ids, score_answer
-from vllm.entrypoints.openai.validation.verdicts import Fault, Finding, Reason
-from vllm.entrypoints.openai.validation_sampling import Verdict, verify_position
+from vllm.entrypoints.openai.validation.verdicts import Finding, Reason
+from vllm.entrypoints.openai.validation_sampling import Verdict
 from vllm.utils.async_utils import make_async
 from vllm.v1.deterministic.header import SETUP_FIELDS
 from vllm.v1.deterministic.params import pad_ids
-from vllm.v1.sample.deterministic_utils import DrawRule
 from vllm.v1.sample.measurements import Measurements
 
 T = TypeVar("T")
+
+_EXPLAINED_BY_SETUP = (
+    Reason.TEXT_MISMATCH,
+    Reason.FINISH_MISMATCH,
+    Reason.TOKEN_NOT_ALLOWED,
+    Reason.DISTANCE_EXCEEDED,
+    Reason.DISTANCE_SUSPECT,
+)
 
 
 class Validator:
@@ -65,10 +74,8 @@ class Validator:
                 raise rendered
             artifact, header = replayed.answer.artifact, rendered.header()
             _check_same_request(artifact, header)
-            try:
+            with _allowing_for_setup(artifact.setup, header["setup"], result):
                 await self._check_tokens(case, rendered, replayed, result, bind)
-            except Finding as finding:
-                raise _excused(finding, artifact.setup, header["setup"]) from None
         return result
 
     async def _check_tokens(
@@ -81,8 +88,6 @@ class Validator:
     ) -> None:
         vocab_size = rendered.chat.model_config.get_vocab_size()
         artifact = replayed.answer.artifact
-        if not (result.replay and result.replay.n_honest):
-            await self.off_loop(_check_well_formed, artifact, replayed.rule)
         tokens, listed = await self.off_loop(_read_ids, artifact, vocab_size)
         self.metrics.positions.inc(len(tokens))
         in_tail = (listed != np.array(tokens)[:, None]).all(axis=1)
@@ -126,15 +131,16 @@ class Validator:
             case.request.base_seed,
         )
         if case.per_position:
-            decode = rendered.chat.renderer.get_tokenizer().decode
-            scores.text = [decode([int(p.token)]) for p in artifact.positions]
+            scores.text = token_texts(
+                rendered, [int(p.token) for p in artifact.positions]
+            )
         judgement = judge(scores, self.policy)
         report = DistanceReport(
             verdict=judgement.verdict,
-            mae=np.mean(scores.mae),
-            total_variation=np.mean(scores.total_variation),
-            draw_gap=np.mean(scores.draw_gap),
-            support_error=np.mean(scores.support_error),
+            mae=fmean(scores.mae),
+            total_variation=fmean(scores.total_variation),
+            draw_gap=fmean(scores.draw_gap),
+            support_error=fmean(scores.support_error),
             log10_evidence=judgement.log10_evidence,
             policy=self.policy.name,
             positions=scores if case.per_position else None,
@@ -162,40 +168,24 @@ def _check_same_request(artifact: Artifact, header: dict[str, Any]) -> None:
         )
 
 
-def _excused(finding: Finding, claimed: dict[str, str], own: dict[str, str]) -> Finding:
-    """Nothing is held against an executor that different settings could explain."""
-    if not claimed or finding.reason.fault is not Fault.EXECUTOR:
-        return finding
-    if finding.reason in (Reason.USAGE_MISMATCH, Reason.MALFORMED_EVIDENCE):
-        return finding
-    # The finish check has already allowed for `max_tokens`.
-    for name in sorted(SETUP_FIELDS - {"max_tokens"}):
-        if claimed.get(name) != own.get(name):
-            return Finding(
-                Reason.SETUP_DIFFERS,
-                f"{finding.detail} But the two servers differ in `{name}`.",
-            )
-    return finding
-
-
-def _check_well_formed(artifact: Artifact, rule: DrawRule) -> None:
-    """For positions that no replay has read: greedy ones, or with Stage 1 left out."""
-    rule = rule.for_scoring()
-    for index, (token, logprobs) in enumerate(artifact.positions):
-        outcome = verify_position(
-            logprobs,
-            "",
-            rule.temperature,
-            rule.top_p,
-            rule.top_k,
-            rule.min_p,
-            token,
-            contract_version=artifact.contract_version,
-        )
-        if outcome.n_inconclusive:
-            raise Finding(
-                Reason.MALFORMED_EVIDENCE, f"At position {index}: {outcome.reason}."
-            )
+@contextmanager
+def _allowing_for_setup(
+    claimed: dict[str, str], own: dict[str, str], result: ValidationResponse
+) -> Iterator[None]:
+    """Hold nothing against an executor that its other settings could explain."""
+    # The finish check allows for `max_tokens` by itself.
+    names = sorted(SETUP_FIELDS - {"max_tokens"}) if claimed else ()
+    name = next((name for name in names if claimed.get(name) != own.get(name)), None)
+    excuse = f"But the two servers differ in `{name}`."
+    try:
+        yield
+    except Finding as finding:
+        if name and finding.reason in _EXPLAINED_BY_SETUP:
+            raise Finding(Reason.SETUP_DIFFERS, f"{finding.detail} {excuse}") from None
+        raise
+    # Too little for a verdict can still add up in a pool.
+    if name and result.distance and result.distance.log10_evidence > 0:
+        raise Finding(Reason.SETUP_DIFFERS, f"Stage 2 found some evidence. {excuse}")
 
 
 def _read_ids(artifact: Artifact, vocab_size: int) -> tuple[list[int], np.ndarray]:

@@ -1,0 +1,118 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`LLM.generate`, and prefill against forced decode."""
+
+import numpy as np
+import pytest
+
+from tools.local_server import LOCAL_ENV, SMALL_MODEL
+from vllm import LLM, SamplingParams
+from vllm.entrypoints.openai.validation.artifact import read_artifact
+from vllm.entrypoints.openai.validation.scores import listed_ids
+from vllm.entrypoints.openai.validation_sampling import verify_sequence
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.deterministic.params import GivenTokens, Purpose, pad_ids
+from vllm.v1.deterministic.scorer import CHUNK_POSITIONS
+from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
+from vllm.v1.sample.measurements import Measurements
+
+PROMPT = "The cat sat on the mat. The cat sat on the mat. The cat"
+MASKED = 30  # "."
+PROCESSORS = {
+    "none": {},
+    "repetition": {"repetition_penalty": 1.4},
+    "frequency": {"frequency_penalty": 0.7},
+    "presence": {"presence_penalty": -0.6},
+    "bias": {"logit_bias": {260: 4.0, 335: -3.0}},
+    "allowed": {"allowed_token_ids": list(range(250, 400))},
+    "bad words": {"bad_words": ["mat", "sat on", "on the mat"]},
+    "min_tokens": {"min_tokens": CHUNK_POSITIONS + 3, "stop_token_ids": [49000]},
+}
+PROCESSORS["all"] = {k: v for fields in PROCESSORS.values() for k, v in fields.items()}
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            **LOCAL_ENV,
+            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        }.items():
+            patch.setenv(name, value)
+        engine = LLM(
+            SMALL_MODEL,
+            dtype="float32",
+            enforce_eager=True,
+            max_model_len=256,
+            max_num_seqs=16,
+            max_num_batched_tokens=200,
+            kv_cache_memory_bytes=2**29,
+            gpu_memory_utilization=0.2,
+            masked_token_ids=[MASKED],
+        )
+        yield engine
+        engine.llm_engine.engine_core.shutdown()
+
+
+def test_generate_returns_an_artifact(llm):
+    params = SamplingParams(temperature=0.8, top_k=20, seed=-1, inference_id="offline")
+    ours, stock = (
+        r.outputs[0] for r in llm.generate([PROMPT] * 2, [params, SamplingParams()])
+    )
+    assert stock.artifact is None
+    positions = read_artifact(ours.artifact).positions
+    assert [int(position.token) for position in positions] == list(ours.token_ids)
+    seed = derive_chain_bound_seed(-1, "offline")
+    result = verify_sequence(positions, seed, "0.8", None, 20, None)
+    assert (result.verdict, result.n_honest) == ("honest", len(positions))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"n": 2}, "`n` above 1"), ({"inference_id": "a b"}, "no spaces")],
+)
+def test_generate_refuses(llm, fields, cause):
+    with pytest.raises(VLLMValidationError, match=cause):
+        llm.generate(PROMPT, SamplingParams(**{"inference_id": "a", **fields}))
+
+
+def test_prefill_agrees_with_forced_decode_on_every_processor(llm):
+    prompt = llm.get_tokenizer().encode(PROMPT)
+    length = CHUNK_POSITIONS + 6
+    common = {"temperature": 1.2, "top_p": 0.97, "ignore_eos": True}
+    drawing = [
+        SamplingParams(**common, **fields, max_tokens=length, inference_id="p")
+        for fields in PROCESSORS.values()
+    ]
+    answers = [r.outputs[0] for r in llm.generate([PROMPT] * len(drawing), drawing)]
+
+    def measure(purpose, processors):
+        prompts, batch = [], []
+        for answer, fields in zip(answers, processors, strict=True):
+            tokens = list(answer.token_ids)
+            listed = pad_ids(
+                list(map(listed_ids, read_artifact(answer.artifact).positions))
+            )
+            params = SamplingParams(**common, **fields, max_tokens=length)
+            params._given_tokens = GivenTokens(
+                purpose, tokens, listed, params.min_tokens
+            )
+            in_prefill = purpose is Purpose.MEASURE_IN_PREFILL
+            if in_prefill:
+                params.max_tokens, params.min_tokens = 1, 0
+            prompts.append({"prompt_token_ids": prompt + tokens[:-1] * in_prefill})
+            batch.append(params)
+        results = llm.generate(prompts, batch)
+        return [Measurements.unpack(r.outputs[0].measurements) for r in results]
+
+    prefills = measure(Purpose.MEASURE_IN_PREFILL, PROCESSORS.values())
+    decodes = measure(Purpose.MEASURE_IN_DECODE, PROCESSORS.values())
+    for name, prefill, decode in zip(PROCESSORS, prefills, decodes, strict=True):
+        assert len(prefill.token) == length
+        assert MASKED not in prefill.head_ids[np.isfinite(prefill.head)]
+        for field in ("token", "survivors", "head", "listed"):
+            np.testing.assert_allclose(
+                getattr(prefill, field), getattr(decode, field), atol=1e-3, err_msg=name
+            )
+        # Noise can move one token across top_p's edge.
+        np.testing.assert_allclose(np.exp(prefill.tail), np.exp(decode.tail), atol=5e-3)
+        np.testing.assert_allclose(prefill.tail_low, decode.tail_low, atol=0.05)

@@ -1,0 +1,217 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The validate route as an operator meets it: schema, key, limits, load, metrics."""
+
+import base64
+import copy
+import http.client
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+import requests
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, utils
+
+from tests.v1.answers import artifact_of, ask, mixed_requests, outcome, swap_token
+from tests.v1.validation.go_command import go_verify
+from tools.local_server import API_KEY, VALIDATE
+from vllm.entrypoints.openai.validation.document import MAX_BODY_BYTES
+
+REQUEST = ask(temperature=1.1)
+
+
+@pytest.fixture(scope="module")
+def body(server):
+    return {"request": REQUEST, "response": server.chat(REQUEST)}
+
+
+def test_the_schema_describes_real_bodies(server, body):
+    spec = server.send("GET", "/openapi.json").json()
+    route = spec["paths"][VALIDATE]["post"]
+
+    def check(part, document):
+        schema = part["content"]["application/json"]["schema"]
+        jsonschema.validate(document, {**schema, "components": spec["components"]})
+
+    check(route["requestBody"], body)
+    check(route["responses"]["200"], server.validate(**body, per_position=True))
+    damaged = copy.deepcopy(body)
+    artifact_of(damaged["response"])["positions"][0]["token"] = 5
+    with pytest.raises(jsonschema.ValidationError):
+        check(route["requestBody"], damaged)
+
+
+def test_the_api_key_is_required(server, body):
+    assert requests.post(server.url + VALIDATE, json=body).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "cause"),
+    [
+        ({"inference_id": None}, 400, "inference_id"),
+        ({"seed": 2**63}, 400, "64-bit"),
+        ({"temperature": 3}, 400, "temperature"),
+        ({"messages": []}, 400, "messages"),
+        ({"messages": "\ud800"}, 400, "not a valid chat request"),
+        ({"use_beam_search": True}, 400, "beam search"),
+        ({"logit_bias": {"99999999": 1}}, 400, "logit_bias"),
+        ({"model": "another"}, 404, "another"),
+    ],
+)
+def test_a_bad_request_is_an_error(server, body, change, status, cause):
+    reply = server.post(VALIDATE, {**body, "request": {**REQUEST, **change}})
+    assert reply.status_code == status
+    assert cause in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("response", [None, "text", 3, {}, [[]], {"error": {}}])
+def test_a_bad_response_is_a_verdict(server, response):
+    result = server.validate(REQUEST, response)
+    assert outcome(result) == ("inconclusive", "malformed_response", "executor")
+
+
+def open_upload(server, length):
+    connection = http.client.HTTPConnection(
+        server.url.removeprefix("http://"), timeout=60
+    )
+    connection.putrequest("POST", VALIDATE)
+    connection.putheader("Authorization", f"Bearer {API_KEY}")
+    connection.putheader("Content-Type", "application/json")
+    connection.putheader("Content-Length", str(length))
+    connection.endheaders()
+    return connection
+
+
+def test_limits(server):
+    # Refused on the header alone: none of the body is ever sent.
+    assert open_upload(server, MAX_BODY_BYTES + 1).getresponse().status == 413
+    reply = server.send("POST", VALIDATE, data="[" * 100_000 + "]" * 100_000)
+    assert reply.status_code == 413
+    assert "limit" in reply.json()["error"]["message"]
+
+
+def wait_for(condition):
+    for _ in range(600):
+        if condition():
+            return
+        time.sleep(0.1)
+    pytest.fail("the server never got there")
+
+
+def test_a_full_queue_says_so_and_recovers(server, body):
+    stalled = [open_upload(server, 10) for _ in range(8 * 9)]
+    try:
+        server.send("GET", "/health")  # By now the server has taken them all in.
+        reply = server.post(VALIDATE, body, timeout=60)
+        assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+    finally:
+        for connection in stalled:
+            connection.close()
+    wait_for(lambda: server.post(VALIDATE, body).status_code == 200)
+
+
+def test_a_validation_whose_client_has_gone_is_cancelled(server):
+    # A grammar makes it decode, which leaves time to hang up.
+    request = ask(structured_outputs={"regex": "[a-z ]{400}"}, max_tokens=32)
+    data = json.dumps({"request": request, "response": server.chat(request)}).encode()
+    dropped = server.metric("vllm:validation_dropped_total", cause="client_gone")
+    generated = server.metric("vllm:generation_tokens_total")
+
+    connection = open_upload(server, len(data))
+    connection.send(data)
+    wait_for(lambda: server.metric("vllm:num_requests_running"))
+    connection.close()
+    wait_for(lambda: not server.metric("vllm:num_requests_running"))
+    assert server.metric("vllm:generation_tokens_total") < generated + 32
+    assert server.metric("vllm:validation_dropped_total", cause="client_gone") > dropped
+
+
+def test_32_validations_beside_16_generations(server, body):
+    with ThreadPoolExecutor(48) as pool:
+        checks = [pool.submit(server.validate, **body) for _ in range(32)]
+        answers = [pool.submit(server.chat, r) for r in mixed_requests("load", 16, 8)]
+        health = []
+        while not all(future.done() for future in checks + answers):
+            health.append(server.send("GET", "/health", timeout=30).status_code)
+            time.sleep(0.1)
+    assert set(health) == {200}
+    assert {check.result()["verdict"] for check in checks} == {"honest"}
+    assert {answer.result()["usage"]["completion_tokens"] for answer in answers} == {8}
+
+
+def test_metrics(server, body):
+    verdicts = "vllm:validation_verdicts_total"
+    watched = [
+        (verdicts, {"stage": "overall", "verdict": "honest"}),
+        (
+            verdicts,
+            {"stage": "replay", "reason": "replay_mismatch", "fault": "executor"},
+        ),
+        ("vllm:validation_score_count", {"score": "draw_gap"}),
+        ("vllm:validation_stage_seconds_count", {"stage": "distance"}),
+        ("vllm:validation_tail_draws_total", {}),
+    ]
+    hot = ask(temperature=2)
+    response = server.chat(hot)
+    positions = artifact_of(response)["positions"]
+    in_tail = sum(p["token"] not in p["logprobs"] for p in positions)
+
+    before = [server.metric(name, **labels) for name, labels in watched]
+    server.validate(hot, response)
+    swap_token(positions[0])
+    server.validate(hot, response)
+    after = [server.metric(name, **labels) for name, labels in watched]
+    assert [b - a for a, b in zip(before, after, strict=True)] == [1, 1, 1, 1, in_tail]
+    assert in_tail
+    assert "fox" not in server.send("GET", "/metrics").text
+
+
+def test_only_signed_evidence_convicts(server, body):
+    key = ec.generate_private_key(ec.SECP256K1())
+    public_key = key.public_key().public_bytes(
+        serialization.Encoding.X962, serialization.PublicFormat.CompressedPoint
+    )
+
+    def signed(response):
+        digest = bytes.fromhex(server.validate(REQUEST, response)["digest"])
+        der = key.sign(digest, ec.ECDSA(utils.Prehashed(hashes.SHA256())))
+        raw = b"".join(n.to_bytes(32) for n in utils.decode_dss_signature(der))
+        return {
+            "signature": base64.b64encode(raw).decode(),
+            "public_key": public_key.hex(),
+        }
+
+    tampered = copy.deepcopy(body["response"])
+    tampered["choices"][0]["message"]["content"] += "!"
+    signature = signed(body["response"])
+    assert server.validate(**body, **signature)["verdict"] == "honest"
+    result = server.validate(REQUEST, tampered, **signature)
+    assert outcome(result) == ("inconclusive", "bad_signature", "unknown")
+    assert server.validate(REQUEST, tampered, **signed(tampered))["verdict"] == "fraud"
+
+
+def test_go_agrees_with_the_endpoint_on_real_answers(server):
+    batch = mixed_requests("go", 16, 12)
+    for request in batch[::2]:
+        request["stream"] = True
+    frauds = 0
+    for index, (request, response) in enumerate(
+        zip(batch, server.chat_all(batch), strict=True)
+    ):
+        for expected in "honest", "fraud":
+            document = {"request": request, "response": response, "stages": ["replay"]}
+            ours, go = (
+                server.validate(**document),
+                go_verify(json.dumps(document).encode()),
+            )
+            assert ours["verdict"] == expected
+            for field in "verdict", "reason", "digest", "replay":
+                assert go[field] == ours[field]
+            position = artifact_of(response)["positions"][index % 12]
+            if len(position["logprobs"].keys() - {position["token"], "tail"}) == 0:
+                break
+            swap_token(position)
+            frauds += expected == "fraud"
+    assert frauds >= 5

@@ -1,0 +1,144 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Gonka's calling convention, on the real engine."""
+
+import pytest
+
+from tests.v1.answers import (
+    EOS,
+    VOCAB_SIZE,
+    artifact_of,
+    ask,
+    message_of,
+    outcome,
+    swap_token,
+    tokens_of,
+)
+from tools.local_server import CHAT
+
+WITH_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+
+
+def enforce(request, tokens, **fields):
+    return {**request, **WITH_IDS, "enforced_tokens": {"tokens": tokens}, **fields}
+
+
+def bare(tokens):
+    return [{"token": str(token)} for token in tokens]
+
+
+def logprobs_of(response):
+    return response["choices"][0]["logprobs"]["content"]
+
+
+def test_an_ordinary_completion_of_those_tokens(server):
+    request = ask(inference_id=None, logprobs=True, top_logprobs=3, **WITH_IDS)
+    stock = server.chat(request)
+    tokens = stock["choices"][0]["token_ids"]
+    repeated = server.chat(enforce(request, bare(tokens), seed=8))
+    assert message_of(repeated) == message_of(stock)
+    assert repeated["usage"] == stock["usage"]
+    assert logprobs_of(repeated) == logprobs_of(stock)
+    assert "validation" not in repeated
+
+
+def test_top_tokens_choose_the_logprobs(server):
+    request = ask(logprobs=True, top_logprobs=5, top_k=20, max_tokens=3)
+    positions = artifact_of(server.chat(request))["positions"]
+    wanted = [list(position["logprobs"])[-2:] for position in positions]
+    tokens = [
+        {"token": position["token"], "top_tokens": top}
+        for position, top in zip(positions, wanted, strict=True)
+    ]
+    reported = logprobs_of(server.chat(enforce(request, tokens)))
+    for position, top, entry in zip(positions, wanted, reported, strict=True):
+        got = {
+            t["token"].partition(":")[2]: t["logprob"] for t in entry["top_logprobs"]
+        }
+        expected = {
+            t: float(position["logprobs"][t]) for t in (position["token"], *top)
+        }
+        assert got == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "fields", "finish_reason"),
+    [
+        ([260, EOS], {}, "stop"),
+        ([260, EOS, 260], {}, "length"),
+        ([260, 260, 260], {"stop": ["the"], "max_tokens": 1}, "length"),
+        ([260, 260], {"structured_outputs": {"regex": "[0-9]+"}}, "length"),
+    ],
+)
+def test_nothing_ends_them_early(server, tokens, fields, finish_reason):
+    (choice,) = server.chat(enforce(ask(**fields), bare(tokens)))["choices"]
+    assert (choice["token_ids"], choice["finish_reason"]) == (tokens, finish_reason)
+
+
+def test_messages_in_parts(server):
+    parts = [{"type": "text", "text": "Hi"}]
+    messages = [{"role": role, "content": parts} for role in ("assistant", "user")]
+    request = ask(messages=messages, max_tokens=2)
+    response = server.chat(request)
+    repeated = server.chat(enforce(request, artifact_of(response)["positions"]))
+    assert repeated["usage"] == response["usage"]
+    assert repeated["validation"]["verdict"] == "honest"
+
+
+def test_they_can_be_streamed(server):
+    chunks = server.chat(enforce(ask(stream=True), bare([260, 335])))
+    ids = [t for chunk in chunks for t in chunk["choices"][0].get("token_ids") or ()]
+    assert ids == [260, 335]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"top_k": 20, "top_p": 0.9}, {}, {"temperature": 0}]
+)
+def test_validation_is_the_endpoints(server, fields):
+    request = ask(**fields)
+    response = server.chat(request)
+    positions = artifact_of(response)["positions"]
+    floats = [
+        {**p, "logprobs": {k: float(v) for k, v in p["logprobs"].items()}}
+        for p in positions
+    ]
+    repeated = server.chat(enforce(request, floats))
+    assert repeated["choices"][0]["token_ids"] == tokens_of(response)
+    ours, endpoints = repeated["validation"], server.validate(request, response)
+    assert outcome(ours) == outcome(endpoints) == ("honest", None, None)
+    assert ours["replay"] == endpoints["replay"]
+    assert ours["distance"] == pytest.approx(endpoints["distance"], abs=1e-4)
+
+
+@pytest.mark.parametrize("fields", [{"top_k": 20}, {}])
+def test_validation_sees_a_swapped_token(server, fields):
+    request = ask(**fields)
+    positions = artifact_of(server.chat(request))["positions"]
+    swap_token(positions[0])
+    validation = server.chat(enforce(request, positions))["validation"]
+    assert validation["verdict"] == "fraud"
+    assert validation["replay"]["fraud_position"] == 0
+
+
+def test_an_executor_that_cuts_its_list_at_64_is_not_fraud(server):
+    """As Gonka's does, under 1.0.0, where ours would use 1.1.0."""
+    cut = server.chat(ask(top_k=64, top_p=0.8, max_tokens=32))
+    request = ask(top_k=100, top_p=0.8, max_tokens=32)
+    repeated = server.chat(enforce(request, artifact_of(cut)["positions"]))
+    assert repeated["validation"]["verdict"] == "honest"
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [
+        [],
+        bare(["hello"]),
+        bare([-1]),
+        bare([VOCAB_SIZE]),
+        [{"token": "1", "top_tokens": [str(VOCAB_SIZE)]}],
+        bare([1] * 512),
+    ],
+)
+def test_bad_tokens_are_refused(server, tokens):
+    reply = server.post(CHAT, enforce(ask(), tokens))
+    assert reply.status_code == 400
+    assert "enforced_tokens" in reply.text

@@ -1,0 +1,214 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A real answer, changed in one way, gets the right verdict for the right reason."""
+
+import copy
+
+import pytest
+
+from tests.v1.answers import (
+    CALL,
+    THINK,
+    TOOL_USE,
+    VOCAB_SIZE,
+    artifact_of,
+    ask,
+    message_of,
+    outcome,
+    swap_token,
+)
+from vllm.entrypoints.openai.validation.answer import read_answer
+from vllm.entrypoints.openai.validation.digest import answer_digest
+
+REQUEST = ask(temperature=0.9, top_k=20)
+
+
+def fraud(reason):
+    return "fraud", reason, "executor"
+
+
+def inconclusive(reason, fault):
+    return "inconclusive", reason, fault
+
+
+@pytest.fixture(scope="module")
+def honest(server):
+    return server.chat(REQUEST)
+
+
+@pytest.fixture
+def response(honest):
+    return copy.deepcopy(honest)
+
+
+def put(response, path, value):
+    *parents, last = [int(p) if p.isdigit() else p for p in path.split(".")]
+    target = response if path.startswith("usage") else response["choices"][0]
+    for name in parents:
+        target = target[name]
+    target[last] = value
+
+
+def test_a_swapped_token_skips_stage_2(server, response):
+    swap_token(artifact_of(response)["positions"][4])
+    result = server.validate(REQUEST, response)
+    assert outcome(result) == fraud("replay_mismatch")
+    assert (result["replay"]["fraud_position"], result["distance"]) == (4, None)
+
+
+MALFORMED = inconclusive("malformed_evidence", "executor")
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "expected"),
+    [
+        ("message.content", "Buy now.", fraud("text_mismatch")),
+        ("message.content", None, fraud("text_mismatch")),
+        ("message.reasoning", "Hmm.", fraud("text_mismatch")),
+        ("finish_reason", "stop", fraud("finish_mismatch")),
+        ("finish_reason", "abort", inconclusive("incomplete_stream", "unknown")),
+        ("usage.completion_tokens", 13, fraud("usage_mismatch")),
+        (
+            "usage",
+            {"prompt_tokens": 99, "completion_tokens": 12},
+            fraud("usage_mismatch"),
+        ),
+        ("artifact.inference_id", "other", fraud("parameter_mismatch")),
+        ("artifact.sampling.top_k", 19, fraud("parameter_mismatch")),
+        ("artifact.sampling.min_p", "1e-9", inconclusive("defaults_differ", "unknown")),
+        ("artifact.prompt_sha256", "0" * 64, inconclusive("prompt_differs", "unknown")),
+        (
+            "artifact.contract_version",
+            "2.0",
+            inconclusive("unknown_contract", "executor"),
+        ),
+        ("artifact.positions", [], inconclusive("missing_evidence", "executor")),
+        ("artifact", None, inconclusive("missing_evidence", "executor")),
+        ("artifact.positions.3.logprobs", None, MALFORMED),
+        ("artifact.positions.3.token", "hello", MALFORMED),
+        ("artifact.positions.3.token", "-1", MALFORMED),
+    ],
+)
+def test_one_changed_field(server, response, path, value, expected):
+    put(response, path, value)
+    assert outcome(server.validate(REQUEST, response)) == expected
+
+
+@pytest.mark.parametrize("stages", [["replay"], ["distance"], None])
+@pytest.mark.parametrize("token", ["hello", "-1", str(VOCAB_SIZE)])
+@pytest.mark.parametrize("temperature", [0, 0.9])
+def test_ids_that_are_not_ids_never_reach_the_engine(
+    server, response, token, stages, temperature
+):
+    artifact = artifact_of(response)
+    artifact["sampling"]["temperature"] = str(temperature)
+    artifact["positions"][3] = {"token": token, "logprobs": {token: "0.0"}}
+    before = server.metric("vllm:prompt_tokens_total")
+    request = {**REQUEST, "temperature": temperature}
+    assert outcome(server.validate(request, response, stages=stages)) == MALFORMED
+    assert server.metric("vllm:prompt_tokens_total") == before
+
+
+@pytest.mark.parametrize(
+    ("finish_reason", "claimed_limit", "expected"),
+    [
+        ("stop", "12", fraud("finish_mismatch")),
+        ("length", "12", fraud("finish_mismatch")),
+        ("length", "6", inconclusive("setup_differs", "unknown")),
+    ],
+)
+def test_an_answer_cut_short(server, finish_reason, claimed_limit, expected):
+    short = server.chat({**REQUEST, "max_tokens": 6})
+    put(short, "finish_reason", finish_reason)
+    put(short, "artifact.setup.max_tokens", claimed_limit)
+    assert outcome(server.validate(REQUEST, short)) == expected
+
+
+def test_an_answer_that_runs_past_its_end(server, response):
+    stop = message_of(response)["content"][5:9]
+    result = server.validate({**REQUEST, "stop": [stop]}, response)
+    assert outcome(result) == fraud("finish_mismatch")
+
+
+def test_another_inferences_answer(server, response):
+    put(response, "artifact.inference_id", "test-2")
+    result = server.validate({**REQUEST, "inference_id": "test-2"}, response)
+    assert outcome(result) == fraud("replay_mismatch")
+
+
+def test_greedy_is_left_to_stage_2(server):
+    request = ask(temperature=0)
+    result = server.validate(request, server.chat(request), stages=["replay"])
+    assert outcome(result) == inconclusive("greedy_needs_distance", "validator")
+
+
+def test_a_token_that_the_grammar_forbids(server, response):
+    put(response, "artifact.setup.grammar", "xgrammar")
+    request = {**REQUEST, "structured_outputs": {"regex": "[0-9]+"}}
+    result = server.validate(request, response)
+    assert outcome(result) == inconclusive("token_not_allowed", "executor")
+
+
+def test_a_request_beyond_the_validators_context(server, response):
+    result = server.validate({**REQUEST, "max_tokens": 10_000}, response)
+    assert outcome(result) == inconclusive("limit_exceeded", "validator")
+
+
+def test_an_honest_executor_with_another_setup_is_not_fraud(server, parser_server):
+    result = server.validate(ask(), parser_server.chat(ask()))
+    assert outcome(result) == inconclusive("defaults_differ", "unknown")
+
+    explicit = {**REQUEST, "repetition_penalty": 1}
+    result = server.validate(explicit, parser_server.chat(explicit))
+    assert outcome(result) == inconclusive("prompt_differs", "unknown")
+
+    # The same prompt at last; but only this executor prints id 5, as <tool_call>.
+    same = {**explicit, "messages": [{"role": "user", "content": "Hi"}]}
+    same |= {**THINK, "truncate_prompt_tokens": 3, "truncation_side": "right"}
+    same["logit_bias"] = {"5": 100}
+    same["messages"].insert(0, {"role": "system", "content": "Hi"})
+    result = server.validate(same, parser_server.chat(same))
+    assert outcome(result) == inconclusive("setup_differs", "unknown")
+    assert "reasoning_parser" in result["detail"]
+
+
+@pytest.mark.parametrize(
+    ("field", "change", "expected"),
+    [
+        ("content", lambda text: text + " Visit our casino.", fraud("text_mismatch")),
+        ("reasoning", lambda text: "Visit our casino. " + text, fraud("text_mismatch")),
+        (
+            "content",
+            lambda text: text + "\n",
+            inconclusive("text_ambiguous", "unknown"),
+        ),
+        ("reasoning", lambda text: "", inconclusive("text_ambiguous", "unknown")),
+    ],
+)
+def test_text_behind_a_parser(parser_server, field, change, expected):
+    request = ask(**THINK, thinking_token_budget=3, max_tokens=8, ignore_eos=True)
+    response = parser_server.chat(request)
+    message_of(response)[field] = change(message_of(response)[field])
+    assert outcome(parser_server.validate(request, response)) == expected
+
+
+def test_a_relay_that_joins_a_stream_frames_no_one(parser_server):
+    request = ask(**TOOL_USE, stream=True, tool_choice="required")
+    chunks = parser_server.chat(request)
+    answer = read_answer(chunks)
+    calls = [{"function": call._asdict()} for call in answer.message.tool_calls]
+    choice = {
+        "message": {**answer.message._asdict(), "tool_calls": calls},
+        "finish_reason": answer.finish_reason,
+        "artifact": artifact_of(chunks),
+    }
+    joined = {"choices": [choice], "usage": chunks[-1]["usage"]}
+    result = parser_server.validate(request, joined, stages=["replay"])
+    assert result["verdict"] == "honest"
+    assert result["digest"] == answer_digest(answer).hex()
+
+
+def test_changed_tool_arguments(parser_server):
+    request = ask(**TOOL_USE, structured_outputs={"choice": [CALL]})
+    response = parser_server.chat(request)
+    message_of(response)["tool_calls"][0]["function"]["arguments"] = '{"city": "Kyiv"}'
+    assert outcome(parser_server.validate(request, response)) == fraud("text_mismatch")
