@@ -16,10 +16,23 @@ SCHEMA = {
     "required": ["city"],
     "additionalProperties": False,
 }
-TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
+WEATHER = {"name": "weather", "parameters": SCHEMA}
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 THINK = {"chat_template_kwargs": {"think": True}}
-TOOL_USE = {**THINK, "thinking_token_budget": 1, "tools": TOOLS, "max_tokens": 64}
+TOOL_USE = {
+    **THINK,
+    "thinking_token_budget": 1,
+    "tools": [{"type": "function", "function": WEATHER}],
+    "max_tokens": 64,
+}
+# So small a model needs the schema enforced, and a push towards </tool_call>.
+FORCED_TOOL_USE = {
+    **TOOL_USE,
+    "tools": [{"type": "function", "function": {**WEATHER, "strict": True}}],
+    "logit_bias": {"6": 40},
+    "temperature": 0.1,
+    "parallel_tool_calls": False,
+}
 
 
 def ask(content="Write a long story about a fox.", **fields):

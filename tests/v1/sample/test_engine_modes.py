@@ -21,6 +21,8 @@ from tools.local_server import CHAT, GPT2, PLAIN_TEMPLATE, serve
 ROOT = Path(__file__).parents[3]
 ON_CUDA = torch.cuda.is_available()
 GPU_RUNNER = {} if ON_CUDA else {"TRITON_INTERPRET": "1"}
+HOST_READS = {"item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__int__"}
+SHARED_NUMA_NODE = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
 NO_FLAG = {"VLLM_DETERMINISTIC_SAMPLING": "0"}
 
 SEEDED_STOCK = [
@@ -68,10 +70,22 @@ def test_the_gpu_runner():
         *("--worker-extension-cls", "tests.v1.sample.runner_probe.RunnerProbe"),
         env={**GPU_RUNNER, "VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)},
     ) as server:
+
+        def probe(method):
+            return server.post("/collective_rpc", {"method": method}).json()["results"][
+                0
+            ]
+
+        # CPUModelRunner is the GPU runner, with another warm-up.
+        assert probe("runner_name") in ("GPUModelRunner", "CPUModelRunner")
+        probe("record_torch_calls")
+        check_honest(server, [ask("Hi", max_tokens=2, top_k=9, repetition_penalty=1.1)])
+        calls = set(probe("torch_calls"))
+        assert {"data_ptr", "log_softmax"} <= calls
+        assert not calls & HOST_READS
+
         exercise(server, count=5, length=12)
         assert server.metric("vllm:num_preemptions_total") > 0
-        status = server.post("/collective_rpc", {"method": "runner_name"}).json()
-        assert status["results"] in (["GPUModelRunner"], ["CPUModelRunner"])
 
 
 @pytest.mark.slow
@@ -82,9 +96,9 @@ def test_parallel_2(kind, runner):
     with serve(
         *(f"--{kind}-parallel-size", "2", "--chat-template", PLAIN_TEMPLATE),
         *("--max-model-len", "128", "--max-num-seqs", "8"),
-        *("--kv-cache-memory-bytes", "256M", "--api-server-count", "1"),
+        *("--kv-cache-memory-bytes", "256M"),
         model=GPT2,  # SmolLM2's nine heads cannot be split in two.
-        env=runner,
+        env={**runner, **(SHARED_NUMA_NODE if kind == "data" else {})},
     ) as server:
         exercise(server, count=3 if runner else 12, length=6 if runner else 24)
         if kind == "data":

@@ -3,6 +3,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tools.local_server import LOCAL_ENV, SMALL_MODEL
 from vllm import LLM, SamplingParams
@@ -11,7 +12,7 @@ from vllm.entrypoints.openai.validation.scores import listed_ids
 from vllm.entrypoints.openai.validation_sampling import verify_sequence
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.deterministic.params import GivenTokens, Purpose, pad_ids
-from vllm.v1.deterministic.scorer import CHUNK_POSITIONS
+from vllm.v1.deterministic.scorer import CHUNK_POSITIONS, GivenAnswer
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
 from vllm.v1.sample.measurements import Measurements
 
@@ -116,3 +117,18 @@ def test_prefill_agrees_with_forced_decode_on_every_processor(llm):
         # Noise can move one token across top_p's edge.
         np.testing.assert_allclose(np.exp(prefill.tail), np.exp(decode.tail), atol=5e-3)
         np.testing.assert_allclose(prefill.tail_low, decode.tail_low, atol=0.05)
+
+
+def test_a_prefill_holds_one_chunk_of_logits_at_a_time():
+    params, length, asked = SamplingParams(repetition_penalty=1.1), 1000, []
+    listed = pad_ids([[1]] * length)
+    params._given_tokens = GivenTokens(Purpose.MEASURE_IN_PREFILL, [1] * length, listed)
+
+    def logits_fn(hidden_states):
+        asked.append(len(hidden_states))
+        return torch.zeros(len(hidden_states), 500)
+
+    measured = GivenAnswer(params).measure_prefill(
+        logits_fn, torch.zeros(length + 9, 1), -9, torch.arange(10), None
+    )
+    assert (max(asked), sum(asked), len(measured)) == (CHUNK_POSITIONS, length, length)

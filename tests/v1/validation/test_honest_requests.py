@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from tests.v1.answers import (
     CALL,
     EOS,
+    FORCED_TOOL_USE,
     SCHEMA,
     THINK,
     TOOL_USE,
@@ -150,12 +151,15 @@ def test_a_thinking_budget(parser_server, include):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"tool_choice": "auto", "structured_outputs": {"choice": [CALL]}},
-        {"tool_choice": "required", "parallel_tool_calls": False},
-        {"tool_choice": {"type": "function", "function": {"name": "weather"}}},
+        {**TOOL_USE, "tool_choice": "auto", "structured_outputs": {"choice": [CALL]}},
+        {**FORCED_TOOL_USE, "tool_choice": "required"},
+        {
+            **FORCED_TOOL_USE,
+            "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        },
     ],
     ids=["auto", "required", "named"],
 )
 def test_tool_calls(parser_server, fields):
-    whole, _ = both_ways(parser_server, ask(**TOOL_USE, **fields))
+    whole, _ = both_ways(parser_server, ask(**fields))
     assert message_of(whole)["tool_calls"][0]["function"]["name"] == "weather"

@@ -7,6 +7,7 @@ import pytest
 
 from tests.v1.answers import (
     CALL,
+    FORCED_TOOL_USE,
     THINK,
     TOOL_USE,
     VOCAB_SIZE,
@@ -192,9 +193,10 @@ def test_text_behind_a_parser(parser_server, field, change, expected):
 
 
 def test_a_relay_that_joins_a_stream_frames_no_one(parser_server):
-    request = ask(**TOOL_USE, stream=True, tool_choice="required")
+    request = ask(**FORCED_TOOL_USE, stream=True, tool_choice="required")
     chunks = parser_server.chat(request)
     answer = read_answer(chunks)
+    assert answer.message.tool_calls
     calls = [{"function": call._asdict()} for call in answer.message.tool_calls]
     choice = {
         "message": {**answer.message._asdict(), "tool_calls": calls},

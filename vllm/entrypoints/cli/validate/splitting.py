@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
-from vllm.entrypoints.openai.validation.document import MAX_BODY_BYTES
+from vllm.entrypoints.openai.validation.document import MAX_BODY_BYTES, MAX_CONTAINERS
 
 SEGMENT_CHARS = 2**18
 # Far above the decoder's limit. It only ends the scan of a hopeless record early.
@@ -42,7 +42,7 @@ class _OpenObject:
         self.problem: str | None = None
         self._column = column
         self._parts: list[str] = []
-        self._size = 0
+        self._size = self._containers = 0
         self._in_string = False
         self._awaits_value = False
 
@@ -97,8 +97,13 @@ class _OpenObject:
                 return len(text)
             elif character in "{[":
                 self.depth += 1
+                self._containers += 1
                 if self.depth > _MAX_DEPTH:
                     self.problem = "The record is nested too deeply."
+                    return len(text)
+                if self._containers > MAX_CONTAINERS:
+                    limit = f"{MAX_CONTAINERS} arrays and objects"
+                    self.problem = f"The record is over the limit of {limit}."
                     return len(text)
             else:
                 self.depth -= 1

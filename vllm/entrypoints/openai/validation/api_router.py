@@ -2,6 +2,7 @@
 """POST /v1/chat/completions/validate."""
 
 import asyncio
+import io
 from http import HTTPStatus
 from typing import Any
 
@@ -158,19 +159,18 @@ async def _render(chat: VerifiableChat, fields: Any) -> Rendered | Finding:
 
 
 async def _read_body(raw_request: Request) -> bytes:
-    parts, size = [], 0
+    body = io.BytesIO()  # Unlike a join, it never holds the body twice.
     try:
         async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS):
             async for part in raw_request.stream():
-                size += len(part)
-                check_limit(size, MAX_BODY_BYTES, "bytes")
-                parts.append(part)
+                body.write(part)
+                check_limit(body.tell(), MAX_BODY_BYTES, "bytes")
     except TimeoutError:
         raise GracefulHTTPError(
             f"The body did not arrive within {UPLOAD_TIMEOUT_SECONDS} seconds.",
             HTTPStatus.REQUEST_TIMEOUT,
         ) from None
-    return b"".join(parts)
+    return body.getvalue()
 
 
 def _error(

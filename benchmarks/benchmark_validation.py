@@ -1,0 +1,91 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What an answer costs to carry and to validate, and a bad body to refuse."""
+
+import gzip
+import json
+import random
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from benchmarks.tables import print_table
+from benchmarks.traffic import COMMON_SAMPLING, Json, chat_request
+from tools.local_server import VALIDATE, Server, serve
+from vllm.entrypoints.openai.validation.document import MAX_BODY_BYTES
+
+_TIMED: tuple[Json, ...] = (
+    {"temperature": 0.7, "top_k": 20},
+    {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1},
+)
+
+
+def time_row(server: Server, sampling: Json) -> tuple[str, ...]:
+    request = chat_request(
+        random.Random(0), **sampling, max_tokens=256, ignore_eos=True
+    )
+    start = time.perf_counter()
+    response = server.chat(request)
+    generated = time.perf_counter()
+    result = server.validate(request, response)
+    making, checking = generated - start, time.perf_counter() - generated
+    ratio = f"1/{making / checking:.1f}"
+    return (
+        _label(sampling),
+        f"{making:.1f}",
+        f"{checking:.2f}",
+        ratio,
+        result["verdict"],
+    )
+
+
+def size_row(server: Server, sampling: Json) -> tuple[object, ...]:
+    rng = random.Random(0)
+    batch = [chat_request(rng, **sampling, max_tokens=64) for _ in range(16)]
+    artifacts = [r["choices"][0]["artifact"] for r in server.chat_all(batch)]
+    count = sum(len(artifact["positions"]) for artifact in artifacts)
+    entries = sum(len(p["logprobs"]) for a in artifacts for p in a["positions"])
+    texts = [json.dumps(a, separators=(",", ":")).encode() for a in artifacts]
+    sizes = (
+        sum(map(len, form)) // count for form in (texts, map(gzip.compress, texts))
+    )
+    return _label(sampling), artifacts[0]["contract_version"], entries // count, *sizes
+
+
+def refusal_rows(server: Server) -> Iterator[tuple[object, ...]]:
+    """With the API process capped at little more than one body."""
+    api = server.processes()[0]
+    cap = api.memory_info().data + MAX_BODY_BYTES + 2**27
+    api.rlimit(psutil.RLIMIT_DATA, (cap, cap))
+    size = MAX_BODY_BYTES - 1
+    for name, start, filling in (
+        ("nesting", b"", b"["),
+        ("`[[],[],...`", b"[", b"[],"),
+        ("`[0,0,...`", b"[", b"0,"),
+    ):
+        body = (start + filling * (size // len(filling)))[:size]
+        begun = time.perf_counter()
+        reply = server.send("POST", VALIDATE, data=body)
+        yield name, reply.status_code, f"{time.perf_counter() - begun:.2f}"
+
+
+def _label(sampling: Json) -> str:
+    return ", ".join(f"{name} {value}" for name, value in sampling.items())
+
+
+def main() -> None:
+    # No cache, so that the validator computes the prompt as another node would.
+    with serve("--no-enable-prefix-caching") as server:
+        print_table(
+            ("request", "contract", "entries", "bytes a token", "gzipped"),
+            [size_row(server, sampling) for sampling in COMMON_SAMPLING],
+        )
+        print_table(
+            ("256 tokens", "generate, s", "validate, s", "ratio", "verdict"),
+            [time_row(server, sampling) for sampling in _TIMED],
+        )
+        print_table(("largest body", "status", "seconds"), refusal_rows(server))
+
+
+if __name__ == "__main__":
+    main()
