@@ -79,7 +79,13 @@ def made_up_result(body: Json, log10_evidence: float = -0.5, score: float = 0) -
         **scores,
     }
     if body.get("per_position"):
-        columns = {**scores, "text": "word ", "tail_gap": None, "overclaim": 0}
+        columns = {
+            **scores,
+            "text": "word ",
+            "tail_gap": None,
+            "overclaim": 0,
+            "uncertainty": 0.5,
+        }
         distance["positions"] = {name: [x] * length for name, x in columns.items()}
     return {
         "object": "validation",

@@ -52,9 +52,9 @@ def batches() -> Iterator[tuple[str, Callable[[], Iterable[Trial]]]]:
 
     for part in range(3):
         for name, bits in ("smaller model", None), ("int4", 4):
-            seed = f"{name}-{part}"
+            seed = f"{name}, part {part}"
             yield seed, partial(cheaper, name, seed, 36, bits)
-        seed = f"resold-{part}"
+        seed = f"resold, part {part}"
         yield seed, partial(with_real, executors.other_inference, seed, 35, SAMPLED)
     yield "int8", partial(cheaper, "int8", "int8", 48, 8)
     for run, sampling in (

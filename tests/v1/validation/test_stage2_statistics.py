@@ -36,7 +36,13 @@ RULES = [
 def scores_of(length, **columns):
     zeros = dict.fromkeys(PositionScores.model_fields, [0.0] * length)
     return PositionScores(
-        **{**zeros, "text": [], "tail_gap": [None] * length, **columns}
+        **{
+            **zeros,
+            "text": [],
+            "tail_gap": [None] * length,
+            "uncertainty": [1.0] * length,
+            **columns,
+        }
     )
 
 
@@ -148,3 +154,16 @@ def test_a_bad_policy_names_the_cause(tmp_path, old, new, cause):
     path.write_text(DEFAULT_POLICY.model_dump_json().replace(old, new))
     with pytest.raises(ValueError, match=f"(?s)policy.json.*{cause}"):
         Policy.load(path)
+
+
+def test_predictable_text_dilutes_nothing():
+    gaps = ([0.0] * 499 + [0.3]) * 4
+    sure = [float(gap > 0) for gap in gaps]
+    padded = scores_of(2000, draw_gap=gaps, uncertainty=sure)
+    assert judge(padded, DEFAULT_POLICY).verdict == "fraud"
+    assert judge(scores_of(2000, draw_gap=gaps), DEFAULT_POLICY).verdict == "honest"
+
+
+def test_a_tail_that_noise_has_emptied_is_only_a_small_gap():
+    scaled = np.array([0.0, -1.0, -np.inf])
+    assert draw_gap(scaled, 2, 0.995, 1.0) == pytest.approx(0.005)

@@ -133,7 +133,8 @@ def _as_lines(summary: dict[str, Any]) -> Iterator[str]:
     rows: list[list[object]] = [["score", "floor", "clip", "honest mean", "built-in"]]
     for bet, built_in in zip(policy["bets"], DEFAULT_POLICY.bets, strict=True):
         numbers = bet["floor"], bet["clip"], bet["honest_mean"], built_in.honest_mean
-        rows.append([bet["score"], *(f"{number:.3g}" for number in numbers)])
+        name = bet["score"] + ", by uncertainty" * bet["by_uncertainty"]
+        rows.append([name, *(f"{number:.3g}" for number in numbers)])
     yield from table(rows, "<>>>>")
     yield ""
     yield (

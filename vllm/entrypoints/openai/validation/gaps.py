@@ -25,7 +25,7 @@ def draw_gap(
     scaled: np.ndarray, index: int, number: float, temperature: float
 ) -> float:
     """How far the random number is from picking entry `index` of tempered logprobs."""
-    if scaled[index] == -math.inf:
+    if scaled.max() == -math.inf:
         return 1.0
     for split, sign in (index, 1), (index + 1, -1):
         edge = np.logaddexp.reduce(scaled[:split]) - np.logaddexp.reduce(scaled[split:])

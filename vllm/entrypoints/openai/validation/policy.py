@@ -34,6 +34,8 @@ class Bet(_Strict):
     floor: float = Field(ge=0)
     clip: float = Field(gt=0)
     honest_mean: float = Field(gt=0)
+    by_uncertainty: bool = False
+    """Stake less where the model is sure, so that predictable text dilutes nothing."""
 
     @model_validator(mode="after")
     def _check_odds(self) -> "Bet":
@@ -51,6 +53,11 @@ class Bet(_Strict):
         else:
             values = np.array(getattr(scores, self.score), dtype=float)
         return (values - self.floor).clip(0, self.clip)
+
+    def weights(self, scores: PositionScores) -> np.ndarray:
+        """The part of the stake that rides on each position."""
+        applies = ~np.isnan(self.clipped(scores))
+        return applies * np.array(scores.uncertainty if self.by_uncertainty else 1.0)
 
 
 class Policy(_Strict):
@@ -72,10 +79,10 @@ class Policy(_Strict):
         Path(path).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
     def odds(self, scores: PositionScores) -> np.ndarray:
-        """[bet, position] Each clipped score over its honest mean, and a fair 1
-        where the score does not apply."""
-        odds = np.stack([bet.clipped(scores) / bet.honest_mean for bet in self.bets])
-        return np.nan_to_num(odds, nan=1)
+        """[bet, position] What a stake of 1 returns: for an honest executor, at most
+        1 on average."""
+        gains = [bet.clipped(scores) / bet.honest_mean - 1 for bet in self.bets]
+        return 1 + np.nan_to_num(gains) * [bet.weights(scores) for bet in self.bets]
 
 
 DEFAULT_POLICY = Policy(
@@ -83,7 +90,20 @@ DEFAULT_POLICY = Policy(
     bets=(
         # Large scores, which noise seldom gives: these convict in few tokens.
         Bet(score="total_variation", floor=0.1, clip=0.1, honest_mean=0.004),
-        Bet(score="draw_gap", floor=0.04, clip=0.04, honest_mean=0.0002),
+        Bet(
+            score="draw_gap",
+            floor=0.05,
+            clip=0.04,
+            honest_mean=0.00012,
+            by_uncertainty=True,
+        ),
+        Bet(
+            score="steering",
+            floor=0.05,
+            clip=0.04,
+            honest_mean=0.00012,
+            by_uncertainty=True,
+        ),
         Bet(score="steering", floor=0.04, clip=0.04, honest_mean=0.0003),
         Bet(score="tail_gap", floor=0.04, clip=0.1, honest_mean=0.003),
         Bet(score="overclaim", floor=2.5, clip=1.0, honest_mean=0.002),
@@ -115,8 +135,11 @@ def fit_policy(
         )
     bets = []
     for bet in DEFAULT_POLICY.bets:
-        series = (bet.clipped(answer) for answer in long)
-        means = [np.nanmean(values) for values in series if not np.isnan(values).all()]
+        means = [
+            np.average(np.nan_to_num(bet.clipped(answer)), weights=weights)
+            for answer in long
+            if (weights := bet.weights(answer)).any()
+        ]
         if len(means) >= MIN_CALIBRATION_ANSWERS:  # Else too few draws were in a tail.
             mean = margin * np.quantile(means, _CALIBRATION_QUANTILE)
             mean = float(np.clip(mean, bet.clip / MAX_ODDS_PER_POSITION, bet.clip))

@@ -36,6 +36,9 @@ class PositionScores(BaseModel):
     support_error: list[float]
     tail_gap: list[float | None] = Field(description="Null outside the tail.")
     overclaim: list[float]
+    uncertainty: list[float] = Field(
+        description="The chance that two draws from the validator's model differ."
+    )
 
 
 class DistanceReport(BaseModel):

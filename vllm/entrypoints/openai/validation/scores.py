@@ -39,6 +39,7 @@ class Scores(NamedTuple):
     support_error: float
     tail_gap: float | None
     overclaim: float
+    uncertainty: float
 
 
 def listed_ids(position: Position) -> list[int]:
@@ -115,6 +116,7 @@ def score_position(
         error,
         in_tail_gap,
         overclaim(weights.get(entry, 0), entry == TAIL, rank, own, rule),
+        uncertainty(own.head, temperature),
     )
 
 
@@ -155,6 +157,12 @@ def overclaim(
         claimed = float(rule.temperature) * log_share + own.survivors
         excess = max(excess, claimed - logprob)
     return float(max(excess, 0))
+
+
+def uncertainty(head: np.ndarray, temperature: float) -> float:
+    """The chance that two draws differ. It depends only on the tokens before."""
+    shares = np.exp((head - head[0]) / max(temperature, LOWEST_COMPARED_TEMPERATURE))
+    return float(1 - np.square(shares / shares.sum()).sum())
 
 
 def _mae(claimed: Mapping[str, str], own: Mapping[str, float]) -> float:
