@@ -32,6 +32,7 @@ PUBLISHED = {
     "Both fixed: rejected": "0%",
     "Logprobs recomputed in another batch, float32: draws flipped": "0-8%",
     "The same, bfloat16": "0-8%",
+    "Logprobs of a bfloat16 answer recomputed in float32: draws flipped": "",
     "Mass outside a fixed top 256, temperature 1: mean (worst position)": "7-33%",
     "MAE of the wrong model over that of honest bfloat16": "40-65 times",
 }
@@ -143,6 +144,7 @@ def measure_family(model: str, wrong: str, options: Sequence[str]) -> Iterator[s
             yield f"{mismatch_rate(batch, answers[1.0], weigh, order):.0%}"
         yield recomputed_flips(server, batch, answers[1.0])
         yield bfloat16_flips
+        yield recomputed_flips(server, batch, positions_of(by_bfloat16))
         yield mass_outside_top_256(server)
         wrong_mae, honest_mae = (
             np.mean(

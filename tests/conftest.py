@@ -3,11 +3,14 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+STORED_POLICY = Path(__file__).parent / "v1/validation/fixtures/policy/format-1.json"
 
 # Tokens that SmolLM2 has no use for, given the names that parsers look for.
 PARSER_TOKENS = {
@@ -39,7 +42,7 @@ def server():
 @pytest.fixture(scope="session")
 def parser_server(tmp_path_factory):
     """Unlike `server` in every way that one process can be: parsers, its own
-    defaults, processed logprobs, async scheduling and a cache small enough to
+    defaults and policy, processed logprobs, async scheduling and a cache small enough to
     force preemption."""
     from transformers import AutoTokenizer
 
@@ -67,5 +70,6 @@ def parser_server(tmp_path_factory):
         *("--enable-auto-tool-choice", "--logprobs-mode", "processed_logprobs"),
         *("--async-scheduling", "--max-model-len", "256", "--block-size", "32"),
         *("--kv-cache-memory-bytes", "24M", "--enable-scale-out"),
+        env={"VLLM_VALIDATION_POLICY": str(STORED_POLICY)},
     ) as started:
         yield started

@@ -43,6 +43,14 @@ def test_the_schema_describes_real_bodies(server, body):
         check(route["requestBody"], damaged)
 
 
+def test_the_policy_is_the_servers(server, parser_server, body):
+    claims = {"policy": "lenient"}
+    result = server.validate(REQUEST, {**body["response"], **claims}, **claims)
+    assert result["distance"]["policy"] == "default"
+    result = parser_server.validate(REQUEST, parser_server.chat(REQUEST))
+    assert (result["verdict"], result["distance"]["policy"]) == ("honest", "format-1")
+
+
 def test_the_api_key_is_required(server, body):
     assert requests.post(server.url + VALIDATE, json=body).status_code == 401
 
