@@ -42,8 +42,8 @@ def server():
 @pytest.fixture(scope="session")
 def parser_server(tmp_path_factory):
     """Unlike `server` in every way that one process can be: parsers, its own
-    defaults and policy, processed logprobs, async scheduling and a cache small enough to
-    force preemption."""
+    defaults and policy, processed logprobs, async scheduling and a cache small
+    enough to force preemption."""
     from transformers import AutoTokenizer
 
     from tools.local_server import SMALL_MODEL, serve
