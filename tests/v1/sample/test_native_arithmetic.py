@@ -35,8 +35,9 @@ def probe(request, tmp_path_factory):
 
     def run(operation, pairs):
         lines = "".join(f"{operation}\t{a}\t{b}\n" for a, b in pairs)
-        # The leak checker needs ptrace, which containers often forbid.
-        env = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
+        # The leak checker needs ptrace, which containers often forbid. An engine
+        # started in this process sets LD_PRELOAD, and ASan must be loaded first.
+        env = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0", "LD_PRELOAD": ""}
         output = subprocess.check_output(program, input=lines.encode(), env=env)
         return [Decimal(line) for line in output.decode().split()]
 
