@@ -8,6 +8,16 @@ import torch
 
 from vllm.v1.sample.deterministic_utils import DrawRule
 
+# exp is several times slower where it underflows, and e^-80 changes no sum.
+_LEAST_EXPONENT = -80
+
+
+def relative_weights_(
+    logprobs: torch.Tensor, best: torch.Tensor, temperature: float
+) -> torch.Tensor:
+    """Turn logprobs, in place, into tempered weights that are 1 at `best`."""
+    return logprobs.sub_(best).div_(temperature).clamp_(min=_LEAST_EXPONENT).exp_()
+
 
 class FilterEdges:
     """Ranks [n, vocab] logprobs once, and answers for any top_p. All results are
@@ -17,14 +27,15 @@ class FilterEdges:
         temperature = float(rule.temperature)
         self._ranked = ranked = _rank(logprobs, rule.top_k)
         best = ranked[:, :1]
+        weights = relative_weights_(ranked.clone(), best, temperature)
         self._floor = torch.full_like(best, -math.inf)
         if ranked.shape[1] < logprobs.shape[1]:
             self._floor = ranked[:, -1:]
         if rule.min_p is not None:
             min_p_edge = best + temperature * math.log(float(rule.min_p))
             self._floor = self._floor.maximum(min_p_edge)
-        weights = ((ranked - best) / temperature).exp_()
-        self._cumulative = weights.masked_fill_(ranked < self._floor, 0).cumsum_(1)
+            weights.masked_fill_(ranked < self._floor, 0)
+        self._cumulative = weights.cumsum_(1)
         self.survivors = best + temperature * self._cumulative[:, -1:].log()
 
     def edge(self, top_p: float) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.deterministic.filters import FilterEdges
+from vllm.v1.deterministic.filters import FilterEdges, relative_weights_
 from vllm.v1.sample.deterministic_utils import MAX_LISTED, DrawRule
 from vllm.v1.sample.measurements import EDGE_SLACK_NATS, EDGE_SLACK_TOP_P
 
@@ -37,31 +37,41 @@ def measure(
     head, head_ids = logprobs.topk(min(MAX_LISTED, logprobs.shape[1]))
     short = (0, MAX_LISTED - head.shape[1])
     edges = FilterEdges(logprobs, rule)
-    unlisted = (logprobs / temperature).scatter_(1, listed_ids, -math.inf)
-    tail = unlisted.masked_fill(logprobs < edges.edge(top_p), -math.inf)
 
     interval = logprobs.new_full((len(tokens), 2), math.nan)
     in_tail = np.flatnonzero((listed != tokens[:, None]).all(axis=1))
     if len(in_tail):
         slack = EDGE_SLACK_TOP_P if rule.top_p else 0
         rows = async_tensor_h2d(in_tail, device)
+        unlisted = logprobs[rows].scatter_(1, listed_ids[rows], -math.inf)
         interval[rows] = _tail_interval(
-            unlisted[rows].softmax(1),
+            (unlisted / temperature).softmax(1),
             token_ids[rows],
-            logprobs[rows] >= edges.edge(top_p - slack)[rows] + EDGE_SLACK_NATS,
-            logprobs[rows] >= edges.edge(top_p + slack)[rows] - EDGE_SLACK_NATS,
+            unlisted >= edges.edge(top_p - slack)[rows] + EDGE_SLACK_NATS,
+            unlisted >= edges.edge(top_p + slack)[rows] - EDGE_SLACK_NATS,
         )
 
+    token, at_listed = logprobs.gather(1, token_ids), logprobs.gather(1, listed_ids)
+    # From here on `logprobs` is overwritten, which saves copies of its size.
+    logprobs.masked_fill_(logprobs < edges.edge(top_p), -math.inf)
+    tail = _set_logprob_(logprobs.scatter_(1, listed_ids, -math.inf), temperature)
+
     columns = (
-        logprobs.gather(1, token_ids),
+        token,
         edges.survivors,
-        temperature * tail.logsumexp(1, keepdim=True),
+        tail,
         interval,
         F.pad(head_ids, short, value=-1).float(),
         F.pad(head, short, value=-math.inf),
-        logprobs.gather(1, listed_ids),
+        at_listed,
     )
     return torch.cat(columns, dim=1)
+
+
+def _set_logprob_(logprobs: torch.Tensor, temperature: float) -> torch.Tensor:
+    best = logprobs.amax(1, keepdim=True)
+    weights = relative_weights_(logprobs, best.nan_to_num(neginf=0), temperature)
+    return best + temperature * weights.sum(1, keepdim=True).log()
 
 
 def _tail_interval(

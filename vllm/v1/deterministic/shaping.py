@@ -54,22 +54,30 @@ def _penalise(
     answer: np.ndarray,
 ) -> None:
     num_rows, vocab_size = logits.shape
-    history = _ids(answer[: start + num_rows - 1], logits.device)
-    # counts[i, t] is how often t comes before position start + i.
-    counts = torch.zeros_like(logits)
+    seen, history = (
+        _ids(values, logits.device)
+        for values in np.unique(answer[: start + num_rows - 1], return_inverse=True)
+    )
+    # Only the columns of tokens in the answer or the prompt are touched.
+    columns = logits[:, seen]
+    # counts[i, j] is how often seen[j] comes before position start + i.
+    counts = torch.zeros_like(columns)
     counts[0].index_add_(0, history[:start], logits.new_ones(start))
     counts[1:].scatter_(1, history[start:, None], 1)
     counts.cumsum_(0)
     in_answer = counts > 0
 
     if (repetition := params.repetition_penalty) != 1:
-        # One spare slot takes placeholder ids that are outside the vocabulary.
-        in_prompt = torch.zeros(vocab_size + 1, dtype=torch.bool, device=logits.device)
-        in_prompt.index_fill_(0, prompt.long().clamp(max=vocab_size), True)
-        scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
-        torch.where(in_answer | in_prompt[:-1], scaled, logits, out=logits)
-    logits.sub_(counts, alpha=params.frequency_penalty)
-    logits.sub_(in_answer.float(), alpha=params.presence_penalty)
+
+        def repel(values: torch.Tensor) -> torch.Tensor:
+            return torch.where(values > 0, values / repetition, values * repetition)
+
+        # A real id stands in for placeholders that are outside the vocabulary.
+        prompt = prompt.where(prompt < vocab_size, prompt.min()).long()
+        logits[:, prompt] = repel(logits[:, prompt])
+        columns = torch.where(in_answer, repel(columns), logits[:, seen])
+    columns.sub_(counts, alpha=params.frequency_penalty)
+    logits[:, seen] = columns.sub_(in_answer.float(), alpha=params.presence_penalty)
 
 
 def _ban_words(
