@@ -6,7 +6,9 @@ import json
 import random
 import time
 from collections.abc import Iterator
+from threading import Thread
 
+import numpy as np
 import psutil
 
 from benchmarks.tables import print_table
@@ -21,22 +23,19 @@ _TIMED: tuple[Json, ...] = (
 
 
 def time_row(server: Server, sampling: Json) -> tuple[str, ...]:
-    request = chat_request(
-        random.Random(0), **sampling, max_tokens=256, ignore_eos=True
-    )
-    start = time.perf_counter()
-    response = server.chat(request)
-    generated = time.perf_counter()
-    result = server.validate(request, response)
-    making, checking = generated - start, time.perf_counter() - generated
+    """The median of three answers."""
+    rng, seconds = random.Random(0), []
+    for _ in range(3):
+        request = chat_request(rng, **sampling, max_tokens=256, ignore_eos=True)
+        start = time.perf_counter()
+        response = server.chat(request)
+        generated = time.perf_counter()
+        if (result := server.validate(request, response))["verdict"] != "honest":
+            raise RuntimeError(f"An honest answer did not pass: {result}")
+        seconds.append((generated - start, time.perf_counter() - generated))
+    making, checking = np.median(seconds, axis=0)
     ratio = f"1/{making / checking:.1f}"
-    return (
-        _label(sampling),
-        f"{making:.1f}",
-        f"{checking:.2f}",
-        ratio,
-        result["verdict"],
-    )
+    return _label(sampling), f"{making:.1f}", f"{checking:.2f}", ratio
 
 
 def size_row(server: Server, sampling: Json) -> tuple[object, ...]:
@@ -58,15 +57,23 @@ def refusal_rows(server: Server) -> Iterator[tuple[object, ...]]:
     cap = api.memory_info().data + MAX_BODY_BYTES + 2**27
     api.rlimit(psutil.RLIMIT_DATA, (cap, cap))
     size = MAX_BODY_BYTES - 1
-    for name, start, filling in (
-        ("nesting", b"", b"["),
-        ("`[[],[],...`", b"[", b"[],"),
-        ("`[0,0,...`", b"[", b"0,"),
+    for name, start, filling, end in (
+        ("Deep nesting", b"", b"[", b""),
+        ("`[[],[],...`", b"[", b"[],", b""),
+        ("`[0,0,...`", b"[", b"0,", b""),
+        ("One string, then deep nesting", b'["', b"a", b'"' + b"[" * 200),
     ):
-        body = (start + filling * (size // len(filling)))[:size]
+        body = (start + filling * (size // len(filling)))[: size - len(end)] + end
+        connection = server.start_upload(VALIDATE, size)
+        sender = Thread(target=connection.sock.sendall, args=(body,))
         begun = time.perf_counter()
-        reply = server.send("POST", VALIDATE, data=body)
-        yield name, reply.status_code, f"{time.perf_counter() - begun:.2f}"
+        sender.start()
+        status = connection.getresponse().status
+        refused = time.perf_counter() - begun
+        sender.join()
+        sent = time.perf_counter() - begun
+        connection.close()
+        yield name, status, f"{refused:.2f}", f"{sent:.2f}"
 
 
 def _label(sampling: Json) -> str:
@@ -81,10 +88,13 @@ def main() -> None:
             [size_row(server, sampling) for sampling in COMMON_SAMPLING],
         )
         print_table(
-            ("256 tokens", "generate, s", "validate, s", "ratio", "verdict"),
+            ("256 tokens", "generate, s", "validate, s", "ratio"),
             [time_row(server, sampling) for sampling in _TIMED],
         )
-        print_table(("largest body", "status", "seconds"), refusal_rows(server))
+        print_table(
+            ("largest body", "status", "refused, s", "uploaded, s"),
+            refusal_rows(server),
+        )
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from http.client import HTTPConnection
 from typing import IO, Any
 
 import psutil
@@ -43,7 +44,8 @@ _DEFAULT_ARGS = (
     *("--max-num-seqs", "32", "--kv-cache-memory-bytes", "1G"),
     *(("--gpu-memory-utilization", "0.2") if torch.cuda.is_available() else ()),
 )
-_TIMEOUT_SECONDS = 1800
+_HEADERS = {"Authorization": f"Bearer {API_KEY}", "Content-Type": "application/json"}
+_TIMEOUT_SECONDS = 3600
 
 Json = dict[str, Any]
 
@@ -54,16 +56,19 @@ class Server:
     pid: int | None = None
 
     def send(self, method: str, path: str, **kwargs: Any) -> requests.Response:
-        headers = {
-            "Authorization": f"Bearer {API_KEY}",
-            "Content-Type": "application/json",
-            **kwargs.pop("headers", {}),
-        }
+        headers = {**_HEADERS, **kwargs.pop("headers", {})}
         kwargs.setdefault("timeout", _TIMEOUT_SECONDS)
         return requests.request(method, self.url + path, headers=headers, **kwargs)
 
     def post(self, path: str, body: Any, **kwargs: Any) -> requests.Response:
         return self.send("POST", path, data=json.dumps(body), **kwargs)
+
+    def start_upload(self, path: str, length: int) -> HTTPConnection:
+        """Send a POST's headers, and leave its body to the caller."""
+        connection = HTTPConnection(self.url.removeprefix("http://"), timeout=60)
+        headers = {**_HEADERS, "Content-Length": str(length)}
+        connection.request("POST", path, headers=headers)
+        return connection
 
     def chat(self, request: Json) -> Any:
         """The response, or its list of chunks."""

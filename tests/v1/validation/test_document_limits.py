@@ -18,6 +18,7 @@ from vllm.entrypoints.openai.validation.document import (
     MAX_DEPTH,
     MAX_POSITIONS,
     MAX_VALUES,
+    BodyMeter,
     OverLimit,
     decode_document,
 )
@@ -97,6 +98,11 @@ def test_text_inside_strings_is_never_counted(block_bytes, monkeypatch):
         children = [tree(depth - 1) for _ in range(rng.randrange(3) if depth else 0)]
         return rng.choice([[text(), *children], {text(): child for child in children}])
 
+    def meter_in_parts(body):
+        meter, start = BodyMeter(), 0
+        while start < len(body):
+            meter.add(body[start : (start := start + rng.choice([0, 1, 2, 90]))])
+
     monkeypatch.setattr(document, "_BLOCK_BYTES", block_bytes)
     for _ in range(5 if block_bytes == 1 else 25):
         value = tree(3)
@@ -105,10 +111,12 @@ def test_text_inside_strings_is_never_counted(block_bytes, monkeypatch):
         for name, count in zip(limits, measure(value), strict=True):
             monkeypatch.setattr(document, name, count)
         assert decode_document(body) == value
+        meter_in_parts(body)
         name = rng.choice(limits)
         monkeypatch.setattr(document, name, getattr(document, name) - 1)
-        with pytest.raises(OverLimit):
-            decode_document(body)
+        for check in decode_document, meter_in_parts:
+            with pytest.raises(OverLimit):
+                check(body)
 
 
 def test_the_limits_leave_room_for_128k_tokens_streamed_one_by_one():

@@ -3,7 +3,6 @@
 
 import base64
 import copy
-import http.client
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, utils
 
 from tests.v1.answers import artifact_of, ask, mixed_requests, outcome, swap_token
 from tests.v1.validation.go_command import go_verify
-from tools.local_server import API_KEY, VALIDATE
+from tools.local_server import VALIDATE
 from vllm.entrypoints.openai.validation.document import MAX_BODY_BYTES
 
 REQUEST = ask(temperature=1.1)
@@ -80,21 +79,14 @@ def test_a_bad_response_is_a_verdict(server, response):
     assert outcome(result) == ("inconclusive", "malformed_response", "executor")
 
 
-def open_upload(server, length):
-    connection = http.client.HTTPConnection(
-        server.url.removeprefix("http://"), timeout=60
-    )
-    connection.putrequest("POST", VALIDATE)
-    connection.putheader("Authorization", f"Bearer {API_KEY}")
-    connection.putheader("Content-Type", "application/json")
-    connection.putheader("Content-Length", str(length))
-    connection.endheaders()
-    return connection
-
-
 def test_limits(server):
     # Refused on the header alone: none of the body is ever sent.
-    assert open_upload(server, MAX_BODY_BYTES + 1).getresponse().status == 413
+    upload = server.start_upload(VALIDATE, MAX_BODY_BYTES + 1)
+    assert upload.getresponse().status == 413
+    # And as soon as the bytes that have arrived break a limit.
+    upload = server.start_upload(VALIDATE, MAX_BODY_BYTES)
+    upload.send(b"[" * 200)
+    assert upload.getresponse().status == 413
     reply = server.send("POST", VALIDATE, data="[" * 100_000 + "]" * 100_000)
     assert reply.status_code == 413
     assert "limit" in reply.json()["error"]["message"]
@@ -109,7 +101,7 @@ def wait_for(condition):
 
 
 def test_a_full_queue_says_so_and_recovers(server, body):
-    stalled = [open_upload(server, 10) for _ in range(8 * 9)]
+    stalled = [server.start_upload(VALIDATE, 10) for _ in range(8 * 9)]
     try:
         server.send("GET", "/health")  # By now the server has taken them all in.
         reply = server.post(VALIDATE, body, timeout=60)
@@ -127,7 +119,7 @@ def test_a_validation_whose_client_has_gone_is_cancelled(server):
     dropped = server.metric("vllm:validation_dropped_total", cause="client_gone")
     generated = server.metric("vllm:generation_tokens_total")
 
-    connection = open_upload(server, len(data))
+    connection = server.start_upload(VALIDATE, len(data))
     connection.send(data)
     wait_for(lambda: server.metric("vllm:num_requests_running"))
     connection.close()

@@ -14,9 +14,10 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.validation.case import DISTANCE, REPLAY, Case, read_case
 from vllm.entrypoints.openai.validation.document import (
     MAX_BODY_BYTES,
+    BodyMeter,
     OverLimit,
     check_limit,
-    decode_document,
+    decode_metered,
 )
 from vllm.entrypoints.openai.validation.protocol import ValidationResponse
 from vllm.entrypoints.openai.validation.rendering import Rendered, render
@@ -105,14 +106,9 @@ async def validate_chat_completion(raw_request: Request) -> Response:
             return await _validate(await _read_body(raw_request), raw_request)
     except ClientDisconnect:
         return Response()
-    except ValidatorBusy as error:
-        return _error(error.message, error.http_status, {"Retry-After": "1"})
-    except GracefulHTTPError as error:
-        return _error(error.message, error.http_status)
-    except OverLimit as error:
-        return _error(str(error), HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
-    except BadRequest as error:
-        return _error(str(error), HTTPStatus.BAD_REQUEST)
+    except (BadRequest, GracefulHTTPError) as error:
+        # Its frames hold the body, in a cycle with the task that raised it.
+        return _refusal(error.with_traceback(None))
 
 
 @with_cancellation
@@ -132,7 +128,7 @@ async def _validate(data: bytes, raw_request: Request) -> Response:
 
 
 def _decode(data: bytes) -> tuple[Case, Any]:
-    body = decode_document(data)
+    body = decode_metered(data)
     return read_case(body), body["request"]
 
 
@@ -160,11 +156,12 @@ async def _render(chat: VerifiableChat, fields: Any) -> Rendered | Finding:
 
 async def _read_body(raw_request: Request) -> bytes:
     body = io.BytesIO()  # Unlike a join, it never holds the body twice.
+    meter = BodyMeter()
     try:
         async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS):
             async for part in raw_request.stream():
+                meter.add(part)
                 body.write(part)
-                check_limit(body.tell(), MAX_BODY_BYTES, "bytes")
     except TimeoutError:
         raise GracefulHTTPError(
             f"The body did not arrive within {UPLOAD_TIMEOUT_SECONDS} seconds.",
@@ -173,14 +170,19 @@ async def _read_body(raw_request: Request) -> bytes:
     return body.getvalue()
 
 
-def _error(
-    message: str, status: HTTPStatus, headers: dict[str, str] | None = None
-) -> Response:
+def _refusal(error: BadRequest | GracefulHTTPError) -> Response:
+    if isinstance(error, GracefulHTTPError):
+        message, status = error.message, error.http_status
+    elif isinstance(error, OverLimit):
+        message, status = str(error), HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+    else:
+        message, status = str(error), HTTPStatus.BAD_REQUEST
     # The message may quote the caller's text, which may not be valid Unicode.
     message = message[:_MAX_ERROR_LENGTH].encode(errors="replace").decode()
     kind = "BadRequestError" if status == HTTPStatus.BAD_REQUEST else status.phrase
-    error = create_error_response(message, kind, status)
-    return JSONResponse(error.model_dump(), status, headers)
+    headers = {"Retry-After": "1"} if isinstance(error, ValidatorBusy) else None
+    body = create_error_response(message, kind, status)
+    return JSONResponse(body.model_dump(), status, headers)
 
 
 def attach_router(app: FastAPI) -> None:

@@ -36,8 +36,13 @@ def check_limit(count: int, limit: int, unit: str) -> None:
 
 def decode_document(data: bytes) -> Any:
     """Decode UTF-8 JSON, or raise BadRequest. The last of a repeated name counts."""
-    check_limit(len(data), MAX_BODY_BYTES, "bytes")
-    _check_structure(data)
+    if len(data) > MAX_CONTAINERS or data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        BodyMeter().add(data)
+    return decode_metered(data)
+
+
+def decode_metered(data: bytes) -> Any:
+    """Decode a body that a BodyMeter has passed."""
     try:
         return _DECODER.decode(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
@@ -60,45 +65,57 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def _check_structure(data: bytes) -> None:
-    """Count before parsing: as objects, `[[],[],...]` takes 25 times its size."""
-    if len(data) <= MAX_CONTAINERS and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
-        return
-    commas = containers = depth = 0
-    for block, outside in _blocks(data):
+class BodyMeter:
+    """Holds a body to the limits as it arrives, in parts cut anywhere.
+
+    It counts before parsing: as objects, `[[],[],...]` takes 25 times its size.
+    """
+
+    def __init__(self) -> None:
+        self._size = self._commas = self._containers = self._depth = 0
+        self._in_string = False
+        self._skip = 0  # 1 if the last part ended in the middle of an escape.
+
+    def add(self, part: bytes) -> None:
+        self._size += len(part)
+        check_limit(self._size, MAX_BODY_BYTES, "bytes")
+        for block, outside in self._blocks(part):
+            self._count(block, outside)
+
+    def _count(self, block: np.ndarray, outside: np.ndarray) -> None:
         folded = block | np.uint8(0x20)  # [ and ] become { and }
         opens, closes = (folded == ord("{")) & outside, (folded == ord("}")) & outside
-        commas += int(np.count_nonzero((block == ord(",")) & outside))
-        containers += int(np.count_nonzero(opens))
-        check_limit(containers, MAX_CONTAINERS, "arrays and objects")
-        check_limit(commas + containers, MAX_VALUES, "values")
+        self._commas += int(np.count_nonzero((block == ord(",")) & outside))
+        self._containers += int(np.count_nonzero(opens))
+        check_limit(self._containers, MAX_CONTAINERS, "arrays and objects")
+        check_limit(self._commas + self._containers, MAX_VALUES, "values")
 
         steps = np.where(opens[opens | closes], 1, -1)
         if steps.size:
-            depths = depth + np.cumsum(steps)
+            depths = self._depth + np.cumsum(steps)
             check_limit(depths.max(), MAX_DEPTH, "levels of nesting")
             if depths.min() < 0:
                 raise BadRequest("The body is not valid JSON: a bracket closes twice.")
-            depth = depths[-1]
+            self._depth = depths[-1]
 
+    def _blocks(self, part: bytes) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield runs of bytes, each with a mask of those that are outside strings.
 
-def _blocks(data: bytes) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield runs of bytes, each with a mask of those that are outside strings.
-
-    The work is on one bit for each byte, so no content can make it slow.
-    """
-    start, in_string = 0, False
-    while start < len(data):
-        block = np.frombuffer(data, np.uint8)[start : start + _BLOCK_BYTES]
-        quotes = _bits(block == ord('"'))
-        if data.find(b"\\", start, start + block.size) >= 0:
-            escaped = _escaped(_bits(block == ord("\\")))
-            quotes &= ~escaped
-            start += escaped >> block.size  # Skip an escaped byte in the next block.
-        start += block.size
-        outside = _running_parity(quotes ^ (not in_string), block.size)
-        in_string = not outside[-1]
-        yield block, outside
+        The work is on one bit for each byte, so no content can make it slow.
+        """
+        start = self._skip
+        while start < len(part):
+            block = np.frombuffer(part, np.uint8)[start : start + _BLOCK_BYTES]
+            quotes = _bits(block == ord('"'))
+            if part.find(b"\\", start, start + block.size) >= 0:
+                escaped = _escaped(_bits(block == ord("\\")))
+                quotes &= ~escaped
+                start += escaped >> block.size
+            start += block.size
+            outside = _running_parity(quotes ^ (not self._in_string), block.size)
+            self._in_string = not outside[-1]
+            yield block, outside
+        self._skip = start - len(part)
 
 
 def _bits(mask: np.ndarray) -> int:
