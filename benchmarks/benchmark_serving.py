@@ -5,6 +5,7 @@ import argparse
 import random
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -32,6 +33,13 @@ def run_round(server: Server, fields: Json, seed: int) -> tuple[float, float]:
     return tokens / seconds, (sum(api.cpu_times()[:2]) - cpu) / tokens * 1e6
 
 
+def _cells(rounds: np.ndarray, peer: np.ndarray) -> Iterator[str]:
+    """Each column's median, then its ratio to the peer's, round by round."""
+    for values, ratios in zip(rounds.T, (rounds / peer).T, strict=True):
+        yield f"{np.median(values):.0f}"
+        yield f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -53,19 +61,12 @@ def main() -> None:
             for name, (server, fields) in cases.items():
                 results[name].append(run_round(server, fields, seed))
 
-    medians = {name: np.median(values[1:], axis=0) for name, values in results.items()}
-    peer = next(iter(medians.values()))
+    peer = np.array(next(iter(results.values()))[1:])
     print_table(
         ("requests", "tokens/s", "ratio", "API CPU, µs/token", "ratio"),
         (
-            (
-                name,
-                f"{m[0]:.1f}",
-                f"{m[0] / peer[0]:.2f}",
-                f"{m[1]:.0f}",
-                f"{m[1] / peer[1]:.2f}",
-            )
-            for name, m in medians.items()
+            (name, *_cells(np.array(values[1:]), peer))
+            for name, values in results.items()
         ),
     )
 

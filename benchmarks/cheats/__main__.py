@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Run every executor against Stage 2, and print the tables of docs/stage2.md.
 
-About an hour of one core. Answers are kept in --cache, so a second run, with
+About 90 minutes of one core. Answers are kept in --cache, so a second run, with
 other scores or another policy, takes minutes.
 """
 
