@@ -39,7 +39,7 @@ test-go: install-go
 	cd go/detsample && go test ./...
 
 test: lint test-go ## Lint, then run all but the slow tests
-	$(BIN)/python -m pytest -m "not slow"
+	$(BIN)/python -m pytest -m "not slow" -n 2 --dist loadgroup
 
 test-all: lint test-go test-upstream ## Run every test
 	$(BIN)/python -m pytest

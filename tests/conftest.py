@@ -26,6 +26,14 @@ THINKING_TEMPLATE = (
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, one worker takes all tests of the shared servers."""
+    for item in items:
+        if {"server", "parser_server"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("servers"))
+
+
 @pytest.fixture(scope="session")
 def server():
     """Small steps, so that prefills are chunked. VLLM_TEST_SERVER names one that is

@@ -159,6 +159,7 @@ def test_a_row_that_cannot_be_drawn_fails_alone(server, fields):
 
 
 @pytest.mark.parametrize("name", ["server", "parser_server"])
+@pytest.mark.usefixtures("server", "parser_server")
 def test_logprobs_keep_their_stock_meaning(request, name):
     """Raw on one server; after temperature and filters on the other."""
     server = request.getfixturevalue(name)
