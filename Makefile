@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .NOTPARALLEL:
 .PHONY: help setup demo lint test test-all test-go test-upstream test-install \
-	evidence soak wheel check-wheel patches try-upstream move-upstream lock install-go
+	experiments evidence soak wheel check-wheel patches try-upstream move-upstream lock install-go
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-15s%s\n", $$1, $$2}' Makefile
@@ -50,8 +50,10 @@ test-upstream: setup ## Run upstream's sampler tests on the patched tree
 test-install: setup ## Install from git and from a wheel, and run the demo on each
 	$(BIN)/python -m pytest tests/fork/test_install.py
 
-evidence: setup ## Rerun the experiments behind the design
-	$(BIN)/python -m benchmarks.evidence
+experiments: setup ## Rerun the experiments behind the design
+	$(BIN)/python -m benchmarks.experiments
+
+evidence: experiments
 
 soak: setup ## Run the soak test
 	$(BIN)/python -m benchmarks.soak

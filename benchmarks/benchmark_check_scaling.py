@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.saved_answers import (
+from tests.support.saved_answers import (
     Reply,
     made_up_record,
     made_up_result,

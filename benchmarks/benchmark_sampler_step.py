@@ -8,7 +8,6 @@ with the artifact alone.
 """
 
 import argparse
-import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,9 +16,9 @@ from typing import Any
 
 import torch
 
-from tools.logit_cases import TYPICAL_RULES, typical_logits
+from tests.support.logit_cases import TYPICAL_RULES, typical_logits
 from vllm.sampling_params import SamplingParams
-from vllm.v1.deterministic.sampler import with_deterministic_sampling
+from vllm.v1.deterministic.cpu_sampler import DeterministicCPUSampler
 from vllm.v1.sample.deterministic_utils import DrawRule
 from vllm.v1.worker.cpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.cpu.sampler import CPUSampler
@@ -72,8 +71,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--seconds", type=float, default=1, help="for each line")
     args = parser.parse_args()
-    os.environ["VLLM_DETERMINISTIC_SAMPLING"] = "1"
-    ours = with_deterministic_sampling(CPUSampler)
+    ours = DeterministicCPUSampler
     torch.set_num_threads(1)
 
     print(f"CPU ms per step on one thread, {args.dtype}, vocabulary {VOCABULARY}")

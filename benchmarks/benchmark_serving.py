@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.tables import print_table
-from benchmarks.traffic import COMMON_SAMPLING, Json, chat_request
-from tools.local_server import Server, serve
+from tests.support.servers import Server, serve
+from tests.support.traffic import COMMON_SAMPLING, Json, chat_request
 
 _BATCH, _LENGTH = 32, 32
 _STOCK: Json = {"inference_id": None}

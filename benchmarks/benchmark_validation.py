@@ -12,9 +12,9 @@ import numpy as np
 import psutil
 
 from benchmarks.tables import print_table
-from benchmarks.traffic import COMMON_SAMPLING, Json, chat_request
-from tools.local_server import VALIDATE, Server, serve
-from vllm.entrypoints.openai.validation.document import MAX_BODY_BYTES
+from tests.support.servers import VALIDATE, Server, serve
+from tests.support.traffic import COMMON_SAMPLING, Json, chat_request
+from vllm.validation.wire.document import MAX_BODY_BYTES
 
 _TIMED: tuple[Json, ...] = (
     {"temperature": 0.7, "top_k": 20},

@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from tools.sample_documents import UNLISTED, honest_body, streamed
-from vllm.entrypoints.openai.validation import document
-from vllm.entrypoints.openai.validation.case import read_request
-from vllm.entrypoints.openai.validation.replay import validate_offline
+from tests.support.documents import UNLISTED, honest_body, streamed
 from vllm.v1.sample.deterministic_utils import TAIL, DrawRule
 from vllm.v1.sample.exact_draw import draw_tokens
+from vllm.validation.replay import validate_offline
+from vllm.validation.wire import document
+from vllm.validation.wire.request import read_request
 
 _job: Callable[[], object]  # Forked children inherit it, so no body is copied.
 

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.tables import print_table
-from benchmarks.traffic import Json, chat_request, random_sampling
-from tools.local_server import Server, serve
+from tests.support.servers import Server, serve
+from tests.support.traffic import Json, chat_request, random_sampling
 
 _ROUND = 96
 # Memory may grow by this much after the first third, while caches fill.

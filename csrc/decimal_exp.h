@@ -9,7 +9,7 @@
 //     only when it is more than 2^-24 from a half, where it must be right.
 //  2. Otherwise `precise_digits` decides. It is within 2^-58.
 //  3. That is always enough. Only 1.5e11 arguments give neither 0 nor 1, and
-//     tools/hard_exp_search.cpp visits them all: none comes within 2^-37 of a
+//     tools/conformance/hard_exp_search.cpp visits them all: none comes within 2^-37 of a
 //     half. The closest are in tests/v1/sample/hard_exp_arguments.txt.
 #pragma once
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// From a row of logits to its evidence and its token. The reference is
+// From a row of logits to its listing and its token. The reference is
 // vllm/v1/sample/ops/draw_reference.py.
 //
 // Floating point chooses what is listed. The token then follows exactly from the
@@ -15,7 +15,7 @@ constexpr int kMaxListed = kHeadSize - 1;
 constexpr int kNumGreedyListed = 5;
 constexpr double kListedMass = 0.99;
 constexpr double kMinLogprob = -9999;
-constexpr int kEvidenceWidth = kMaxListed + 1;
+constexpr int kListingWidth = kMaxListed + 1;
 constexpr int64_t kTailId = -2, kUnusedId = -1;
 
 // Written by pack_draw_params in vllm/v1/sample/ops/draw_layout.py.
@@ -33,7 +33,7 @@ struct Params {
 };
 static_assert(sizeof(Params) == 18 * 8);
 
-struct Evidence {
+struct ListedEntry {
   int64_t id, millionths;
 };
 
@@ -48,14 +48,14 @@ struct Step {
   const Params* params;
   const int64_t* positions;
   int64_t* tokens;
-  Evidence* evidence;
+  ListedEntry* listing;
 };
 
 struct SampleScratch {
   RowScratch row;
   DrawScratch draw;
   double masses[kHeadSize];
-  Entry entries[kEvidenceWidth];
+  Entry entries[kListingWidth];
 };
 
 // What the filters keep: a prefix of the head, and perhaps a span after it.
@@ -81,7 +81,7 @@ class RowSampler {
         s_(scratch),
         head_size_(row_.find_head()) {}
 
-  DRAW_FN int64_t sample(int64_t position, Evidence* evidence) const {
+  DRAW_FN int64_t sample(int64_t position, ListedEntry* listing) const {
     if (head_size_ == 0) return 0;
     const double temperature = params_.temperature.value;
     const bool greedy = temperature == 0;
@@ -106,7 +106,7 @@ class RowSampler {
       const double gap = double(token.logit) - double(row_.head(0).logit);
       const double logprob = gap - log_total + (i == listed ? tail_bonus : 0);
       const auto millionths = int64_t(floor(greater(logprob, kMinLogprob) * 1e6 + 0.5));
-      evidence[i] = {i == listed ? kTailId : token.id, millionths};
+      listing[i] = {i == listed ? kTailId : token.id, millionths};
       s_.entries[i] = {
           i == listed ? kTailName : name_of(token.id, count_digits(token.id)),
           make_operand(millionths, -6)};
@@ -249,13 +249,13 @@ DRAW_FN const Logit* logits_of(const Step& step, int64_t index) {
 template <class Team, class Logit>
 DRAW_FN void sample_row(Team team, const Step& step, int64_t index, const Logit* logits,
                         SampleScratch& scratch) {
-  Evidence* evidence = step.evidence + index * kEvidenceWidth;
-  team.for_each(kEvidenceWidth, [&](int i) { evidence[i] = {kUnusedId, 0}; });
+  ListedEntry* listing = step.listing + index * kListingWidth;
+  team.for_each(kListingWidth, [&](int i) { listing[i] = {kUnusedId, 0}; });
   int64_t token = 0;
   if (logits != nullptr) {
     const RowSampler<Team, Logit> sampler(team, logits, int32_t(step.vocabulary),
                                           step.params[index], scratch);
-    token = sampler.sample(step.positions[index], evidence);
+    token = sampler.sample(step.positions[index], listing);
   }
   team.for_each(1, [&](int) { step.tokens[index] = token; });
 }

@@ -9,7 +9,7 @@ from openai import OpenAI
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from tools.local_server import API_KEY, SMALL_MODEL, serve  # noqa: E402
+from tests.support.servers import API_KEY, SMALL_MODEL, serve  # noqa: E402
 
 TAMPERED_POSITION = 5
 

@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(items):
 def server():
     """Small steps, so that prefills are chunked. VLLM_TEST_SERVER names one that is
     already running with the same options."""
-    from tools.local_server import Server, serve
+    from tests.support.servers import Server, serve
 
     if url := os.environ.get("VLLM_TEST_SERVER"):
         yield Server(url)
@@ -54,7 +54,7 @@ def parser_server(tmp_path_factory):
     enough to force preemption."""
     from transformers import AutoTokenizer
 
-    from tools.local_server import SMALL_MODEL, serve
+    from tests.support.servers import SMALL_MODEL, serve
 
     folder = tmp_path_factory.mktemp("thinking-model")
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)

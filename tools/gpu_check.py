@@ -80,7 +80,7 @@ def draw_packed_on(
 
 
 def corpus_agrees(library: ctypes.CDLL, device: torch.device, count: int) -> bool:
-    from tools import corpus
+    from tools.conformance import corpus
     from vllm.v1.sample.exact_draw import core
 
     differing = 0
@@ -98,7 +98,7 @@ def corpus_agrees(library: ctypes.CDLL, device: torch.device, count: int) -> boo
 
 
 def steps_agree(device: torch.device) -> bool:
-    from tools.logit_cases import every_case
+    from tests.support.logit_cases import every_case
     from vllm.v1.sample.ops.deterministic import deterministic_sample
     from vllm.v1.sample.ops.draw_kernels import LOGIT_TYPES
 
@@ -106,8 +106,8 @@ def steps_agree(device: torch.device) -> bool:
     for dtype in LOGIT_TYPES:
         labels, inputs = every_case(VOCABULARY, dtype)
         expected_tokens, expected = deterministic_sample(*inputs)
-        tokens, evidence = deterministic_sample(*(t.to(device) for t in inputs))
-        differs = (evidence.cpu() != expected).flatten(1).any(1)
+        tokens, listing = deterministic_sample(*(t.to(device) for t in inputs))
+        differs = (listing.cpu() != expected).flatten(1).any(1)
         differs |= tokens.cpu() != expected_tokens
         print(
             f"{len(labels)} rows of {dtype}: {int(differs.sum())} differ from the CPU"
@@ -131,7 +131,7 @@ def median_ms(run: Callable[[], object]) -> float:
 
 
 def time_steps(device: torch.device) -> None:
-    from tools.logit_cases import TYPICAL_RULES, step_inputs, typical_logits
+    from tests.support.logit_cases import TYPICAL_RULES, step_inputs, typical_logits
     from vllm.v1.sample.ops.deterministic import deterministic_sample
 
     print(f"The whole step on {torch.cuda.get_device_name(device)}, in ms.")

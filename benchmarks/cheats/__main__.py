@@ -14,17 +14,18 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks.cheats import executors, report
-from benchmarks.cheats.executors import make_jobs
-from benchmarks.cheats.forgeries import as_response
+from benchmarks.cheats import report
 from benchmarks.cheats.honest import REAL_MODEL, Pair, honest_pairs, real_server
-from benchmarks.cheats.models import Model
-from benchmarks.cheats.trial import Trial
-from benchmarks.traffic import COMMON_SAMPLING, Json
-from tools.local_server import SMALL_MODEL
-from vllm.entrypoints.openai.validation.betting import judge
-from vllm.entrypoints.openai.validation.policy import DEFAULT_POLICY
-from vllm.entrypoints.openai.validation.protocol import PositionScores
+from tests.support.cheats import executors
+from tests.support.cheats.executors import make_jobs
+from tests.support.cheats.forgeries import as_response
+from tests.support.cheats.models import Model
+from tests.support.cheats.trial import Trial
+from tests.support.servers import SMALL_MODEL
+from tests.support.traffic import COMMON_SAMPLING, Json
+from vllm.validation.distance.evidence import judge
+from vllm.validation.distance.policy import DEFAULT_POLICY
+from vllm.validation.result import PositionScores
 
 T = TypeVar("T")
 

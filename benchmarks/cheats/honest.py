@@ -4,8 +4,8 @@
 import random
 from contextlib import AbstractContextManager
 
-from benchmarks.traffic import COMMON_SAMPLING, Json, chat_request, random_sampling
-from tools.local_server import Server, serve
+from tests.support.servers import Server, serve
+from tests.support.traffic import COMMON_SAMPLING, Json, chat_request, random_sampling
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

@@ -10,12 +10,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.cheats.executors import LENGTH
-from benchmarks.cheats.trial import Trial
 from benchmarks.tables import print_table
-from vllm.entrypoints.openai.validation.betting import judge
-from vllm.entrypoints.openai.validation.policy import DEFAULT_POLICY, fit_policy
-from vllm.entrypoints.openai.validation.protocol import PositionScores
+from tests.support.cheats.executors import LENGTH
+from tests.support.cheats.trial import Trial
 from vllm.entrypoints.openai.validation_sampling import (
     STAGE2_MAE_FRAUD_THRESHOLD,
     Verdict,
@@ -28,6 +25,9 @@ from vllm.v1.sample.deterministic_utils import (
 )
 from vllm.v1.sample.exact_draw import logprobs_to_weights
 from vllm.v1.sample.measurements import Measurements
+from vllm.validation.distance.evidence import judge
+from vllm.validation.distance.policy import DEFAULT_POLICY, fit_policy
+from vllm.validation.result import PositionScores
 
 Groups = Mapping[str, Sequence[PositionScores]]
 

@@ -15,7 +15,7 @@ import (
 	"detsample"
 )
 
-// The generator is a port of tools/corpus.py, which pinned the digests.
+// The generator is a port of tools/conformance/corpus.py, which pinned the digests.
 type splitMix64 uint64
 
 func (s *splitMix64) below(n int64) int64 {

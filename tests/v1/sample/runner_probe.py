@@ -19,10 +19,15 @@ class RunnerProbe:
         return type(self.model_runner).__name__
 
     def record_torch_calls(self):
-        """Watch the sampler from processed logits to evidence, prefills included."""
+        """Watch the sampler from processed logits to records, prefills included."""
         self.recorder, sampler = Recorder(), self.model_runner.sampler
-        for name in "_draw", "_measure_forced", "take_evidence":
-            setattr(sampler, name, self._recorded(getattr(sampler, name)))
+        for part, name in (
+            (sampler.drawer, "draw"),
+            (sampler.measurer, "measure_decodes"),
+            (sampler.forcer, "force"),
+            (sampler, "finish_step"),
+        ):
+            setattr(part, name, self._recorded(getattr(part, name)))
 
     def torch_calls(self):
         return sorted(self.recorder.names)

@@ -12,9 +12,10 @@ from functools import partial
 import pytest
 import torch
 
+from tests.support.logit_cases import RULES, every_case, logit_rows, step_inputs
 from tests.v1.sample.native_build import CSRC, HARNESS, ROOT, compile_cpp, needs_native
-from tools import corpus, gpu_check
-from tools.logit_cases import RULES, every_case, logit_rows, step_inputs
+from tools import gpu_check
+from tools.conformance import corpus
 from vllm.v1.sample.ops.deterministic import deterministic_sample
 from vllm.v1.sample.ops.draw_kernels import load_cuda_library, run_kernel
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.v1.sample.native_build import needs_native
-from tools.logit_cases import (
+from tests.support.logit_cases import (
     BASE_SEED,
     RULES,
     every_case,
     logit_rows,
     step_inputs,
 )
+from tests.v1.sample.native_build import needs_native
 from vllm.v1.sample.deterministic_utils import (
     TAIL,
     DrawRule,
@@ -44,8 +44,8 @@ def sample(*inputs):
     return tuple(result.cpu() for result in deterministic_sample(*inputs))
 
 
-def entries(evidence):
-    return {token: value for token, value in evidence.tolist() if token != UNUSED_ID}
+def entries(listing):
+    return {token: value for token, value in listing.tolist() if token != UNUSED_ID}
 
 
 def assert_same(first, second):
@@ -53,11 +53,11 @@ def assert_same(first, second):
 
 
 def assert_matches_reference(labels, inputs):
-    tokens, evidence = sample(*inputs)
+    tokens, listing = sample(*inputs)
     expected_tokens, expected = reference_sample(*(tensor.cpu() for tensor in inputs))
     for i, label in enumerate(labels):
-        assert evidence[i, :, 0].tolist() == expected[i, :, 0].tolist(), label
-        assert (evidence[i, :, 1] - expected[i, :, 1]).abs().max() <= 2, label
+        assert listing[i, :, 0].tolist() == expected[i, :, 0].tolist(), label
+        assert (listing[i, :, 1] - expected[i, :, 1]).abs().max() <= 2, label
         assert tokens[i] == expected_tokens[i], label
 
 
@@ -86,10 +86,10 @@ def test_largest_vocabularies(device, vocabulary):
 
 def test_every_draw_replays_with_decimal(device):
     labels, inputs = every_case(3001, torch.bfloat16, device, seed=1)
-    tokens, evidence = sample(*inputs)
+    tokens, listing = sample(*inputs)
     num_tails = 0
     for i, (_, rule) in enumerate(labels):
-        listed, token = entries(evidence[i]), int(tokens[i])
+        listed, token = entries(listing[i]), int(tokens[i])
         if rule.greedy:
             assert token == inputs[0][inputs[1][i]].argmax()
             continue
@@ -143,13 +143,13 @@ def test_a_row_that_cannot_be_drawn_is_empty_and_harms_no_other(device, flaw):
     rules = [rule for rule in RULES for _ in range(2)]
     rows = [2 if flaw == "no such row" else 1, 0] * len(RULES)
 
-    tokens, evidence = sample(
+    tokens, listing = sample(
         *step_inputs(torch.stack([good, bad]), rules, rows, device)
     )
     assert not tokens[::2].any()
-    assert (evidence[::2, :, 0] == UNUSED_ID).all()
+    assert (listing[::2, :, 0] == UNUSED_ID).all()
     clean = sample(*step_inputs(good[None], rules, [0] * len(rules), device))
-    assert_same((tokens[1::2], evidence[1::2]), (result[1::2] for result in clean))
+    assert_same((tokens[1::2], listing[1::2]), (result[1::2] for result in clean))
 
 
 def test_views_are_read_in_place_and_not_modified(device):
@@ -165,26 +165,26 @@ def test_views_are_read_in_place_and_not_modified(device):
 def test_ties_at_an_edge_keep_the_lowest_ids(device):
     rules = [DrawRule("1.0", None, 3)] + [DrawRule("1.0", None, 70)] * 3000
     inputs = step_inputs(torch.zeros(1, 5000), rules, [0] * len(rules), device)
-    tokens, evidence = sample(*inputs)
-    assert list(entries(evidence[0])) == [0, 1, 2]
+    tokens, listing = sample(*inputs)
+    assert list(entries(listing[0])) == [0, 1, 2]
     assert set(tokens.tolist()) == set(range(70))
 
 
 def test_a_forced_token_floors_the_others(device):
     logits = torch.tensor([[0.0, 1e9, -math.inf, 5.0]])
-    tokens, evidence = sample(*step_inputs(logits, [DrawRule("0.01")], device=device))
+    tokens, listing = sample(*step_inputs(logits, [DrawRule("0.01")], device=device))
     assert tokens.tolist() == [1]
-    assert entries(evidence[0]) == {1: 0, TAIL_ID: -9999 * 10**6}
+    assert entries(listing[0]) == {1: 0, TAIL_ID: -9999 * 10**6}
 
 
 def test_draws_inside_the_tail_have_the_right_frequencies(device):
     logits = torch.randn(700, generator=torch.Generator().manual_seed(0))
     temperature, top_k, count = 1.5, 300, 30_000
     rules = [DrawRule(repr(temperature), None, top_k)] * count
-    tokens, evidence = sample(*step_inputs(logits[None], rules, [0] * count, device))
+    tokens, listing = sample(*step_inputs(logits[None], rules, [0] * count, device))
 
     tail = logits.topk(top_k).indices[64:]
-    assert set(entries(evidence[0])) == {*logits.topk(64).indices.tolist(), TAIL_ID}
+    assert set(entries(listing[0])) == {*logits.topk(64).indices.tolist(), TAIL_ID}
     counts = tokens.bincount(minlength=len(logits))
     assert counts[logits.topk(top_k).indices].sum() == count
 
@@ -229,8 +229,8 @@ def test_the_step_can_be_captured_in_a_cuda_graph():
 
 def test_no_rows(device):
     logits, *per_row = step_inputs(torch.zeros(1, 9), RULES[:1], device=device)
-    tokens, evidence = sample(logits, *(tensor[:0] for tensor in per_row))
-    assert (tokens.shape, evidence.shape) == ((0,), (0, 65, 2))
+    tokens, listing = sample(logits, *(tensor[:0] for tensor in per_row))
+    assert (tokens.shape, listing.shape) == ((0,), (0, 65, 2))
 
 
 def test_an_unbuilt_checkout_warns_and_still_draws(monkeypatch):

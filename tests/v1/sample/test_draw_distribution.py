@@ -6,8 +6,8 @@ import itertools
 import pytest
 import torch
 
-from tools.local_server import SMALL_MODEL
-from tools.logit_cases import step_inputs
+from tests.support.logit_cases import step_inputs
+from tests.support.servers import SMALL_MODEL
 from vllm.v1.sample.deterministic_utils import TAIL, WEIGHT_SCALE, DrawRule
 from vllm.v1.sample.exact_draw import logprobs_to_weights
 from vllm.v1.sample.ops.deterministic import TAIL_ID, UNUSED_ID, deterministic_sample
@@ -50,10 +50,10 @@ def stock_distribution(logits, temperature, top_p, top_k, min_p):
     return scaled.double().softmax(1)
 
 
-def contract_distribution(logits, ranking, evidence, rule):
+def contract_distribution(logits, ranking, listing, rule):
     listed = {
         TAIL if token == TAIL_ID else str(token): f"{value}e-6"
-        for token, value in evidence.tolist()
+        for token, value in listing.tolist()
         if token != UNUSED_ID
     }
     rule = rule.replayed_under(rule.contract_version)
@@ -80,10 +80,10 @@ def test_total_variation_from_stock(real_logits, stride):
     worst = 0.0
     for settings in GRID:
         rule = DrawRule.from_floats(*settings)
-        _, evidence = deterministic_sample(*step_inputs(logits, [rule] * len(logits)))
+        _, listing = deterministic_sample(*step_inputs(logits, [rule] * len(logits)))
         for row, expected in enumerate(stock_distribution(logits, *settings)):
             actual = contract_distribution(
-                logits[row], rankings[row], evidence[row], rule
+                logits[row], rankings[row], listing[row], rule
             )
             distance = float((actual - expected).abs().sum()) / 2
             assert distance < 1e-3, (rule, row)

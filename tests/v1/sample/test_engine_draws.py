@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.v1.answers import (
+from tests.support.answers import (
     artifact_of,
     ask,
     check_honest,
@@ -15,12 +15,12 @@ from tests.v1.answers import (
     mixed_requests,
     tokens_of,
 )
-from tools.local_server import CHAT
-from vllm.entrypoints.openai.validation.answer import read_answer
-from vllm.entrypoints.openai.validation.case import read_request
-from vllm.entrypoints.openai.validation.replay import draw_rule
+from tests.support.servers import CHAT
 from vllm.entrypoints.openai.validation_sampling import verify_position
 from vllm.v1.sample.deterministic_utils import position_seed
+from vllm.validation.replay import draw_rule
+from vllm.validation.wire.answer import read_answer
+from vllm.validation.wire.request import read_request
 
 
 def test_2000_positions_in_mixed_batches_replay(server):

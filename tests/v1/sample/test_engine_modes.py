@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import vllm
-from tests.v1.answers import (
+from tests.support.answers import (
     ask,
     check_honest,
     message_of,
@@ -16,7 +16,7 @@ from tests.v1.answers import (
     outcome,
     tokens_of,
 )
-from tools.local_server import CHAT, GPT2, PLAIN_TEMPLATE, serve
+from tests.support.servers import CHAT, GPT2, PLAIN_TEMPLATE, serve
 
 ROOT = Path(__file__).parents[3]
 ON_CUDA = torch.cuda.is_available()

@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 import torch
 
-from tools.local_server import LOCAL_ENV, SMALL_MODEL
+from tests.support.servers import LOCAL_ENV, SMALL_MODEL
 from vllm import LLM, SamplingParams
-from vllm.entrypoints.openai.validation.artifact import read_artifact
-from vllm.entrypoints.openai.validation.scores import listed_ids
 from vllm.entrypoints.openai.validation_sampling import verify_sequence
 from vllm.exceptions import VLLMValidationError
+from vllm.v1.deterministic.measuring.measurer import CHUNK_POSITIONS, GivenAnswer
 from vllm.v1.deterministic.params import GivenTokens, Purpose, pad_ids
-from vllm.v1.deterministic.scorer import CHUNK_POSITIONS, GivenAnswer
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
 from vllm.v1.sample.measurements import Measurements
+from vllm.validation.distance.scores import listed_ids
+from vllm.validation.wire.artifact import read_artifact
 
 PROMPT = "The cat sat on the mat. The cat sat on the mat. The cat"
 MASKED = 30  # "."

@@ -4,8 +4,8 @@
 import pytest
 import torch
 
-from tests.v1.answers import ask
-from tools.local_server import CHAT, SMALL_MODEL, serve
+from tests.support.answers import ask
+from tests.support.servers import CHAT, SMALL_MODEL, serve
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.deterministic import self_test

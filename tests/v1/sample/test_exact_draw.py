@@ -13,7 +13,7 @@ from types import MappingProxyType, SimpleNamespace
 import pytest
 
 from tests.v1.sample.native_build import ROOT, needs_native
-from tools import corpus
+from tools.conformance import corpus
 from vllm.entrypoints.openai import validation_sampling
 from vllm.entrypoints.openai.validation_sampling import Verdict, verify_sequence
 from vllm.v1.sample import deterministic_utils as spec

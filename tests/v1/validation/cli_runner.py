@@ -7,8 +7,8 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.saved_answers import made_up_record
-from tests.v1.answers import artifact_of, swap_token
+from tests.support.answers import artifact_of, swap_token
+from tests.support.saved_answers import made_up_record
 from vllm.entrypoints.cli.validate import main
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -8,9 +8,9 @@ import random
 import re
 from pathlib import Path
 
-from tools.document_vectors import DOCUMENTS
-from vllm.entrypoints.openai.validation.case import SAMPLING_FIELDS
+from tools.conformance.document_vectors import DOCUMENTS
 from vllm.v1.sample.deterministic_utils import DrawRule
+from vllm.validation.wire.request import SAMPLING_FIELDS
 
 FIXTURES = sorted(Path(__file__).with_name("fixtures").glob("artifact-*.json"))
 

@@ -3,16 +3,16 @@
 
 import pytest
 
-from benchmarks.saved_answers import (
+from tests.support.saved_answers import (
     Reply,
     made_up_record,
     made_up_result,
     stand_in_server,
 )
 from tests.v1.validation.cli_runner import save, validate
-from vllm.entrypoints.openai.validation.policy import Policy, fit_policy
-from vllm.entrypoints.openai.validation.protocol import PositionScores
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
+from vllm.validation.distance.policy import Policy, fit_policy
+from vllm.validation.result import PositionScores
 
 IDS = sorted(
     (f"id-{n}" for n in range(20)), key=lambda i: derive_chain_bound_seed(7, i)

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import pytest
 
-from benchmarks.saved_answers import made_up_record
+from tests.support.saved_answers import made_up_record
 from tests.v1.validation.cli_runner import (
     check,
     json_lines,
@@ -23,7 +23,7 @@ from tests.v1.validation.cli_runner import (
     validate,
 )
 from vllm.entrypoints.cli.validate import cmd_init, main, outcomes
-from vllm.entrypoints.openai.validation.replay import validate_offline
+from vllm.validation.replay import validate_offline
 
 HONEST, FRAUD, GREEDY, BAD = sample("1.0.0"), tampered(), sample("greedy"), {}
 

@@ -6,8 +6,8 @@ import hashlib
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from benchmarks.saved_answers import made_up_record
-from tests.v1.answers import artifact_of
+from tests.support.answers import artifact_of
+from tests.support.saved_answers import made_up_record
 from tests.v1.validation.cli_runner import sample, save, tampered, validate
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.saved_answers import made_up_record
+from tests.support.saved_answers import made_up_record
 from tests.v1.validation.cli_runner import check, json_lines, sample, save, tampered
 from vllm.entrypoints.cli.validate import splitting
 

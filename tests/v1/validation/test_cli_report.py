@@ -5,13 +5,13 @@ from html.parser import HTMLParser
 
 import pytest
 
-from benchmarks.saved_answers import (
+from tests.support.answers import artifact_of, message_of
+from tests.support.saved_answers import (
     Reply,
     made_up_record,
     made_up_result,
     stand_in_server,
 )
-from tests.v1.answers import artifact_of, message_of
 from tests.v1.validation.cli_runner import check, save, tampered
 
 MARKUP = "\"'></style></span><script src=x>{{ 7 * 7 }}<img onerror=x>\x1b\u202e\ud800"

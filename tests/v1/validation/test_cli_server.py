@@ -7,15 +7,15 @@ import time
 
 import pytest
 
-from benchmarks.saved_answers import (
+from tests.support.answers import message_of
+from tests.support.saved_answers import (
     Reply,
     made_up_record,
     made_up_result,
     stand_in_server,
 )
-from tests.v1.answers import message_of
+from tests.support.servers import API_KEY
 from tests.v1.validation.cli_runner import check, sample, save, validate
-from tools.local_server import API_KEY
 from vllm.entrypoints.cli.validate import client, outcomes
 
 RECORDS = [made_up_record(f"id-{index}") for index in range(12)]

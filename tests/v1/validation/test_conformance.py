@@ -14,8 +14,8 @@ import pytest
 
 from tests.v1.validation import fuzzing, vector_runner
 from tests.v1.validation.go_command import run_detsample, run_go_tool
-from tools import generate_vectors
-from tools.generate_vectors import VECTOR_FILE
+from tools.conformance import generate_vectors
+from tools.conformance.generate_vectors import VECTOR_FILE
 from vllm.v1.sample import exact_draw
 
 ROOT = Path(__file__).parents[3]
@@ -67,7 +67,9 @@ def check_passes(status, output, at_least=28):
 def test_the_vectors_have_not_drifted():
     current = generate_vectors.render(generate_vectors.build_vectors())
     drifted = set(current.splitlines()) ^ set(VECTOR_FILE.read_text().splitlines())
-    assert not drifted, "If this is meant, run `python -m tools.generate_vectors`."
+    assert not drifted, (
+        "If this is meant, run `python -m tools.conformance.generate_vectors`."
+    )
 
 
 def test_vectors_pass(conformance, vector_file):

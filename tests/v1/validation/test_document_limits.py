@@ -7,12 +7,13 @@ import tracemalloc
 
 import pytest
 
+from tests.support.documents import edited
 from tests.v1.validation.fuzzing import FIXTURES
 from tests.v1.validation.go_command import GoRefusal, go_verify, run_detsample
-from tools.document_vectors import ARTIFACT, PLAIN
-from tools.sample_documents import edited
+from tools.conformance.document_vectors import ARTIFACT, PLAIN
 from vllm.entrypoints.openai.validation import document
-from vllm.entrypoints.openai.validation.document import (
+from vllm.validation.replay import validate_offline
+from vllm.validation.wire.document import (
     MAX_BODY_BYTES,
     MAX_CONTAINERS,
     MAX_DEPTH,
@@ -22,7 +23,6 @@ from vllm.entrypoints.openai.validation.document import (
     OverLimit,
     decode_document,
 )
-from vllm.entrypoints.openai.validation.replay import validate_offline
 
 # unit -> (limit, a body with n of them)
 SHAPES = {

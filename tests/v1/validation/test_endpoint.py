@@ -13,10 +13,10 @@ import requests
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 
-from tests.v1.answers import artifact_of, ask, mixed_requests, outcome, swap_token
+from tests.support.answers import artifact_of, ask, mixed_requests, outcome, swap_token
+from tests.support.servers import VALIDATE
 from tests.v1.validation.go_command import go_verify
-from tools.local_server import VALIDATE
-from vllm.entrypoints.openai.validation.document import MAX_BODY_BYTES
+from vllm.validation.wire.document import MAX_BODY_BYTES
 
 REQUEST = ask(temperature=1.1)
 

@@ -9,8 +9,8 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.v1.answers import artifact_of, ask, check_honest
-from tools.local_server import VALIDATE
+from tests.support.answers import artifact_of, ask, check_honest
+from tests.support.servers import VALIDATE
 
 ODD = (
     *(None, True, 0, -1, 2**63, 0.5, 1e308, "", "0", "tail", "-inf", "1e999", "-1e999"),

@@ -3,7 +3,7 @@
 
 import pytest
 
-from tests.v1.answers import (
+from tests.support.answers import (
     EOS,
     VOCAB_SIZE,
     artifact_of,
@@ -13,7 +13,7 @@ from tests.v1.answers import (
     swap_token,
     tokens_of,
 )
-from tools.local_server import CHAT
+from tests.support.servers import CHAT
 
 WITH_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 

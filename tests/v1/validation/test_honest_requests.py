@@ -6,7 +6,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from tests.v1.answers import (
+from tests.support.answers import (
     CALL,
     EOS,
     FORCED_TOOL_USE,
@@ -19,7 +19,7 @@ from tests.v1.answers import (
     message_of,
     tokens_of,
 )
-from tools.local_server import SMALL_MODEL
+from tests.support.servers import SMALL_MODEL
 
 UNFINISHED = [
     {"role": "user", "content": "Name a colour."},

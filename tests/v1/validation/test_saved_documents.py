@@ -7,9 +7,10 @@ import random
 
 import pytest
 
+from tests.support.documents import edited, honest_body, sign, signed, streamed
 from tests.v1.validation.fuzzing import FIXTURES
 from tests.v1.validation.go_command import GoRefusal, go_verify
-from tools.document_vectors import (
+from tools.conformance.document_vectors import (
     ARTIFACT,
     CHOICE,
     DOCUMENTS,
@@ -21,14 +22,13 @@ from tools.document_vectors import (
     USAGE,
     WITH_CALLS,
 )
-from tools.sample_documents import edited, honest_body, sign, signed, streamed
-from vllm.entrypoints.openai.validation.answer import read_answer
-from vllm.entrypoints.openai.validation.case import read_case
-from vllm.entrypoints.openai.validation.digest import answer_digest
-from vllm.entrypoints.openai.validation.document import decode_document
-from vllm.entrypoints.openai.validation.protocol import ValidationResponse
-from vllm.entrypoints.openai.validation.replay import check_evidence, validate_offline
-from vllm.entrypoints.openai.validation.verdicts import BadRequest, Finding
+from vllm.validation.replay import check_answer, validate_offline
+from vllm.validation.result import ValidationResponse
+from vllm.validation.verdicts import BadRequest, Finding
+from vllm.validation.wire.answer import read_answer
+from vllm.validation.wire.digest import answer_digest
+from vllm.validation.wire.document import decode_document
+from vllm.validation.wire.request import read_case
 
 
 def python_verify(body):
@@ -81,10 +81,10 @@ def test_re_encoding_changes_nothing(path, verify):
 def test_positions_are_checked_when_stage_1_is_left_out():
     body = edited(PLAIN, {"stages": ["distance"], f"{POSITION}.token": "999"})
     result = ValidationResponse()
-    check_evidence(read_case(body), result)
+    check_answer(read_case(body), result)
     assert result.replay is None
     with pytest.raises(Finding, match="Position 1 is not well formed"):
-        check_evidence(read_case(edited(body, {f"{POSITION}.token": "-1"})), result)
+        check_answer(read_case(edited(body, {f"{POSITION}.token": "-1"})), result)
 
 
 def test_digest_follows_the_documented_encoding():

@@ -6,12 +6,12 @@ The server's model plays the real one, and a 3-bit copy of it the cheap one.
 
 import pytest
 
-from benchmarks.cheats import executors
-from benchmarks.cheats.executors import forged, make_jobs
-from benchmarks.cheats.forgeries import as_response
-from benchmarks.cheats.models import Model
-from tests.v1.answers import outcome
-from tools.local_server import SMALL_MODEL
+from tests.support.answers import outcome
+from tests.support.cheats import executors
+from tests.support.cheats.executors import forged, make_jobs
+from tests.support.cheats.forgeries import as_response
+from tests.support.cheats.models import Model
+from tests.support.servers import SMALL_MODEL
 from vllm.entrypoints.openai.validation_sampling import STAGE2_MAE_FRAUD_THRESHOLD
 
 LENGTH = 48

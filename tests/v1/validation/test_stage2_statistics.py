@@ -8,20 +8,20 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.cheats.models import Job
-from vllm.entrypoints.openai.validation.betting import judge
-from vllm.entrypoints.openai.validation.gaps import draw_gap
-from vllm.entrypoints.openai.validation.policy import (
+from tests.support.cheats.models import Job
+from vllm.v1.deterministic.measuring.measure import measure
+from vllm.v1.deterministic.params import pad_ids
+from vllm.v1.sample.measurements import Measurements
+from vllm.validation.distance.evidence import judge
+from vllm.validation.distance.gaps import draw_gap
+from vllm.validation.distance.policy import (
     DEFAULT_POLICY,
     Bet,
     Policy,
     fit_policy,
 )
-from vllm.entrypoints.openai.validation.protocol import PositionScores
-from vllm.entrypoints.openai.validation.scores import listed_ids, score_answer
-from vllm.v1.deterministic.measure import measure
-from vllm.v1.deterministic.params import pad_ids
-from vllm.v1.sample.measurements import Measurements
+from vllm.validation.distance.scores import listed_ids, score_answer
+from vllm.validation.result import PositionScores
 
 RULES = [
     {"temperature": temperature, **filters}

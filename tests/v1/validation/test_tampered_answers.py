@@ -5,7 +5,7 @@ import copy
 
 import pytest
 
-from tests.v1.answers import (
+from tests.support.answers import (
     CALL,
     FORCED_TOOL_USE,
     THINK,
@@ -17,8 +17,8 @@ from tests.v1.answers import (
     outcome,
     swap_token,
 )
-from vllm.entrypoints.openai.validation.answer import read_answer
-from vllm.entrypoints.openai.validation.digest import answer_digest
+from vllm.validation.wire.answer import read_answer
+from vllm.validation.wire.digest import answer_digest
 
 REQUEST = ask(temperature=0.9, top_k=20)
 

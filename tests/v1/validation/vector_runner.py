@@ -112,7 +112,7 @@ def distance_cases(section):
 
 
 def digest_cases(section):
-    from tools.generate_vectors import digest_case
+    from tools.conformance.generate_vectors import digest_case
 
     for case in section:
         got = digest_case(case["name"], case["response"])
@@ -120,7 +120,7 @@ def digest_cases(section):
 
 
 def document_cases(section):
-    from tools.generate_vectors import document_case
+    from tools.conformance.generate_vectors import document_case
 
     for case in section:
         body = case["body"] if "body" in case else bytes.fromhex(case["body_hex"])

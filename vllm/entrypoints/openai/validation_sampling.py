@@ -9,8 +9,6 @@ from typing import Protocol
 
 from vllm.v1.sample.deterministic_utils import (
     CONTRACT_1_0,
-    CONTRACT_1_1,
-    CONTRACT_VERSIONS,
     SEED_DOMAIN,
     TAIL,
     DrawRule,
@@ -21,6 +19,7 @@ from vllm.v1.sample.deterministic_utils import (
     position_seed,
 )
 from vllm.v1.sample.exact_draw import draw_tokens
+from vllm.validation.contracts import Contract, get_contract
 
 # Gonka's placeholder. An executor who adapts stays below it, so MAE is
 # reported and never decides a verdict.
@@ -73,12 +72,12 @@ def verify_position(
     greedy: bool = False,
 ) -> ReplayResult:
     """Replay one draw. Whatever cannot be replayed is inconclusive."""
-    rule = DrawRule(temperature, top_p, top_k, min_p).replayed_under(contract_version)
     try:
-        _check_replayable(contract_version, seed_domain, greedy)
+        contract = _replayable_contract(contract_version, seed_domain, greedy)
+        rule = contract.replay_rule(DrawRule(temperature, top_p, top_k, min_p))
         if not logprobs:
             raise ValueError("the position has no logprobs")
-        _check_ids(logprobs, reported_token, contract_version)
+        _check_ids(logprobs, reported_token, contract)
         expected = decimal_sample_from_logprobs(
             logprobs,
             Sha256CounterRNG.from_seed_string(seed_str),
@@ -122,18 +121,19 @@ def verify_sequence(
     replays them all, with the same result.
     """
     try:
-        _check_replayable(contract_version, seed_domain, greedy)
-        if contract_version == CONTRACT_1_0 and not has_bounded_support(top_k, min_p):
-            raise ValueError("contract 1.0.0 needs top_k or min_p to bound the list")
+        contract = _replayable_contract(contract_version, seed_domain, greedy)
+        if contract.needs_bounded_support and not has_bounded_support(top_k, min_p):
+            raise ValueError(
+                f"contract {contract.version} needs top_k or min_p to bound the list"
+            )
     except Exception as error:
         return ReplayResult(Verdict.INCONCLUSIVE, reason=str(error))
 
     n_honest = n_inconclusive = 0
     reason = None
-    rule = DrawRule(temperature, top_p, top_k, min_p).replayed_under(contract_version)
-    has_tail = contract_version == CONTRACT_1_1
+    rule = contract.replay_rule(DrawRule(temperature, top_p, top_k, min_p))
     checked = (
-        _confirm_natively(tokens, base_seed_str, rule, has_tail)
+        _confirm_natively(tokens, base_seed_str, rule, contract.has_tail)
         if native
         else ((reported, False) for reported in tokens)
     )
@@ -221,18 +221,17 @@ def _entry_of(token: str, logprobs: Logprobs) -> str:
     return token if token in logprobs else TAIL
 
 
-def _check_replayable(contract_version: str, seed_domain: str, greedy: bool) -> None:
-    if contract_version not in CONTRACT_VERSIONS:
-        raise ValueError("the contract version is unknown")
+def _replayable_contract(version: str, seed_domain: str, greedy: bool) -> Contract:
+    contract = get_contract(version)
     if seed_domain != SEED_DOMAIN:
         raise ValueError("the seed domain is unknown")
     if greedy:
         raise ValueError("a greedy answer has no draw to replay")
+    return contract
 
 
-def _check_ids(logprobs: Logprobs, reported_token: str, contract_version: str) -> None:
-    has_tail = contract_version == CONTRACT_1_1
-    if not all(is_token_id(key) or (has_tail and key == TAIL) for key in logprobs):
+def _check_ids(logprobs: Logprobs, reported_token: str, contract: Contract) -> None:
+    if not all(map(contract.is_key, logprobs)):
         raise ValueError("a listed token is not a token id")
     if not is_token_id(reported_token):
         raise ValueError("the reported token is not a token id")

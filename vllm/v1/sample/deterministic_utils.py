@@ -76,15 +76,20 @@ class DrawRule:
     def greedy(self) -> bool:
         return self.temperature == "0"
 
+    # These two import late, so that the specification stands alone.
     @property
     def contract_version(self) -> str:
         """The version that our executor uses for this rule."""
-        fits_list = self.top_k is not None and self.top_k <= MAX_LISTED
-        return CONTRACT_1_0 if self.greedy or fits_list else CONTRACT_1_1
+        from vllm.validation.contracts import choose_contract
+
+        return choose_contract(self).version
 
     def replayed_under(self, contract_version: str) -> "DrawRule":
-        """Under 1.1.0 the executor has already applied the filters to the list."""
-        return DrawRule(self.temperature) if contract_version == CONTRACT_1_1 else self
+        """What is left of this rule to apply to a list of that version."""
+        from vllm.validation.contracts import find_contract
+
+        contract = find_contract(contract_version)
+        return contract.replay_rule(self) if contract else self
 
     def for_scoring(self) -> "DrawRule":
         """Stage 2 reads a greedy list as the top few tokens at temperature 1."""

@@ -12,7 +12,7 @@ from vllm.v1.sample.deterministic_utils import MAX_LISTED
 EDGE_SLACK_NATS = 0.25
 EDGE_SLACK_TOP_P = 0.02
 
-_NUM_SCALARS = 5
+_NUM_SCALARS = 6
 
 
 class Measurements(NamedTuple):
@@ -34,13 +34,15 @@ class Measurements(NamedTuple):
     """[n, MAX_LISTED] The model's most likely tokens, and their logprobs."""
     listed: np.ndarray
     """[n, width] The logprobs of the ids that the executor listed."""
+    edge: np.ndarray | None = None
+    """[n] The lowest logprob that the filters keep."""
 
     @classmethod
     def unpack(cls, packed: np.ndarray) -> "Measurements":
         """Split the one array in which the fields, in order, leave the engine."""
         edges = np.cumsum((_NUM_SCALARS, MAX_LISTED, MAX_LISTED))
         scalars, head_ids, head, listed = np.split(packed.astype(np.float64), edges, 1)
-        token, survivors, tail, low, high = scalars.T
+        token, survivors, tail, low, high, edge = scalars.T
         return cls(
-            token, survivors, tail, low, high, head_ids.astype(int), head, listed
+            token, survivors, tail, low, high, head_ids.astype(int), head, listed, edge
         )

@@ -19,11 +19,12 @@ from vllm.entrypoints.cli.validate.outcomes import Checked, check_on_server
 from vllm.entrypoints.cli.validate.progress import Progress
 from vllm.entrypoints.cli.validate.records import Failure, Place, read_records
 from vllm.entrypoints.cli.validate.terminal import counted, json_line, printable, table
-from vllm.entrypoints.openai.validation.betting import judge
-from vllm.entrypoints.openai.validation.case import DISTANCE, REPLAY
-from vllm.entrypoints.openai.validation.policy import DEFAULT_POLICY, Policy, fit_policy
-from vllm.entrypoints.openai.validation.protocol import PositionScores
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.distance.evidence import judge
+from vllm.validation.distance.policy import DEFAULT_POLICY, Policy, fit_policy
+from vllm.validation.distance.pool import Pool, counted_report
+from vllm.validation.result import PositionScores
+from vllm.validation.wire.request import DISTANCE, REPLAY
 
 Sample = tuple[Place, PositionScores]
 
@@ -90,8 +91,8 @@ def _collect(args: argparse.Namespace) -> tuple[list[Sample], Counter[str]]:
                 raise CommandError(f"No policy written. {outcome.detail}")
             if not (
                 isinstance(outcome, Checked)
-                and outcome.measured
-                and (scores := outcome.measured.positions)
+                and (report := counted_report(outcome.result))
+                and (scores := report.positions)
             ):
                 counts["skipped"] += 1
                 progress.print(f"Skipped {outcome_line(outcome)}", sys.stderr)
@@ -99,7 +100,7 @@ def _collect(args: argparse.Namespace) -> tuple[list[Sample], Counter[str]]:
                 counts["repeated"] += 1  # Or it could be both fitted and held out.
             else:
                 # These stay: the server's policy may be what is wrong.
-                is_flagged = outcome.measured.verdict is not Verdict.HONEST
+                is_flagged = report.verdict is not Verdict.HONEST
                 counts["flagged_by_server"] += is_flagged
                 by_seed[seed] = outcome.record.place, scores
     return [by_seed[seed] for seed in sorted(by_seed)], counts
@@ -108,12 +109,12 @@ def _collect(args: argparse.Namespace) -> tuple[list[Sample], Counter[str]]:
 def _false_alarms(held_out: list[Sample], policy: Policy) -> dict[str, Any]:
     judged = [(place, judge(scores, policy)) for place, scores in held_out]
     verdicts = Counter(judgement.verdict for _, judgement in judged)
-    pooled = float(sum(judgement.log10_evidence for _, judgement in judged))
+    pool = Pool(policy.false_fraud_bound).extend(j.log10_evidence for _, j in judged)
     return {
         "answers": len(held_out),
         **{verdict: verdicts[verdict] for verdict in Verdict},
-        "log10_evidence": pooled,
-        "pool_is_fraud": pooled >= -math.log10(policy.false_fraud_bound),
+        "log10_evidence": pool.log10_evidence,
+        "pool_is_fraud": pool.is_fraud,
         "false_alarms": [
             {"file": place.file, "line": place.line, "verdict": judgement.verdict}
             for place, judgement in judged

@@ -15,7 +15,7 @@ import httpx
 import pydantic
 
 from vllm.entrypoints.cli.validate.exits import CommandError
-from vllm.entrypoints.openai.validation.protocol import ValidationResponse
+from vllm.validation.result import ValidationResponse
 
 ROUTE = "/v1/chat/completions/validate"
 

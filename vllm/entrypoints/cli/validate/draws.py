@@ -3,9 +3,6 @@
 
 from dataclasses import dataclass, field
 
-from vllm.entrypoints.openai.validation.artifact import Artifact
-from vllm.entrypoints.openai.validation.case import SentRequest
-from vllm.entrypoints.openai.validation.replay import draw_rule
 from vllm.entrypoints.openai.validation_sampling import (
     ReplayResult,
     Verdict,
@@ -13,7 +10,6 @@ from vllm.entrypoints.openai.validation_sampling import (
     verify_position,
 )
 from vllm.v1.sample.deterministic_utils import (
-    CONTRACT_1_0,
     TAIL,
     WEIGHT_SCALE,
     Sha256CounterRNG,
@@ -22,6 +18,9 @@ from vllm.v1.sample.deterministic_utils import (
     position_seed,
     uint64_below,
 )
+from vllm.validation.replay import draw_rule
+from vllm.validation.wire.artifact import Artifact
+from vllm.validation.wire.request import SentRequest
 
 
 @dataclass
@@ -54,13 +53,13 @@ class Draws:
         self.artifact = artifact
         self.rule = draw_rule(request, artifact)
         self._base_seed = request.base_seed
-        self._replayed = self.rule.replayed_under(artifact.contract_version)
+        self._replayed = artifact.contract.replay_rule(self.rule)
 
     def replay(self, index: int) -> ReplayResult:
         rule, version = self.rule, self.artifact.contract_version
         bounded = rule.greedy or has_bounded_support(rule.top_k, rule.min_p)
-        if version == CONTRACT_1_0 and not bounded:
-            reason = "contract 1.0.0 needs top_k or min_p to bound the list"
+        if self.artifact.contract.needs_bounded_support and not bounded:
+            reason = f"contract {version} needs top_k or min_p to bound the list"
             return ReplayResult(Verdict.INCONCLUSIVE, reason=reason)
         token, logprobs = self.artifact.positions[index]
         return verify_position(

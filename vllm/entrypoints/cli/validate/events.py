@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from vllm.entrypoints.openai.validation.document import decode_document
-from vllm.entrypoints.openai.validation.verdicts import BadRequest
+from vllm.validation.verdicts import BadRequest
+from vllm.validation.wire.document import decode_document
 
 # Not str.splitlines, which also breaks at characters that JSON strings may hold.
 _LINE_END = re.compile(r"\r\n|\r|\n")

@@ -15,17 +15,16 @@ from vllm.entrypoints.cli.validate.records import Failure, Record, read_records
 from vllm.entrypoints.cli.validate.tally import EXIT_FOR, OFFLINE_NOTE
 from vllm.entrypoints.cli.validate.terminal import json_line, printable, table
 from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
-from vllm.entrypoints.openai.validation.answer import read_answer
-from vllm.entrypoints.openai.validation.protocol import ValidationResponse
-from vllm.entrypoints.openai.validation.replay import validate_offline
-from vllm.entrypoints.openai.validation.verdicts import Finding
 from vllm.entrypoints.openai.validation_sampling import Verdict
 from vllm.v1.sample.deterministic_utils import (
-    CONTRACT_1_1,
     TAIL,
     WEIGHT_SCALE,
     is_decimal,
 )
+from vllm.validation.replay import validate_offline
+from vllm.validation.result import ValidationResponse
+from vllm.validation.verdicts import Finding
+from vllm.validation.wire.answer import read_answer
 
 
 def run(args: argparse.Namespace, out: TextIO) -> Exit:
@@ -211,8 +210,11 @@ def _conclusion(draws: Draws, draw: Draw) -> Iterator[str]:
         )
     else:
         yield f"Match: {landing}, the reported token."
-    if draws.artifact.contract_version == CONTRACT_1_1:
-        yield "Under 1.1.0 the executor filters the list; replay uses only temperature."
+    if (contract := draws.artifact.contract).is_prefiltered:
+        yield (
+            f"Under {contract.version} the executor filters the list; "
+            "replay uses only temperature."
+        )
 
 
 def _quoted(token: str, vocabulary: Vocabulary | None) -> str:

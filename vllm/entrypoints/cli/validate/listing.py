@@ -7,8 +7,8 @@ from typing import Any
 from vllm.entrypoints.cli.validate.outcomes import Checked, Outcome
 from vllm.entrypoints.cli.validate.tally import Tally
 from vllm.entrypoints.cli.validate.terminal import counted, printable, table
-from vllm.entrypoints.openai.validation.protocol import ValidationResponse
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.result import ValidationResponse
 
 _MAX_EXECUTOR_ROWS = 20
 
@@ -48,25 +48,28 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
 
 def summary_lines(tally: Tally) -> Iterator[str]:
     yield ""
-    pools = tally.pools()
-    if any(pool.pooled or pool.executor.known_by != "file" for pool in pools):
-        shown = pools[: max(_MAX_EXECUTOR_ROWS, sum(map(tally.is_fraud, pools)))]
+    accounts = tally.accounts()
+    if any(
+        account.pool.answers or account.executor.known_by != "file"
+        for account in accounts
+    ):
+        shown = accounts[: max(_MAX_EXECUTOR_ROWS, tally.num_fraud_pools())]
         rows: list[list[object]] = [
             ["executor", *Verdict, "pooled", "log10 evidence", ""]
         ]
         rows += (
             [
-                pool.executor.name,
-                *(pool.verdicts[verdict] for verdict in Verdict),
-                pool.pooled,
-                f"{pool.log10_evidence:+.2f}" if pool.pooled else "-",
-                "pool is fraud" if tally.is_fraud(pool) else "",
+                account.executor.name,
+                *(account.verdicts[verdict] for verdict in Verdict),
+                account.pool.answers,
+                f"{account.pool.log10_evidence:+.2f}" if account.pool.answers else "-",
+                "pool is fraud" if account.pool.is_fraud else "",
             ]
-            for pool in shown
+            for account in shown
         )
         yield from table(rows, "<>>>>><")
-        if len(pools) > len(shown):
-            yield f"... and {len(pools) - len(shown):,} more, which --json lists."
+        if len(accounts) > len(shown):
+            yield f"... and {len(accounts) - len(shown):,} more, which --json lists."
         if not tally.offline:
             yield (
                 f"A pool is fraud from {tally.threshold:+.2f} "
@@ -93,15 +96,17 @@ def summary_json(tally: Tally) -> dict[str, Any]:
         "false_fraud_bound": tally.false_fraud_bound,
         "executors": [
             {
-                "executor": pool.executor.name,
-                "known_by": pool.executor.known_by,
-                **{verdict: pool.verdicts[verdict] for verdict in Verdict},
-                "pooled": pool.pooled,
-                "repeated": pool.repeated,
-                "log10_evidence": pool.log10_evidence if pool.pooled else None,
-                "pool_is_fraud": tally.is_fraud(pool),
+                "executor": account.executor.name,
+                "known_by": account.executor.known_by,
+                **{verdict: account.verdicts[verdict] for verdict in Verdict},
+                "pooled": account.pool.answers,
+                "repeated": account.repeated,
+                "log10_evidence": account.pool.log10_evidence
+                if account.pool.answers
+                else None,
+                "pool_is_fraud": account.pool.is_fraud,
             }
-            for pool in tally.pools()
+            for account in tally.accounts()
         ],
         "exit_status": tally.exit_status(),
     }

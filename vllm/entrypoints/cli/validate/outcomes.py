@@ -12,12 +12,11 @@ from typing import Any, TypeVar
 from vllm.entrypoints.cli.validate.client import Client, NoVerdict
 from vllm.entrypoints.cli.validate.exits import CommandError
 from vllm.entrypoints.cli.validate.records import Failure, Record
-from vllm.entrypoints.openai.validation.protocol import (
-    DistanceReport,
+from vllm.validation.replay import validate_offline
+from vllm.validation.result import (
     ValidationResponse,
 )
-from vllm.entrypoints.openai.validation.replay import validate_offline
-from vllm.entrypoints.openai.validation.verdicts import BadRequest, Reason
+from vllm.validation.verdicts import BadRequest
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -27,12 +26,6 @@ U = TypeVar("U")
 class Checked:
     record: Record
     result: ValidationResponse
-
-    @property
-    def measured(self) -> DistanceReport | None:
-        """Stage 2's scores, unless the server says that they are not comparable."""
-        is_excused = self.result.reason is Reason.SETUP_DIFFERS
-        return None if is_excused else self.result.distance
 
 
 Outcome = Checked | Failure

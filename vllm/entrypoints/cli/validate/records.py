@@ -14,9 +14,9 @@ from vllm.entrypoints.cli.validate.files import (
     open_text,
 )
 from vllm.entrypoints.cli.validate.splitting import Piece, split_objects
-from vllm.entrypoints.openai.validation.case import Case, as_integer, read_case
-from vllm.entrypoints.openai.validation.document import MAX_BODY_BYTES, decode_document
-from vllm.entrypoints.openai.validation.verdicts import BadRequest
+from vllm.validation.verdicts import BadRequest
+from vllm.validation.wire.document import MAX_BODY_BYTES, decode_document
+from vllm.validation.wire.request import Case, as_integer, read_case
 
 _BODY_FIELDS = (
     "request",

@@ -23,9 +23,9 @@ from vllm.entrypoints.cli.validate.outcomes import Checked, Outcome
 from vllm.entrypoints.cli.validate.tally import Tally
 from vllm.entrypoints.cli.validate.terminal import counted, printable
 from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
-from vllm.entrypoints.openai.validation.answer import read_answer
-from vllm.entrypoints.openai.validation.verdicts import Finding
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.verdicts import Finding
+from vllm.validation.wire.answer import read_answer
 
 _ERROR = "error"
 _SECTIONS = (Verdict.FRAUD, Verdict.INCONCLUSIVE, _ERROR, Verdict.HONEST)

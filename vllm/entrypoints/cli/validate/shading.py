@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from vllm.entrypoints.cli.validate.draws import Draws
 from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
-from vllm.entrypoints.openai.validation.protocol import PositionScores, ReplayReport
 from vllm.v1.sample.deterministic_utils import TAIL, is_decimal
+from vllm.validation.result import PositionScores, ReplayReport
 
 # A value's shade is the number of steps that it has reached.
 SCORE_STEPS = (0.01, 0.03, 0.1, 0.3)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
-from vllm.entrypoints.openai.validation.document import MAX_BODY_BYTES, MAX_CONTAINERS
+from vllm.validation.wire.document import MAX_BODY_BYTES, MAX_CONTAINERS
 
 SEGMENT_CHARS = 2**18
 # Far above the decoder's limit. It only ends the scan of a hopeless record early.

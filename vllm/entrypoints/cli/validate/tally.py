@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Counts verdicts, and pools Stage 2 evidence per executor."""
 
-import math
 import sqlite3
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,8 +9,9 @@ from vllm.entrypoints.cli.validate.exits import Exit
 from vllm.entrypoints.cli.validate.outcomes import Checked, Outcome
 from vllm.entrypoints.cli.validate.records import Executor
 from vllm.entrypoints.cli.validate.terminal import counted
-from vllm.entrypoints.openai.validation.verdicts import Reason
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.distance.pool import Pool, counted_report, fraud_threshold
+from vllm.validation.verdicts import Reason
 
 EXIT_FOR = {
     Verdict.HONEST: Exit.OK,
@@ -25,19 +25,20 @@ OFFLINE_NOTE = (
 
 
 @dataclass
-class Pool:
+class Account:
+    """One executor's answers."""
+
     executor: Executor
     number: int
+    pool: Pool
     verdicts: Counter[Verdict] = field(default_factory=Counter)
-    pooled: int = 0
     repeated: int = 0
-    log10_evidence: float = 0.0
 
 
 class Tally:
     def __init__(self, false_fraud_bound: float, offline: bool) -> None:
         self.false_fraud_bound = false_fraud_bound
-        self.threshold = -math.log10(false_fraud_bound)
+        self.threshold = fraud_threshold(false_fraud_bound)
         self.offline = offline
         self.verdicts: Counter[Verdict] = Counter()
         self.reasons: Counter[Reason] = Counter()
@@ -45,7 +46,7 @@ class Tally:
         self.stopped = False
         self.honest_without_distance = 0
         self.honest_without_text = 0
-        self._pools: dict[Executor, Pool] = {}
+        self._accounts: dict[Executor, Account] = {}
         # A nameless database is a temporary file, so memory does not grow with it.
         self._seen = sqlite3.connect("")
         self._seen.execute(
@@ -68,31 +69,32 @@ class Tally:
             self.honest_without_distance += result.distance is None
             self.honest_without_text += not result.text_checked
 
-        if record.executor not in self._pools:
-            self._pools[record.executor] = Pool(record.executor, len(self._pools))
-        pool = self._pools[record.executor]
-        pool.verdicts[result.verdict] += 1
-        if outcome.measured is None:
+        if record.executor not in self._accounts:
+            self._accounts[record.executor] = Account(
+                record.executor, len(self._accounts), Pool(self.false_fraud_bound)
+            )
+        account = self._accounts[record.executor]
+        account.verdicts[result.verdict] += 1
+        if (report := counted_report(result)) is None:
             return
-        if self._is_new(pool, record.case.request.base_seed):
-            pool.pooled += 1
-            pool.log10_evidence += outcome.measured.log10_evidence
+        if self._is_new(account, record.case.request.base_seed):
+            account.pool.add(report.log10_evidence)
         else:
-            pool.repeated += 1
+            account.repeated += 1
 
-    def pools(self) -> list[Pool]:
+    def accounts(self) -> list[Account]:
         """The most suspect first."""
         return sorted(
-            self._pools.values(),
-            key=lambda pool: (
-                not self.is_fraud(pool),
-                -pool.verdicts[Verdict.FRAUD],
-                -pool.log10_evidence,
+            self._accounts.values(),
+            key=lambda account: (
+                not account.pool.is_fraud,
+                -account.verdicts[Verdict.FRAUD],
+                -account.pool.log10_evidence,
             ),
         )
 
-    def is_fraud(self, pool: Pool) -> bool:
-        return pool.log10_evidence >= self.threshold
+    def num_fraud_pools(self) -> int:
+        return sum(account.pool.is_fraud for account in self._accounts.values())
 
     def caveats(self) -> list[str]:
         """What the counts do not cover."""
@@ -109,23 +111,23 @@ class Tally:
         ):
             if count:
                 notes.append(f"{gap} for {counted(count, 'honest answer')}.")
-        if repeated := sum(pool.repeated for pool in self._pools.values()):
+        if repeated := sum(account.repeated for account in self._accounts.values()):
             notes.append(f"Left out of the pools: {counted(repeated, 'repeat')}.")
         return notes
 
     def exit_status(self) -> Exit:
-        if self.verdicts[Verdict.FRAUD] or any(map(self.is_fraud, self.pools())):
+        if self.verdicts[Verdict.FRAUD] or self.num_fraud_pools():
             return Exit.FRAUD
         if self.errors:
             return Exit.WRONG_CALL
         return Exit.INCONCLUSIVE if self.verdicts[Verdict.INCONCLUSIVE] else Exit.OK
 
-    def _is_new(self, pool: Pool, base_seed: str) -> bool:
+    def _is_new(self, account: Account, base_seed: str) -> bool:
         """Answers with one id and seed share their random numbers, so count once.
 
         That covers equal digests: a digest includes the artifact's id and seed, and
         Stage 2 runs only when those are the request's.
         """
-        row = pool.number, bytes.fromhex(base_seed)
+        row = account.number, bytes.fromhex(base_seed)
         query = "INSERT OR IGNORE INTO seen VALUES (?, ?)"
         return self._seen.execute(query, row).rowcount == 1

@@ -5,36 +5,20 @@ The tokens go through the same detokenizer and parsers that an executor uses.
 """
 
 import copy
-from collections.abc import Iterator
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
 
-from vllm.entrypoints.openai.chat_completion.message_assembly import (
-    assemble_chat_message_fields,
-    get_echo_content,
-)
-from vllm.entrypoints.openai.chat_completion.stream_processor import ChatStreamProcessor
-from vllm.entrypoints.openai.validation.answer import Answer, Message, join_deltas
-from vllm.entrypoints.openai.validation.rendering import Rendered
-from vllm.entrypoints.openai.validation.verdicts import Finding, Reason
-from vllm.entrypoints.serve.utils.tool_calls_utils import resolve_finish_reason
+from vllm.entrypoints.openai.validation.adapter import Rendered, Retelling
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.utils import check_sequence_repetition
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
-
-
-class Retelling(NamedTuple):
-    texts: list[str]
-    """The text that each token releases, up to the one that ends the answer."""
-    stop_reason: str | None
-    """Why the answer ends there, or None if nothing but a length limit would."""
+from vllm.validation.verdicts import Finding, Reason
+from vllm.validation.wire.answer import Answer, Message
 
 
 def retell(rendered: Rendered, tokens: list[int]) -> Retelling:
     params = rendered.resolved_params
     stop_ids = {params.eos_token_id, *(params.stop_token_ids or ())}
     detokenizer = IncrementalDetokenizer.from_new_request(
-        rendered.chat.renderer.tokenizer, rendered.resolved
+        rendered.engine.renderer.tokenizer, rendered.resolved
     )
     texts: list[str] = []
     seen: list[int] = []
@@ -53,7 +37,7 @@ def retell(rendered: Rendered, tokens: list[int]) -> Retelling:
         texts.append(detokenizer.get_next_output_text(finished, delta=True))
         if finished:
             break
-    return Retelling(texts, reason)
+    return Retelling(seen, texts, reason)
 
 
 def token_texts(rendered: Rendered, tokens: list[int]) -> list[str]:
@@ -61,7 +45,7 @@ def token_texts(rendered: Rendered, tokens: list[int]) -> list[str]:
     request = copy.copy(rendered.resolved)
     request.sampling_params = SamplingParams(skip_special_tokens=False)
     detokenizer = IncrementalDetokenizer.from_new_request(
-        rendered.chat.renderer.tokenizer, request
+        rendered.engine.renderer.tokenizer, request
     )
     texts = []
     for token in tokens:
@@ -77,16 +61,16 @@ def check_binding(rendered: Rendered, answer: Answer, tokens: list[int]) -> None
             f"`usage` claims {answer.usage.prompt_tokens} prompt tokens, "
             f"but the prompt has {len(rendered.prompt_token_ids)}.",
         )
-    texts, stop_reason = retell(rendered, tokens)
-    if len(texts) < len(tokens):
+    retelling = retell(rendered, tokens)
+    if (count := len(retelling.tokens)) < len(tokens):
         raise Finding(
             Reason.FINISH_MISMATCH,
-            f"The answer goes on past position {len(texts) - 1}, which ends it.",
+            f"The answer goes on past position {count - 1}, which ends it.",
         )
     if answer.finish_reason == "abort":
         raise Finding(Reason.INCOMPLETE_STREAM, "The executor aborted the request.")
-    _check_text(rendered, answer, tokens, texts, stop_reason or "length")
-    _check_finish(rendered, answer, stop_reason)
+    _check_text(rendered, answer, retelling)
+    _check_finish(rendered, answer, retelling.stop_reason)
 
 
 def _check_finish(rendered: Rendered, answer: Answer, stop_reason: str | None) -> None:
@@ -101,9 +85,8 @@ def _check_finish(rendered: Rendered, answer: Answer, stop_reason: str | None) -
                 f"The executor says that its own limit ended the answer at {count} "
                 f"tokens; this server's would be {limit}.",
             )
-    has_calls = bool(answer.message.tool_calls)
-    if stop_reason is None or answer.finish_reason != resolve_finish_reason(
-        stop_reason, rendered.request, has_calls
+    if stop_reason is None or answer.finish_reason != rendered.finish_reason(
+        stop_reason, answer.message
     ):
         raise Finding(
             Reason.FINISH_MISMATCH,
@@ -111,31 +94,15 @@ def _check_finish(rendered: Rendered, answer: Answer, stop_reason: str | None) -
         )
 
 
-def _check_text(
-    rendered: Rendered, answer: Answer, tokens: list[int], texts: list[str], finish: str
-) -> None:
-    request, delivered = rendered.request, answer.message
-    echo = ""
-    if request.echo:
-        role = rendered.chat.get_chat_request_role(request)
-        echo = get_echo_content(rendered.conversation, role)
-    raw = "".join(texts)
-
-    # Whether it was a stream is the request's to say. A relay may have joined or
-    # split the chunks, and a signature does not cover that.
-    def readings() -> Iterator[Message]:
-        if request.stream:
-            for sizes in filter(None, (answer.chunk_sizes, (1,) * len(tokens))):
-                yield _parse_stream(rendered, tokens, texts, sizes, finish)
-        yield _parse_whole(rendered, tokens, raw)
-
-    for parsed in readings():
-        expected = parsed._replace(content=echo + parsed.content)
-        if delivered == expected:
+def _check_text(rendered: Rendered, answer: Answer, retelling: Retelling) -> None:
+    for parsed in rendered.messages(retelling, answer.chunk_sizes):
+        expected = parsed._replace(content=rendered.echo + parsed.content)
+        if answer.message == expected:
             return
 
-    if rendered.chat.parser_cls and _parser_explains(
-        delivered, expected, echo + raw, bool(request.stream)
+    raw = rendered.echo + "".join(retelling.texts)
+    if rendered.has_parser and _parser_explains(
+        answer.message, expected, raw, rendered.is_streamed
     ):
         raise Finding(
             Reason.TEXT_AMBIGUOUS,
@@ -145,53 +112,6 @@ def _check_text(
     raise Finding(
         Reason.TEXT_MISMATCH, "The delivered text does not follow from the tokens."
     )
-
-
-def _parse_whole(rendered: Rendered, tokens: list[int], text: str) -> Message:
-    chat, request = rendered.chat, rendered.request
-    parsed: tuple[Any, Any, Any] = None, text, None
-    if (parser := rendered.new_parser()) is not None:
-        parser.set_prompt_token_ids(rendered.prompt_token_ids)
-        parsed = parser.parse(
-            text,
-            request,
-            enable_auto_tools=chat.enable_auto_tools,
-            model_output_token_ids=tokens,
-        )
-    fields = assemble_chat_message_fields(
-        request,
-        *parsed,
-        enable_auto_tools=chat.enable_auto_tools,
-        parser_cls=chat.parser_cls,
-    )
-    calls = [call.model_dump() for call in fields.tool_calls]
-    return join_deltas([{**fields._asdict(), "tool_calls": calls}], indexed=False)
-
-
-def _parse_stream(
-    rendered: Rendered,
-    tokens: list[int],
-    texts: list[str],
-    chunk_sizes: tuple[int, ...],
-    finish: str,
-) -> Message:
-    processor = ChatStreamProcessor(
-        rendered.request,
-        rendered.new_parser(),
-        enable_auto_tools=rendered.chat.enable_auto_tools,
-        parser_cls=rendered.chat.parser_cls,
-    )
-    deltas = []
-    for start, end in pairwise(accumulate(filter(None, chunk_sizes), initial=0)):
-        delta, _ = processor.step(
-            "".join(texts[start:end]),
-            tokens[start:end],
-            finish if end == len(tokens) else None,
-            rendered.prompt_token_ids,
-        )
-        if delta is not None:
-            deltas.append(delta.model_dump())
-    return join_deltas(deltas)
 
 
 def _parser_explains(

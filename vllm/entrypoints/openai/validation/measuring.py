@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from vllm.entrypoints.openai.validation.rendering import Rendered
-from vllm.entrypoints.openai.validation.verdicts import Finding, Reason
+from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
 from vllm.v1.deterministic.params import GivenTokens, Purpose
 from vllm.v1.sample.measurements import Measurements
+from vllm.validation.verdicts import Finding, Reason
 
 
 def needs_decode(rendered: Rendered) -> bool:
     """Whether a prefill could not reproduce the executor's logits."""
-    config = rendered.chat.engine_client.vllm_config
+    config = rendered.engine.vllm_config
     return (
         rendered.params.structured_outputs is not None
         or rendered.params.thinking_token_budget is not None
@@ -47,18 +47,12 @@ async def measure_answer(
         # Without the last token, so that an answer that fills the context fits.
         prompt = {**prompt, "prompt_token_ids": rendered.prompt_token_ids + tokens[:-1]}
 
-    chat = rendered.chat
-    async for result in chat.engine_client.generate(
+    async for result in rendered.engine.generate(
         prompt,
         params,
         f"validate-{random_uuid()}",
         lora_request=rendered.lora,
-        **chat._engine_reasoning_kwargs(
-            rendered.request,
-            rendered.new_parser(),
-            rendered.template_kwargs,
-            rendered.prompt_token_ids,
-        ),
+        **rendered.generate_kwargs(),
     ):
         packed = result.outputs[0].measurements
 

@@ -4,37 +4,42 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, TypeVar
 
 import numpy as np
 
 import vllm.envs as envs
-from vllm.entrypoints.openai.validation.artifact import Artifact
-from vllm.entrypoints.openai.validation.betting import Judgement, judge
+from vllm.config import VllmConfig
+from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter
 from vllm.entrypoints.openai.validation.binding import check_binding, token_texts
-from vllm.entrypoints.openai.validation.case import DISTANCE, SAMPLING_FIELDS, Case
 from vllm.entrypoints.openai.validation.measuring import measure_answer
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
-from vllm.entrypoints.openai.validation.policy import DEFAULT_POLICY, Policy
-from vllm.entrypoints.openai.validation.protocol import (
-    DistanceReport,
-    ValidationResponse,
-)
-from vllm.entrypoints.openai.validation.rendering import Rendered
-from vllm.entrypoints.openai.validation.replay import (
-    Replayed,
-    check_evidence,
+from vllm.entrypoints.openai.validation.slots import ValidationSlots
+from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.utils.async_utils import make_async
+from vllm.v1.deterministic.executing.header import SETUP_FIELDS
+from vllm.v1.deterministic.params import pad_ids
+from vllm.v1.sample.deterministic_utils import DrawRule
+from vllm.v1.sample.measurements import Measurements
+from vllm.validation.distance.evidence import Judgement, judge
+from vllm.validation.distance.policy import DEFAULT_POLICY, Policy
+from vllm.validation.distance.scores import listed_ids, score_answer
+from vllm.validation.replay import (
+    check_answer,
+    check_artifact,
     first_difference,
     require_draw,
 )
-from vllm.entrypoints.openai.validation.scores import listed_ids, score_answer
-from vllm.entrypoints.openai.validation.verdicts import Finding, Reason
-from vllm.entrypoints.openai.validation_sampling import Verdict
-from vllm.utils.async_utils import make_async
-from vllm.v1.deterministic.header import SETUP_FIELDS
-from vllm.v1.deterministic.params import pad_ids
-from vllm.v1.sample.measurements import Measurements
+from vllm.validation.result import (
+    DistanceReport,
+    ValidationResponse,
+)
+from vllm.validation.verdicts import Finding, Reason
+from vllm.validation.wire.answer import Answer
+from vllm.validation.wire.artifact import Artifact, read_artifact
+from vllm.validation.wire.request import DISTANCE, SAMPLING_FIELDS, Case, SentRequest
 
 T = TypeVar("T")
 
@@ -47,13 +52,24 @@ _EXPLAINED_BY_SETUP = (
 )
 
 
+@dataclass(frozen=True)
+class _Claim:
+    """What has passed the checks that need no model."""
+
+    artifact: Artifact
+    rule: DrawRule
+    answer: Answer | None = None
+
+
 class Validator:
     """Keeps no state between validations."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: VllmConfig) -> None:
+        self.config = config
         path = envs.VLLM_VALIDATION_POLICY
         self.policy = Policy.load(path) if path else DEFAULT_POLICY
         self.metrics = validation_metrics()
+        self.slots = ValidationSlots()
         self._threads = ThreadPoolExecutor(
             envs.VLLM_VALIDATION_CONCURRENCY, thread_name_prefix="validation"
         )
@@ -62,44 +78,60 @@ class Validator:
         return await make_async(function, self._threads)(*args)
 
     async def validate(
-        self, case: Case, rendered: Rendered | Finding, bind: bool = True
+        self, route: RouteAdapter, case: Case, rendered: Rendered | Finding
     ) -> ValidationResponse:
-        """`rendered` is a Finding if the request is beyond this server's limits.
-        `bind` is False if the case holds tokens but no delivered text."""
+        """`rendered` is a Finding if the request is beyond this server's limits."""
+
+        def replay(result: ValidationResponse) -> _Claim:
+            replayed = check_answer(case, result, read=route.read_answer)
+            return _Claim(replayed.answer.artifact, replayed.rule, replayed.answer)
+
+        return await self._validate(case, rendered, replay)
+
+    async def validate_artifact(
+        self, request: SentRequest, fields: dict[str, Any], rendered: Rendered
+    ) -> ValidationResponse:
+        """For tokens that came with no delivered text."""
+
+        def replay(result: ValidationResponse) -> _Claim:
+            artifact = read_artifact(fields)
+            return _Claim(artifact, check_artifact(request, artifact, result))
+
+        return await self._validate(Case(request, response=None), rendered, replay)
+
+    async def _validate(
+        self,
+        case: Case,
+        rendered: Rendered | Finding,
+        replay: Callable[[ValidationResponse], _Claim],
+    ) -> ValidationResponse:
         result = ValidationResponse()
         with result.concluding():
             with self.metrics.stage_seconds.labels("replay").time():
-                replayed = await self.off_loop(check_evidence, case, result)
+                claim = await self.off_loop(replay, result)
             if isinstance(rendered, Finding):
                 raise rendered
-            artifact, header = replayed.answer.artifact, rendered.header()
-            _check_same_request(artifact, header)
-            with _allowing_for_setup(artifact.setup, header["setup"], result):
-                await self._check_tokens(case, rendered, replayed, result, bind)
+            header = rendered.header()
+            _check_same_request(claim.artifact, header)
+            with _allowing_for_setup(claim.artifact.setup, header["setup"], result):
+                await self._check_tokens(case, rendered, claim, result)
         return result
 
     async def _check_tokens(
-        self,
-        case: Case,
-        rendered: Rendered,
-        replayed: Replayed,
-        result: ValidationResponse,
-        bind: bool,
+        self, case: Case, rendered: Rendered, claim: _Claim, result: ValidationResponse
     ) -> None:
-        vocab_size = rendered.chat.model_config.get_vocab_size()
-        artifact = replayed.answer.artifact
+        vocab_size = rendered.engine.model_config.get_vocab_size()
+        artifact = claim.artifact
         tokens, listed = await self.off_loop(_read_ids, artifact, vocab_size)
         self.metrics.positions.inc(len(tokens))
         in_tail = (listed != np.array(tokens)[:, None]).all(axis=1)
         self.metrics.tail_draws.inc(int(in_tail.sum()))
 
         doubt = None
-        if bind:
+        if claim.answer is not None:
             try:
                 with self.metrics.stage_seconds.labels("binding").time():
-                    await self.off_loop(
-                        check_binding, rendered, replayed.answer, tokens
-                    )
+                    await self.off_loop(check_binding, rendered, claim.answer, tokens)
                 result.text_checked = True
             except Finding as finding:
                 if finding.reason.verdict is Verdict.FRAUD:
@@ -111,22 +143,22 @@ class Validator:
             with self.metrics.stage_seconds.labels("distance").time():
                 measured = await measure_answer(rendered, tokens, listed)
                 result.distance, judgement = await self.off_loop(
-                    self._judge, case, rendered, replayed, measured
+                    self._judge, case, rendered, claim, measured
                 )
             _raise_unless_honest(judgement)
         elif doubt is None:
-            require_draw(replayed.rule)
+            require_draw(claim.rule)
         if doubt is not None:
             raise doubt
 
     def _judge(
-        self, case: Case, rendered: Rendered, replayed: Replayed, measured: Measurements
+        self, case: Case, rendered: Rendered, claim: _Claim, measured: Measurements
     ) -> tuple[DistanceReport, Judgement]:
-        artifact = replayed.answer.artifact
+        artifact = claim.artifact
         scores = score_answer(
             artifact.positions,
             measured,
-            replayed.rule,
+            claim.rule,
             artifact.contract_version,
             case.request.base_seed,
         )
@@ -209,7 +241,7 @@ def _check_measurable(rendered: Rendered, num_tokens: int) -> None:
             Reason.DISTANCE_UNAVAILABLE,
             "Stage 2 needs a server started with VLLM_DETERMINISTIC_SAMPLING=1.",
         )
-    limit = rendered.chat.model_config.max_model_len
+    limit = rendered.engine.model_config.max_model_len
     if len(rendered.prompt_token_ids) + num_tokens > limit:
         raise Finding(
             Reason.LIMIT_EXCEEDED,

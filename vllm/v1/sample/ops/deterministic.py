@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Logits to token and evidence, by the sampling contract."""
+"""Logits to token and listing, by the sampling contract."""
 
 import warnings
 
@@ -45,7 +45,7 @@ def deterministic_sample(
 
     Returns:
         tokens: int64 [R].
-        evidence: int64 [R, 65, 2] of (token id, logprob in millionths): the listed
+        listing: int64 [R, 65, 2] of (token id, logprob in millionths): the listed
             tokens by rank, then TAIL_ID if there is a tail, then UNUSED_ID. A row
             with a NaN, with +inf or with no finite logit has no entry and token 0.
     """
@@ -64,8 +64,8 @@ def deterministic_sample(
         "while its logits are copied to the host",
         stacklevel=1,
     )
-    tokens, evidence = deterministic_sample(*(tensor.cpu() for tensor in inputs))
-    return tokens.to(logits.device), evidence.to(logits.device)
+    tokens, listing = deterministic_sample(*(tensor.cpu() for tensor in inputs))
+    return tokens.to(logits.device), listing.to(logits.device)
 
 
 def _check_inputs(

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from vllm.v1.sample.exact_draw import core
-from vllm.v1.sample.ops.draw_layout import EVIDENCE_WIDTH
+from vllm.v1.sample.ops.draw_layout import LISTING_WIDTH
 
 LOGIT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_VOCABULARY = 2**20
@@ -29,7 +29,7 @@ class Step(ctypes.Structure):
         ("params", ctypes.c_void_p),
         ("positions", ctypes.c_void_p),
         ("tokens", ctypes.c_void_p),
-        ("evidence", ctypes.c_void_p),
+        ("listing", ctypes.c_void_p),
     ]
 
 
@@ -78,7 +78,7 @@ def run_kernel(
     if logits.stride(1) != 1:
         logits = logits.contiguous()
     tokens = rows.new_empty(len(rows))
-    evidence = rows.new_empty(len(rows), EVIDENCE_WIDTH, 2)
+    listing = rows.new_empty(len(rows), LISTING_WIDTH, 2)
     arrays = rows.contiguous(), params.contiguous(), positions.contiguous()
     step = Step(
         logits.data_ptr(),
@@ -86,7 +86,7 @@ def run_kernel(
         *logits.shape,
         logits.stride(0),
         len(rows),
-        *(array.data_ptr() for array in (*arrays, tokens, evidence)),
+        *(array.data_ptr() for array in (*arrays, tokens, listing)),
     )
     launch(step, logits.device)
-    return tokens, evidence
+    return tokens, listing

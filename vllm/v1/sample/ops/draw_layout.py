@@ -11,7 +11,7 @@ from vllm.v1.sample.deterministic_utils import MAX_LISTED, DrawRule
 
 TAIL_ID = -2
 UNUSED_ID = -1
-EVIDENCE_WIDTH = MAX_LISTED + 1
+LISTING_WIDTH = MAX_LISTED + 1
 LOGPROB_SCALE = 10**6
 MIN_LOGPROB = -9999
 

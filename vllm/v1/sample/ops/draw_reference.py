@@ -10,7 +10,6 @@ import math
 import torch
 
 from vllm.v1.sample.deterministic_utils import (
-    CONTRACT_1_1,
     LISTED_MASS,
     MAX_LISTED,
     NUM_GREEDY_LISTED,
@@ -21,13 +20,14 @@ from vllm.v1.sample.deterministic_utils import (
     position_seed,
 )
 from vllm.v1.sample.ops.draw_layout import (
-    EVIDENCE_WIDTH,
+    LISTING_WIDTH,
     LOGPROB_SCALE,
     MIN_LOGPROB,
     TAIL_ID,
     UNUSED_ID,
     unpack_draw_params,
 )
+from vllm.validation.contracts import choose_contract
 
 
 def reference_sample(
@@ -37,8 +37,8 @@ def reference_sample(
     positions: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     tokens = torch.zeros(len(rows), dtype=torch.int64)
-    evidence = torch.zeros(len(rows), EVIDENCE_WIDTH, 2, dtype=torch.int64)
-    evidence[:, :, 0] = UNUSED_ID
+    listing = torch.zeros(len(rows), LISTING_WIDTH, 2, dtype=torch.int64)
+    listing[:, :, 0] = UNUSED_ID
     for i, row in enumerate(rows.tolist()):
         scores = logits[row].cpu().double()
         if not scores.max().isfinite():
@@ -46,8 +46,8 @@ def reference_sample(
         rule, base_seed = unpack_draw_params(params[i].cpu().numpy())
         seed = position_seed(base_seed, int(positions[i]))
         tokens[i], entries = _sample_row(scores, rule, seed)
-        evidence[i, : len(entries)] = torch.tensor(list(entries.items()))
-    return tokens.to(logits.device), evidence.to(logits.device)
+        listing[i, : len(entries)] = torch.tensor(list(entries.items()))
+    return tokens.to(logits.device), listing.to(logits.device)
 
 
 def _sample_row(
@@ -69,7 +69,7 @@ def _sample_row(
         entries[TAIL_ID] = _millionths(temperature * float(rest.logsumexp(0)))
 
     rng = Sha256CounterRNG.from_seed_string(seed)
-    replayed = rule.replayed_under(rule.contract_version)
+    replayed = choose_contract(rule).replay_rule(rule)
     drawn = decimal_sample_from_logprobs(
         {TAIL if t == TAIL_ID else str(t): f"{v}e-6" for t, v in entries.items()},
         rng,
@@ -92,7 +92,7 @@ def _cut(masses: torch.Tensor, rule: DrawRule) -> tuple[int, int]:
         count = min(len(masses), NUM_GREEDY_LISTED)
         return count, count
     masses = masses[masses >= float(rule.min_p or 0)][: rule.top_k]
-    if rule.contract_version != CONTRACT_1_1:
+    if not choose_contract(rule).is_prefiltered:
         return len(masses), len(masses)
     if rule.top_p is not None:
         masses = masses[: _count_to_reach(masses, float(rule.top_p))]

@@ -1,0 +1,162 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Models under an executor's full control, run by Transformers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
+from transformers.masking_utils import sdpa_mask
+
+from tests.support.servers import SMALL_MODEL
+from tests.support.traffic import Json
+from vllm.v1.deterministic.transport.collector import format_position
+from vllm.v1.sample.deterministic_utils import DrawRule, derive_chain_bound_seed
+from vllm.v1.sample.ops.deterministic import (
+    UNUSED_ID,
+    deterministic_sample,
+    pack_draw_params,
+)
+from vllm.validation.wire.artifact import Position
+
+# (the honest draw, its logits, its index) -> the token to emit
+Steer = Callable[[Position, torch.Tensor, int], int]
+
+
+@cache
+def tokenizer() -> Any:
+    """Every SmolLM2 has the same one."""
+    return AutoTokenizer.from_pretrained(SMALL_MODEL)
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Json
+
+    @cached_property
+    def rule(self) -> DrawRule:
+        names = ("temperature", "top_p", "top_k", "min_p")
+        return DrawRule.from_floats(
+            **{name: self.request[name] for name in names if name in self.request}
+        )
+
+    @cached_property
+    def base_seed(self) -> str:
+        return derive_chain_bound_seed(
+            self.request["seed"], self.request["inference_id"]
+        )
+
+    @cached_property
+    def prompt(self) -> list[int]:
+        return tokenizer().apply_chat_template(
+            self.request["messages"], add_generation_prompt=True, return_dict=False
+        )
+
+    def but(self, **fields: Any) -> "Job":
+        return Job({**self.request, **fields})
+
+    def draw(self, logits: torch.Tensor, start: int = 0) -> list[Position]:
+        """What an honest executor reports for these rows of logits."""
+        rows = torch.arange(len(logits))
+        params = np.tile(pack_draw_params(self.rule, self.base_seed), (len(rows), 1))
+        tokens, listing = deterministic_sample(
+            logits, rows, torch.from_numpy(params), rows + start
+        )
+        return [
+            Position(**format_position(token, entries[entries[:, 0] != UNUSED_ID]))
+            for token, entries in zip(tokens.tolist(), listing.numpy(), strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Text:
+    tokens: list[int]
+    logits: torch.Tensor
+    """[len(tokens), vocab] What predicted each token."""
+
+
+class Model:
+    def __init__(self, name: str, bits: int | None = None) -> None:
+        self._model: Any = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="grouped"
+        ).requires_grad_(False)
+        for module in self._model.model.modules() if bits else ():
+            if isinstance(module, torch.nn.Linear):
+                module.weight.copy_(_quantised(module.weight, bits or 0))
+
+    def score(self, job: Job, tokens: list[int]) -> Text:
+        """One prefill."""
+        ids = torch.tensor([job.prompt + tokens[:-1]])
+        output = self._model(ids, use_cache=False, logits_to_keep=len(tokens))
+        return Text(tokens, output.logits[0])
+
+    def generate(
+        self,
+        jobs: Sequence[Job],
+        length: int,
+        steer: Steer | None = None,
+        beginnings: Sequence[list[int]] | None = None,
+    ) -> list[Text]:
+        """Draw `length` tokens by the contract, after beginnings of equal length."""
+        beginnings = beginnings or [[] for _ in jobs]
+        contexts = [j.prompt + b for j, b in zip(jobs, beginnings, strict=True)]
+        padded = tokenizer().pad(
+            {"input_ids": contexts}, padding_side="left", return_tensors="pt"
+        )
+        ids, mask, past = padded["input_ids"], padded["attention_mask"], None
+        steps, tokens = [], []
+        for index in range(len(beginnings[0]), len(beginnings[0]) + length):
+            output = self._model(
+                ids,
+                attention_mask=mask,
+                position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+                cache=past,
+                logits_to_keep=1,
+            )
+            logits, chosen = output.logits[:, 0], []
+            for job, row in zip(jobs, logits, strict=True):
+                (honest,) = job.draw(row[None], index)
+                chosen.append(steer(honest, row, index) if steer else int(honest.token))
+            steps.append(logits)
+            tokens.append(chosen)
+            ids, past = torch.tensor(chosen)[:, None], output.cache
+            mask = F.pad(mask, (0, 1), value=1)
+        return [
+            Text([step[row] for step in tokens], torch.stack([s[row] for s in steps]))
+            for row in range(len(jobs))
+        ]
+
+
+def _quantised(weight: torch.Tensor, bits: int) -> torch.Tensor:
+    """Round to nearest: int8 per row, int4 in groups of 32 with a zero point."""
+    if bits == 8:
+        step = weight.abs().amax(1, keepdim=True) / 127
+        return (weight / step).round() * step
+    groups = weight.view(-1, 32)
+    low, high = groups.aminmax(dim=1, keepdim=True)
+    step = (high - low).clamp(min=1e-9) / (2**bits - 1)
+    return (((groups - low) / step).round() * step + low).view_as(weight)
+
+
+def _grouped_attention(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any
+) -> tuple[torch.Tensor, None]:
+    # With a padding mask, the stock function copies the cache once per query head.
+    causal = attention_mask is None and query.shape[2] > 1
+    output = F.scaled_dot_product_attention(
+        query, key, value, attention_mask, is_causal=causal, enable_gqa=True
+    )
+    return output.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register("grouped", _grouped_attention)
+AttentionMaskInterface.register("grouped", sdpa_mask)

@@ -1,0 +1,135 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Builds small honest bodies for the validation endpoint, with no model."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, utils
+
+from vllm.v1.sample.deterministic_utils import (
+    SEED_DOMAIN,
+    TAIL,
+    DrawRule,
+    Sha256CounterRNG,
+    decimal_sample_from_logprobs,
+    derive_chain_bound_seed,
+    position_seed,
+)
+from vllm.validation.contracts import choose_contract
+from vllm.validation.wire.answer import read_answer
+from vllm.validation.wire.digest import answer_digest
+
+Json = dict[str, Any]
+
+LISTED = {"7": "-0.9", "10": "-1.1", "42": "-1.6"}
+UNLISTED = "999"
+
+
+def draw(logprobs: dict[str, str], seed: str, rule: DrawRule) -> str:
+    """The token that an honest executor reports."""
+    if rule.greedy:
+        return max(logprobs, key=lambda token: float(logprobs[token]))
+    rng = Sha256CounterRNG.from_seed_string(seed)
+    token = decimal_sample_from_logprobs(
+        logprobs, rng, rule.temperature, rule.top_p, rule.top_k, rule.min_p
+    )
+    return UNLISTED if token == TAIL else token
+
+
+def honest_body(
+    lists: Sequence[dict[str, str]] = (LISTED,) * 3, seed: int = 7, **sampling: Any
+) -> Json:
+    sampling = sampling or {"temperature": 0.7, "top_k": 20}
+    rule = DrawRule.from_floats(**{"temperature": 1.0, **sampling})
+    replayed = rule.replayed_under(rule.contract_version)
+    base_seed = derive_chain_bound_seed(seed, "id-1")
+    positions = []
+    for index, listed in enumerate(lists):
+        tail = {TAIL: "-0.5"} if choose_contract(rule).has_tail else {}
+        logprobs = {**listed, **tail}
+        token = draw(logprobs, position_seed(base_seed, index), replayed)
+        positions.append({"token": token, "logprobs": logprobs})
+    artifact = {
+        "contract_version": rule.contract_version,
+        "seed_domain": SEED_DOMAIN,
+        "inference_id": "id-1",
+        "seed": str(seed),
+        "model": "m",
+        "prompt_sha256": "00",
+        "sampling": vars(rule).copy(),
+        "setup": {"max_tokens": "9"},
+        "positions": positions,
+    }
+    choice = {"message": {"content": "Hi é"}, "finish_reason": "stop"}
+    usage = {"prompt_tokens": 5, "completion_tokens": len(positions)}
+    return {
+        "request": {"inference_id": "id-1", "seed": seed, "model": "m", **sampling},
+        "response": {
+            "choices": [{**choice, "artifact": artifact}],
+            "usage": {**usage, "total_tokens": 5 + len(positions)},
+        },
+    }
+
+
+def streamed(body: Json, pieces: int = 3) -> Json:
+    """The same answer as a list of chunks, with every text cut into `pieces`."""
+    body = copy.deepcopy(body)
+    whole = body["response"]["choices"][0]
+    message, positions = whole["message"], whole["artifact"].pop("positions")
+    chunks: list[Json] = []
+    offset = 0
+    for index in range(pieces):
+
+        def part(items: Any, index: int = index) -> Any:
+            size = len(items)
+            return items[size * index // pieces : size * (index + 1) // pieces]
+
+        delta = {n: part(text) for n, text in message.items() if isinstance(text, str)}
+        if calls := message.get("tool_calls"):
+            delta["tool_calls"] = [
+                {"index": i, "function": {n: part(t) for n, t in c["function"].items()}}
+                for i, c in enumerate(calls)
+            ]
+        header = {} if chunks else whole["artifact"]
+        piece = {**header, "positions": part(positions)}
+        choice = {"delta": delta, "artifact": piece, "artifact_offset": offset}
+        offset += len(piece["positions"])
+        chunks.append({"choices": [choice]})
+    chunks[-1]["choices"][0]["finish_reason"] = whole["finish_reason"]
+    chunks.append({"choices": [], "usage": body["response"]["usage"]})
+    return {**body, "response": chunks}
+
+
+def sign(body: Json, secret: int = 1234567) -> tuple[bytes, bytes]:
+    """Return r || s over the answer's digest, and the compressed public key."""
+    key = ec.derive_private_key(secret, ec.SECP256K1())
+    algorithm = ec.ECDSA(utils.Prehashed(hashes.SHA256()), deterministic_signing=True)
+    digest = answer_digest(read_answer(body["response"]))
+    r, s = utils.decode_dss_signature(key.sign(digest, algorithm))
+    public_key = key.public_key().public_bytes(
+        serialization.Encoding.X962, serialization.PublicFormat.CompressedPoint
+    )
+    return r.to_bytes(32) + s.to_bytes(32), public_key
+
+
+def signed(body: Json, secret: int = 1234567) -> Json:
+    signature, public_key = sign(body, secret)
+    return {**body, "signature": signature.hex(), "public_key": public_key.hex()}
+
+
+def edited(body: Json, changes: Json) -> Json:
+    """A copy with a new value at each dotted path. `...` removes what is there."""
+    body = copy.deepcopy(body)
+    for path, value in changes.items():
+        *steps, last = path.split(".")
+        parent: Any = body
+        for step in steps:
+            parent = parent[int(step) if isinstance(parent, list) else step]
+        key = int(last) if isinstance(parent, list) else last
+        if value is ...:
+            del parent[key]
+        else:
+            parent[key] = value
+    return body

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Generates the vectors that every implementation of the contract must pass."""

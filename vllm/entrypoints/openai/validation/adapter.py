@@ -1,0 +1,90 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the validator needs from a route. Nothing else knows which route it serves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from vllm.engine.protocol import EngineClient
+from vllm.inputs import EngineInput
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreRequest
+from vllm.validation.wire.answer import Answer, Message
+
+
+class Retelling(NamedTuple):
+    """An answer's tokens, after the detokenizer and the stop rules."""
+
+    tokens: list[int]
+    """Up to the one that ends the answer."""
+    texts: list[str]
+    """The text that each of them releases."""
+    stop_reason: str | None
+    """Why the answer ends there, or None if nothing but a length limit would."""
+
+
+@dataclass(frozen=True)
+class Rendered(ABC):
+    """A request as this server would run it, and how its route would deliver it."""
+
+    engine: EngineClient
+    engine_input: EngineInput
+    lora: LoRARequest | None
+    params: SamplingParams
+    """As the route hands them to the engine."""
+    resolved: EngineCoreRequest
+    """As the engine runs it: with end-of-sequence ids and a grammar backend."""
+    is_streamed: bool
+    has_parser: bool
+    echo: str
+    """What the route puts before the answer's own text."""
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return self.resolved.prompt_token_ids or []
+
+    @property
+    def resolved_params(self) -> SamplingParams:
+        assert self.resolved.sampling_params is not None
+        return self.resolved.sampling_params
+
+    @abstractmethod
+    def header(self) -> dict[str, Any]:
+        """The header that this server would put on its own answer."""
+
+    @abstractmethod
+    def generate_kwargs(self) -> dict[str, Any]:
+        """The route's further arguments to `EngineClient.generate`."""
+
+    @abstractmethod
+    def messages(
+        self, retelling: Retelling, chunk_sizes: tuple[int, ...] | None
+    ) -> Iterator[Message]:
+        """Each message that the route could deliver, the unstreamed one last."""
+
+    @abstractmethod
+    def finish_reason(self, stop_reason: str, message: Message) -> str:
+        """What the route calls the engine's `stop_reason`."""
+
+
+class RouteAdapter(ABC):
+    name: str
+    """For messages, as in "a chat request"."""
+
+    @abstractmethod
+    def check_ready(self) -> None:
+        """Raise if the engine would take no request now."""
+
+    @abstractmethod
+    def read_request(self, fields: Any) -> Any:
+        """The route's own request object. It may be slow, so call it off the loop."""
+
+    @abstractmethod
+    async def render(self, request: Any) -> Rendered:
+        """Raises what the route would answer with, for a request that it refuses."""
+
+    @abstractmethod
+    def read_answer(self, response: Any) -> Answer:
+        """Read an untrusted response, or raise a Finding."""

@@ -1,0 +1,132 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A validate endpoint, for any route: a body in, and a verdict or a refusal out."""
+
+import asyncio
+import io
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter
+from vllm.entrypoints.openai.validation.slots import ValidatorBusy
+from vllm.entrypoints.openai.validation.validator import Validator
+from vllm.entrypoints.serve.exception_handling.error_response import (
+    create_error_response,
+)
+from vllm.entrypoints.serve.utils.api_utils import (
+    with_cancellation,
+)
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
+from vllm.validation.verdicts import BadRequest, Finding, Reason
+from vllm.validation.wire.document import (
+    MAX_BODY_BYTES,
+    BodyMeter,
+    OverLimit,
+    check_limit,
+    decode_metered,
+)
+from vllm.validation.wire.request import Case, read_case
+
+UPLOAD_TIMEOUT_SECONDS = 300
+_MAX_ERROR_LENGTH = 2000
+
+# How the renderer names a request that is too long for this server's context.
+_CONTEXT_PARAMETERS = (
+    "input_text",
+    "input_tokens",
+    "max_tokens",
+    "max_completion_tokens",
+)
+
+
+async def serve_validation(
+    validator: Validator, route: RouteAdapter, raw_request: Request
+) -> Response:
+    try:
+        declared = int(raw_request.headers.get("content-length", 0))
+        check_limit(declared, MAX_BODY_BYTES, "bytes")
+        # Before the body is read, so that a waiting validation holds no memory.
+        async with validator.slots.hold():
+            data = await _read_body(raw_request)
+            return await _validate(data, raw_request, validator, route)
+    except ClientDisconnect:
+        return Response()
+    except (BadRequest, GracefulHTTPError) as error:
+        # Its frames hold the body, in a cycle with the task that raised it.
+        return _refusal(error.with_traceback(None))
+
+
+@with_cancellation
+async def _validate(
+    data: bytes, raw_request: Request, validator: Validator, route: RouteAdapter
+) -> Response:
+    case, fields = await validator.off_loop(_decode, data)
+    route.check_ready()
+    try:
+        rendered = await _render(validator, route, fields)
+        result = await validator.validate(route, case, rendered)
+    except asyncio.CancelledError:
+        validator.metrics.dropped.labels("client_gone").inc()
+        raise
+    validator.metrics.record(result)
+    content = await validator.off_loop(result.model_dump_json)
+    return Response(content, media_type="application/json")
+
+
+def _decode(data: bytes) -> tuple[Case, Any]:
+    body = decode_metered(data)
+    return read_case(body), body["request"]
+
+
+async def _render(
+    validator: Validator, route: RouteAdapter, fields: Any
+) -> Rendered | Finding:
+    try:
+        return await route.render(await validator.off_loop(route.read_request, fields))
+    except GracefulHTTPError:
+        raise
+    except Exception as error:
+        if (
+            isinstance(error, VLLMValidationError)
+            and error.parameter in _CONTEXT_PARAMETERS
+        ):
+            limit = validator.config.model_config.max_model_len
+            detail = f"The request needs more than this server's {limit} tokens."
+            return Finding(Reason.LIMIT_EXCEEDED, detail)
+        raise BadRequest(
+            f"`request` is not a valid {route.name} request: {error}"
+        ) from None
+
+
+async def _read_body(raw_request: Request) -> bytes:
+    body = io.BytesIO()  # Unlike a join, it never holds the body twice.
+    meter = BodyMeter()
+    try:
+        async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS):
+            async for part in raw_request.stream():
+                meter.add(part)
+                body.write(part)
+    except TimeoutError:
+        raise GracefulHTTPError(
+            f"The body did not arrive within {UPLOAD_TIMEOUT_SECONDS} seconds.",
+            HTTPStatus.REQUEST_TIMEOUT,
+        ) from None
+    return body.getvalue()
+
+
+def _refusal(error: BadRequest | GracefulHTTPError) -> Response:
+    if isinstance(error, GracefulHTTPError):
+        message, status = error.message, error.http_status
+    elif isinstance(error, OverLimit):
+        message, status = str(error), HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+    else:
+        message, status = str(error), HTTPStatus.BAD_REQUEST
+    # The message may quote the caller's text, which may not be valid Unicode.
+    message = message[:_MAX_ERROR_LENGTH].encode(errors="replace").decode()
+    kind = "BadRequestError" if status == HTTPStatus.BAD_REQUEST else status.phrase
+    headers = {"Retry-After": "1"} if isinstance(error, ValidatorBusy) else None
+    body = create_error_response(message, kind, status)
+    return JSONResponse(body.model_dump(), status, headers)

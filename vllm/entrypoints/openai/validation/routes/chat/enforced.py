@@ -1,0 +1,105 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Gonka's calling convention: a chat request that carries `enforced_tokens`."""
+
+from typing import Any
+
+from vllm.entrypoints.openai.validation.binding import retell
+from vllm.entrypoints.openai.validation.routes.chat.adapter import RenderedChat
+from vllm.entrypoints.openai.validation.routes.chat.fields import EnforcedTokens
+from vllm.entrypoints.openai.validation.validator import Validator
+from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.deterministic.params import GivenTokens, Purpose, pad_ids
+from vllm.v1.sample.deterministic_utils import (
+    TAIL,
+    decimal_text,
+)
+from vllm.validation.contracts import GONKA_CONTRACT, get_contract
+from vllm.validation.result import ValidationResponse
+from vllm.validation.wire.request import (
+    SAMPLING_FIELDS,
+    read_request,
+)
+
+_REQUEST_FIELDS = {
+    *SAMPLING_FIELDS,
+    *("inference_id", "seed", "model", "max_tokens", "max_completion_tokens"),
+}
+
+
+def repeat_overrides(
+    rendered: RenderedChat, enforced: EnforcedTokens
+) -> dict[str, Any]:
+    """The SamplingParams fields that make the engine give exactly these tokens."""
+    model_config = rendered.engine.model_config
+    tokens = [int(item.token) for item in enforced.tokens]
+    top_ids = [[int(t) for t in item.top_tokens or ()] for item in enforced.tokens]
+    if max(max(ids, default=0) for ids in (tokens, *top_ids)) >= (
+        model_config.get_vocab_size()
+    ):
+        raise _refusal("has an id outside the vocabulary")
+    if len(rendered.prompt_token_ids) + len(tokens) > model_config.max_model_len:
+        raise _refusal(f"and the prompt exceed {model_config.max_model_len} tokens")
+
+    # As with stock logprobs, no more than `top_logprobs` of them are reported.
+    width = max(rendered.params.logprobs or 0, 0)
+    listed = pad_ids(top_ids)
+    overrides: dict[str, Any] = {
+        "_given_tokens": GivenTokens(Purpose.REPEAT, tokens, listed[:, : width or 1]),
+        "max_tokens": len(tokens),
+        "min_tokens": min(rendered.params.min_tokens, len(tokens)),
+    }
+    if len(retell(rendered, tokens).tokens) < len(tokens):
+        overrides.update(
+            ignore_eos=True, stop=[], stop_token_ids=[], repetition_detection=None
+        )
+    return overrides
+
+
+def wants_validation(rendered: RenderedChat, enforced: EnforcedTokens) -> bool:
+    has_logprobs = any(item.logprobs is not None for item in enforced.tokens)
+    return has_logprobs and rendered.request.inference_id is not None
+
+
+async def validate_enforced(
+    validator: Validator, rendered: RenderedChat, enforced: EnforcedTokens
+) -> ValidationResponse:
+    header = rendered.header()
+    request = read_request(rendered.request.model_dump(include=_REQUEST_FIELDS))
+    positions = await validator.off_loop(_positions, enforced)
+
+    async def validate_as(version: str) -> ValidationResponse:
+        artifact = {**header, "contract_version": version, "positions": positions}
+        return await validator.validate_artifact(request, artifact, rendered)
+
+    own = get_contract(header["contract_version"])
+    result = await validate_as(enforced.contract_version or own.version)
+    # With no version named and no tail in sight, the executor may be one of
+    # Gonka's, which know only their own contract.
+    if (
+        result.verdict is not Verdict.HONEST
+        and enforced.contract_version is None
+        and own.has_tail
+        and not any(TAIL in position["logprobs"] for position in positions)
+    ):
+        older = await validate_as(GONKA_CONTRACT.version)
+        if older.verdict is Verdict.HONEST or result.verdict is Verdict.FRAUD:
+            result = older
+    validator.metrics.record(result)
+    return result
+
+
+def _positions(enforced: EnforcedTokens) -> list[dict[str, Any]]:
+    return [
+        {
+            "token": item.token,
+            "logprobs": {k: decimal_text(v) for k, v in (item.logprobs or {}).items()},
+        }
+        for item in enforced.tokens
+    ]
+
+
+def _refusal(problem: str) -> VLLMValidationError:
+    return VLLMValidationError(
+        f"`enforced_tokens` {problem}.", parameter="enforced_tokens"
+    )

@@ -1,0 +1,89 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Refuses whatever would bypass the draw: per server, then per request."""
+
+from typing import TYPE_CHECKING
+
+import vllm.envs as envs
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.deterministic.executing.header import artifact_header
+from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.sampling_params import SamplingParams
+
+
+def check_config(config: "VllmConfig") -> None:
+    from vllm.platforms import current_platform
+
+    model = config.model_config
+    if not envs.VLLM_DETERMINISTIC_SAMPLING or model is None:
+        return
+    transfer = config.kv_transfer_config
+    conflicts = {
+        "speculative decoding": config.speculative_config is not None,
+        "watermarking": config.watermark_config is not None,
+        "the Rust frontend": envs.VLLM_USE_RUST_FRONTEND,
+        "diffusion models": model.is_diffusion,
+        "custom logits processors": model.logits_processors,
+        "--return-sampling-mask": model.return_sampling_mask,
+        "batch-sharded sampling": config.parallel_config.enable_batch_sharded_sampling,
+        "disaggregated prefill": transfer and transfer.kv_role not in (None, "kv_both"),
+        f"the {current_platform.device_name} platform": not (
+            current_platform.is_cuda() or current_platform.is_cpu()
+        ),
+    }
+    if names := [name for name, present in conflicts.items() if present]:
+        raise ValueError(
+            f"VLLM_DETERMINISTIC_SAMPLING=1 cannot be used with {' or '.join(names)}: "
+            "tokens would not be drawn by the contract."
+        )
+
+
+def require_flag(field: str) -> None:
+    if not envs.VLLM_DETERMINISTIC_SAMPLING:
+        raise VLLMValidationError(
+            f"`{field}` needs an engine started with VLLM_DETERMINISTIC_SAMPLING=1.",
+            parameter=field,
+        )
+
+
+def refuse_conflicts(field: str, conflicts: dict[str, object]) -> None:
+    for name, present in conflicts.items():
+        if present:
+            raise VLLMValidationError(
+                f"`{field}` cannot be used with {name}.", parameter=field
+            )
+
+
+def check_inference_id(seed: int | None, inference_id: str) -> None:
+    try:
+        derive_chain_bound_seed(seed or 0, inference_id)
+    except ValueError as error:
+        raise VLLMValidationError(f"{error}.") from None
+
+
+def admit(
+    params: "SamplingParams",
+    prompt_token_ids: list[int] | None,
+    has_embeds: bool,
+    resumable: bool,
+    config: "VllmConfig",
+) -> None:
+    """Check a request's resolved parameters, and give them the artifact's header."""
+    if params.inference_id is None:
+        return
+    require_flag("inference_id")
+    check_inference_id(params.seed, params.inference_id)
+    refuse_conflicts(
+        "inference_id",
+        {
+            "`n` above 1": params.n > 1,
+            "`kv_transfer_params`": (params.extra_args or {}).get("kv_transfer_params"),
+            "`trace_decode_token_ids`": params.trace_decode_token_ids,
+            "prompt embeddings": has_embeds,
+            "streaming input": resumable,
+        },
+    )
+    assert prompt_token_ids is not None
+    params._artifact_header = artifact_header(params, prompt_token_ids, config)

@@ -1,0 +1,226 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Every check that needs no model and no tokenizer. The Go validator mirrors it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.entrypoints.openai.validation_sampling import (
+    ReplayResult,
+    Verdict,
+    has_bounded_support,
+    verify_sequence,
+)
+from vllm.v1.sample.deterministic_utils import (
+    TAIL,
+    DrawRule,
+    is_decimal,
+    is_token_id,
+)
+from vllm.validation.result import (
+    ReplayReport,
+    ValidationResponse,
+)
+from vllm.validation.verdicts import Finding, Reason
+from vllm.validation.wire.answer import Answer, Usage, read_answer
+from vllm.validation.wire.artifact import Artifact
+from vllm.validation.wire.digest import answer_digest
+from vllm.validation.wire.request import (
+    REPLAY,
+    SAMPLING_FIELDS,
+    Case,
+    SentRequest,
+    read_case,
+)
+from vllm.validation.wire.signature import is_signed_by
+
+_FILTERS = ("top_k", "top_p", "min_p")
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """An answer that has passed, and the rule it was held to."""
+
+    answer: Answer
+    rule: DrawRule
+
+
+def validate_offline(body: Any) -> ValidationResponse:
+    """The Stage 1 verdict on a decoded body of the endpoint, or BadRequest."""
+    case = read_case(body)
+    result = ValidationResponse()
+    with result.concluding():
+        require_draw(check_answer(case, result, replay=True).rule)
+    return result
+
+
+def check_answer(
+    case: Case,
+    result: ValidationResponse,
+    replay: bool = False,
+    read: Callable[[Any], Answer] = read_answer,
+) -> Replayed:
+    """Fill in `digest` and `replay`, and raise the first Finding."""
+    answer = read(case.response)
+    digest = answer_digest(answer)
+    result.digest = digest.hex()
+    if case.signature is not None and case.public_key is not None:  # noqa: SIM102
+        if not is_signed_by(digest, case.signature, case.public_key):
+            raise Finding(
+                Reason.BAD_SIGNATURE, "The signature is not this key's, on this answer."
+            )
+    replay = replay or REPLAY in case.stages
+    rule = check_artifact(case.request, answer.artifact, result, replay, answer.usage)
+    return Replayed(answer, rule)
+
+
+def check_artifact(
+    request: SentRequest,
+    artifact: Artifact,
+    result: ValidationResponse,
+    replay: bool = True,
+    usage: Usage | None = None,
+) -> DrawRule:
+    """Hold an artifact to its request, and return the rule that it was drawn by."""
+    _check_seed_survived(request, artifact)
+
+    rule = draw_rule(request, artifact)
+    outcome = _replay(request, artifact, rule, result) if replay else None
+
+    # A contradiction comes first, because it explains a failed replay.
+    _check_parameters(request, artifact)
+    if outcome and outcome.verdict is Verdict.FRAUD:
+        raise Finding(Reason.REPLAY_MISMATCH, f"At {outcome.reason}.")
+    if usage is not None:
+        _check_usage(usage, len(artifact.positions))
+    _check_length(request, len(artifact.positions))
+    if (
+        artifact.contract.needs_bounded_support
+        and not rule.greedy
+        and not has_bounded_support(rule.top_k, rule.min_p)
+    ):
+        raise Finding(
+            Reason.UNBOUNDED_SUPPORT,
+            f"Contract {artifact.contract_version} needs `top_k` or `min_p`.",
+        )
+    if outcome and outcome.n_inconclusive:
+        raise Finding(Reason.MALFORMED_EVIDENCE, f"At {outcome.reason}.")
+    if outcome is None or rule.greedy:
+        _check_unreplayed(artifact)
+    if request.model not in (None, artifact.model):
+        raise Finding(Reason.MODEL_DIFFERS, "The artifact names another model.")
+    return rule
+
+
+def require_draw(rule: DrawRule) -> None:
+    """For a validation that ends after Stage 1."""
+    if rule.greedy:
+        raise Finding(
+            Reason.GREEDY_NEEDS_DISTANCE,
+            "A greedy answer has no draw to replay; only Stage 2 can decide it.",
+        )
+
+
+def draw_rule(request: SentRequest, artifact: Artifact) -> DrawRule:
+    """The request's values. Those it left to the server are the artifact's."""
+    values = {**_declared(artifact), **request.sampling}
+    return DrawRule.from_floats(
+        values["temperature"], values["top_p"], int(values["top_k"]), values["min_p"]
+    )
+
+
+def first_difference(expected: Mapping[str, float], artifact: Artifact) -> str | None:
+    """The first of the `expected` sampling values that the artifact contradicts."""
+    declared = _declared(artifact)
+    greedy = declared["temperature"] == 0
+    for name in SAMPLING_FIELDS:
+        moot = greedy and name in _FILTERS
+        if name in expected and not moot and float(expected[name]) != declared[name]:
+            return name
+    return None
+
+
+def _declared(artifact: Artifact) -> dict[str, float]:
+    values = {
+        name: float(artifact.sampling.get(name, off))
+        for name, (off, _, _) in SAMPLING_FIELDS.items()
+    }
+    return {**values, "top_k": max(values["top_k"], 0)}
+
+
+def _replay(
+    request: SentRequest, artifact: Artifact, rule: DrawRule, result: ValidationResponse
+) -> ReplayResult:
+    outcome = verify_sequence(
+        artifact.positions,
+        request.base_seed,
+        rule.temperature,
+        rule.top_p,
+        rule.top_k,
+        rule.min_p,
+        contract_version=artifact.contract_version,
+        greedy=rule.greedy,
+    )
+    has_gaps = outcome.verdict is Verdict.HONEST and outcome.n_inconclusive
+    result.replay = ReplayReport(
+        verdict=Verdict.INCONCLUSIVE if has_gaps else outcome.verdict,
+        fraud_position=outcome.fraud_position,
+        n_honest=outcome.n_honest,
+        n_inconclusive=outcome.n_inconclusive,
+    )
+    return outcome
+
+
+def _check_unreplayed(artifact: Artifact) -> None:
+    """Hold positions that no replay has read to the contract's syntax."""
+    other_keys = {TAIL} if artifact.contract.has_tail else set()
+    for index, (token, logprobs) in enumerate(artifact.positions):
+        ids = token, *(logprobs.keys() - other_keys)
+        finite = set(logprobs.values()) - {"-inf"}
+        if not (finite and all(map(is_decimal, finite)) and all(map(is_token_id, ids))):
+            raise Finding(
+                Reason.MALFORMED_EVIDENCE, f"Position {index} is not well formed."
+            )
+
+
+def _check_seed_survived(request: SentRequest, artifact: Artifact) -> None:
+    """A tool that holds JSON numbers as binary64 changes a seed above 2^53."""
+    if abs(request.seed) < 2**53 or artifact.seed == str(request.seed):
+        return
+    if is_decimal(artifact.seed) and float(artifact.seed) == float(request.seed):
+        raise Finding(
+            Reason.SEED_ROUNDED,
+            "The two seeds differ only by rounding to binary64; one was re-encoded.",
+        )
+
+
+def _check_parameters(request: SentRequest, artifact: Artifact) -> None:
+    if artifact.inference_id != request.inference_id:
+        name: str | None = "inference_id"
+    elif artifact.seed != str(request.seed):
+        name = "seed"
+    else:
+        name = first_difference(request.sampling, artifact)
+    if name:
+        raise Finding(
+            Reason.PARAMETER_MISMATCH, f"The artifact's `{name}` is not the request's."
+        )
+
+
+def _check_usage(usage: Usage, count: int) -> None:
+    if usage.completion_tokens != count:
+        raise Finding(
+            Reason.USAGE_MISMATCH,
+            f"`usage` claims {usage.completion_tokens} completion tokens, "
+            f"but the artifact has {count}.",
+        )
+    if usage.total_tokens != usage.prompt_tokens + count:
+        raise Finding(Reason.USAGE_MISMATCH, "`usage.total_tokens` is not the sum.")
+
+
+def _check_length(request: SentRequest, count: int) -> None:
+    if request.max_tokens is not None and count > request.max_tokens:
+        raise Finding(
+            Reason.FINISH_MISMATCH,
+            f"The answer has {count} tokens, but `max_tokens` is {request.max_tokens}.",
+        )

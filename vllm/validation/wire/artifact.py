@@ -1,0 +1,121 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reads an artifact's shape. Whether its values hold is for the stages to say."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from vllm.v1.sample.deterministic_utils import (
+    MAX_ENTRIES,
+    SEED_DOMAIN,
+    is_decimal,
+)
+from vllm.validation.contracts import Contract, find_contract, get_contract
+from vllm.validation.verdicts import Finding, Reason
+from vllm.validation.wire.document import MAX_POSITIONS, check_limit
+from vllm.validation.wire.request import (
+    SAMPLING_FIELDS,
+    as_binary64,
+    as_integer,
+)
+
+HEADER_FIELDS = (
+    "contract_version",
+    "seed_domain",
+    "inference_id",
+    "seed",
+    "model",
+    "prompt_sha256",
+)
+
+
+class Position(NamedTuple):
+    token: str
+    logprobs: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    contract_version: str
+    seed_domain: str
+    inference_id: str
+    seed: str
+    model: str
+    prompt_sha256: str
+    sampling: dict[str, str]
+    """The SAMPLING_FIELDS that are not null, as decimals."""
+    setup: dict[str, str]
+    positions: list[Position]
+
+    @property
+    def contract(self) -> Contract:
+        return get_contract(self.contract_version)
+
+
+def read_artifact(artifact: Any) -> Artifact:
+    if artifact is None:
+        raise Finding(Reason.MISSING_EVIDENCE, "The response has no artifact.")
+    if not isinstance(artifact, dict):
+        raise _malformed("The artifact is not an object.")
+    # Before the shape, which another contract is free to change.
+    if (
+        find_contract(artifact.get("contract_version")) is None
+        or artifact.get("seed_domain") != SEED_DOMAIN
+    ):
+        raise Finding(
+            Reason.UNKNOWN_CONTRACT, "The contract version or seed domain is unknown."
+        )
+    for name in HEADER_FIELDS:
+        if not isinstance(artifact.get(name), str):
+            raise _malformed(f"The artifact's `{name}` is not a string.")
+    return Artifact(
+        **{name: artifact[name] for name in HEADER_FIELDS},
+        sampling=_read_sampling(artifact.get("sampling")),
+        setup=_read_strings(artifact.get("setup"), "`setup`"),
+        positions=_read_positions(artifact.get("positions")),
+    )
+
+
+def _read_sampling(sampling: Any) -> dict[str, str]:
+    if not isinstance(sampling, dict) or sampling.get("temperature") is None:
+        raise _malformed("The artifact has no `sampling.temperature`.")
+    values = {}
+    for name, (_, lowest, highest) in SAMPLING_FIELDS.items():
+        value = sampling.get(name)
+        if value is None:
+            continue
+        text = str(as_integer(as_binary64(value))) if name == "top_k" else value
+        if not is_decimal(text) or not lowest <= float(text) <= highest:
+            raise _malformed(f"The artifact's `sampling.{name}` is not a valid value.")
+        values[name] = text
+    return values
+
+
+def _read_positions(positions: Any) -> list[Position]:
+    if positions is None or positions == []:
+        raise Finding(Reason.MISSING_EVIDENCE, "The artifact has no positions.")
+    if not isinstance(positions, list):
+        raise _malformed("The artifact's `positions` is not a list.")
+    check_limit(len(positions), MAX_POSITIONS, "positions")
+    result = []
+    for index, position in enumerate(positions):
+        if not isinstance(position, dict) or type(position.get("token")) is not str:
+            raise _malformed(f"Position {index} has no `token` string.")
+        logprobs = _read_strings(position.get("logprobs"), f"Position {index}")
+        result.append(Position(position["token"], logprobs))
+    return result
+
+
+def _read_strings(mapping: Any, name: str) -> dict[str, str]:
+    if mapping is None:
+        return {}
+    if (
+        not isinstance(mapping, dict)
+        or len(mapping) > MAX_ENTRIES
+        or set(map(type, mapping.values())) - {str}
+    ):
+        raise _malformed(f"{name} must map at most {MAX_ENTRIES} strings to strings.")
+    return mapping
+
+
+def _malformed(detail: str) -> Finding:
+    return Finding(Reason.MALFORMED_EVIDENCE, detail)

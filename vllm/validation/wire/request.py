@@ -1,0 +1,147 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The trusted half of a validation: the caller's options and the request as sent."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed, is_decimal
+from vllm.validation.verdicts import BadRequest
+
+REPLAY = "replay"
+DISTANCE = "distance"
+
+# vLLM raises a smaller positive temperature to this.
+MIN_TEMPERATURE = 0.01
+
+# name -> (value when off, lowest, highest)
+SAMPLING_FIELDS: dict[str, tuple[float, float, float]] = {
+    "temperature": (1, 0, 2),
+    "top_k": (0, -1, 2**63),
+    "top_p": (1, 5e-324, 1),
+    "min_p": (0, 0, 1),
+    "repetition_penalty": (1, 5e-324, 1e308),
+    "presence_penalty": (0, -2, 2),
+    "frequency_penalty": (0, -2, 2),
+}
+
+
+@dataclass(frozen=True)
+class SentRequest:
+    inference_id: str
+    seed: int
+    base_seed: str
+    model: str | None
+    sampling: dict[str, float]
+    """The SAMPLING_FIELDS that the request set, with vLLM's clamps applied."""
+    max_tokens: int | None
+
+
+@dataclass(frozen=True)
+class Case:
+    request: SentRequest
+    response: Any
+    stages: frozenset[str] = frozenset((REPLAY, DISTANCE))
+    signature: str | None = None
+    public_key: str | None = None
+    per_position: bool = False
+
+
+def read_case(body: Any) -> Case:
+    """Read a decoded request body of the endpoint, or raise BadRequest."""
+    if not isinstance(body, dict) or "response" not in body:
+        raise BadRequest("The body must be an object with `request` and `response`.")
+    stages = body.get("stages")
+    if stages is None:
+        stages = [REPLAY, DISTANCE]
+    if not (
+        isinstance(stages, list)
+        and stages
+        and all(stage in (REPLAY, DISTANCE) for stage in stages)
+    ):
+        raise BadRequest("`stages` must list `replay`, `distance` or both.")
+    signature = _optional(body, "signature", str)
+    public_key = _optional(body, "public_key", str)
+    if (signature is None) != (public_key is None):
+        raise BadRequest("`signature` and `public_key` must be given together.")
+    return Case(
+        read_request(body.get("request")),
+        body["response"],
+        frozenset(stages),
+        signature,
+        public_key,
+        bool(_optional(body, "per_position", bool)),
+    )
+
+
+def read_request(request: Any) -> SentRequest:
+    if not isinstance(request, dict):
+        raise BadRequest("`request` must be the chat request as it was sent.")
+    inference_id = request.get("inference_id")
+    if inference_id is None:
+        raise BadRequest("`request` has no `inference_id`, so it cannot be checked.")
+    seed = _integer(request, "seed") or 0
+    try:
+        base_seed = derive_chain_bound_seed(seed, inference_id)
+    except ValueError as error:
+        raise BadRequest(f"{error}.") from None
+    if _integer(request, "n") not in (None, 1):
+        raise BadRequest("`inference_id` cannot be used with `n` above 1.")
+
+    sampling: dict[str, float] = {}
+    for name, (_, lowest, highest) in SAMPLING_FIELDS.items():
+        value = _integer(request, name) if name == "top_k" else _number(request, name)
+        if value is None:
+            continue
+        value = as_binary64(value)
+        if not lowest <= value <= highest:
+            raise BadRequest(f"`{name}` is out of range.")
+        sampling[name] = max(int(value), 0) if name == "top_k" else value
+    if 0 < sampling.get("temperature", 0) < MIN_TEMPERATURE:
+        sampling["temperature"] = MIN_TEMPERATURE
+
+    max_tokens = _integer(request, "max_completion_tokens")
+    if max_tokens is None:
+        max_tokens = _integer(request, "max_tokens")
+    if max_tokens is not None and max_tokens < 1:
+        raise BadRequest("`max_tokens` must be at least 1.")
+    model = _optional(request, "model", str) or None
+    return SentRequest(inference_id, seed, base_seed, model, sampling, max_tokens)
+
+
+def as_integer(value: Any) -> int | None:
+    """The integer that a JSON number stands for, however it was re-encoded."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if type(value) is int else None
+
+
+def as_binary64(value: Any) -> float:
+    """What is left of a JSON number after any re-encoding. NaN for anything else."""
+    try:
+        return float(value) if type(value) in (int, float) else math.nan
+    except OverflowError:
+        return math.nan
+
+
+def _optional(fields: dict[str, Any], name: str, kind: type) -> Any:
+    value = fields.get(name)
+    if value is not None and not isinstance(value, kind):
+        raise BadRequest(f"`{name}` must be a {'string' if kind is str else 'bool'}.")
+    return value
+
+
+def _number(request: dict[str, Any], name: str) -> float | None:
+    value: Any = request.get(name)
+    if is_decimal(value):  # The chat route takes "0.7" for 0.7.
+        return int(value) if value.lstrip("-").isdigit() else float(value)
+    if value is not None and type(value) not in (int, float):
+        raise BadRequest(f"`{name}` must be a number.")
+    return value
+
+
+def _integer(request: dict[str, Any], name: str) -> int | None:
+    value = _number(request, name)
+    if value is not None and as_integer(value) is None:
+        raise BadRequest(f"`{name}` must be an integer.")
+    return as_integer(value)
