@@ -28,15 +28,18 @@ def needs_decode(rendered: Rendered) -> bool:
 
 
 async def measure_answer(
-    rendered: Rendered, tokens: list[int], listed: np.ndarray
+    rendered: Rendered, tokens: list[int], listed: np.ndarray, decode: bool = False
 ) -> Measurements:
+    """Any negative id in `listed` is padding. `decode` forces the tokens one by one,
+    even where one prefill would do."""
+    listed = np.maximum(listed, -1).astype(np.int32)
     params = copy.deepcopy(rendered.params)
     prompt: Any = rendered.engine_input
     params.output_kind = RequestOutputKind.FINAL_ONLY
     params.logprobs = params.prompt_logprobs = params.logprob_token_ids = None
     params.detokenize, params.stop, params.repetition_detection = False, [], None
     params.skip_reading_prefix_cache = False
-    if needs_decode(rendered):
+    if decode or needs_decode(rendered):
         params._given_tokens = GivenTokens(Purpose.MEASURE_IN_DECODE, tokens, listed)
         params.max_tokens = max(len(tokens), params.min_tokens)
     else:
