@@ -14,17 +14,19 @@ const MaxPositions = 1 << 18
 
 // artifact has the right shape. Whether its values hold is for the replay to say.
 type artifact struct {
-	contractVersion, seedDomain, inferenceID, seed, model, promptSHA256 string
+	contract contract
+
+	seedDomain, inferenceID, seed, model, promptSHA256 string
 
 	sampling  []entry // the samplingFields that are not null, as decimals
 	setup     []entry
-	positions []listing
+	positions []sortedPosition
 }
 
-// listing is a Position with its logprobs in order.
-type listing struct {
-	token    string
-	logprobs []entry
+// sortedPosition is a Position with its listing in the contract's order.
+type sortedPosition struct {
+	token   string
+	listing []entry
 }
 
 // readArtifact takes the positions apart from the header, as a stream sends them.
@@ -36,8 +38,8 @@ func readArtifact(header jsondoc.Value, positions []jsondoc.Value) (a artifact, 
 		return a, MalformedEvidence.because("The artifact is not an object.")
 	}
 	// Before the shape, which another contract is free to change.
-	a.contractVersion, a.seedDomain = header.Get("contract_version").Text(), header.Get("seed_domain").Text()
-	if (Params{ContractVersion: a.contractVersion, SeedDomain: a.seedDomain}).checkReplayable() != nil {
+	a.seedDomain = header.Get("seed_domain").Text()
+	if a.contract, err = findContract(header.Get("contract_version").Text(), a.seedDomain); err != nil {
 		return a, UnknownContract.because("The contract version or seed domain is unknown.")
 	}
 	for _, field := range []struct {
@@ -99,26 +101,26 @@ func integerText(f float64) string {
 	return strconv.FormatFloat(f, 'f', 0, 64)
 }
 
-func readPositions(positions []jsondoc.Value) ([]listing, error) {
+func readPositions(positions []jsondoc.Value) ([]sortedPosition, error) {
 	if len(positions) == 0 {
 		return nil, MissingEvidence.because("The artifact has no positions.")
 	}
 	if len(positions) > MaxPositions {
 		return nil, &LimitError{Limit: MaxPositions, Unit: "positions"}
 	}
-	listings := make([]listing, len(positions))
+	sorted := make([]sortedPosition, len(positions))
 	for i, position := range positions {
 		token := position.Get("token")
 		if token.Kind() != jsondoc.String {
 			return nil, MalformedEvidence.because("Position %d has no `token` string.", i)
 		}
-		logprobs, ok := readStrings(position.Get("logprobs"))
+		listing, ok := readStrings(position.Get("logprobs"))
 		if !ok {
 			return nil, notStrings("Position " + strconv.Itoa(i))
 		}
-		listings[i] = listing{token.Text(), logprobs}
+		sorted[i] = sortedPosition{token.Text(), listing}
 	}
-	return listings, nil
+	return sorted, nil
 }
 
 // readStrings reads null, or an object of at most MaxEntries strings, in order.

@@ -59,8 +59,8 @@ func (w workload) honestPositions(b *testing.B, baseSeed string) []detsample.Pos
 	return positions
 }
 
-// measure reports processor time, which a busy machine changes less than the clock.
-func measure(b *testing.B, name string, replay func(*testing.B)) {
+// runTimed reports processor time, which a busy machine changes less than the clock.
+func runTimed(b *testing.B, name string, replay func(*testing.B)) {
 	microseconds := func() float64 {
 		var usage syscall.Rusage
 		syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
@@ -79,7 +79,7 @@ func BenchmarkVerifySequence(b *testing.B) {
 	for _, w := range workloads {
 		positions := w.honestPositions(b, "s")
 		params := detsample.Params{Rule: w.rule, ContractVersion: detsample.Contract10, SeedDomain: detsample.SeedDomain}
-		measure(b, w.name, func(b *testing.B) {
+		runTimed(b, w.name, func(b *testing.B) {
 			if result := detsample.VerifySequence(positions, "s", params); result.NHonest != len(positions) {
 				b.Fatal(result)
 			}
@@ -107,12 +107,12 @@ func BenchmarkValidate(b *testing.B) {
 			}}},
 		},
 	})
-	measure(b, "Validate", func(b *testing.B) {
+	runTimed(b, "Validate", func(b *testing.B) {
 		if result, err := detsample.Validate(body, nil); result.Verdict != detsample.Honest {
 			b.Fatal(result, err)
 		}
 	})
-	measure(b, "json.Unmarshal", func(b *testing.B) {
+	runTimed(b, "json.Unmarshal", func(b *testing.B) {
 		if err := json.Unmarshal(body, new(any)); err != nil {
 			b.Fatal(err)
 		}

@@ -11,9 +11,12 @@
 package detsample
 
 import (
+	"errors"
 	"math"
 	"strconv"
 	"strings"
+
+	"detsample/internal/decimal"
 )
 
 // The constants of the contract.
@@ -35,6 +38,54 @@ type Rule struct {
 	TopP        string
 	TopK        int
 	MinP        string
+}
+
+// contract is one version of the sampling contract, with its rules. No other
+// file compares a version: it asks a contract what holds.
+type contract struct {
+	version string
+	// One entry, Tail, may stand for all the kept tokens that are not listed.
+	hasTail bool
+	// The executor applies the filters before it lists, so the replay does not.
+	isPrefiltered bool
+}
+
+var contracts = []contract{
+	{version: Contract10},
+	{version: Contract11, hasTail: true, isPrefiltered: true},
+}
+
+func findContract(version, seedDomain string) (contract, error) {
+	for _, c := range contracts {
+		if c.version != version {
+			continue
+		}
+		if seedDomain != SeedDomain {
+			return contract{}, errors.New("the seed domain is unknown")
+		}
+		return c, nil
+	}
+	return contract{}, errors.New("the contract version is unknown")
+}
+
+// isKey says whether a position's listing may have this key.
+func (c contract) isKey(key string) bool {
+	return isTokenID(key) || c.hasTail && key == Tail
+}
+
+// coversSupport says whether a listing can stand for every token that the rule
+// keeps. With no tail, that takes top_k or min_p.
+func (c contract) coversSupport(rule Rule) bool {
+	minP, _ := decimal.Parse(rule.MinP)
+	return c.hasTail || rule.TopK > 0 || minP.Positive()
+}
+
+// replayRule is what is left of the request's rule to apply to a listing.
+func (c contract) replayRule(rule Rule) Rule {
+	if c.isPrefiltered {
+		return Rule{Temperature: rule.Temperature}
+	}
+	return rule
 }
 
 // FloatToDecimal writes a float as the contract does: like Python's repr.

@@ -32,13 +32,13 @@ func (a *answer) digest() (digest [sha256.Size]byte) {
 	hash := sha256.New()
 	out := digestWriter{bufio.NewWriter(hash)}
 	art := &a.artifact
-	out.strings(DigestDomain, art.contractVersion, art.seedDomain, art.inferenceID, art.seed, art.model, art.promptSHA256)
+	out.strings(DigestDomain, art.contract.version, art.seedDomain, art.inferenceID, art.seed, art.model, art.promptSHA256)
 	out.pairs(art.sampling)
 	out.pairs(art.setup)
 	out.count(int64(len(art.positions)))
 	for _, position := range art.positions {
 		out.strings(position.token)
-		out.pairs(position.logprobs)
+		out.pairs(position.listing)
 	}
 	out.strings(string(a.content), string(a.reasoning))
 	out.count(int64(len(a.toolCalls)))

@@ -82,8 +82,8 @@ func (c *validationCase) check(verify SignatureVerifier, result *Result) error {
 	if err := checkCounts(request, answer); err != nil {
 		return err
 	}
-	if !params.Greedy && params.unbounded() {
-		return UnboundedSupport.because("Contract 1.0.0 needs `top_k` or `min_p`.")
+	if !params.Greedy && !artifact.contract.coversSupport(params.Rule) {
+		return UnboundedSupport.because("Contract %s needs `top_k` or `min_p`.", artifact.contract.version)
 	}
 	if replay.NInconclusive > 0 {
 		return MalformedEvidence.because("At %s.", replay.Reason)
@@ -117,7 +117,7 @@ func drawParams(r *request, a *artifact) Params {
 	for name, value := range r.sampling {
 		values[name] = value
 	}
-	params := Params{ContractVersion: a.contractVersion, SeedDomain: a.seedDomain}
+	params := Params{ContractVersion: a.contract.version, SeedDomain: a.seedDomain}
 	params.Greedy = values["temperature"] == 0
 	params.Temperature = FloatToDecimal(values["temperature"])
 	params.TopK = int(math.Min(values["top_k"], MaxEntries))
@@ -133,7 +133,7 @@ func drawParams(r *request, a *artifact) Params {
 // replayArtifact is honest only if every position is.
 func replayArtifact(r *request, a *artifact, params Params) ReplayResult {
 	replay := replaySequence(len(a.positions), params, func(replayer *replayer, i int) ReplayResult {
-		return replayer.verify(a.positions[i].token, a.positions[i].logprobs, PositionSeed(r.baseSeed, i))
+		return replayer.verify(a.positions[i].token, a.positions[i].listing, PositionSeed(r.baseSeed, i))
 	})
 	if replay.Verdict == Honest && replay.NInconclusive > 0 {
 		replay.Verdict = Inconclusive
@@ -176,8 +176,8 @@ func checkCounts(r *request, a *answer) error {
 // checkUnreplayed holds positions that have no draw to the contract's syntax.
 func checkUnreplayed(a *artifact) error {
 	for i, position := range a.positions {
-		err := checkIDs(position.token, position.logprobs, a.contractVersion == Contract11)
-		if err != nil || !areLogprobs(position.logprobs) {
+		err := checkIDs(position.token, position.listing, a.contract)
+		if err != nil || !areLogprobs(position.listing) {
 			return MalformedEvidence.because("Position %d is not well formed.", i)
 		}
 	}

@@ -5,8 +5,6 @@ package detsample
 import (
 	"errors"
 	"fmt"
-
-	"detsample/internal/decimal"
 )
 
 // Verdict is the outcome of a check.
@@ -48,10 +46,11 @@ type ReplayResult struct {
 
 // VerifyPosition replays one draw. The seed is that of the position.
 func VerifyPosition(position Position, seed string, params Params) ReplayResult {
-	if err := params.checkReplayable(); err != nil {
+	c, err := params.replayContract()
+	if err != nil {
 		return unreplayable(err)
 	}
-	return newReplayer(params).verifyMap(position, seed)
+	return newReplayer(c, params.Rule).verifyMap(position, seed)
 }
 
 // VerifySequence replays an answer by Gonka's rule: with no fraud, one honest
@@ -65,9 +64,9 @@ func VerifySequence(positions []Position, baseSeed string, params Params) Replay
 
 func replaySequence(length int, params Params, verify func(*replayer, int) ReplayResult) ReplayResult {
 	total := ReplayResult{Verdict: Inconclusive, FraudPosition: -1}
-	err := params.checkReplayable()
-	if err == nil && params.unbounded() {
-		err = errors.New("contract 1.0.0 needs top_k or min_p to bound the list")
+	c, err := params.replayContract()
+	if err == nil && !c.coversSupport(params.Rule) {
+		err = fmt.Errorf("contract %s needs top_k or min_p to bound the list", c.version)
 	}
 	if err == nil && length == 0 {
 		err = errors.New("there are no positions")
@@ -77,7 +76,7 @@ func replaySequence(length int, params Params, verify func(*replayer, int) Repla
 		return total
 	}
 
-	r := newReplayer(params)
+	r := newReplayer(c, params.Rule)
 	for i := 0; i < length; i++ {
 		result := verify(r, i)
 		if result.Verdict == Fraud || result.Reason != "" && total.Reason == "" {
@@ -96,37 +95,26 @@ func replaySequence(length int, params Params, verify func(*replayer, int) Repla
 	return total
 }
 
-func (p Params) checkReplayable() error {
-	switch {
-	case p.ContractVersion != Contract10 && p.ContractVersion != Contract11:
-		return errors.New("the contract version is unknown")
-	case p.SeedDomain != SeedDomain:
-		return errors.New("the seed domain is unknown")
-	case p.Greedy:
-		return errors.New("a greedy answer has no draw to replay")
+// replayContract returns the contract to replay by, or why there can be no replay.
+func (p Params) replayContract() (contract, error) {
+	c, err := findContract(p.ContractVersion, p.SeedDomain)
+	if err == nil && p.Greedy {
+		err = errors.New("a greedy answer has no draw to replay")
 	}
-	return nil
-}
-
-func (p Params) unbounded() bool {
-	minP, _ := decimal.Parse(p.MinP)
-	return p.ContractVersion == Contract10 && p.TopK <= 0 && !minP.Positive()
+	return c, err
 }
 
 // replayer replays the positions of one answer.
 type replayer struct {
+	contract contract
 	pipeline pipeline
 	ruleErr  error
-	hasTail  bool
 	scratch  []entry
 }
 
-func newReplayer(params Params) *replayer {
-	r := &replayer{hasTail: params.ContractVersion == Contract11}
-	if r.hasTail { // The executor has already applied the filters to the list.
-		params.Rule = Rule{Temperature: params.Temperature}
-	}
-	r.pipeline, r.ruleErr = newPipeline(params.Rule)
+func newReplayer(c contract, rule Rule) *replayer {
+	r := &replayer{contract: c}
+	r.pipeline, r.ruleErr = newPipeline(c.replayRule(rule))
 	return r
 }
 
@@ -141,7 +129,7 @@ func (r *replayer) verifyMap(position Position, seed string) ReplayResult {
 }
 
 func (r *replayer) verify(token string, entries []entry, seed string) ReplayResult {
-	if err := checkIDs(token, entries, r.hasTail); err != nil {
+	if err := checkIDs(token, entries, r.contract); err != nil {
 		return unreplayable(err)
 	}
 	if r.ruleErr != nil {
@@ -158,12 +146,12 @@ func (r *replayer) verify(token string, entries []entry, seed string) ReplayResu
 	return ReplayResult{Verdict: Fraud, Reason: reason, ExpectedToken: expected}
 }
 
-func checkIDs(token string, entries []entry, hasTail bool) error {
+func checkIDs(token string, entries []entry, c contract) error {
 	if len(entries) == 0 {
 		return errors.New("the position has no logprobs")
 	}
 	for _, e := range entries {
-		if !isTokenID(e.key) && !(hasTail && e.key == Tail) {
+		if !c.isKey(e.key) {
 			return errors.New("a listed token is not a token id")
 		}
 	}

@@ -22,9 +22,9 @@ func (e *LimitError) Error() string {
 	return fmt.Sprintf("The body is over the limit of %d %s.", e.Limit, e.Unit)
 }
 
-// measure checks the limits without allocating, and returns how many values and
+// countNodes checks the limits without allocating, and returns how many values and
 // keys a well-formed text holds at most.
-func measure(text []byte) (nodes int, err error) {
+func countNodes(text []byte) (nodes int, err error) {
 	if len(text) > MaxBytes {
 		return 0, &LimitError{MaxBytes, "bytes"}
 	}

@@ -36,7 +36,7 @@ type parser struct {
 
 // Parse reads UTF-8 JSON. The error is a *LimitError if data is over a limit.
 func Parse(data []byte) (Value, error) {
-	nodes, err := measure(data)
+	nodes, err := countNodes(data)
 	if err != nil {
 		return Value{}, err
 	}
