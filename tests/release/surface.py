@@ -1,0 +1,235 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Describes what users of the installed `vllm` can depend on, in sections.
+
+As a program, it writes them all to a file. It imports the release's paths on purpose.
+"""
+
+import argparse
+import dataclasses
+import io
+import json
+import os
+import re
+import sys
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from pkgutil import resolve_name
+from unittest import mock
+
+from fastapi import FastAPI
+from prometheus_client.metrics import MetricWrapperBase
+
+from tests.release import python_names
+from tests.support import saved_answers
+from tests.v1.validation.go_command import run_go_tool
+from vllm import CompletionOutput, SamplingParams, envs
+from vllm.entrypoints.cli import validate
+from vllm.entrypoints.openai.chat_completion import protocol as chat
+
+FIXTURES = Path(__file__).parents[1] / "v1/validation/fixtures"
+STORED = ("1.0.0", "1.1.0", "greedy", "stream")
+_SERVER = "vllm.entrypoints.openai.validation"
+
+
+def command_flags():
+    subparsers = argparse.ArgumentParser().add_subparsers()
+    parser = validate.cmd_init()[0].subparser_init(subparsers)
+    return {
+        name: {
+            flag: "switch" if action.nargs == 0 else f"default {action.default}"
+            for action in command._actions
+            for flag in action.option_strings
+        }
+        for name, command in parser._subparsers._group_actions[0].choices.items()
+    }
+
+
+def command_runs():
+    """The exit status of each run, and the fields of each object that it prints."""
+    honest, greedy = _stored("1.0.0"), _stored("greedy")
+    swapped = _stored("1.0.0")
+    position = swapped["response"]["choices"][0]["artifact"]["positions"][0]
+    position["token"] = min(set(position["logprobs"]) - {position["token"]})
+    many = [saved_answers.made_up_record(f"id-{n}", 64, 1) for n in range(20)]
+
+    def answer(body, request):
+        return saved_answers.Reply(saved_answers.made_up_result(body, score=0.002))
+
+    with tempfile.TemporaryDirectory() as folder:
+        path, policy = Path(folder, "answers.jsonl"), f"{folder}/policy.json"
+
+        def run(records, command, *options):
+            path.write_text("".join(json.dumps(record) + "\n" for record in records))
+            with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()):
+                status = validate.main([command, str(path), "--json", *options])
+            printed = map(json.loads, out.getvalue().splitlines())
+            return {"exit": status} | {o["object"]: _shape(o) for o in printed}
+
+        with saved_answers.stand_in_server(answer) as url:
+            return {
+                "check fraud": run([swapped], "check"),
+                "check on a server": run(many[:1], "check", "--url", url),
+                "check a bad record": run([{}], "check"),
+                "check honest": {"exit": run([honest], "check")["exit"]},
+                "check inconclusive": {"exit": run([greedy], "check")["exit"]},
+                "an unknown flag": run([honest], "check", "--no-such-flag"),
+                "explain": run([swapped], "explain"),
+                "calibrate": run(many, "calibrate", "--url", url, "--output", policy),
+            }
+
+
+def exit_statuses():
+    return python_names.describe(resolve_name(f"{validate.__name__}.exits:Exit"))
+
+
+def validate_route():
+    app = FastAPI()
+    resolve_name(f"{_SERVER}.api_router:attach_router")(app)
+    api = app.openapi()
+    route = api["paths"]["/v1/chat/completions/validate"]["post"]
+    body = route["requestBody"]["content"]["application/json"]["schema"]
+    result = route["responses"]["200"]["content"]["application/json"]["schema"]
+    return {
+        "body": sorted(body["properties"]),
+        "required": " ".join(body["required"]),
+        "statuses": sorted(route["responses"]),
+        "response": _fields(result, api["components"]["schemas"]),
+    }
+
+
+def added_fields():
+    """The fork's fields on upstream's classes."""
+    ours = {"inference_id", "enforced_tokens", "validation"}
+    ours |= {"artifact", "artifact_offset"}
+    models = (
+        chat.ChatCompletionRequest,
+        chat.ChatCompletionResponse,
+        chat.ChatCompletionResponseChoice,
+        chat.ChatCompletionResponseStreamChoice,
+    )
+    fields = {model.__name__: model.model_fields for model in models} | {
+        "SamplingParams": SamplingParams.__struct_fields__,
+        "CompletionOutput": [f.name for f in dataclasses.fields(CompletionOutput)],
+    }
+    enforced = resolve_name(f"{_SERVER}.chat_fields:EnforcedTokens").model_json_schema()
+    return {name: sorted(ours.intersection(f)) for name, f in fields.items()} | {
+        "enforced_tokens": _fields(enforced, enforced["$defs"])
+    }
+
+
+def reasons():
+    codes = resolve_name(f"{_SERVER}.verdicts:Reason")
+    return {code.value: f"{code.verdict}, fault: {code.fault}" for code in codes}
+
+
+def metrics():
+    made = vars(resolve_name(f"{_SERVER}.metrics:validation_metrics")()).values()
+    return {
+        family.name: {"type": family.type, "labels": list(metric._labelnames)}
+        for metric in made
+        if isinstance(metric, MetricWrapperBase)
+        for family in metric.describe()
+    }
+
+
+def environment():
+    def read(name, **variables):
+        with mock.patch.dict(os.environ, variables, clear=True):
+            return envs.environment_variables[name]()
+
+    return {
+        name: {"unset": read(name), "set to 1": read(name, **{name: "1"})}
+        for name in envs.environment_variables
+        if re.match("VLLM_(DETERMINISTIC|VALIDATION)_", name)
+    }
+
+
+def go_exports():
+    program = Path(__file__).with_name("go_exports.go")
+    return json.loads(run_go_tool("run", program).stdout)
+
+
+def stored_answers():
+    check = resolve_name(f"{_SERVER}.replay:validate_offline")
+    kept = {"verdict", "reason", "fault", "digest", "replay"}
+    return {n: check(_stored(n)).model_dump(mode="json", include=kept) for n in STORED}
+
+
+def stored_policy():
+    """What the policy says of 64 positions that all have one score."""
+    path = FIXTURES / "policy/format-1.json"
+    policy = resolve_name(f"{_SERVER}.policy:Policy").load(path)
+    judgements = {}
+    for score in (0.0, 0.01, 0.03, 0.3):
+        body = {"request": {"max_tokens": 64}, "per_position": True}
+        result = saved_answers.made_up_result(body, score=score)
+        scores = resolve_name(f"{_SERVER}.protocol:PositionScores")
+        judged = resolve_name(f"{_SERVER}.betting:judge")(
+            scores(**result["distance"]["positions"]), policy
+        )
+        judgements[str(score)] = f"{judged.verdict}, {judged.log10_evidence:.6f}"
+    return judgements
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        *(command_flags, command_runs, exit_statuses, validate_route, added_fields),
+        *(reasons, metrics, environment, go_exports, stored_answers, stored_policy),
+    )
+}
+
+
+def _stored(name):
+    return json.loads((FIXTURES / f"artifact-{name}.json").read_text())
+
+
+def _shape(value):
+    """JSON with types in place of values, and a list's first item for the list."""
+    if isinstance(value, dict):
+        return {key: _shape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_shape(item) for item in value[:1]]
+    return {int: "number", float: "number"}.get(type(value), type(value).__name__)
+
+
+def _fields(schema, definitions):
+    """A JSON schema with the same economy. Null is left out of a choice."""
+    if "$ref" in schema:
+        return _fields(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    if "anyOf" in schema:
+        return _fields(schema["anyOf"][0], definitions)
+    if "properties" in schema:
+        return {k: _fields(v, definitions) for k, v in schema["properties"].items()}
+    if "items" in schema:
+        return [_fields(schema["items"], definitions)]
+    return schema["type"]
+
+
+def _to_text(value, indent=""):
+    """JSON in which whatever fits stays on one line."""
+    line = json.dumps(value)
+    if not isinstance(value, dict) or len(line) < 100:
+        return line
+    inner = indent + " "
+    rows = (f"{inner}{json.dumps(k)}: {_to_text(v, inner)}" for k, v in value.items())
+    return "{\n" + ",\n".join(rows) + f"\n{indent}}}"
+
+
+def main(output):
+    paths = [
+        f"{module}:{name}"
+        for module in python_names.WHOLE_MODULES
+        for name in python_names.public_names(module)
+    ]
+    python = {}
+    for path in (*paths, *python_names.MENTIONED):
+        module, _, name = path.partition(":")
+        python.setdefault(module, {})[name] = python_names.describe_name(path)
+    sections = {name: describe() for name, describe in SECTIONS.items()}
+    Path(output).write_text(_to_text({"python": python} | sections) + "\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
