@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Every check that needs no model and no tokenizer. The Go validator mirrors it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.entrypoints.openai.validation_sampling import (
+    CONFIRMED,
+    Doubt,
     ReplayResult,
     Verdict,
     has_bounded_support,
@@ -17,6 +19,7 @@ from vllm.v1.sample.deterministic_utils import (
     is_decimal,
     is_token_id,
 )
+from vllm.validation.draws import Standing, draw_natively
 from vllm.validation.result import (
     ReplayReport,
     ValidationResponse,
@@ -106,7 +109,7 @@ def check_artifact(
     if outcome and outcome.n_inconclusive:
         raise Finding(Reason.MALFORMED_EVIDENCE, f"At {outcome.reason}.")
     if outcome is None or rule.greedy:
-        _check_unreplayed(artifact)
+        _check_unreplayed(request, artifact, rule)
     if request.model not in (None, artifact.model):
         raise Finding(Reason.MODEL_DIFFERS, "The artifact names another model.")
     return rule
@@ -151,6 +154,13 @@ def _declared(artifact: Artifact) -> dict[str, float]:
 def _replay(
     request: SentRequest, artifact: Artifact, rule: DrawRule, result: ValidationResponse
 ) -> ReplayResult:
+    doubts: Iterator[Doubt] | None = None
+    if standings := _standings(request, artifact, rule):
+        confirmed = int(Standing.CONFIRMED)
+        doubts = (
+            CONFIRMED if standing == confirmed else artifact.positions[index]
+            for index, standing in enumerate(standings)
+        )
     outcome = verify_sequence(
         artifact.positions,
         request.base_seed,
@@ -160,6 +170,7 @@ def _replay(
         rule.min_p,
         contract_version=artifact.contract_version,
         greedy=rule.greedy,
+        doubts=doubts,
     )
     has_gaps = outcome.verdict is Verdict.HONEST and outcome.n_inconclusive
     result.replay = ReplayReport(
@@ -171,10 +182,22 @@ def _replay(
     return outcome
 
 
-def _check_unreplayed(artifact: Artifact) -> None:
+def _standings(request: SentRequest, artifact: Artifact, rule: DrawRule) -> bytes:
+    """The native core's Standing for each position, or none if it cannot read them."""
+    drawn = draw_natively(
+        artifact.positions, rule, artifact.contract, request.base_seed
+    )
+    return drawn.standings.tobytes() if drawn else b""
+
+
+def _check_unreplayed(request: SentRequest, artifact: Artifact, rule: DrawRule) -> None:
     """Hold positions that no replay has read to the contract's syntax."""
     other_keys = {TAIL} if artifact.contract.has_tail else set()
-    for index, (token, logprobs) in enumerate(artifact.positions):
+    standings = _standings(request, artifact, rule)
+    for index in range(len(artifact.positions)):
+        if standings and standings[index] != Standing.LEFT_TO_PYTHON:
+            continue
+        token, logprobs = artifact.positions[index]
         ids = token, *(logprobs.keys() - other_keys)
         finite = set(logprobs.values()) - {"-inf"}
         if not (finite and all(map(is_decimal, finite)) and all(map(is_token_id, ids))):

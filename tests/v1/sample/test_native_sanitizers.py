@@ -42,8 +42,12 @@ def test_native_tests_pass_under_sanitizers(tmp_path):
         "PYTHONMALLOC": "malloc",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    tests = ["test_exact_draw.py", "test_deterministic_sample.py"]
+    tests = [
+        "sample/test_exact_draw.py",
+        "sample/test_deterministic_sample.py",
+        "validation/test_packed_positions.py",
+    ]
     command = [sys.executable, "-c", RUN_TESTS_WITH_LIBRARY, library, "-qsx"]
     command += ["-m", "not slow", "-k", "not comes_from_decimal"]
-    command += [f"tests/v1/sample/{name}" for name in tests]
+    command += [f"tests/v1/{name}" for name in tests]
     assert subprocess.run(command, env=env, cwd=ROOT).returncode == 0

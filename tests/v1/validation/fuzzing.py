@@ -8,6 +8,7 @@ import random
 import re
 from pathlib import Path
 
+from tests.support.documents import honest_body, streamed
 from tools.conformance.document_vectors import DOCUMENTS
 from vllm.v1.sample.deterministic_utils import DrawRule
 from vllm.validation.wire.request import SAMPLING_FIELDS
@@ -155,6 +156,56 @@ def _write(value):
     if isinstance(value, list):
         return "[" + ", ".join(map(_write, value)) + "]"
     return value if isinstance(value, Raw) else json.dumps(value)
+
+
+def damaged_positions(seed, count):
+    """Yield a name and a body, with a few bytes changed in and around its positions."""
+    rng = random.Random(seed)
+
+    def logprob():
+        value = rng.choice([-1, -1, -1, 0, 1]) * 10 ** rng.uniform(
+            -3, rng.choice([1, 9])
+        )
+        spec = rng.choice([".6f", ".6f", f".{rng.randrange(10)}f", "", ".3e"])
+        return "-inf" if rng.random() < 0.05 else format(value, spec)
+
+    def listing():
+        digits = rng.choice([1, 2, 6, 6, 7, 7, 7, 8])
+        ids = [rng.randrange(10**digits) for _ in range(rng.choice([1, 2, 3, 9]))]
+        return {**{str(key): logprob() for key in ids}, str(ids[0]): "-0.000000"}
+
+    rules = {"top_k": 3}, {"top_p": 0.9}, {"temperature": 0}, {"top_k": 9, "min_p": 0.1}
+    splices = [
+        *BYTES,
+        b"",
+        b"NaN",
+        b"tail",
+        b'"tail":"-1",',
+        b'"1":"-2.5",',
+        b"/",
+        b"9",
+    ]
+    for index in range(count):
+        body = honest_body([listing() for _ in range(3)], **rng.choice(rules))
+        body["stages"] = rng.choice([None, None, ["distance"]])
+        position = rng.choice(body["response"]["choices"][0]["artifact"]["positions"])
+        if rng.random() < 0.2:
+            position["token"] = rng.choice([*position["logprobs"], "5"])
+        elif rng.random() < 0.1:
+            masked = dict.fromkeys(position["logprobs"], "-inf")
+            position["logprobs"] = rng.choice([masked, {"1": "-1", "tail": "-1"}])
+        data = json.dumps(
+            rng.choice([body, streamed(body, rng.choice([2, 3, 4]))]),
+            sort_keys=rng.random() < 0.3,
+            indent=rng.choice([None, None, "\t"]),
+            separators=rng.choice([(",", ":"), (", ", ": "), (" ,\r", " :")]),
+        ).encode()
+        for _ in range(rng.choice([0, 1, 1, 2])):
+            marks = [m.start() for m in re.finditer(rb'"[-0-9]|positions|token"', data)]
+            at = rng.choice(marks) + rng.randrange(12)
+            splice = rng.choice([rng.choice(splices), b"%d" % rng.randrange(10)])
+            data = data[:at] + splice + data[at + rng.randrange(2) :]
+        yield f"seed {seed}, body {index}", data
 
 
 def positions(count):

@@ -11,8 +11,8 @@ from tests.support.documents import edited
 from tests.v1.validation.fuzzing import FIXTURES
 from tests.v1.validation.go_command import GoRefusal, go_verify, run_detsample
 from tools.conformance.document_vectors import ARTIFACT, PLAIN
-from vllm.entrypoints.openai.validation import document
 from vllm.validation.replay import validate_offline
+from vllm.validation.wire import document
 from vllm.validation.wire.document import (
     MAX_BODY_BYTES,
     MAX_CONTAINERS,

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Protocol
+from typing import Final, Literal, Protocol
 
 from vllm.v1.sample.deterministic_utils import (
     CONTRACT_1_0,
@@ -44,6 +44,10 @@ class ReportedToken(Protocol):
 
     @property
     def logprobs(self) -> Logprobs | None: ...
+
+
+CONFIRMED: Final = Verdict.HONEST
+Doubt = ReportedToken | Literal[Verdict.HONEST]
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,7 @@ def verify_sequence(
     seed_domain: str = SEED_DOMAIN,
     greedy: bool = False,
     native: bool = True,
+    doubts: Iterable[Doubt] | None = None,
 ) -> ReplayResult:
     """Replay an answer by Gonka's rule: with no fraud, one honest position is enough.
 
@@ -118,7 +123,8 @@ def verify_sequence(
 
     The native core, where it is built, only ever confirms a position. `decimal`
     replays all others, so every fraud is its verdict. With `native=False` it
-    replays them all, with the same result.
+    replays them all, with the same result. A caller that has asked the core itself
+    passes `doubts`: the tokens, with CONFIRMED in place of each that it confirmed.
     """
     try:
         contract = _replayable_contract(contract_version, seed_domain, greedy)
@@ -132,13 +138,10 @@ def verify_sequence(
     n_honest = n_inconclusive = 0
     reason = None
     rule = contract.replay_rule(DrawRule(temperature, top_p, top_k, min_p))
-    checked = (
-        _confirm_natively(tokens, base_seed_str, rule, contract.has_tail)
-        if native
-        else ((reported, False) for reported in tokens)
-    )
-    for position, (reported, confirmed) in enumerate(checked):
-        if confirmed:
+    if doubts is None and native:
+        doubts = _doubt_natively(tokens, base_seed_str, rule, contract.has_tail)
+    for position, reported in enumerate(tokens if doubts is None else doubts):
+        if reported is CONFIRMED:
             n_honest += 1
             continue
         result = verify_position(
@@ -200,9 +203,9 @@ def mae_distance(
     return total / count if count else 0.0
 
 
-def _confirm_natively(
+def _doubt_natively(
     tokens: Iterable[ReportedToken], base_seed: str, rule: DrawRule, has_tail: bool
-) -> Iterator[tuple[ReportedToken, bool]]:
+) -> Iterator[Doubt]:
     remaining = iter(tokens)
     for first in itertools.count(0, _BATCH_SIZE):
         batch = list(itertools.islice(remaining, _BATCH_SIZE))
@@ -212,9 +215,10 @@ def _confirm_natively(
         drawn = draw_tokens(lists, rule, base_seed, first, has_tail)
         for reported, logprobs, expected in zip(batch, lists, drawn, strict=True):
             if logprobs is None or expected is None or not is_token_id(reported.token):
-                yield reported, False
+                yield reported
             else:
-                yield reported, expected == _entry_of(reported.token, logprobs)
+                confirmed = expected == _entry_of(reported.token, logprobs)
+                yield CONFIRMED if confirmed else reported
 
 
 def _entry_of(token: str, logprobs: Logprobs) -> str:

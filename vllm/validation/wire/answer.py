@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.artifact import Artifact, read_artifact
+from vllm.validation.wire.positions import PackedPositions, join_positions
 from vllm.validation.wire.request import as_integer
 
 T = TypeVar("T")
@@ -92,8 +93,7 @@ def join_deltas(deltas: list[dict[str, Any]], indexed: bool = True) -> Message:
 
 def _read_stream(chunks: list[Any]) -> Answer:
     header, usage, finish_reason = None, None, ""
-    deltas, sizes = [], []
-    positions: list[Any] = []
+    deltas, pieces, sizes, count = [], [], [], 0
     for chunk in chunks:
         choice = _only_choice(chunk)
         if chunk.get("usage") is not None:
@@ -108,18 +108,21 @@ def _read_stream(chunks: list[Any]) -> Answer:
             continue
         piece = _field(choice, "artifact", dict)
         offset = choice.get("artifact_offset")
-        in_place = offset is None or as_integer(offset) == len(positions)
+        in_place = offset is None or as_integer(offset) == count
         has_header = piece.get("contract_version") is not None
         if not in_place or has_header != (header is None):
             raise _incomplete("A chunk is missing, repeated or out of order.")
         header = header or piece
-        new_positions = _field(piece, "positions", list)
-        positions += new_positions
-        sizes.append(len(new_positions))
+        positions = piece.get("positions")
+        if type(positions) is not PackedPositions:
+            positions = _field(piece, "positions", list)
+        pieces.append(positions)
+        sizes.append(len(positions))
+        count += sizes[-1]
 
     if not finish_reason:
         raise _incomplete("The stream ends without a `finish_reason`.")
-    artifact = read_artifact(header and {**header, "positions": positions})
+    artifact = read_artifact(header and {**header, "positions": join_positions(pieces)})
     if usage is None:
         raise _incomplete("The stream has no chunk with `usage`.")
     return Answer(

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reads an artifact's shape. Whether its values hold is for the stages to say."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm.v1.sample.deterministic_utils import (
     MAX_ENTRIES,
@@ -12,6 +13,7 @@ from vllm.v1.sample.deterministic_utils import (
 from vllm.validation.contracts import Contract, find_contract, get_contract
 from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.document import MAX_POSITIONS, check_limit
+from vllm.validation.wire.positions import PackedPositions, Position, pack_positions
 from vllm.validation.wire.request import (
     SAMPLING_FIELDS,
     as_binary64,
@@ -28,11 +30,6 @@ HEADER_FIELDS = (
 )
 
 
-class Position(NamedTuple):
-    token: str
-    logprobs: dict[str, str]
-
-
 @dataclass(frozen=True)
 class Artifact:
     contract_version: str
@@ -44,7 +41,7 @@ class Artifact:
     sampling: dict[str, str]
     """The SAMPLING_FIELDS that are not null, as decimals."""
     setup: dict[str, str]
-    positions: list[Position]
+    positions: Sequence[Position]
 
     @property
     def contract(self) -> Contract:
@@ -90,19 +87,21 @@ def _read_sampling(sampling: Any) -> dict[str, str]:
     return values
 
 
-def _read_positions(positions: Any) -> list[Position]:
-    if positions is None or positions == []:
+def _read_positions(positions: Any) -> Sequence[Position]:
+    if positions is None or (isinstance(positions, list) and not positions):
         raise Finding(Reason.MISSING_EVIDENCE, "The artifact has no positions.")
-    if not isinstance(positions, list):
+    if not isinstance(positions, list | PackedPositions):
         raise _malformed("The artifact's `positions` is not a list.")
     check_limit(len(positions), MAX_POSITIONS, "positions")
+    if isinstance(positions, PackedPositions):
+        return positions
     result = []
     for index, position in enumerate(positions):
         if not isinstance(position, dict) or type(position.get("token")) is not str:
             raise _malformed(f"Position {index} has no `token` string.")
         logprobs = _read_strings(position.get("logprobs"), f"Position {index}")
         result.append(Position(position["token"], logprobs))
-    return result
+    return pack_positions(result)
 
 
 def _read_strings(mapping: Any, name: str) -> dict[str, str]:

@@ -3,30 +3,49 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
+from vllm.v1.sample import exact_draw
 from vllm.validation.wire.answer import Answer
-from vllm.validation.wire.artifact import HEADER_FIELDS
+from vllm.validation.wire.artifact import HEADER_FIELDS, Artifact
+from vllm.validation.wire.positions import PackedPositions, Position
 
 DIGEST_DOMAIN = "vllm-verifiable-answer-v1"
 
+_BLOCK_POSITIONS = 1024
 _SHORT_LENGTHS = [f"\0\0\0{length:c}" for length in range(128)]
 
 
 def answer_digest(answer: Answer) -> bytes:
     digest = hashlib.sha256()
-    for strings in _strings(answer):
-        digest.update(_length_prefixed(strings))
+    for part in chain(
+        map(_length_prefixed, _header_strings(answer.artifact)),
+        _encoded_positions(answer.artifact.positions),
+        map(_length_prefixed, _delivered_strings(answer)),
+    ):
+        digest.update(part)
     return digest.digest()
 
 
-def _strings(answer: Answer) -> Iterator[Sequence[str]]:
-    artifact, message = answer.artifact, answer.message
+def _header_strings(artifact: Artifact) -> Iterator[Sequence[str]]:
     yield DIGEST_DOMAIN, *(getattr(artifact, name) for name in HEADER_FIELDS)
     yield _pairs(artifact.sampling)
     yield _pairs(artifact.setup)
     yield (str(len(artifact.positions)),)
-    for position in artifact.positions:
-        yield position.token, *_pairs(position.logprobs)
+
+
+def _encoded_positions(positions: Sequence[Position]) -> Iterator[bytes]:
+    if isinstance(positions, PackedPositions):
+        for first in range(0, len(positions), _BLOCK_POSITIONS):
+            block = positions.located[first : first + _BLOCK_POSITIONS]
+            yield exact_draw.core.encode_positions(positions.text, block)
+    else:
+        for position in positions:
+            yield _length_prefixed((position.token, *_pairs(position.logprobs)))
+
+
+def _delivered_strings(answer: Answer) -> Iterator[Sequence[str]]:
+    message = answer.message
     yield message.content, message.reasoning, str(len(message.tool_calls))
     yield from message.tool_calls
     yield answer.finish_reason, *map(str, answer.usage)

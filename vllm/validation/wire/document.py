@@ -3,12 +3,16 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from vllm.v1.sample import exact_draw
 from vllm.validation.verdicts import BadRequest
+from vllm.validation.wire.positions import LOCATED, PackedPositions
 
 MAX_BODY_BYTES = 384 * 2**20
 MAX_DEPTH = 128
@@ -43,8 +47,39 @@ def decode_document(data: bytes) -> Any:
 
 def decode_metered(data: bytes) -> Any:
     """Decode a body that a BodyMeter has passed."""
+    return _decode(data, float)
+
+
+def decode_packed(data: bytes) -> Any:
+    """Like `decode_metered`, but the response's `positions` may be PackedPositions."""
+    if not exact_draw.NATIVE:
+        return decode_metered(data)
+    envelope, located, ends = exact_draw.core.split_body(data)
+    if ends:
+        located = np.frombuffer(located, LOCATED)
+        bounds = pairwise([0, *memoryview(ends).cast("q")])
+
+        def read_constant(name: str) -> Any:
+            if name == "NaN":  # The scanner left one in place of each array.
+                return PackedPositions(data, located, range(*next(bounds)))
+            return float(name)
+
+        # An error has to name its place in the whole body.
+        with suppress(BadRequest):
+            return _decode(envelope, read_constant)
+    return decode_metered(data)
+
+
+def _decode(data: bytes, read_constant: Callable[[str], Any]) -> Any:
+    decoder = json.JSONDecoder(
+        parse_float=_read_float,
+        parse_int=_read_integer,
+        parse_constant=read_constant,
+        # It changes nothing, but a call into Python lets other threads take the GIL.
+        object_hook=lambda fields: fields,
+    )
     try:
-        return _DECODER.decode(data.decode("utf-8-sig"))
+        return decoder.decode(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise BadRequest("The body is not UTF-8.") from None
     except ValueError as error:
@@ -57,12 +92,6 @@ def _read_float(text: str) -> float:
 
 def _read_integer(text: str) -> float:
     return int(text) if len(text) <= _MAX_EXACT_LENGTH else _read_float(text)
-
-
-# The hook changes nothing, but a call into Python lets other threads take the GIL.
-_DECODER = json.JSONDecoder(
-    parse_float=_read_float, parse_int=_read_integer, object_hook=lambda fields: fields
-)
 
 
 class BodyMeter:

@@ -26,7 +26,7 @@ from vllm.validation.wire.document import (
     BodyMeter,
     OverLimit,
     check_limit,
-    decode_metered,
+    decode_packed,
 )
 from vllm.validation.wire.request import Case, read_case
 
@@ -77,7 +77,7 @@ async def _validate(
 
 
 def _decode(data: bytes) -> tuple[Case, Any]:
-    body = decode_metered(data)
+    body = decode_packed(data)
     return read_case(body), body["request"]
 
 
