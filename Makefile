@@ -13,7 +13,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .NOTPARALLEL:
 .PHONY: help setup demo lint test test-all test-go test-upstream test-install \
-	experiments evidence soak wheel check-wheel patches try-upstream move-upstream lock install-go
+	gpu-check experiments evidence soak wheel check-wheel patches try-upstream \
+	move-upstream lock install-go
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-15s%s\n", $$1, $$2}' Makefile
@@ -22,6 +23,10 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' \
 		|| { echo "vLLM needs Python 3.11 to 3.14: make PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv
+
+# For the targets that download without `setup`, which installs the whole lock.
+$(BIN)/unearth: | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint requirements/cpu.txt unearth
 
 setup: $(BIN)/pip ## Build .venv and .upstream, or bring them up to date
 	@$(FORK) setup
@@ -32,7 +37,7 @@ install-go: $(BIN)/pip
 demo: setup ## Serve a small model, then validate an honest and a tampered answer
 	$(BIN)/python examples/demo.py
 
-lint: setup install-go ## Run ruff, mypy, gofmt and go vet
+lint: setup install-go ## Run ruff, mypy, import-linter, gofmt and go vet
 	$(BIN)/pre-commit run --all-files
 
 test-go: install-go
@@ -50,6 +55,9 @@ test-upstream: setup ## Run upstream's sampler tests on the patched tree
 test-install: setup ## Install from git and from a wheel, and run the demo on each
 	$(BIN)/python -m pytest tests/fork/test_install.py
 
+gpu-check: setup ## Check the fork on this machine's GPU
+	$(BIN)/python -m tools.gpu_check
+
 experiments: setup ## Rerun the experiments behind the design
 	$(BIN)/python -m benchmarks.experiments
 
@@ -58,20 +66,20 @@ evidence: experiments
 soak: setup ## Run the soak test
 	$(BIN)/python -m benchmarks.soak
 
-wheel: $(BIN)/pip ## Build a wheel in dist/ (VLLM_TARGET_DEVICE=cpu or cuda)
+wheel: $(BIN)/unearth ## Build a wheel in dist/ (VLLM_TARGET_DEVICE=cpu or cuda)
 	@$(FORK) wheel
 
-check-wheel: $(BIN)/pip ## Compare the CUDA wheel WHEEL=path with the official one
+check-wheel: $(BIN)/unearth ## Compare the CUDA wheel WHEEL=path with the official one
 	@$(FORK) check-wheel "$(WHEEL)"
 
 patches: $(BIN)/pip ## Rewrite patches/ from the commits in .upstream
 	@$(FORK) patches
 
-try-upstream: $(BIN)/pip ## Try the patches on vLLM VERSION=x, changing nothing
+try-upstream: $(BIN)/unearth ## Try the patches on vLLM VERSION=x, changing nothing
 	@$(FORK) try-upstream "$(VERSION)"
 
-move-upstream: $(BIN)/pip ## Rebase .upstream onto vLLM VERSION=x and pin it
+move-upstream: $(BIN)/unearth ## Rebase .upstream onto vLLM VERSION=x and pin it
 	@$(FORK) move-upstream "$(VERSION)"
 
-lock: $(BIN)/pip ## Resolve the locks in requirements/ again (after `make setup`)
+lock: $(BIN)/unearth ## Resolve the locks in requirements/ again (after `make setup`)
 	@$(FORK) lock

@@ -46,7 +46,7 @@ def published_release(tmp_path, monkeypatch, empty_cache):
 
 @pytest.fixture
 def make_release(empty_cache):
-    """Makes a release that is already in the cache, which spares running pip."""
+    """Makes a release that is already in the cache, which spares a download."""
 
     def make(version="1.0", changes=None):
         directory = cache.entry(f"vllm-{version}.tar.gz")

@@ -2,78 +2,115 @@
 """Reaches the package index as pip is configured to: mirrors, credentials, proxy.
 
 `pip download` cannot fetch an sdist without building its metadata, which for vLLM
-installs several GB of CUDA. So this borrows pip's finder, in a process of its own
-because pip does not support being imported beside setuptools.
+installs several GB of CUDA. So unearth finds and fetches the file.
 """
 
-import json
-import sys
+import os
+import re
+import shutil
+import ssl
+import time
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .project import ROOT
-from .shell import run
+from . import pip_settings
+from .project import BuildError
+
+if TYPE_CHECKING:
+    from unearth import PackageFinder
+
+_DEFAULTS = {"index-url": "https://pypi.org/simple", "retries": "5", "timeout": "15"}
+_TRUE = ("1", "on", "t", "true", "y", "yes")
 
 
 def download(filename: str, directory: Path) -> None:
     """Saves one file of the `vllm` project in `directory`."""
-    run(sys.executable, "-m", __name__, filename, directory, cwd=ROOT)
+    # Late, because `make setup` runs this package to install them.
+    from httpx2 import HTTPError
+    from unearth import UnpackError
+
+    settings = _settings()
+    finders = _finders(settings)
+    failures: dict[PackageFinder, Exception] = {}
+    for attempt in range(int(settings["retries"]) + 1):
+        time.sleep(attempt)
+        failures = {}
+        for finder in finders:
+            try:
+                if _download_from(finder, filename, directory):
+                    return
+            except (HTTPError, UnpackError) as error:
+                (directory / filename).unlink(missing_ok=True)
+                failures[finder] = error
+        if not (finders := list(failures)):
+            break
+    causes = "".join(f"\n{f.sources[0]['url']}: {e}" for f, e in failures.items())
+    causes = re.sub(r"//[^/\s]*@", "//****@", causes)
+    raise BuildError(f"pip's package index does not offer {filename}.{causes}")
 
 
 def uv_environment() -> dict[str, str]:
     """pip's settings as variables for uv, which does not read pip's files."""
-    return json.loads(run(sys.executable, "-m", __name__, cwd=ROOT, quiet=True))
-
-
-def _pip_command() -> tuple[Any, Any]:
-    from pip._internal.commands import create_command
-
-    command = create_command("install")
-    options, _ = command.parse_args([])
-    return command, options
-
-
-def _uv_environment() -> dict[str, str]:
-    _, options = _pip_command()
-    settings = {
-        "UV_DEFAULT_INDEX": options.index_url,
-        "UV_EXTRA_INDEX_URL": " ".join(options.extra_index_urls),
-        "UV_FIND_LINKS": ",".join(options.find_links),
-        "UV_INSECURE_HOST": " ".join(options.trusted_hosts),
+    settings = _settings()
+    variables = {
+        "UV_DEFAULT_INDEX": settings["index-url"],
+        "UV_EXTRA_INDEX_URL": " ".join(_values(settings, "extra-index-url")),
+        "UV_FIND_LINKS": ",".join(_values(settings, "find-links")),
+        "UV_INSECURE_HOST": " ".join(_values(settings, "trusted-host")),
         "UV_INDEX_STRATEGY": "unsafe-best-match",  # uv's name for what pip does
-        "UV_HTTP_TIMEOUT": str(max(60, int(options.timeout))),
-        "SSL_CERT_FILE": options.cert,
-        "ALL_PROXY": options.proxy,
+        "UV_HTTP_TIMEOUT": str(max(60, int(float(settings["timeout"])))),
+        "SSL_CERT_FILE": settings.get("cert"),
+        "ALL_PROXY": settings.get("proxy"),
     }
-    return {name: value for name, value in settings.items() if value}
+    return {name: value for name, value in variables.items() if value}
 
 
-def _download(filename: str, directory: Path) -> None:
-    from pip._internal.models.target_python import TargetPython
-
-    command, options = _pip_command()
-    wheel_platform = filename.removesuffix(".whl").rpartition("-")[2]
-    with command._build_session(options) as session:
-        finder = command._build_package_finder(
-            options, session, target_python=TargetPython(platforms=[wheel_platform])
-        )
-        links = [candidate.link for candidate in finder.find_all_candidates("vllm")]
-        link = next((link for link in links if link.filename == filename), None)
-        if link is None:
-            sys.exit(f"pip's package index does not offer {filename}.")
-        # Without "identity", a server may label a .tar.gz so that it gets unzipped.
-        response = session.get(
-            link.url_without_fragment,
-            headers={"Accept-Encoding": "identity", "Cache-Control": "no-store"},
-            stream=True,
-        )
-        response.raise_for_status()
-        with (directory / filename).open("wb") as file:
-            file.writelines(response.iter_content(1 << 20))
+def _settings() -> dict[str, str]:
+    return _DEFAULTS | pip_settings.read()
 
 
-if __name__ == "__main__":
-    if sys.argv[1:]:
-        _download(sys.argv[1], Path(sys.argv[2]))
-    else:
-        print(json.dumps(_uv_environment()))
+def _values(settings: dict[str, str], name: str) -> list[str]:
+    return [os.path.expanduser(value) for value in settings.get(name, "").split()]
+
+
+def _finders(settings: dict[str, str]) -> list["PackageFinder"]:
+    """One for each source, so that one that is down does not hide the others."""
+    from unearth import PackageFinder
+    from unearth.auth import MultiDomainBasicAuth
+    from unearth.fetchers import PyPIClient
+
+    indexes = [settings["index-url"], *_values(settings, "extra-index-url")]
+    if settings.get("no-index", "").lower() in _TRUE:
+        indexes = []
+    links = _values(settings, "find-links")
+    links = [link for link in links if "://" in link or Path(link).exists()]
+    bundle = settings.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE")
+    session: Any = PyPIClient(
+        trusted_hosts=_values(settings, "trusted-host"),
+        verify=ssl.create_default_context(cafile=bundle) if bundle else True,
+        cert=settings.get("client-cert"),
+        proxy=settings.get("proxy"),
+        timeout=float(settings["timeout"]),
+        auth=MultiDomainBasicAuth(prompting=False, index_urls=indexes),
+        follow_redirects=True,
+        # Otherwise a server may label a .tar.gz so that it gets unzipped.
+        headers={"Accept-Encoding": "identity"},
+    )
+    finder = partial(PackageFinder, session, ignore_compatibility=True)
+    return [
+        *(finder(find_links=[link]) for link in links),
+        *(finder(index_urls=[index]) for index in indexes),
+    ]
+
+
+def _download_from(finder: "PackageFinder", filename: str, directory: Path) -> bool:
+    from unearth.preparer import download_link
+
+    for package in finder.find_all_packages("vllm", allow_yanked=True):
+        if package.link.filename == filename:
+            file = download_link(finder.session, package.link, directory)
+            if package.link.is_file:
+                shutil.copyfile(file, directory / filename)
+            return True
+    return False
