@@ -20,6 +20,12 @@ repos:
         language: system
         files: ^((vllm|tools|benchmarks|examples)/.*\.pyi?|setup\.py)$
         require_serial: true
+      - id: import-linter
+        name: import-linter
+        entry: .venv/bin/lint-imports --cache-dir build/import-linter
+        language: system
+        files: (\.py|^\.importlinter)$
+        pass_filenames: false
       - id: gofmt
         name: gofmt
         # gofmt exits with 0 even when it finds differences.
