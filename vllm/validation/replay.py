@@ -65,6 +65,8 @@ def check_answer(
 ) -> Replayed:
     """Fill in `digest` and `replay`, and raise the first Finding."""
     answer = read(case.response)
+    if case.owns_response and isinstance(case.response, list):
+        case.response.clear()  # A stream's chunks take as much memory as its body.
     digest = answer_digest(answer)
     result.digest = digest.hex()
     if case.signature is not None and case.public_key is not None:  # noqa: SIM102

@@ -75,8 +75,9 @@ def join_deltas(deltas: list[dict[str, Any]], indexed: bool = True) -> Message:
     calls: dict[int, tuple[list[str], list[str]]] = {}
     for delta in deltas:
         _check_object(delta, "A message")
-        if any(delta.get(name) not in (None, "") for name in _UNBOUND_FIELDS):
-            raise _malformed("The message has a field that tokens cannot produce.")
+        for unbound in _UNBOUND_FIELDS:
+            if unbound in delta and delta[unbound] not in (None, ""):
+                raise _malformed("The message has a field that tokens cannot produce.")
         content.append(_field(delta, "content", str))
         reasoning.append(_reasoning(delta))
         for order, call in enumerate(_field(delta, "tool_calls", list)):
@@ -143,7 +144,8 @@ def _only_choice(response: Any) -> dict[str, Any] | None:
 
 def _reasoning(delta: dict[str, Any]) -> str:
     # Some gateways rename the field to its older name, or send both.
-    text, older = (_field(delta, n, str) for n in ("reasoning", "reasoning_content"))
+    text = _field(delta, "reasoning", str)
+    older = _field(delta, "reasoning_content", str)
     if text and older and text != older:
         raise _malformed("`reasoning` and `reasoning_content` differ.")
     return text or older
@@ -167,6 +169,8 @@ def _count(parent: dict[str, Any], name: str) -> int:
 def _check_object(value: Any, name: str) -> None:
     if not isinstance(value, dict):
         raise _malformed(f"{name} is not an object.")
+    if (names := "".join(value)).isascii() and names == names.lower():
+        return  # A stream comes here three times for each token.
     for key in value.keys() - _DELIVERED_FIELDS:
         # Unicode's simple case folding, as far as it can end in ASCII.
         if (folded := key.lower().replace("\u017f", "s")) in _DELIVERED_FIELDS:

@@ -45,6 +45,8 @@ class Case:
     signature: str | None = None
     public_key: str | None = None
     per_position: bool = False
+    owns_response: bool = False
+    """Nobody else holds the response, so it may be emptied once it has been read."""
 
 
 def read_case(body: Any) -> Case:

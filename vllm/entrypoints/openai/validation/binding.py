@@ -5,13 +5,21 @@ The tokens go through the same detokenizer and parsers that an executor uses.
 """
 
 import copy
+from contextlib import suppress
+from dataclasses import replace
 
 from vllm.entrypoints.openai.validation.adapter import Rendered, Retelling
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.utils import check_sequence_repetition
-from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+from vllm.v1.engine.detokenizer import (
+    BaseIncrementalDetokenizer,
+    FastIncrementalDetokenizer,
+    IncrementalDetokenizer,
+)
 from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.answer import Answer, Message
+
+_MAX_HELD_CHARACTERS = 2048
 
 
 def retell(rendered: Rendered, tokens: list[int]) -> Retelling:
@@ -20,10 +28,15 @@ def retell(rendered: Rendered, tokens: list[int]) -> Retelling:
     detokenizer = IncrementalDetokenizer.from_new_request(
         rendered.engine.renderer.tokenizer, rendered.resolved
     )
-    texts: list[str] = []
-    seen: list[int] = []
+    # With no rule that reads the text, only a stop id or the last token can end it.
+    skipped = 0
+    if not params.stop and params.repetition_detection is None:
+        stops = (tokens.index(token) for token in stop_ids.intersection(tokens))
+        skipped = min(stops, default=len(tokens) - 1)
+    texts = _decode_each(detokenizer, tokens[:skipped])
+    seen = tokens[: len(texts)]
     reason = None
-    for token in tokens:
+    for token in tokens[len(texts) :]:
         seen.append(token)
         if detokenizer.update([token], token in stop_ids) or token in stop_ids:
             reason = "stop"
@@ -34,7 +47,7 @@ def retell(rendered: Rendered, tokens: list[int]) -> Retelling:
         ):
             reason = "repetition"
         finished = reason is not None or len(seen) == len(tokens)
-        texts.append(detokenizer.get_next_output_text(finished, delta=True))
+        texts.append(_take_text(detokenizer, finished))
         if finished:
             break
     return Retelling(seen, texts, reason)
@@ -47,11 +60,32 @@ def token_texts(rendered: Rendered, tokens: list[int]) -> list[str]:
     detokenizer = IncrementalDetokenizer.from_new_request(
         rendered.engine.renderer.tokenizer, request
     )
-    texts = []
-    for token in tokens:
+    texts = _decode_each(detokenizer, tokens)
+    for token in tokens[len(texts) :]:
         detokenizer.update([token], stop_terminated=False)
-        texts.append(detokenizer.get_next_output_text(finished=False, delta=True))
+        texts.append(_take_text(detokenizer, finished=False))
     return texts
+
+
+def _decode_each(detokenizer: IncrementalDetokenizer, tokens: list[int]) -> list[str]:
+    """Their texts, or none if this detokenizer needs `update` to track the tokens."""
+    if not isinstance(detokenizer, FastIncrementalDetokenizer):
+        return []
+    return list(map(detokenizer.decode_next, tokens))
+
+
+def _take_text(detokenizer: IncrementalDetokenizer, finished: bool) -> str:
+    text = detokenizer.get_next_output_text(finished, delta=True)
+    # It copies all its text for each token, which takes quadratic time.
+    if (
+        isinstance(detokenizer, BaseIncrementalDetokenizer)
+        and len(detokenizer.output_text) > _MAX_HELD_CHARACTERS
+    ):
+        needed = max(map(len, detokenizer.stop), default=0)
+        spent = max(len(detokenizer.output_text) - needed, 0)
+        detokenizer.output_text = detokenizer.output_text[spent:]
+        detokenizer._last_output_text_offset -= spent
+    return text
 
 
 def check_binding(rendered: Rendered, answer: Answer, tokens: list[int]) -> None:
@@ -95,8 +129,17 @@ def _check_finish(rendered: Rendered, answer: Answer, stop_reason: str | None) -
 
 
 def _check_text(rendered: Rendered, answer: Answer, retelling: Retelling) -> None:
-    for parsed in rendered.messages(retelling, answer.chunk_sizes):
-        expected = parsed._replace(content=rendered.echo + parsed.content)
+    def echoed(parsed: Message) -> Message:
+        return parsed._replace(content=rendered.echo + parsed.content)
+
+    if rendered.is_streamed:
+        # Parsing it whole is far cheaper, and nearly always gives the same message.
+        # If that fails here, it fails again below unless a stream matches first.
+        with suppress(Exception):
+            whole = replace(rendered, is_streamed=False).messages(retelling, None)
+            if answer.message in map(echoed, whole):
+                return
+    for expected in map(echoed, rendered.messages(retelling, answer.chunk_sizes)):
         if answer.message == expected:
             return
 

@@ -3,6 +3,7 @@
 
 import asyncio
 import io
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
@@ -78,7 +79,7 @@ async def _validate(
 
 def _decode(data: bytes) -> tuple[Case, Any]:
     body = decode_packed(data)
-    return read_case(body), body["request"]
+    return replace(read_case(body), owns_response=True), body["request"]
 
 
 async def _render(
