@@ -27,7 +27,7 @@ inline char* put_string(std::string_view text, Slice slice, char* out) {
 // Needs room for listing.count + 1 entries. Returns the end of what it wrote.
 inline char* encode_for_digest(std::string_view text, const Listing& listing,
                                char* out) {
-  char count[16] = {};
+  char count[kMaxDecimalLength] = {};
   const size_t size = std::to_chars(count, std::end(count), listing.count).ptr - count;
   out = put_string(text, listing.token, out);
   out = put_string({count, sizeof count}, {0, size}, out);

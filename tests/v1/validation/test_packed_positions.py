@@ -165,6 +165,12 @@ def test_ids_of_ten_digits_are_laid_out_exactly():
     assert draws.tokens.tolist() == [9999999999]
 
 
+@pytest.mark.parametrize("listed", [{1: "0"}, {"1": 0.0}, {"1": "\ud800"}, {}])
+def test_what_is_not_plainly_a_listing_stays_a_list(listed):
+    positions = [Position("1", {"1": "0"}), Position("1", listed)]
+    assert pack_positions(positions) is positions
+
+
 def test_the_core_trusts_no_offset():
     packed = pack_positions([Position("1", {"1": "0"})])
     for wrong in (-1, 0, 1), (2**40, 0, 1), (0, 0, 1), (1, 0, 0), (1, 0, 2**40):

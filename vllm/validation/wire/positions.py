@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple, overload
 
+import msgspec
 import numpy as np
-import orjson
 
 from vllm.v1.sample import exact_draw
 
@@ -51,7 +51,7 @@ class PackedPositions(Sequence[Position]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         begin, end, _ = self._all[self._rows[index]].item()
-        return Position(**orjson.loads(self.text[begin:end]))
+        return Position(**msgspec.json.decode(self.text[begin:end]))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | PackedPositions) and list(self) == list(other)
@@ -65,10 +65,12 @@ def pack_positions(positions: Sequence[Position]) -> Sequence[Position]:
     if isinstance(positions, PackedPositions) or not exact_draw.NATIVE:
         return positions
     try:
-        text = orjson.dumps(
+        for position in positions:
+            "".join(position.logprobs)  # `encode` would take a number for a name.
+        text = msgspec.json.encode(
             [{"token": p.token, "logprobs": p.logprobs} for p in positions]
         )
-    except orjson.JSONEncodeError:  # A lone surrogate, or a name that is no string.
+    except (TypeError, UnicodeEncodeError):
         return positions
     located = np.frombuffer(exact_draw.core.locate_positions(text), LOCATED)
     if not len(located):
