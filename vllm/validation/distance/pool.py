@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Adds up one executor's evidence over answers.
+"""Adds up the evidence of a fixed set of answers, such as those held out of a fit.
 
 Evidence multiplies across answers whose random numbers are independent, and the
-product keeps the false-fraud bound of a single answer.
+product keeps the false-fraud bound of a single answer. To watch an executor, use
+a Ledger: in a product, honest answers bank credit against later cheating.
 """
 
 import math
