@@ -44,19 +44,22 @@ def test_exit_status(tmp_path, records, status):
 def test_text_says_what_was_found_and_what_was_not_checked(tmp_path):
     path = save(tmp_path, HONEST, FRAUD)
     out = validate("check", path).out
-    assert f"{path}:1: sample-1.0.0: honest\n" in out
+    assert f"{path}:1: sample-1.0.0: honest [model not checked]\n" in out
     assert (
         f"{path}:2: bad: fraud (replay_mismatch, fault executor): At position 3" in out
     )
     assert "1 honest, 1 fraud, 0 inconclusive." in out
-    assert "Stage 2 was not run and the delivered text was not checked" in out
-    assert validate("check", path, "--quiet").out == out.split("\n", 1)[1]
+    first, _, *rest = out.splitlines()
+    assert first.startswith("The model was not checked")
+    assert rest[-2] == first
+    assert validate("check", path, "--quiet").out.splitlines() == [first, *rest]
 
 
 def test_json_holds_the_endpoints_result(tmp_path):
     result, summary = check(save(tmp_path, FRAUD)).objects
     assert result.items() >= validate_offline(FRAUD).model_dump(mode="json").items()
     assert summary["reasons"] == {"replay_mismatch": 1}
+    assert result["model_checked"] is False
 
 
 @pytest.mark.parametrize(
@@ -67,6 +70,7 @@ def test_json_holds_the_endpoints_result(tmp_path):
         (["-", "-"], "only once"),
         (["--concurrency", "0"], "above 0"),
         (["--false-fraud-bound", "nan"], "between 0 and 1"),
+        (["--allowed-unverifiable", "5"], "between 0 and 1"),
         (["--url", "localhost:8000"], "must start with http"),
         (["--report", "log.jsonl"], "ends in .html"),
         (["--report", "missing/report.html"], "folder does not exist"),

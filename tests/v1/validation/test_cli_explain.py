@@ -104,6 +104,12 @@ def test_other_kinds_of_position(tmp_path, record, status, words):
     assert run.out.replace("\n", "").isprintable()
 
 
+@pytest.mark.parametrize("record", [sample("1.0.0"), sample("greedy"), tampered()])
+def test_says_first_that_the_model_was_not_checked(tmp_path, record):
+    assert explain(tmp_path, [record]).out.startswith("The model was not checked")
+    assert explain(tmp_path, [record], "--json").objects[0]["model_checked"] is False
+
+
 def test_first_position_that_cannot_be_replayed_is_the_default(tmp_path):
     record = made_up_record("gap")
     artifact_of(record["response"])["positions"][4]["logprobs"] = {}

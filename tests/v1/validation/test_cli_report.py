@@ -51,12 +51,12 @@ def test_offline_marks_the_mismatch_and_what_follows(tmp_path):
     assert page.token_classes[3:] == ["mismatch"] + ["unreplayed"] * 4
     assert set(page.token_classes[:3]) <= {"", "r1", "r2", "r3", "r4"}
     assert "word word word" in page.text
-    assert "Stage 2 was not run and the delivered text was not checked" in page.text
+    assert page.text.index("The model was not checked") < page.text.index("0 honest")
 
 
 def test_scores_shade_their_tokens_and_fill_the_histograms(tmp_path):
     def answer(body, request):
-        result = made_up_result(body, log10_evidence=7, score=0.003)
+        result = made_up_result(body, log10_evidence=8, score=0.003)
         result["distance"]["positions"]["draw_gap"][1] = 0.5
         result["distance"]["positions"]["total_variation"][2] = 0.02
         return Reply(result)
@@ -92,6 +92,13 @@ def test_untrusted_text_is_escaped_and_nothing_is_loaded(tmp_path, online):
         assert not attributes.keys() & {"src", "onerror"}
         assert attributes.get("href", "#").startswith("#")
     assert "default-src 'none'" in page.all("meta")[1]["content"]
+
+
+def test_unverifiable_executor_is_shown_with_its_reasons(tmp_path):
+    records = [{**made_up_record(f"id-{n}"), "response": {}} for n in range(8)]
+    page = report(tmp_path, records)
+    assert "are unverifiable. That does not prove fraud." in page.text
+    assert "8 of 8 answers unverifiable (8 malformed_response)" in page.text
 
 
 def test_limit_cuts_the_lists_but_not_the_counts(tmp_path):

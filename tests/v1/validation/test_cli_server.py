@@ -1,10 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`vllm validate check --url`: keys, retries, concurrency and pooling."""
+"""`vllm validate check --url`: keys, retries and concurrency."""
 
 import socket
 import threading
 import time
 
+import httpx
 import pytest
 
 from tests.support.answers import message_of
@@ -169,54 +170,65 @@ def test_a_crash_in_a_thread_is_a_crash(tmp_path, monkeypatch):
     assert check_with(honest, tmp_path, RECORDS).status == 70
 
 
-def pools(run):
-    return {
-        (pool["known_by"], pool["executor"]): (pool["pooled"], pool["log10_evidence"])
-        for pool in run.summary["executors"]
+FAILED = Reply(
+    {
+        "object": "validation",
+        "verdict": "inconclusive",
+        "reason": "validator_error",
+        "fault": "validator",
     }
+)
 
 
-def suspect(body, request):
-    return Reply(made_up_result(body, log10_evidence=2))
+@pytest.mark.parametrize(
+    "replies",
+    [
+        [FAILED],
+        [FAILED, error(500)],
+        [FAILED, Reply(None, status=None), *[error(503)] * 4],
+    ],
+)
+def test_passing_validator_error_is_tried_again(tmp_path, replies):
+    run = check_with(scripted(*replies), tmp_path, RECORDS[:1])
+    assert (run.status, run.verdicts) == (0, [(1, "honest")])
 
 
-def test_pool_convicts_where_no_answer_does(tmp_path):
-    assert check_with(suspect, tmp_path, RECORDS[:2]).status == 0
-    run = check_with(suspect, tmp_path, RECORDS[:3])
-    assert (run.status, run.summary["fraud"]) == (1, 0)
-    assert run.summary["executors"][0]["pool_is_fraud"]
-    stricter = check_with(suspect, tmp_path, RECORDS[:3], "--false-fraud-bound", "1e-7")
-    assert stricter.status == 0
+@pytest.mark.parametrize(("options", "tries"), [([], 3), (["--retry-for", 0], 1)])
+def test_lasting_validator_error_stays_the_verdict(tmp_path, options, tries):
+    answer = scripted(*[FAILED] * 9)
+    run = check_with(answer, tmp_path, RECORDS[:1], *options)
+    assert (run.status, run.objects[0]["reason"]) == (3, "validator_error")
+    assert len(answer.times) == tries
 
 
-def test_pools_are_by_label_then_key_then_file(tmp_path):
-    signed = {"signature": "s", "public_key": "k"}
-    extras = [{"executor": "k", **signed}, {"executor": "k"}, signed, {}]
-    records = [r | extra for r, extra in zip(RECORDS, extras, strict=False)]
-    run = check_with(suspect, tmp_path, records)
-    assert pools(run) == {
-        ("label", "k"): (2, 4),
-        ("public_key", "k"): (1, 2),
-        ("file", str(tmp_path / "pairs.jsonl")): (1, 2),
-    }
-    assert run.status == 0
+def test_server_that_dies_on_its_first_record_is_waited_for(tmp_path, monkeypatch):
+    troubles = [httpx.ReadError("reset"), *[httpx.ConnectError("refused")] * 4]
+    post = httpx.Client.post
+
+    def restarting(*args, **options):
+        if troubles:
+            raise troubles.pop(0)
+        return post(*args, **options)
+
+    monkeypatch.setattr(httpx.Client, "post", restarting)
+    assert check_with(honest, tmp_path, RECORDS[:1]).status == 0
 
 
-def test_one_id_and_seed_count_once_for_each_executor(tmp_path):
-    first = {**RECORDS[0], "executor": "a"}
-    retried = {**made_up_record("id-0", length=3), "executor": "a"}
-    records = [first, first, retried, first, {**first, "executor": "b"}]
-    run = check_with(suspect, tmp_path, records)
-    assert pools(run) == {("label", "a"): (1, 2), ("label", "b"): (1, 2)}
-    assert run.status == 0
-
-
-def test_evidence_that_the_server_excused_is_not_pooled(tmp_path):
-    def excusing(body, request):
-        excuse = {"verdict": "inconclusive", "reason": "setup_differs"}
-        return Reply(made_up_result(body, log10_evidence=50) | excuse)
-
-    assert check_with(excusing, tmp_path, RECORDS[:2]).status == 3
+@pytest.mark.parametrize("zone", ["WEST+8", "EAST-9"])
+@pytest.mark.parametrize(
+    "form",
+    ["%a %b %e %H:%M:%S %Y", "%a, %d %b %Y %H:%M:%S GMT", "%A, %d-%b-%y %H:%M:%S GMT"],
+)
+def test_retry_after_dates_are_utc(zone, form):
+    date = time.strftime(form, time.gmtime(time.time() + 600))
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TZ", zone)
+            time.tzset()
+            reply = httpx.Response(503, headers={"Retry-After": date})
+            assert 500 < client._retry_after(reply) <= 600
+    finally:
+        time.tzset()
 
 
 def test_says_what_the_server_left_unchecked(tmp_path):

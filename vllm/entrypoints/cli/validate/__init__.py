@@ -4,7 +4,6 @@
 import argparse
 import importlib
 import logging
-import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -13,8 +12,8 @@ from typing import Any, TextIO
 
 from vllm.entrypoints.cli.types import CLISubcommand
 from vllm.entrypoints.cli.validate.arguments import DESCRIPTION, add_commands
-from vllm.entrypoints.cli.validate.exits import CommandError, Exit
-from vllm.entrypoints.cli.validate.terminal import printable
+from vllm.entrypoints.cli.validate.exits import CommandError, Exit, Interrupted
+from vllm.entrypoints.cli.validate.terminal import complain, discard_output, printable
 
 
 class ValidateSubcommand(CLISubcommand):
@@ -57,12 +56,13 @@ def _run(args: argparse.Namespace) -> int:
             out.flush()
             return status
     except BrokenPipeError:
-        # Python flushes once more as it exits, and would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout)
         return Exit.BROKEN_PIPE
     except (CommandError, OSError) as error:
-        print(f"vllm validate: {printable(str(error))}", file=sys.stderr)
+        complain(str(error))
         return Exit.WRONG_CALL
+    except Interrupted as interrupt:
+        return interrupt.status
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
     except BaseException:

@@ -40,8 +40,16 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
         type=_fraction,
         default=1e-6,
         metavar="P",
-        help="The chance that an honest executor's pooled evidence is called "
-        "fraud (default: %(default)s).",
+        help="The chance that its ledger ever flags an honest executor "
+        "(default: %(default)s).",
+    )
+    parser.add_argument(
+        "--allowed-unverifiable",
+        type=_fraction,
+        default=0.05,
+        metavar="SHARE",
+        help="The share of an executor's answers that may be inconclusive, not "
+        "counting the validator's faults (default: %(default)s).",
     )
     parser.add_argument(
         "--report", metavar="FILE.html", help="Also write a self-contained page."

@@ -2,23 +2,26 @@
 """`vllm validate check`: a verdict for each saved answer, and for each executor."""
 
 import argparse
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import TextIO
 
 from vllm.entrypoints.cli.validate import listing
 from vllm.entrypoints.cli.validate.client import Client
-from vllm.entrypoints.cli.validate.exits import CommandError, Exit
-from vllm.entrypoints.cli.validate.files import check_output
+from vllm.entrypoints.cli.validate.exits import CommandError, Exit, Interrupted
+from vllm.entrypoints.cli.validate.files import check_output, check_replaceable
+from vllm.entrypoints.cli.validate.interrupts import Interrupts
 from vllm.entrypoints.cli.validate.outcomes import (
     Checked,
+    Outcome,
     check_offline,
     check_on_server,
 )
 from vllm.entrypoints.cli.validate.progress import Progress
 from vllm.entrypoints.cli.validate.records import read_records
 from vllm.entrypoints.cli.validate.report import Report
-from vllm.entrypoints.cli.validate.tally import Tally
-from vllm.entrypoints.cli.validate.terminal import json_line
+from vllm.entrypoints.cli.validate.tally import OFFLINE_NOTE, Tally
+from vllm.entrypoints.cli.validate.terminal import complain, discard_output, json_line
 from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
 from vllm.entrypoints.openai.validation_sampling import Verdict
 
@@ -36,30 +39,81 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
             options = {"per_position": True} if report else {}
             server = client.address
             outcomes = check_on_server(records, client, args.concurrency, options)
-        tally = Tally(args.false_fraud_bound, offline=server is None)
+        tally = Tally(
+            args.false_fraud_bound, args.allowed_unverifiable, offline=server is None
+        )
         stack.callback(tally.close)
+        interrupts = Interrupts(stack)
 
-        with closing(outcomes), Progress(args.files) as progress:
-            for outcome in outcomes:
-                tally.add(outcome)
-                progress.advance(outcome)
-                if report:
-                    report.add(outcome)
-                verdict = isinstance(outcome, Checked) and outcome.result.verdict
-                if args.quiet and verdict is Verdict.HONEST:
-                    continue
-                if args.json:
-                    progress.print(json_line(listing.outcome_json(outcome)), out)
-                else:
-                    progress.print(listing.outcome_line(outcome), out)
-
-        if args.json:
-            print(json_line(listing.summary_json(tally)), file=out)
-        else:
-            print(*listing.summary_lines(tally), sep="\n", file=out)
-        if report:
-            report.write(tally, args.files, server)
+        try:
+            with closing(outcomes):
+                _list(interrupts.allowed_between(outcomes), tally, report, args, out)
+        except Interrupted as interrupt:
+            tally.stop("it was interrupted", interrupt.status)
+        except BrokenPipeError:
+            tally.stop("its output was closed", Exit.BROKEN_PIPE)
+        except OSError as error:
+            tally.stop(f"a write failed ({error})")
+        except Exception:
+            tally.stop("it crashed", Exit.CRASH)
+            if tally.verdicts:
+                _conclude(tally, report, server, args, out)
+            raise
+        _conclude(tally, report, server, args, out)
         return tally.exit_status()
+
+
+def _list(
+    outcomes: Iterator[Outcome],
+    tally: Tally,
+    report: Report | None,
+    args: argparse.Namespace,
+    out: TextIO,
+) -> None:
+    with Progress(args.files) as progress:
+        for index, outcome in enumerate(outcomes):
+            tally.add(outcome)
+            progress.advance(outcome)
+            if report:
+                report.add(outcome)
+            if index == 0 and tally.offline and not args.json:
+                progress.print(OFFLINE_NOTE, out)
+            verdict = isinstance(outcome, Checked) and outcome.result.verdict
+            if args.quiet and verdict is Verdict.HONEST:
+                continue
+            if args.json:
+                progress.print(json_line(listing.outcome_json(outcome)), out)
+            else:
+                progress.print(listing.outcome_line(outcome), out)
+
+
+def _conclude(
+    tally: Tally,
+    report: Report | None,
+    server: str | None,
+    args: argparse.Namespace,
+    out: TextIO,
+) -> None:
+    """Write the report and the summary. If one fails, the other is still written."""
+    if report:
+        try:
+            report.write(tally, args.files, server)
+        except OSError as error:
+            tally.failures.append(f"The report was not written: {error}.")
+            complain(tally.failures[-1])
+    if args.json:
+        lines = [json_line(listing.summary_json(tally))]
+    else:
+        lines = list(listing.summary_lines(tally))
+    try:
+        print(*lines, sep="\n", file=out, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        discard_output(out)
+        tally.failures.append(f"The output was not written: {error}.")
+        for line in [tally.failures[-1], *filter(None, lines)]:
+            complain(line)
 
 
 def _start_report(args: argparse.Namespace) -> Report | None:
@@ -71,5 +125,6 @@ def _start_report(args: argparse.Namespace) -> Report | None:
     if not args.report.lower().endswith((".html", ".htm")):
         raise CommandError(f"--report needs a name that ends in .html: {args.report}")
     path = check_output(args.report, args.files)
+    check_replaceable(path)
     vocabulary = Vocabulary(args.tokenizer) if args.tokenizer else None
     return Report(path, args.report_limit, vocabulary)

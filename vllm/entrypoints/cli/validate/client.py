@@ -8,6 +8,7 @@ import os
 import random
 import threading
 import time
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -16,6 +17,7 @@ import pydantic
 
 from vllm.entrypoints.cli.validate.exits import CommandError
 from vllm.validation.result import ValidationResponse
+from vllm.validation.verdicts import Reason
 
 ROUTE = "/v1/chat/completions/validate"
 
@@ -24,6 +26,9 @@ _BUSY = (429, 503)
 _BROKEN = (408, 500, 502, 504)
 _MAX_BROKEN_TRIES = 3
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
+# A dying server fails for some seconds before it refuses connections. The few tries
+# must outlast that.
+_BROKEN_DELAY_FACTOR = 20
 
 
 class NoVerdict(Exception):
@@ -37,7 +42,7 @@ class Client:
         self._url = _endpoint(args.url)
         self.address = str(self._url.copy_with(userinfo=b"", query=None))
         self._timeout, self._retry_for = args.timeout, args.retry_for
-        self._has_answered = False
+        self._was_reached = False
         self._closed = threading.Event()
         self._http = httpx.Client(
             headers={
@@ -54,46 +59,61 @@ class Client:
 
     def validate(self, body: dict[str, Any]) -> ValidationResponse:
         content = json.dumps(body, separators=(",", ":")).encode()
-        deadline = time.monotonic() + self._retry_for
+        deadline = None
         delay, broken_tries = _FIRST_DELAY, 0
         while True:
-            asked_delay = 0.0
-            trouble: CommandError | NoVerdict
-            try:
-                reply = self._http.post(self._url, content=content)
-            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-                trouble = CommandError(f"Cannot reach {self.address}: {error}.")
-                if not self._has_answered:  # A wrong address, not a restart.
-                    raise trouble from None
-            except httpx.TimeoutException:
-                raise NoVerdict(
-                    f"The server gave no verdict in {self._timeout:g} s (--timeout)."
-                ) from None
-            except httpx.RequestError as error:
-                trouble = NoVerdict(f"The connection to the server broke: {error}")
-            else:
-                self._has_answered = True
-                if reply.status_code in _BUSY:
-                    asked_delay = _retry_after(reply)
-                    trouble = CommandError(
-                        f"The server is busy ({reply.status_code}) for longer than "
-                        f"{self._retry_for} s (--retry-for)."
-                    )
-                elif reply.status_code in _BROKEN:
-                    trouble = NoVerdict(_refusal(reply))
-                else:
-                    return self._read(reply)
-
-            broken_tries += isinstance(trouble, NoVerdict)
+            outcome, asked_delay = self._try(content)
+            if (
+                isinstance(outcome, ValidationResponse)
+                and outcome.reason is not Reason.VALIDATOR_ERROR
+            ):
+                return outcome
+            # From the first trouble, which may come late in a long validation.
+            deadline = deadline or time.monotonic() + self._retry_for
             # Jitter keeps the waiting requests from coming back all at once.
             pause = asked_delay + delay * random.uniform(0.5, 1)
+            if not isinstance(outcome, CommandError):
+                broken_tries += 1
+                longest = min(_LONGEST_DELAY, self._retry_for / _MAX_BROKEN_TRIES)
+                pause = min(pause * _BROKEN_DELAY_FACTOR, longest)
             if (
                 broken_tries == _MAX_BROKEN_TRIES
-                or time.monotonic() + pause > deadline
+                or time.monotonic() + pause >= deadline
                 or self._closed.wait(pause)
             ):
-                raise trouble
+                if isinstance(outcome, ValidationResponse):
+                    return outcome
+                raise outcome
             delay = min(2 * delay, _LONGEST_DELAY)
+
+    def _try(
+        self, content: bytes
+    ) -> tuple[ValidationResponse | NoVerdict | CommandError, float]:
+        """The outcome and the delay asked for. Trouble that cannot pass is raised."""
+        try:
+            reply = self._http.post(self._url, content=content)
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            trouble = CommandError(f"Cannot reach {self.address}: {error}.")
+            if not self._was_reached:  # A wrong address, not a restart.
+                raise trouble from None
+            return trouble, 0
+        except httpx.TimeoutException:
+            raise NoVerdict(
+                f"The server gave no verdict in {self._timeout:g} s (--timeout)."
+            ) from None
+        except httpx.RequestError as error:
+            self._was_reached = True
+            return NoVerdict(f"The connection to the server broke: {error}"), 0
+        self._was_reached = True
+        if reply.status_code in _BUSY:
+            trouble = CommandError(
+                f"The server is busy ({reply.status_code}) for longer than "
+                f"{self._retry_for} s (--retry-for)."
+            )
+            return trouble, _retry_after(reply)
+        if reply.status_code in _BROKEN:
+            return NoVerdict(_refusal(reply)), 0
+        return self._read(reply), 0
 
     def _read(self, reply: httpx.Response) -> ValidationResponse:
         status = reply.status_code
@@ -152,9 +172,11 @@ def _retry_after(reply: httpx.Response) -> float:
         return max(0.0, float(value))
     except ValueError:
         try:
-            return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-        except ValueError:
+            date = parsedate_to_datetime(value)
+        except (ValueError, OverflowError):
             return 0.0
+    # The asctime form names no zone, but every HTTP date is in UTC.
+    return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
 
 
 def _message(reply: httpx.Response) -> str:

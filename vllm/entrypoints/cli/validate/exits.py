@@ -12,6 +12,12 @@ class Exit(IntEnum):
     CRASH = 70  # EX_SOFTWARE
     INTERRUPTED = 130
     BROKEN_PIPE = 141
+    TERMINATED = 143
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, status: Exit) -> None:
+        self.status = status
 
 
 class CommandError(Exception):

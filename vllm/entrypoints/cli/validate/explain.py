@@ -10,7 +10,7 @@ from vllm.entrypoints.cli.validate.draws import Draw, Draws, Entry
 from vllm.entrypoints.cli.validate.exits import CommandError, Exit
 from vllm.entrypoints.cli.validate.files import display_name
 from vllm.entrypoints.cli.validate.listing import outcome_json, verdict_text
-from vllm.entrypoints.cli.validate.outcomes import Checked
+from vllm.entrypoints.cli.validate.outcomes import Checked, check_offline
 from vllm.entrypoints.cli.validate.records import Failure, Record, read_records
 from vllm.entrypoints.cli.validate.tally import EXIT_FOR, OFFLINE_NOTE
 from vllm.entrypoints.cli.validate.terminal import json_line, printable, table
@@ -21,7 +21,6 @@ from vllm.v1.sample.deterministic_utils import (
     WEIGHT_SCALE,
     is_decimal,
 )
-from vllm.validation.replay import validate_offline
 from vllm.validation.result import ValidationResponse
 from vllm.validation.verdicts import Finding
 from vllm.validation.wire.answer import read_answer
@@ -30,7 +29,9 @@ from vllm.validation.wire.answer import read_answer
 def run(args: argparse.Namespace, out: TextIO) -> Exit:
     record = _select(args)
     vocabulary = Vocabulary(args.tokenizer) if args.tokenizer else None
-    checked = Checked(record, validate_offline(record.body))
+    (checked,) = check_offline([record])
+    if not isinstance(checked, Checked):
+        raise CommandError(f"{checked.place}: {checked.detail}")
     draws, draw = None, None
     try:
         draws = Draws(record.case.request, read_answer(record.case.response).artifact)
@@ -119,11 +120,13 @@ def _as_lines(
     draw: Draw | None,
     vocabulary: Vocabulary | None,
 ) -> Iterator[str]:
+    yield OFFLINE_NOTE
+    yield ""
     request = checked.record.case.request
     facts = [
         ("Record", checked.record.place),
         ("Request", f"inference_id {request.inference_id}, seed {request.seed}"),
-        ("Answer", verdict_text(checked.result)),
+        ("Stage 1", verdict_text(checked.result)),
     ]
     if draws is None or draw is None:
         yield from table(facts, "<<")
@@ -153,8 +156,6 @@ def _as_lines(
     yield from _entry_table(draw, vocabulary)
     yield ""
     yield from _conclusion(draws, draw)
-    if checked.result.verdict is Verdict.HONEST:
-        yield OFFLINE_NOTE
 
 
 def _entry_table(draw: Draw, vocabulary: Vocabulary | None) -> Iterator[str]:

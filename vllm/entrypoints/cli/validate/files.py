@@ -1,13 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Opens inputs as text, however they were saved, and checks output paths."""
+"""Opens inputs as text, however they were saved, and writes outputs whole."""
 
 import gzip
 import io
 import json
 import os
+import shutil
 import sys
+import uuid
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -50,7 +52,7 @@ class Sniffed(io.RawIOBase):
 
 @contextmanager
 def open_text(path: str) -> Iterator[tuple[TextIO, Sniffed]]:
-    """Yield the text, and the stored bytes under it for a measure of progress."""
+    """Yield the text, and the stored bytes under it for the progress bar."""
     try:
         # Not sys.stdin.buffer: Python aborts at exit if a thread is waiting on that.
         source = sys.stdin.fileno() if path == STDIN else path
@@ -106,3 +108,33 @@ def check_output(output: str, inputs: Sequence[str]) -> Path:
     if path.exists() and any(p != STDIN and path.samefile(p) for p in inputs):
         raise CommandError(f"Cannot write {output}: it is one of the inputs.")
     return path
+
+
+def check_replaceable(path: Path) -> None:
+    if not _is_special(path) and not os.access(path.resolve().parent, os.W_OK):
+        raise CommandError(f"Cannot write {path}: its folder is not writable.")
+
+
+def replace_file(path: Path, parts: Iterable[str]) -> None:
+    """If this fails, the old file stays as it was."""
+    if _is_special(path):
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(parts)
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _is_special(path: Path) -> bool:
+    """A pipe or a device is written to, never replaced."""
+    return path.exists() and not path.is_file()

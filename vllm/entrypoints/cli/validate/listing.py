@@ -1,13 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """What `check` prints, as lines for people and as JSON for programs."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from vllm.entrypoints.cli.validate.outcomes import Checked, Outcome
-from vllm.entrypoints.cli.validate.tally import Tally
+from vllm.entrypoints.cli.validate.tally import Account, Tally
 from vllm.entrypoints.cli.validate.terminal import counted, printable, table
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.distance.ledger import Ledger, State
 from vllm.validation.result import ValidationResponse
 
 _MAX_EXECUTOR_ROWS = 20
@@ -26,6 +28,8 @@ def outcome_line(outcome: Outcome) -> str:
     line = f"{record.place}: {record.case.request.inference_id}: {verdict_text(result)}"
     if result.distance:
         line += f" [log10 evidence {result.distance.log10_evidence:+.2f}]"
+    elif result.verdict is Verdict.HONEST:
+        line += " [model not checked]"
     return printable(line)
 
 
@@ -42,45 +46,77 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
         "line": record.place.line,
         "executor": record.executor.name,
         "inference_id": record.case.request.inference_id,
+        "model_checked": outcome.result.distance is not None,
         **outcome.result.model_dump(mode="json", exclude=hidden),
     }
+
+
+def flag_text(ledger: Ledger) -> str:
+    """The ledger's state with its cause, or nothing if it is not flagged."""
+    if ledger.evidence_convicts:
+        return f"fraud, by the evidence at pooled answer {ledger.distance.raised_at:,}"
+    return "" if ledger.state is State.NOT_FLAGGED else ledger.state
+
+
+def unverifiable_text(ledger: Ledger) -> str:
+    reasons = Counter(ledger.reasons).most_common()
+    answers = counted(ledger.unverifiable.answers, "answer")
+    return (
+        f"{ledger.num_unverifiable:,} of {answers} unverifiable "
+        f"({', '.join(f'{count:,} {reason}' for reason, count in reasons)})"
+    )
+
+
+def rule_text(tally: Tally) -> str:
+    fraud = f"Pooled evidence is fraud from {tally.threshold:+.2f}. "
+    return (
+        f"{'' if tally.offline else fraud}{100 * tally.allowed_unverifiable:g}% of "
+        f"answers may be unverifiable. False-alarm bound: {tally.false_fraud_bound:g}."
+    )
 
 
 def summary_lines(tally: Tally) -> Iterator[str]:
     yield ""
     accounts = tally.accounts()
     if any(
-        account.pool.answers or account.executor.known_by != "file"
+        account.ledger.distance.answers
+        or account.ledger.state is State.UNVERIFIABLE
+        or account.executor.known_by != "file"
         for account in accounts
     ):
-        shown = accounts[: max(_MAX_EXECUTOR_ROWS, tally.num_fraud_pools())]
-        rows: list[list[object]] = [
-            ["executor", *Verdict, "pooled", "log10 evidence", ""]
-        ]
-        rows += (
-            [
-                account.executor.name,
-                *(account.verdicts[verdict] for verdict in Verdict),
-                account.pool.answers,
-                f"{account.pool.log10_evidence:+.2f}" if account.pool.answers else "-",
-                "pool is fraud" if account.pool.is_fraud else "",
-            ]
-            for account in shown
-        )
-        yield from table(rows, "<>>>>><")
+        shown = accounts[: max(_MAX_EXECUTOR_ROWS, tally.num_flagged())]
+        yield from _executor_lines(shown)
         if len(accounts) > len(shown):
             yield f"... and {len(accounts) - len(shown):,} more, which --json lists."
-        if not tally.offline:
-            yield (
-                f"A pool is fraud from {tally.threshold:+.2f} "
-                f"(false-fraud bound {tally.false_fraud_bound:g})."
-            )
+        yield rule_text(tally)
         yield ""
+    yield from map(printable, tally.caveats())
     counts = [f"{tally.verdicts[verdict]:,} {verdict}" for verdict in Verdict]
     if tally.errors:
         counts.append(counted(tally.errors, "error"))
     yield ", ".join(counts) + "."
-    yield from tally.caveats()
+
+
+def _executor_lines(accounts: list[Account]) -> Iterator[str]:
+    rows: list[list[object]] = [
+        ["executor", *Verdict, "pooled", "peak log10 evidence", "flagged"]
+    ]
+    for account in accounts:
+        distance = account.ledger.distance
+        rows.append(
+            [
+                account.executor.name,
+                *(account.verdicts[verdict] for verdict in Verdict),
+                distance.answers,
+                f"{distance.log10_peak:+.2f}" if distance.answers else "-",
+                flag_text(account.ledger),
+            ]
+        )
+    yield from table(rows, "<>>>>><")
+    for account in accounts:
+        if account.ledger.reasons:
+            name = printable(account.executor.name)
+            yield f"{name}: {unverifiable_text(account.ledger)}."
 
 
 def summary_json(tally: Tally) -> dict[str, Any]:
@@ -94,19 +130,30 @@ def summary_json(tally: Tally) -> dict[str, Any]:
         "honest_without_text": tally.honest_without_text,
         "notes": tally.caveats(),
         "false_fraud_bound": tally.false_fraud_bound,
-        "executors": [
-            {
-                "executor": account.executor.name,
-                "known_by": account.executor.known_by,
-                **{verdict: account.verdicts[verdict] for verdict in Verdict},
-                "pooled": account.pool.answers,
-                "repeated": account.repeated,
-                "log10_evidence": account.pool.log10_evidence
-                if account.pool.answers
-                else None,
-                "pool_is_fraud": account.pool.is_fraud,
-            }
-            for account in tally.accounts()
-        ],
+        "allowed_unverifiable": tally.allowed_unverifiable,
+        "executors": [_executor_json(account) for account in tally.accounts()],
         "exit_status": tally.exit_status(),
+    }
+
+
+def _executor_json(account: Account) -> dict[str, Any]:
+    ledger = account.ledger
+    pooled = ledger.distance.answers
+    return {
+        "executor": account.executor.name,
+        "known_by": account.executor.known_by,
+        "state": ledger.state,
+        **{verdict: account.verdicts[verdict] for verdict in Verdict},
+        "pooled": pooled,
+        "repeated": account.repeated,
+        "log10_evidence": account.log10_evidence_sum if pooled else None,
+        "peak_log10_evidence": ledger.distance.log10_peak if pooled else None,
+        "pool_is_fraud": ledger.evidence_convicts,
+        "pool_fraud_at": ledger.distance.raised_at,
+        "unverifiable": {
+            "count": ledger.num_unverifiable,
+            "out_of": ledger.unverifiable.answers,
+            "reasons": dict(Counter(ledger.reasons).most_common()),
+            "first_flagged_at": ledger.unverifiable.raised_at,
+        },
     }

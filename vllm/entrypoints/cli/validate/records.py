@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vllm.entrypoints.cli.validate.events import decode_response
+from vllm.entrypoints.cli.validate.executors import Executor, find_executor
 from vllm.entrypoints.cli.validate.exits import CommandError
 from vllm.entrypoints.cli.validate.files import (
     Unreadable,
@@ -13,10 +14,11 @@ from vllm.entrypoints.cli.validate.files import (
     display_name,
     open_text,
 )
+from vllm.entrypoints.cli.validate.parts import Parts
 from vllm.entrypoints.cli.validate.splitting import Piece, split_objects
 from vllm.validation.verdicts import BadRequest
 from vllm.validation.wire.document import MAX_BODY_BYTES, decode_document
-from vllm.validation.wire.request import Case, as_integer, read_case
+from vllm.validation.wire.request import Case, read_case
 
 _BODY_FIELDS = (
     "request",
@@ -36,12 +38,6 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return self.file if self.line is None else f"{self.file}:{self.line}"
-
-
-class Executor(NamedTuple):
-    name: str
-    known_by: str
-    """`label`, `public_key` or `file`. Names of different kinds never share a pool."""
 
 
 @dataclass(frozen=True)
@@ -120,23 +116,26 @@ def _record(place: Place, fields: dict[str, Any]) -> Record:
             hint = " For a bare response, add --request." if "choices" in fields else ""
             raise BadRequest(f"The record has no `{name}`.{hint}")
     body = {name: fields[name] for name in _BODY_FIELDS if name in fields}
-    if isinstance(body["request"], str):  # A proxy logs the bytes that it saw.
-        body["request"] = decode_document(_encoded(body["request"]))
-    body["response"] = decode_response(body["response"])
+    body |= _decode_halves(body["request"], body["response"])
     case = read_case(body)
-    return Record(place, _executor(fields.get("executor"), case, place), body, case)
+    executor = find_executor(fields.get("executor"), case.public_key, place.file)
+    return Record(place, executor, body, case)
 
 
-def _executor(label: Any, case: Case, place: Place) -> Executor:
-    if as_integer(label) is not None:
-        label = str(as_integer(label))
-    if not isinstance(label, str | None):
-        raise BadRequest("`executor` must be a string.")
-    if label:
-        return Executor(label, "label")
-    if case.public_key:
-        return Executor(case.public_key, "public_key")
-    return Executor(place.file, "file")
+def _decode_halves(request: Any, response: Any) -> dict[str, Any]:
+    """Either may be text: a proxy logs the bytes that it saw."""
+    parts = Parts()
+    is_text = isinstance(request, str)
+    halves = {
+        "request": parts.decode(_encoded(request)) if is_text else request,
+        "response": decode_response(response, parts),
+    }
+    unchanged = [x for x in halves.values() if x is request or x is response]
+    if len(unchanged) < len(halves):  # Or else the record was counted as a whole.
+        for half in unchanged:
+            parts.count_value(half)
+        parts.check()
+    return halves
 
 
 def _read_whole(path: str) -> tuple[str, int]:
@@ -144,7 +143,7 @@ def _read_whole(path: str) -> tuple[str, int]:
         content = text.read(MAX_BODY_BYTES + 1)
     if len(content) > MAX_BODY_BYTES:
         raise BadRequest(f"The file is over the limit of {MAX_BODY_BYTES} bytes.")
-    if not content.strip():
+    if not content or content.isspace():
         raise BadRequest("The file is empty.")
     return content, stored.bytes_read
 

@@ -4,6 +4,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from vllm.entrypoints.cli.validate import shading
+from vllm.entrypoints.cli.validate import listing, shading
 from vllm.entrypoints.cli.validate.draws import Draws
-from vllm.entrypoints.cli.validate.files import display_name
+from vllm.entrypoints.cli.validate.files import display_name, replace_file
 from vllm.entrypoints.cli.validate.histogram import (
     EVIDENCE_EDGES,
     SCORE_EDGES,
@@ -49,6 +50,7 @@ class Report:
             section: tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
             for section in _SECTIONS
         }
+        self._spool_error: OSError | None = None
         self._counts: Counter[str] = Counter()
         self._shadings: set[str] = set()
         self._policies: set[str] = set()
@@ -62,7 +64,8 @@ class Report:
 
     def close(self) -> None:
         for spool in self._spools.values():
-            spool.close()
+            with suppress(OSError):  # Nobody will read what it fails to flush.
+                spool.close()
 
     def add(self, outcome: Outcome) -> None:
         section = outcome.result.verdict if isinstance(outcome, Checked) else _ERROR
@@ -71,7 +74,7 @@ class Report:
             self._policies.add(distance.policy)
             for name, histogram in self._histograms.items():
                 histogram.add(getattr(distance, name), outcome.result.verdict)
-        if self._counts[section] > self._limit:
+        if self._spool_error or self._counts[section] > self._limit:
             return
         if isinstance(outcome, Checked):
             parts = self._templates.get_template("answer.html").generate(
@@ -82,11 +85,18 @@ class Report:
             )
         else:
             parts = self._templates.get_template("error.html").generate(failure=outcome)
-        self._spools[section].writelines(parts)
+        try:
+            self._spools[section].writelines(parts)
+        except OSError as error:
+            self._spool_error = error  # The run goes on, and `write` raises this.
+            self.close()
 
     def write(self, tally: Tally, paths: Sequence[str], server: str | None) -> None:
+        if self._spool_error:
+            raise self._spool_error
         parts = self._templates.get_template("page.html").generate(
             tally=tally,
+            listing=listing,
             verdicts=list(Verdict),
             files=[display_name(path) for path in paths],
             server=server,
@@ -102,8 +112,7 @@ class Report:
                 if self._counts[section]
             ],
         )
-        with self._path.open("w", encoding="utf-8") as page:
-            page.writelines(parts)
+        replace_file(self._path, parts)
 
     def _content(self, checked: Checked) -> dict[str, Any]:
         case, result = checked.record.case, checked.result

@@ -2,9 +2,11 @@
 """Shows text that others wrote, without letting it steer the display."""
 
 import json
+import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 # Controls, line separators, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile(
@@ -15,6 +17,19 @@ _UNSAFE = re.compile(
 def printable(text: str, keep: str = "") -> str:
     """Spell out unsafe characters as escapes, except those in `keep`."""
     return _UNSAFE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
+
+
+def complain(message: str) -> None:
+    try:
+        print(f"vllm validate: {printable(message)}", file=sys.stderr, flush=True)
+    except OSError:  # The full disk that this is about may hold standard error too.
+        discard_output(sys.stderr)
+
+
+def discard_output(file: TextIO) -> None:
+    """Python flushes once more as it exits, and a failure would change the status."""
+    with open(os.devnull, "w") as sink:
+        os.dup2(sink.fileno(), file.fileno())
 
 
 def json_line(value: Any) -> str:

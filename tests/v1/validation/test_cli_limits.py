@@ -1,0 +1,101 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A record is held to the limits as a whole, and a limit is never blamed on anyone."""
+
+import gzip
+import json
+
+import pytest
+
+from tests.v1.validation.cli_runner import check, sample, save, validate
+from vllm.entrypoints.cli.validate import events, parts
+from vllm.validation.wire import artifact, document
+
+WHOLE, STREAM = sample("1.0.0"), sample("stream")
+
+
+def as_events(chunks):
+    return [f"data: {json.dumps(chunk)}\n\n" for chunk in chunks]
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+def assert_refused(run, unit):
+    assert (run.status, run.verdicts[0][1]) == (2, "error")
+    assert "over the limit of" in run.objects[0]["detail"]
+    assert unit in run.objects[0]["detail"]
+    assert run.summary["executors"] == []
+
+
+def test_long_answer_with_stock_logprobs_names_the_limit(tmp_path):
+    entry = b'{"top_logprobs":[' + b",".join([b'{"bytes":[]}'] * 7) + b"]}"
+    logprobs = b'{"logprobs":[' + b",".join([entry] * 140_000) + b"],"
+    response = tmp_path / "response.json"
+    response.write_bytes(logprobs + json.dumps(WHOLE["response"]).encode()[1:])
+    request = save(tmp_path, WHOLE["request"])
+    assert_refused(check("--request", request, response), "arrays and objects")
+
+
+@pytest.mark.parametrize("index", [0, -1])
+@pytest.mark.parametrize(
+    "store",
+    [
+        json.dumps,
+        lambda chunks: "".join(as_events(chunks)),
+        lambda chunks: "".join(as_events(chunks)).replace("\n\n", "\n"),
+        lambda chunks: {"events": as_events(chunks)},
+    ],
+    ids=["json-text", "raw", "no-blank-lines", "events"],
+)
+def test_every_stored_form_meets_the_depth_limit_where_the_plain_one_does(
+    tmp_path, store, index
+):
+    for depth, status in (125, 0), (126, 2), (200, 2):
+        chunks = list(STREAM["response"])
+        chunks[index] = {**chunks[index], "extra": nested(depth)}
+        for response in chunks, store(chunks):
+            run = check(save(tmp_path, {**STREAM, "response": response}))
+            assert run.status == status
+            if status:
+                assert_refused(run, "levels of nesting")
+
+
+@pytest.mark.parametrize("as_text", [["request"], ["response"], [*WHOLE]])
+def test_request_and_response_share_the_limits(tmp_path, monkeypatch, as_text):
+    monkeypatch.setattr(document, "MAX_CONTAINERS", 1000)
+    record = {half: {**WHOLE[half], "extra": [[]] * 600} for half in WHOLE}
+    record |= {half: json.dumps(record[half]) for half in as_text}
+    assert_refused(check(save(tmp_path, record)), "arrays and objects")
+
+
+@pytest.mark.parametrize(("end", "status"), [("[]]", 2), ('"', 3)])
+def test_many_large_events_are_not_all_parsed(tmp_path, monkeypatch, end, status):
+    parsed = []
+
+    def decode(data):
+        parsed.append(len(data))
+        return document.decode_document(data)
+
+    monkeypatch.setattr(parts, "decode_document", decode)
+    monkeypatch.setattr(document, "MAX_CONTAINERS", 120_000)
+    response = tmp_path / "response.gz"
+    response.write_bytes(
+        gzip.compress(f"data: [{'[],' * 50_000}{end}\n\n".encode() * 40)
+    )
+    run = check("--request", save(tmp_path, STREAM["request"]), response)
+    assert run.status == status
+    assert 0 < len(parsed) <= 3
+
+
+def test_endless_lines_are_refused(tmp_path):
+    response = "data: {}" + "\n" * events.MAX_LINES
+    assert_refused(check(save(tmp_path, {**STREAM, "response": response})), "lines")
+
+
+@pytest.mark.parametrize("command", ["check", "explain"])
+def test_too_many_positions_name_the_limit(tmp_path, monkeypatch, command):
+    monkeypatch.setattr(artifact, "MAX_POSITIONS", 2)
+    run = validate(command, save(tmp_path, WHOLE))
+    assert run.status == 2
+    assert "over the limit of 2 positions" in run.out + run.err
