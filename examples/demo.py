@@ -15,7 +15,7 @@ TAMPERED_POSITION = 5
 
 
 def main() -> int:
-    print(f"Starting vLLM on {SMALL_MODEL} ...", flush=True)
+    print(f"==> Starting vLLM on {SMALL_MODEL} (about a minute)", flush=True)
     with serve() as server:
         request: dict = {
             "model": SMALL_MODEL,
@@ -26,9 +26,11 @@ def main() -> int:
         }
         verifiable = {"inference_id": "demo-1", "top_k": 20}
         client = OpenAI(base_url=f"{server.url}/v1", api_key=API_KEY)
+        print(f"==> Asking: {request['messages'][0]['content']}", flush=True)
         completion = client.chat.completions.create(**request, extra_body=verifiable)
         print(f"\n{completion.choices[0].message.content}\n")
 
+        print("==> Validating the answer", flush=True)
         request, response = request | verifiable, completion.model_dump()
         honest = server.validate(request, response)
         print(f"As delivered: {honest['verdict']}", end=" ")

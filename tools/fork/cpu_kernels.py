@@ -13,7 +13,7 @@ from . import cache, series, system
 from .project import BuildError, own_requirements
 from .release import Release
 from .series import Patch
-from .shell import run, say
+from .shell import run, run_logged, say
 
 SOURCES = ("CMakeLists.txt", "cmake/", "csrc/")
 TORCH_CONFIG = Path(__file__).with_name("TorchConfig.cmake")
@@ -56,7 +56,8 @@ def _settings() -> dict[str, str]:
 
 def _compile(release: Release, patches: Sequence[Patch], prefix: Path) -> None:
     _check_torch()
-    say("Compiling vLLM's CPU kernels (a few minutes, once per machine)")
+    log = cache.entry(f"{cache_name(release, patches)}.log")
+    say(f"Compiling vLLM's CPU kernels (a few minutes, once per machine). Log: {log}")
     kernels = "_C_AVX2" if platform.machine() == "x86_64" else "_C"
     targets = (kernels, "spinloop", "fs_io_C")
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
@@ -73,7 +74,8 @@ def _compile(release: Release, patches: Sequence[Patch], prefix: Path) -> None:
             f"-DTorch_DIR={TORCH_CONFIG.parent}",
         )
         run("cmake", "-S", source, "-B", out, *options, env=_settings(), quiet=True)
-        run("cmake", "--build", out, "-j", jobs, "--target", *targets, env=_settings())
+        build = ("--build", out, "-j", jobs, "--target", *targets)
+        run_logged("cmake", *build, log=log, env=_settings())
         for target in targets:
             install = ("--install", out, "--prefix", prefix, "--component", target)
             run("cmake", *install, quiet=True)

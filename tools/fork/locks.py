@@ -7,9 +7,10 @@ from pathlib import Path
 
 from . import cache, package_index
 from .distribution import Distribution
-from .project import REQUIREMENTS, own_requirements, read_requirements
-from .shell import run, say
+from .project import BUILD, REQUIREMENTS, own_requirements, read_requirements
+from .shell import run, run_logged, say
 
+LOG = BUILD / "packages.log"
 _HEADER = "# Written by `make lock` from the .in files and upstream's requirements.\n"
 
 
@@ -20,7 +21,7 @@ def install(device: str) -> None:
     wanted = cache.digest(lock.read_text())
     if stamp.exists() and stamp.read_text() == wanted:
         return
-    say(f"Installing requirements/{lock.name}")
+    say(f"Installing requirements/{lock.name}. Log: {LOG}")
     uv = next(pin for pin in own_requirements(lock.name) if pin.startswith("uv=="))
     run(sys.executable, "-m", "pip", "install", uv, quiet=True)
     # As overrides, the pins also win over the triton that a CUDA torch asks for.
@@ -55,4 +56,5 @@ def _is_cuda_library(pin: str) -> bool:
 
 def _uv_pip(*args: str | Path) -> None:
     command = ("-m", "uv", "pip", *args, "--python", sys.executable)
-    run(sys.executable, *command, cwd=REQUIREMENTS, env=package_index.uv_environment())
+    env = package_index.uv_environment()
+    run_logged(sys.executable, *command, log=LOG, cwd=REQUIREMENTS, env=env)

@@ -5,14 +5,17 @@ import sys
 from pathlib import Path
 
 from . import system
-from .project import ROOT
-from .shell import run
+from .project import BUILD, ROOT
+from .shell import run, run_logged, say
+
+LOG = BUILD / "own-kernels.log"
 
 
 def build(device: str, build_dir: Path, prefix: Path) -> None:
     """Puts the libraries in prefix/vllm. Incremental if `build_dir` is reused."""
     if not (build_dir / "build.ninja").exists():
         system.require("g++", "python3-dev")
+        say(f"Compiling the fork's kernels. Log: {LOG}")
         options = [
             "-GNinja",
             "-DCMAKE_BUILD_TYPE=Release",
@@ -22,5 +25,5 @@ def build(device: str, build_dir: Path, prefix: Path) -> None:
             options.append("-DVLLM_EXACT_DRAW_CUDA=ON")
             options.append(f"-DCMAKE_CUDA_COMPILER={system.find_nvcc()}")
         run("cmake", "--fresh", "-S", ROOT, "-B", build_dir, *options, quiet=True)
-    run("cmake", "--build", build_dir, quiet=True)
+    run_logged("cmake", "--build", build_dir, log=LOG)
     run("cmake", "--install", build_dir, "--prefix", prefix, quiet=True)

@@ -2,6 +2,7 @@
 """Runs the programs that a build needs."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,6 +13,8 @@ from pathlib import Path
 
 from .project import BuildError
 
+_NINJA_STEP = re.compile(rb"\[([1-9]\d*)/(\d+)\] (?:Building|Linking)")
+_TAIL_LINES = 40
 _GIT_ENVIRONMENT = {
     # A user's settings (diff.noprefix, autocrlf, signing) would change the patches.
     "GIT_CONFIG_GLOBAL": os.devnull,
@@ -41,10 +44,7 @@ def run(
     quiet: bool = False,
 ) -> str:
     """Runs a program. If quiet, its output is returned, and shown only on failure."""
-    path = find_program(program)
-    if path is None:
-        raise BuildError(f"{program} is not installed.")
-    command = [path, *map(str, args)]
+    command = _command(program, *args)
     result = subprocess.run(
         command, cwd=cwd, env={**os.environ, **(env or {})}, capture_output=quiet
     )
@@ -52,6 +52,44 @@ def run(
         output = (result.stdout + result.stderr).decode() if quiet else ""
         raise BuildError(f"{shlex.join(command)} failed.\n{output}".strip())
     return result.stdout.decode() if quiet else ""
+
+
+def run_logged(
+    program: str,
+    *args: str | Path,
+    log: Path,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> None:
+    """Runs a program with its output in `log`, and shows only Ninja's progress."""
+    command = _command(program, *args)
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        log.open("wb", buffering=0) as file,
+        subprocess.Popen(
+            command,
+            cwd=cwd,
+            env={**os.environ, **(env or {})},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as process,
+    ):
+        for line in process.stdout or ():
+            file.write(line)
+            if step := _NINJA_STEP.match(line):
+                done, total = map(int, step.groups())
+                end = "\r" if sys.stderr.isatty() and done < total else "\n"
+                print(f"    {done} of {total}", end=end, file=sys.stderr, flush=True)
+    if process.returncode:
+        tail = "\n".join(log.read_text(errors="replace").splitlines()[-_TAIL_LINES:])
+        raise BuildError(f"{shlex.join(command)} failed.\n{tail}\nThe whole log: {log}")
+
+
+def _command(program: str, *args: str | Path) -> list[str]:
+    path = find_program(program)
+    if path is None:
+        raise BuildError(f"{program} is not installed.")
+    return [path, *map(str, args)]
 
 
 def git(
