@@ -3,6 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FORK := $(BIN)/python -m tools.fork
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # vLLM otherwise reports usage, and finds its address by routing to a public one.
@@ -22,7 +23,8 @@ help: ## List these targets
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' \
 		|| { echo "vLLM needs Python 3.11 to 3.14: make PYTHON=python3.12"; exit 1; }
-	$(PYTHON) -m venv .venv
+	@echo "==> Creating .venv"
+	@$(PYTHON) -m venv .venv
 
 # For the targets that download without `setup`, which installs the whole lock.
 $(BIN)/unearth: | $(BIN)/pip
@@ -35,7 +37,7 @@ install-go: $(BIN)/pip
 	@$(FORK) install-go
 
 demo: setup ## Serve a small model, then validate an honest and a tampered answer
-	$(BIN)/python examples/demo.py
+	@$(BIN)/python examples/demo.py
 
 lint: setup install-go ## Run ruff, mypy, import-linter, gofmt and go vet
 	$(BIN)/pre-commit run --all-files
@@ -44,10 +46,10 @@ test-go: install-go
 	cd go/detsample && go test ./...
 
 test: lint test-go ## Lint, then run all but the slow tests
-	$(BIN)/python -m pytest -m "not slow" -n 2 --dist loadgroup
+	$(PYTEST) -m "not slow"
 
 test-all: lint test-go test-upstream ## Run every test
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-upstream: setup ## Run upstream's sampler tests on the patched tree
 	$(BIN)/python -m tools.fork.upstream_tests
