@@ -3,12 +3,15 @@
 
 import random
 
+import torch
+
 from tests.support.traffic import chat_request, random_sampling
 
 EOS = 2
 VOCAB_SIZE = 49152
-# Float32 noise between a prefill and a decode is about a hundredth of this.
-FLOAT_NOISE = 1e-3
+# Bounds the float32 noise between a prefill and a decode, in nats. A CPU's is about
+# a hundredth of its bound; an H100 has shown 0.0025.
+FLOAT_NOISE = 1e-2 if torch.cuda.is_available() else 1e-3
 
 SCHEMA = {
     "type": "object",

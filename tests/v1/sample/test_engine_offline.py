@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.answers import FLOAT_NOISE
 from tests.support.servers import LOCAL_ENV, SMALL_MODEL
 from vllm import LLM, SamplingParams
 from vllm.entrypoints.openai.validation_sampling import verify_sequence
@@ -112,10 +113,15 @@ def test_prefill_agrees_with_forced_decode_on_every_processor(llm):
         assert MASKED not in prefill.head_ids[np.isfinite(prefill.head)]
         for field in ("token", "survivors", "head", "listed"):
             np.testing.assert_allclose(
-                getattr(prefill, field), getattr(decode, field), atol=1e-3, err_msg=name
+                getattr(prefill, field),
+                getattr(decode, field),
+                atol=FLOAT_NOISE,
+                err_msg=name,
             )
         # Noise can move one token across top_p's edge.
-        np.testing.assert_allclose(np.exp(prefill.tail), np.exp(decode.tail), atol=5e-3)
+        np.testing.assert_allclose(
+            np.exp(prefill.tail), np.exp(decode.tail), atol=5 * FLOAT_NOISE
+        )
         np.testing.assert_allclose(prefill.tail_low, decode.tail_low, atol=0.05)
 
 
