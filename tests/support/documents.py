@@ -2,7 +2,8 @@
 """Builds small honest bodies for the validation endpoint, with no model."""
 
 import copy
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from cryptography.hazmat.primitives import hashes, serialization
@@ -38,39 +39,68 @@ def draw(logprobs: dict[str, str], seed: str, rule: DrawRule) -> str:
     return UNLISTED if token == TAIL else token
 
 
+def draw_positions(request: Json, lists: Iterable[dict[str, str]]) -> list[Json]:
+    """One honest position for each list of logprobs."""
+    rule = rule_of(request)
+    replayed = choose_contract(rule).replay_rule(rule)
+    base_seed = derive_chain_bound_seed(request["seed"], request["inference_id"])
+    return [
+        {
+            "token": draw(listed, position_seed(base_seed, i), replayed),
+            "logprobs": listed,
+        }
+        for i, listed in enumerate(lists)
+    ]
+
+
+def rule_of(request: Json) -> DrawRule:
+    filters = {n: request[n] for n in ("top_p", "top_k", "min_p") if n in request}
+    return DrawRule.from_floats(request.get("temperature", 1.0), **filters)
+
+
+def build_response(
+    request: Json,
+    positions: list[Json],
+    content: str,
+    finish_reason: str,
+    prompt_tokens: Sequence[int],
+    **header: Any,
+) -> Json:
+    """A chat completion whose header and usage fit the request and the positions.
+
+    `header` adds or replaces fields of the artifact.
+    """
+    rule = rule_of(request)
+    prompt = b"".join(token.to_bytes(4) for token in prompt_tokens)
+    artifact = {
+        "contract_version": choose_contract(rule).version,
+        "seed_domain": SEED_DOMAIN,
+        "inference_id": request["inference_id"],
+        "seed": str(request["seed"]),
+        "model": request.get("model", "made-up"),
+        "prompt_sha256": hashlib.sha256(prompt).hexdigest(),
+        "sampling": vars(rule).copy(),
+        **header,
+        "positions": positions,
+    }
+    choice = {"message": {"content": content}, "finish_reason": finish_reason}
+    usage = {"prompt_tokens": len(prompt_tokens), "completion_tokens": len(positions)}
+    return {
+        "choices": [{**choice, "artifact": artifact}],
+        "usage": {**usage, "total_tokens": sum(usage.values())},
+    }
+
+
 def honest_body(
     lists: Sequence[dict[str, str]] = (LISTED,) * 3, seed: int = 7, **sampling: Any
 ) -> Json:
     sampling = sampling or {"temperature": 0.7, "top_k": 20}
-    rule = DrawRule.from_floats(**{"temperature": 1.0, **sampling})
-    replayed = rule.replayed_under(rule.contract_version)
-    base_seed = derive_chain_bound_seed(seed, "id-1")
-    positions = []
-    for index, listed in enumerate(lists):
-        tail = {TAIL: "-0.5"} if choose_contract(rule).has_tail else {}
-        logprobs = {**listed, **tail}
-        token = draw(logprobs, position_seed(base_seed, index), replayed)
-        positions.append({"token": token, "logprobs": logprobs})
-    artifact = {
-        "contract_version": rule.contract_version,
-        "seed_domain": SEED_DOMAIN,
-        "inference_id": "id-1",
-        "seed": str(seed),
-        "model": "m",
-        "prompt_sha256": "00",
-        "sampling": vars(rule).copy(),
-        "setup": {"max_tokens": "9"},
-        "positions": positions,
-    }
-    choice = {"message": {"content": "Hi é"}, "finish_reason": "stop"}
-    usage = {"prompt_tokens": 5, "completion_tokens": len(positions)}
-    return {
-        "request": {"inference_id": "id-1", "seed": seed, "model": "m", **sampling},
-        "response": {
-            "choices": [{**choice, "artifact": artifact}],
-            "usage": {**usage, "total_tokens": 5 + len(positions)},
-        },
-    }
+    request = {"inference_id": "id-1", "seed": seed, "model": "m", **sampling}
+    tail = {TAIL: "-0.5"} if choose_contract(rule_of(request)).has_tail else {}
+    positions = draw_positions(request, (listed | tail for listed in lists))
+    header = {"prompt_sha256": "00", "setup": {"max_tokens": "9"}}
+    response = build_response(request, positions, "Hi é", "stop", range(5), **header)
+    return {"request": request, "response": response}
 
 
 def streamed(body: Json, pieces: int = 3) -> Json:

@@ -12,58 +12,26 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
-from vllm.v1.sample.deterministic_utils import (
-    CONTRACT_1_0,
-    SEED_DOMAIN,
-    Sha256CounterRNG,
-    decimal_sample_from_logprobs,
-    derive_chain_bound_seed,
-    position_seed,
-)
-
-Json = dict[str, Any]
+from tests.support.documents import Json, build_response, draw_positions
 
 
 def made_up_record(inference_id: str, length: int = 8, listed: int = 5) -> Json:
-    rng, base_seed = (
-        random.Random(inference_id),
-        derive_chain_bound_seed(7, inference_id),
-    )
-    positions = []
-    for index in range(length):
-        logprobs = {
-            str(token): f"{-rng.uniform(1, 5):.6f}"
-            for token in rng.sample(range(40_000), listed)
-        }
-        generator = Sha256CounterRNG.from_seed_string(position_seed(base_seed, index))
-        token = decimal_sample_from_logprobs(logprobs, generator, "0.7", top_k=listed)
-        positions.append({"token": token, "logprobs": logprobs})
-    artifact = {
-        "contract_version": CONTRACT_1_0,
-        "seed_domain": SEED_DOMAIN,
+    request = {
+        "messages": [{"role": "user", "content": "Say something."}],
         "inference_id": inference_id,
-        "seed": "7",
-        "model": "made-up",
-        "prompt_sha256": "0" * 64,
-        "sampling": {"temperature": "0.7", "top_k": listed},
-        "positions": positions,
+        "seed": 7,
+        "temperature": 0.7,
+        "top_k": listed,
+        "max_tokens": length,
     }
-    message = {"role": "assistant", "content": "word " * length}
-    choice = {"message": message, "finish_reason": "length", "artifact": artifact}
-    return {
-        "request": {
-            "messages": [{"role": "user", "content": "Say something."}],
-            "inference_id": inference_id,
-            "seed": 7,
-            "temperature": 0.7,
-            "top_k": listed,
-            "max_tokens": length,
-        },
-        "response": {
-            "choices": [choice],
-            "usage": {"prompt_tokens": 3, "completion_tokens": length},
-        },
-    }
+    rng = random.Random(inference_id)
+    lists = (
+        {str(t): f"{-rng.uniform(1, 5):.6f}" for t in rng.sample(range(40_000), listed)}
+        for _ in range(length)
+    )
+    positions = draw_positions(request, lists)
+    response = build_response(request, positions, "word " * length, "length", range(3))
+    return {"request": request, "response": response}
 
 
 def made_up_result(body: Json, log10_evidence: float = -0.5, score: float = 0) -> Json:
