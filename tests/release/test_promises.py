@@ -2,12 +2,10 @@
 """A program written against the release c939923 keeps working.
 
 c939923.json describes that commit, and is never edited or made again from a later
-one. It was written by the first version of surface.py, with the release's package
-and Go module in place of the checkout's:
+one. To make it, c939923 was cloned and built, its tests/ was replaced by that of the
+commit that added this file, and this ran in the clone, on the clone's `vllm`:
 
-    git worktree add RELEASE c939923 && make -C RELEASE setup
-    rm -r RELEASE/tests && cp -r tests RELEASE/ && cd RELEASE
-    .venv/bin/python -m tests.release.surface c939923.json
+    python -m tests.release.surface c939923.json
 
 To keep a moved or renamed name, add it to vllm/validation/moved.py.
 """
