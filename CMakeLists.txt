@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-# The exact draw. Neither library needs torch or upstream vLLM: see docs/native-draw.md.
+# The fork's libraries. None needs torch or upstream vLLM: see docs/native-draw.md.
 cmake_minimum_required(VERSION 3.26)
 project(vllm_exact_draw LANGUAGES CXX)
 
@@ -18,12 +18,16 @@ Python_add_library(_exact_draw MODULE USE_SABI 3.11 WITH_SOABI
 # No result depends on a flag. This one lets GCC vectorise comparisons of floats.
 target_compile_options(_exact_draw PRIVATE -Wall -Wextra -fno-trapping-math)
 target_link_libraries(_exact_draw PRIVATE ${CMAKE_DL_LIBS})
-install(TARGETS _exact_draw LIBRARY DESTINATION vllm)
+
+Python_add_library(_artifact_json MODULE USE_SABI 3.11 WITH_SOABI csrc/artifact_json.cpp)
+target_compile_options(_artifact_json PRIVATE -Wall -Wextra)
+install(TARGETS _exact_draw _artifact_json LIBRARY DESTINATION vllm)
 
 if(VLLM_EXACT_DRAW_CUDA)
-  # Machine code for each, and PTX that later GPUs compile when they load it.
+  # Those of upstream's wheel; the code for 8.0 also runs on 8.6 and 8.9. The last has
+  # PTX too, which later GPUs compile when they load it.
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100-real 110-real 120)
   endif()
   enable_language(CUDA)
   add_library(_exact_draw_cuda MODULE csrc/cuda_draw.cu)

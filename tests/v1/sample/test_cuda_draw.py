@@ -84,7 +84,8 @@ def test_nvcc_builds_every_architecture(tmp_path):
     )
     subprocess.run(["cmake", "--install", tmp_path, "--prefix", tmp_path], check=True)
 
-    assert set(re.findall(r"for 'sm_(\d+)'", log)) == {"80", "90", "100"}
+    built = set(map(int, re.findall(r"for 'sm_(\d+)'", log)))
+    assert built == {75, 80, 90, 100, 110, 120}
     # Loading shows that it needs neither a CUDA runtime nor a driver to be found.
     library = load_cuda_library(tmp_path / "vllm" / "libexact_draw_cuda.so")
     assert library.exact_draw_packed((ctypes.c_int64 * 7)(), 0, 0, None) is None

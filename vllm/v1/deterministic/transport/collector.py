@@ -1,14 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Gathers a request's records in the front end, and hands it to its outputs."""
+"""Gathers a request's records in the front end, and hands them to its outputs."""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import orjson
 
+from vllm._artifact_json import position_json
 from vllm.logger import init_logger
 from vllm.v1.deterministic.params import Purpose
-from vllm.v1.sample.deterministic_utils import TAIL
-from vllm.v1.sample.ops.deterministic import TAIL_ID
 
 if TYPE_CHECKING:
     from vllm.outputs import CompletionOutput
@@ -18,29 +18,31 @@ logger = init_logger(__name__)
 
 
 class RecordCollector:
-    def __init__(self, header: dict[str, Any] | None) -> None:
+    def __init__(self, header: dict[str, Any] | None, as_json: bool = False) -> None:
         self._header = header
         self._is_artifact = header is not None
-        self._pending: list[np.ndarray] = []
+        self._as_json = as_json
+        self._pending: list[Any] = []
 
     @classmethod
     def for_request(cls, params: "SamplingParams | None") -> "RecordCollector | None":
         if params is None:
             return None
         if params.inference_id is not None:
-            return cls(params._artifact_header)
+            return cls(params._artifact_header, params._positions_as_json)
         given = params._given_tokens
         return cls(None) if given and given.purpose is not Purpose.REPEAT else None
 
-    def add(self, record: np.ndarray | None) -> bool:
-        """Take one token's record. False means that the request must fail."""
+    def add(self, record: bytes | np.ndarray | None) -> bool:
+        """Take a position's JSON, or measurements. False fails the request."""
         if record is None or not len(record):
             logger.error(
                 "A token has no record: its logits were NaN or all masked, "
                 "or this model runner does not sample by the contract."
             )
             return False
-        self._pending.append(record)
+        # An array is a view of the whole step's message.
+        self._pending.append(record if isinstance(record, bytes) else record.copy())
         return True
 
     def attach(self, output: "CompletionOutput", is_delta: bool) -> None:
@@ -51,17 +53,10 @@ class RecordCollector:
         if not self._is_artifact:
             output.measurements = np.concatenate(pending)
             return
-        # Not strict: the token that fails a request has no record.
-        pairs = zip(output.token_ids, pending, strict=False)
-        positions = [format_position(token, entries) for token, entries in pairs]
+        positions = pending if self._as_json else list(map(orjson.loads, pending))
         output.artifact = {**(self._header or {}), "positions": positions}
         self._header = None
 
 
 def format_position(token: int, entries: np.ndarray) -> dict[str, Any]:
-    # Exact: the values have at most 10 digits, and binary64 holds 15.
-    logprobs = {
-        TAIL if token_id == TAIL_ID else str(token_id): f"{millionths / 1e6:.6f}"
-        for token_id, millionths in entries.tolist()
-    }
-    return {"token": str(token), "logprobs": logprobs}
+    return orjson.loads(position_json(token, np.ascontiguousarray(entries, np.int64)))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from vllm._artifact_json import position_json
 from vllm.v1.sample.ops.deterministic import UNUSED_ID
 
 
@@ -21,10 +22,18 @@ class StepRecords:
     measurements: dict[str, np.ndarray]
 
     def for_request(self, req_id: str) -> np.ndarray | None:
+        return self.measurements.get(req_id)
+
+    def position(self, req_id: str, new_token_ids: list[int]) -> bytes | None:
+        """A drawn token's position, as the JSON that its client will get.
+
+        Bytes travel inside the step's one message and are copied out of it. An array
+        would need a frame of its own, or pin the message for as long as it is kept.
+        """
         row = self.draw_rows.get(req_id)
-        if row is None:
-            return self.measurements.get(req_id)
-        return self.draws[row, : self.num_entries[row]]
+        if row is None or not new_token_ids or not (count := self.num_entries[row]):
+            return None
+        return position_json(new_token_ids[0], self.draws[row, :count])
 
 
 @dataclass(slots=True)

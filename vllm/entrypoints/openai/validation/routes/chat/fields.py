@@ -23,7 +23,7 @@ ArtifactJson = Annotated[
     WithJsonSchema(
         {
             "title": "Artifact",
-            "description": "A stream sends all but `positions` once, first.",
+            "description": "A stream sends the header once, first.",
             "type": "object",
             "required": ["positions"],
             "properties": {
@@ -45,6 +45,12 @@ ArtifactJson = Annotated[
                         "required": ["token", "logprobs"],
                         "properties": {"token": _STRING, "logprobs": _STRINGS},
                     },
+                },
+                "steps": {
+                    "description": "In a chunk that carries several of the engine's "
+                    "steps, how many positions each one gave.",
+                    "type": "array",
+                    "items": {"type": "integer"},
                 },
             },
         }
@@ -81,6 +87,7 @@ class _HasChatFields(Protocol):
     seed: int | None
     inference_id: str | None
     _param_overrides: dict[str, Any] | None
+    _positions_as_json: bool
 
 
 def apply_chat_fields(
@@ -92,4 +99,5 @@ def apply_chat_fields(
     elif request.inference_id is not None:
         # The seed again, because stock vLLM has turned -1 into None.
         params.inference_id, params.seed = request.inference_id, request.seed
+        params._positions_as_json = request._positions_as_json
     return params

@@ -2,8 +2,8 @@
 """The chat handler, with `inference_id` and `enforced_tokens`."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 from fastapi import Request
 
@@ -23,8 +23,9 @@ from vllm.entrypoints.openai.validation.routes.chat.enforced import (
     wants_validation,
 )
 from vllm.entrypoints.openai.validation.routes.chat.fields import EnforcedTokens
+from vllm.entrypoints.openai.validation.routes.chat.stream import ArtifactStream
 from vllm.entrypoints.openai.validation.validator import Validator
-from vllm.entrypoints.serve.engine.protocol import ErrorResponse, UsageInfo
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import GenerationError
 from vllm.outputs import RequestOutput
 from vllm.v1.deterministic.executing.admission import (
@@ -116,38 +117,12 @@ class VerifiableChat(OpenAIServingChat):
         stock = super().chat_completion_stream_generator_raw
         if request.inference_id is None:
             return stock(request, result_generator, *args, **kwargs)
-        num_prompt_tokens = 0
-
-        async def results() -> AsyncGenerator[RequestOutput, None]:
-            nonlocal num_prompt_tokens
-            async with aclosing(cast(AsyncGenerator, result_generator)):
-                async for result in result_generator:
-                    num_prompt_tokens = len(result.prompt_token_ids or ())
-                    yield result
-
-        async def chunks() -> AsyncGenerator[Any, None]:
-            offset = 0
-            options = request.stream_options
-            has_usage = self.enable_force_include_usage or (
-                options is not None and options.include_usage
-            )
-            chunk: Any  # An error has no choices.
-            async for chunk in stock(request, results(), *args, **kwargs):
-                for choice in getattr(chunk, "choices", ()):
-                    if choice.artifact is not None:
-                        if offset == 0:
-                            choice.artifact = self.adapter.label_header(
-                                choice.artifact, request
-                            )
-                        choice.artifact_offset = offset
-                        offset += len(choice.artifact["positions"])
-                    # The digest covers `usage`, so a stream cannot go without it.
-                    if choice.finish_reason is not None and not has_usage:
-                        chunk.usage = UsageInfo(
-                            prompt_tokens=num_prompt_tokens,
-                            completion_tokens=offset,
-                            total_tokens=num_prompt_tokens + offset,
-                        )
-                yield chunk
-
-        return chunks()
+        options = request.stream_options
+        stream = ArtifactStream(
+            partial(self.adapter.label_header, request=request),
+            as_json=request._positions_as_json,
+            has_usage=self.enable_force_include_usage
+            or bool(options and options.include_usage),
+        )
+        results = stream.collect(result_generator)
+        return stream.attach(stock(request, results, *args, **kwargs))
