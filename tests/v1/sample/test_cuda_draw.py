@@ -14,8 +14,8 @@ import torch
 
 from tests.support.logit_cases import RULES, every_case, logit_rows, step_inputs
 from tests.v1.sample.native_build import CSRC, HARNESS, ROOT, compile_cpp, needs_native
-from tools import gpu_check
 from tools.conformance import corpus
+from tools.gpu_check import kernel
 from vllm.v1.sample.ops.deterministic import deterministic_sample
 from vllm.v1.sample.ops.draw_kernels import load_cuda_library, run_kernel
 
@@ -63,7 +63,7 @@ def test_emulated_kernel_on_wide_chunks_and_bad_rows(emulated):
 
 
 def test_emulated_draw_follows_the_corpus(emulated):
-    draw = partial(gpu_check.draw_packed_on, emulated, CPU)
+    draw = partial(kernel.draw_packed_on, emulated, CPU)
     assert list(corpus.native_outcomes(2000, draw)) == list(
         corpus.native_outcomes(2000)
     )
@@ -71,7 +71,7 @@ def test_emulated_draw_follows_the_corpus(emulated):
 
 @pytest.mark.slow
 def test_gpu_check_accepts_the_emulated_library(emulated):
-    assert gpu_check.corpus_agrees(emulated, CPU, 20_000)
+    assert kernel.corpus_agrees(emulated, CPU, 20_000)
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="there is no nvcc")

@@ -1,12 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Build the exact draw, check a GPU against the CPU, and time the GPU's step.
+"""Builds the exact draw, checks a GPU against the CPU, and times the GPU's step.
 
-Needs torch with CUDA, NumPy and nvcc, but not upstream vLLM:
-
-    python -m tools.gpu_check
+Nothing here needs upstream vLLM.
 """
 
-import argparse
 import ctypes
 import importlib
 import json
@@ -22,9 +19,8 @@ from typing import Any
 
 import torch
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 VOCABULARY = 151_936
-TARGET_MS = 0.2
 
 # This project's modules look for the libraries when they are imported, so they are
 # imported inside the functions below, after the build.
@@ -130,37 +126,29 @@ def median_ms(run: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def time_steps(device: torch.device) -> None:
+def time_steps(device: torch.device) -> tuple[list[str], list[list[str]]]:
+    """A table's header and rows."""
     from tests.support.logit_cases import TYPICAL_RULES, step_inputs, typical_logits
     from vllm.v1.sample.ops.deterministic import deterministic_sample
 
-    print(f"The whole step on {torch.cuda.get_device_name(device)}, in ms.")
-    print(f"It bounds the time added. Target: {TARGET_MS} at batch 256 on an H100.")
+    rows = []
     for batch in 1, 64, 256:
         logits = typical_logits(batch, VOCABULARY)
         for dtype in torch.bfloat16, torch.float32:
-            for name, rule in TYPICAL_RULES.items():
+            row = [str(batch), str(dtype).removeprefix("torch.")]
+            for rule in TYPICAL_RULES.values():
                 inputs = step_inputs(logits.to(dtype), [rule] * batch, device=device)
-                elapsed = median_ms(partial(deterministic_sample, *inputs))
-                print(f"batch {batch:3}  {dtype!s:14}  {name:12}{elapsed:8.3f}")
+                row.append(f"{median_ms(partial(deterministic_sample, *inputs)):.3f}")
+            rows.append(row)
+    return ["Batch", "Logits", *TYPICAL_RULES], rows
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("torch sees no CUDA device, so nothing was checked")
+def agrees_with_the_cpu(device: torch.device) -> bool:
     build()
     from vllm.v1.sample.ops.draw_kernels import cuda_library
 
-    library, device = cuda_library(), torch.device("cuda", 0)
-    if library is None:
+    if (library := cuda_library()) is None:
         sys.exit("`import vllm` finds an installation that has no CUDA library")
-    agreements = corpus_agrees(library, device, 1_000_000), steps_agree(device)
-    time_steps(device)
-    if not all(agreements):
-        sys.exit("FAILED: this GPU does not draw as the CPU does")
-    print("The GPU draws as the CPU does.")
-
-
-if __name__ == "__main__":
-    main()
+    agrees = all([corpus_agrees(library, device, 1_000_000), steps_agree(device)])
+    print(f"This GPU {'draws' if agrees else 'does NOT draw'} as the CPU does.")
+    return agrees

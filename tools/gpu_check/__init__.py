@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`make gpu-check`: everything that only a GPU can show."""
