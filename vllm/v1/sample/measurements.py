@@ -39,10 +39,11 @@ class Measurements(NamedTuple):
 
     @classmethod
     def unpack(cls, packed: np.ndarray) -> "Measurements":
-        """Split the one array in which the fields, in order, leave the engine."""
+        """Split the one array in which the fields, in order, leave the engine.
+
+        They are views, so all have its type: float32, which holds any id exactly.
+        """
         edges = np.cumsum((_NUM_SCALARS, MAX_LISTED, MAX_LISTED))
-        scalars, head_ids, head, listed = np.split(packed.astype(np.float64), edges, 1)
+        scalars, head_ids, head, listed = np.split(packed, edges, 1)
         token, survivors, tail, low, high, edge = scalars.T
-        return cls(
-            token, survivors, tail, low, high, head_ids.astype(int), head, listed, edge
-        )
+        return cls(token, survivors, tail, low, high, head_ids, head, listed, edge)
