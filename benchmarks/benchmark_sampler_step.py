@@ -2,7 +2,8 @@
 """One step of vLLM's CPU sampler: requests with an `inference_id` beside seeded ones.
 
 Both ask for 5 logprobs, as Gonka's nodes do. The last column is the same step
-with the artifact alone.
+with the artifact alone. Then the host's part of a step, and what it costs to measure
+a position for Stage 2.
 
     python -m benchmarks.benchmark_sampler_step
 """
@@ -16,10 +17,13 @@ from typing import Any
 
 import torch
 
-from tests.support.logit_cases import TYPICAL_RULES, typical_logits
+from benchmarks.tables import print_table
+from tests.support.logit_cases import TYPICAL_RULES, step_inputs, typical_logits
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.cpu_sampler import DeterministicCPUSampler
+from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.sample.deterministic_utils import DrawRule
+from vllm.v1.sample.ops.deterministic import deterministic_sample
 from vllm.v1.worker.cpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.cpu.sampler import CPUSampler
 from vllm.v1.worker.cpu.states import CPURequestState
@@ -30,15 +34,15 @@ CPU = torch.device("cpu")
 
 def make_step(
     sampler_cls: Any, logits: torch.Tensor, rule: DrawRule, **options: Any
-) -> Callable[[], object]:
+) -> partial[Any]:
     """A sampler whose requests each have a one-token prompt, ready to be called."""
-    size = len(logits)
-    states = CPURequestState(size, 16, size, VOCABULARY, CPU)
+    size, vocabulary = logits.shape
+    states = CPURequestState(size, 16, size, vocabulary, CPU)
     config = SimpleNamespace(
-        reasoning_config=None, model_config=SimpleNamespace(masked_token_ids=None)
+        reasoning_config=None, model_config=SimpleNamespace(dtype=logits.dtype)
     )
     sampler = sampler_cls(
-        config, max_num_reqs=size, vocab_size=VOCABULARY, device=CPU, req_states=states
+        config, max_num_reqs=size, vocab_size=vocabulary, device=CPU, req_states=states
     )
     for index in range(size):
         states.add_request(str(index), 1, [0], 0, 8)
@@ -65,9 +69,36 @@ def best_milliseconds(steps: list[Callable[[], object]], seconds: float) -> list
     return [min(samples) * 1e3 for samples in times]
 
 
+def host_row(size: int, seconds: float) -> tuple[object, ...]:
+    """With two tokens in the vocabulary, so that the host's work is all there is."""
+    logits, rule = typical_logits(size, 2), TYPICAL_RULES["top_p 0.95"]
+    stock = make_step(CPUSampler, logits, rule)
+    ours = make_step(DeterministicCPUSampler, logits, rule, inference_id="bench")
+    sampler, batch = ours.func, ours.args[1]
+
+    def with_records() -> None:
+        ours()
+        sampler.finish_step(None, logits, batch, None).to_cpu_nonblocking().to_numpy()
+
+    inputs = step_inputs(logits, [rule] * size)
+    steps = [stock, with_records, partial(deterministic_sample, *inputs)]
+    return size, *(f"{ms * 1e3:.0f}" for ms in best_milliseconds(steps, seconds))
+
+
+def measuring_row(name: str, dtype: torch.dtype, seconds: float) -> tuple[str, ...]:
+    logits = typical_logits(32, VOCABULARY).to(dtype)
+    listed = logits.float().topk(40).indices.numpy()
+    steps: list[Callable[[], object]] = [
+        partial(measure, logits, TYPICAL_RULES[name], listed[:, 0], listed),
+        partial(logits.log_softmax, 1, dtype=torch.float32),
+    ]
+    ours, peer = best_milliseconds(steps, seconds)
+    return name, f"{ours / len(logits):.2f}", f"{ours / peer:.1f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, nargs="+", default=[1, 64, 256])
+    parser.add_argument("--batch", type=int, nargs="*", default=[1, 64, 256])
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--seconds", type=float, default=1, help="for each line")
     args = parser.parse_args()
@@ -81,7 +112,7 @@ def main() -> None:
     for size in args.batch:
         logits = typical_logits(size, VOCABULARY).to(getattr(torch, args.dtype))
         for name, rule in TYPICAL_RULES.items():
-            steps = [
+            steps: list[Callable[[], object]] = [
                 make_step(CPUSampler, logits, rule, logprobs=5),
                 make_step(ours, logits, rule, logprobs=5, inference_id="bench"),
                 make_step(ours, logits, rule, inference_id="bench"),
@@ -93,6 +124,16 @@ def main() -> None:
                 f"{drawn / stock:7.2f}{alone:9.2f}",
                 flush=True,
             )
+    print()
+    print_table(
+        ("batch", "stock, µs", "ours with its records, µs", "of which the draw, µs"),
+        [host_row(size, args.seconds) for size in (1, 256)],
+    )
+    dtype = getattr(torch, args.dtype)
+    print_table(
+        ("measuring", "ms a position", "in log_softmax calls"),
+        [measuring_row(name, dtype, args.seconds) for name in TYPICAL_RULES],
+    )
 
 
 if __name__ == "__main__":

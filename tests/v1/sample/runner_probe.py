@@ -1,7 +1,27 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A worker extension that lets a test look inside a real model runner."""
+"""A worker extension and a scheduler that let a test inside a real engine."""
 
 from torch.overrides import TorchFunctionMode
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.deterministic.params import first_measured_row
+
+
+class PreemptingScheduler(AsyncScheduler):
+    """Preempts a prefill that asks for it, once, when part of it is measured."""
+
+    def schedule(self, *args):
+        for request in list(self.running):
+            params, length = request.sampling_params, request.num_prompt_tokens
+            first = first_measured_row(params, length) or length
+            if (
+                params.extra_args == {"preempt": 1}
+                and not request.num_preemptions
+                and first < request.num_computed_tokens < length
+            ):
+                self.running.remove(request)
+                self._preempt_request(request, 0.0)
+        return super().schedule(*args)
 
 
 class Recorder(TorchFunctionMode):
@@ -28,6 +48,22 @@ class RunnerProbe:
             (sampler, "finish_step"),
         ):
             setattr(part, name, self._recorded(getattr(part, name)))
+
+    def record_steps(self):
+        self.steps, sampler = [], self.model_runner.sampler
+        finish_step = sampler.finish_step
+
+        def recorded(runner, hidden_states, batch, grammars):
+            sizes = batch.num_scheduled_tokens.tolist()
+            self.steps.append(dict(zip(batch.req_ids, sizes, strict=True)))
+            return finish_step(runner, hidden_states, batch, grammars)
+
+        sampler.finish_step = recorded
+
+    def take_steps(self):
+        """For each step since the last call, how many tokens each request ran."""
+        steps, self.steps = self.steps, []
+        return steps
 
     def torch_calls(self):
         return sorted(self.recorder.names)

@@ -16,6 +16,7 @@ from tests.support.answers import (
     outcome,
     tokens_of,
 )
+from tests.support.extremes import check_extremes, extreme_fields
 from tests.support.servers import CHAT, GPT2, PLAIN_TEMPLATE, serve
 
 ROOT = Path(__file__).parents[3]
@@ -79,10 +80,16 @@ def test_the_gpu_runner():
         # CPUModelRunner is the GPU runner, with another warm-up.
         assert probe("runner_name") in ("GPUModelRunner", "CPUModelRunner")
         probe("record_torch_calls")
-        check_honest(server, [ask("Hi", max_tokens=2, top_k=9, repetition_penalty=1.1)])
+        check_honest(
+            server,
+            [
+                ask("Hi", max_tokens=2, top_k=9, repetition_penalty=1.1),
+                ask("Hi", max_tokens=2, top_p=0.9, structured_outputs={"regex": ".+"}),
+            ],
+        )
         calls = set(probe("torch_calls"))
-        assert {"data_ptr", "log_softmax"} <= calls
-        assert not calls & HOST_READS
+        assert {"data_ptr", "log_softmax", "scatter_add_"} <= calls
+        assert not calls & {*HOST_READS, "sort"}
 
         exercise(server, count=5, length=12)
         assert server.metric("vllm:num_preemptions_total") > 0
@@ -104,6 +111,16 @@ def test_parallel_2(kind, runner):
         if kind == "data":
             for rank in "01":
                 assert server.metric("vllm:generation_tokens_total", engine=rank) > 0
+
+
+@pytest.mark.slow
+def test_numbers_at_their_extremes_on_the_gpu_runner():
+    with serve(
+        *("--max-model-len", "64", "--max-num-seqs", "8"),
+        *("--reasoning-parser", "olmo3", "--scheduling-policy", "priority"),
+        env=GPU_RUNNER,
+    ) as server:
+        check_extremes(server, extreme_fields())
 
 
 def assert_same_as_stock(stock, server):

@@ -10,8 +10,9 @@ from tests.support.servers import LOCAL_ENV, SMALL_MODEL
 from vllm import LLM, SamplingParams
 from vllm.entrypoints.openai.validation_sampling import verify_sequence
 from vllm.exceptions import VLLMValidationError
-from vllm.v1.deterministic.measuring.measurer import CHUNK_POSITIONS, GivenAnswer
+from vllm.v1.deterministic.measuring.measurer import CHUNK_POSITIONS, Measurer
 from vllm.v1.deterministic.params import GivenTokens, Purpose, pad_ids
+from vllm.v1.deterministic.step import Step
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
 from vllm.v1.sample.measurements import Measurements
 from vllm.validation.distance.scores import listed_ids
@@ -130,11 +131,14 @@ def test_a_prefill_holds_one_chunk_of_logits_at_a_time():
     listed = pad_ids([[1]] * length)
     params._given_tokens = GivenTokens(Purpose.MEASURE_IN_PREFILL, [1] * length, listed)
 
-    def logits_fn(hidden_states):
+    def logits_fn(hidden_states, slots):
         asked.append(len(hidden_states))
         return torch.zeros(len(hidden_states), 500)
 
-    measured = GivenAnswer(params).measure_prefill(
-        logits_fn, torch.zeros(length + 9, 1), -9, torch.arange(10), None
-    )
+    measurer, step = Measurer(1), Step(["a"], *np.array([[0], [0], [1]]))
+    measurer.add_request(0, params)
+    rows, starts = torch.zeros(length + 9, 1), np.array([0, length + 9])
+    prompt = torch.ones(length + 9, dtype=torch.int32)
+    measurer.measure_prefills(step, logits_fn, rows, starts, lambda _: prompt, {})
+    measured = step.records.measurements["a"]
     assert (max(asked), sum(asked), len(measured)) == (CHUNK_POSITIONS, length, length)

@@ -4,7 +4,8 @@
 import pytest
 import torch
 
-from tests.support.answers import ask
+from tests.support.answers import EOS, ask
+from tests.support.extremes import check_extremes, extreme_fields
 from tests.support.servers import CHAT, SMALL_MODEL, serve
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -58,6 +59,9 @@ def test_diffusion_models(flag, monkeypatch):
         ({"kv_transfer_params": {"do_remote_decode": True}}, "kv_transfer_params"),
         ({"inference_id": ""}, "1 to 256"),
         ({"inference_id": "é"}, "ASCII"),
+        ({"repetition_penalty": 1e39}, "`repetition_penalty` must be between"),
+        ({"allowed_token_ids": [EOS], "min_tokens": 3}, "ruled out by `min_tokens`"),
+        ({"allowed_token_ids": [260], "bad_words": ["the"]}, "out by `bad_words`"),
     ],
 )
 def test_chat_fields(server, fields, cause, stream):
@@ -80,6 +84,10 @@ def test_other_routes(server, route, body):
     reply = server.post(route, {**body, "inference_id": "a"})
     assert reply.status_code == 400
     assert f"only on {CHAT}" in reply.text
+
+
+def test_numbers_at_their_extremes(server):
+    check_extremes(server, extreme_fields())
 
 
 def test_raw_sampling_params(parser_server):

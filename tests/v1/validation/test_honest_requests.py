@@ -2,6 +2,7 @@
 """Everything that shapes logits or text ends `honest`, on the real engine."""
 
 import json
+import uuid
 
 import pytest
 from transformers import AutoTokenizer
@@ -18,6 +19,7 @@ from tests.support.answers import (
     check_honest,
     message_of,
     tokens_of,
+    usage_of,
 )
 from tests.support.servers import SMALL_MODEL
 
@@ -163,3 +165,21 @@ def test_a_thinking_budget(parser_server, include):
 def test_tool_calls(parser_server, fields):
     whole, _ = both_ways(parser_server, ask(**fields))
     assert message_of(whole)["tool_calls"][0]["function"]["name"] == "weather"
+
+
+def test_a_conversation_is_not_prefilled_again_at_each_turn(server):
+    """The salt keeps the validator from the executor's blocks, as on another node."""
+
+    def hits_in_validating(messages):
+        request = ask(messages=messages, max_tokens=4)
+        response = server.chat(request)
+        before = server.metric("vllm:prefix_cache_hits_total")
+        check_honest(server, [{**request, "cache_salt": salt}], [response])
+        return server.metric("vllm:prefix_cache_hits_total") - before, response
+
+    salt, first = uuid.uuid4().hex, [{"role": "user", "content": "b " * 250}]
+    hits, response = hits_in_validating(first)
+    assert hits == 0
+    reply = {"role": "assistant", "content": message_of(response)["content"]}
+    hits, _ = hits_in_validating([*first, reply, {"role": "user", "content": "Why?"}])
+    assert 256 <= hits <= usage_of(response)["total_tokens"]

@@ -31,6 +31,8 @@ class GivenTokens(msgspec.Struct):
     """[len(tokens), width] The ids whose logprobs are wanted, padded with -1."""
     min_tokens: int = 0
     """The answer's own, since a prefill generates too few tokens to carry it."""
+    forced: np.ndarray | None = None
+    """[len(tokens)] For a prefill: the id that a thinking budget forces, or -1."""
 
 
 def draw_rule_of(params: "SamplingParams") -> DrawRule:
@@ -38,6 +40,16 @@ def draw_rule_of(params: "SamplingParams") -> DrawRule:
     return DrawRule.from_floats(
         params.temperature, params.top_p, params.top_k, params.min_p
     )
+
+
+def is_measured(params: "SamplingParams | None") -> bool:
+    given = params._given_tokens if params else None
+    return given is not None and given.purpose is not Purpose.REPEAT
+
+
+def is_measured_in_prefill(params: "SamplingParams | None") -> bool:
+    given = params._given_tokens if params else None
+    return given is not None and given.purpose is Purpose.MEASURE_IN_PREFILL
 
 
 def first_measured_row(params: "SamplingParams", prompt_len: int) -> int | None:

@@ -2,6 +2,7 @@
 """Joins drawing, measuring and forcing to upstream's sampler, for either runner."""
 
 import copy
+import functools
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,14 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.executing.drawer import Drawer
 from vllm.v1.deterministic.executing.self_test import run_self_test
 from vllm.v1.deterministic.measuring.forcer import Forcer
-from vllm.v1.deterministic.measuring.measurer import LogitsFn, Measurer
+from vllm.v1.deterministic.measuring.head import compute_logits
+from vllm.v1.deterministic.measuring.masks import GrammarOutputWithAnswers
+from vllm.v1.deterministic.measuring.measurer import Measurer
 from vllm.v1.deterministic.step import Step
 from vllm.v1.deterministic.transport.records import RecordTensors
 
 if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import GrammarOutput
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
@@ -35,9 +39,12 @@ class DeterministicSamplerMixin(ABC, Base):
     def __init__(self, vllm_config: VllmConfig, **kwargs: Any) -> None:
         super().__init__(vllm_config, **kwargs)
         model, device = vllm_config.model_config, kwargs["device"]
-        self.drawer = Drawer(kwargs["max_num_reqs"])
-        self.measurer = Measurer(model.masked_token_ids, device)
+        num_slots = kwargs["max_num_reqs"]
+        self.drawer = Drawer(num_slots)
+        self.measurer = Measurer(num_slots)
         self.forcer = Forcer()
+        self._takes_part = np.zeros(num_slots, dtype=bool)
+        self._needs_stock_draw = np.ones(num_slots, dtype=bool)
         self._step: Step | None = None
         self._reported_logits: torch.Tensor | None = None
         # Logits arrive in float32 if any processor has run.
@@ -60,6 +67,8 @@ class DeterministicSamplerMixin(ABC, Base):
         is_drawn = self.drawer.add_request(req_idx, params)
         is_measured = self.measurer.add_request(req_idx, params)
         self.forcer.add_request(req_idx, params)
+        self._takes_part[req_idx] = is_drawn or params._given_tokens is not None
+        self._needs_stock_draw[req_idx] = not (is_drawn or is_measured)
         if is_drawn or is_measured:
             params = copy.copy(params)
             params.temperature, params.top_k, params.top_p = 1.0, 0, 1.0
@@ -83,7 +92,11 @@ class DeterministicSamplerMixin(ABC, Base):
         return output
 
     def finish_step(
-        self, logits_fn: LogitsFn, hidden_states: torch.Tensor, batch: "InputBatch"
+        self,
+        runner: Any,
+        hidden_states: torch.Tensor,
+        batch: "InputBatch",
+        grammars: "GrammarOutput | None",
     ) -> RecordTensors | None:
         """Measure the prefills of the batch just sampled, and return its records."""
         step, self._step = self._step, None
@@ -91,17 +104,19 @@ class DeterministicSamplerMixin(ABC, Base):
             return None
         self.measurer.measure_prefills(
             step,
-            logits_fn,
+            functools.partial(compute_logits, runner, batch.req_ids),
             hidden_states,
             batch.query_start_loc_np,
             lambda slot: self.all_token_ids[slot, : self.prompt_lens[slot]],
+            grammars.answer_masks
+            if isinstance(grammars, GrammarOutputWithAnswers)
+            else {},
         )
         return step.records
 
     def _plan(self, batch: "InputBatch") -> Step | None:
         slots = batch.idx_mapping_np
-        parts = self.drawer, self.measurer, self.forcer
-        if not any(part.has_any(slots) for part in parts):
+        if not self._takes_part[slots].any():
             return None
         seq_lens = batch.seq_lens_cpu_upper_bound.numpy()[: len(slots)]
         positions = seq_lens - self.prompt_lens[slots].astype(np.int64)
@@ -120,8 +135,12 @@ class DeterministicSamplerMixin(ABC, Base):
         if len(rows) == len(step.slots):
             sampled = tokens
         else:
-            sampled, logits = super()._sample_random(logits, *args, **kwargs)
-            sampled[rows] = tokens
+            if self._needs_stock_draw[step.slots].any():
+                sampled, logits = super()._sample_random(logits, *args, **kwargs)
+            else:
+                sampled = tokens.new_zeros(len(step.slots))
+            if len(rows):
+                sampled[rows] = tokens
         self.forcer.force(step, sampled)
         if (
             self.logprobs_mode in PROCESSED_LOGPROBS_MODES

@@ -9,6 +9,7 @@ import numpy as np
 from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
+from vllm.v1.deterministic.measuring.thinking import forced_ids
 from vllm.v1.deterministic.params import GivenTokens, Purpose
 from vllm.v1.sample.measurements import Measurements
 from vllm.validation.verdicts import Finding, Reason
@@ -18,12 +19,13 @@ def needs_decode(rendered: Rendered) -> bool:
     """Whether a prefill could not reproduce the executor's logits."""
     config = rendered.engine.vllm_config
     return (
-        rendered.params.structured_outputs is not None
-        or rendered.params.thinking_token_budget is not None
-        or rendered.engine_input["type"] != "token"
-        # These two compute logits only for the rows that are sampled.
-        or config.lora_config is not None
+        rendered.engine_input["type"] != "token"
+        # This computes only the rows that are sampled.
         or config.cache_config.kv_sharing_fast_prefill
+        # These attend in one way to a prompt, and in another to an answer.
+        or "HrmTextForCausalLM" in config.model_config.architectures
+        or bool(config.model_config.rswa_window)
+        or "prefix_lm_len" in (rendered.params.extra_args or {})
     )
 
 
@@ -43,10 +45,17 @@ async def measure_answer(
         params._given_tokens = GivenTokens(Purpose.MEASURE_IN_DECODE, tokens, listed)
         params.max_tokens = max(len(tokens), params.min_tokens)
     else:
+        forced = forced_ids(
+            rendered.prompt_token_ids,
+            tokens,
+            params.thinking_token_budget,
+            rendered.engine.vllm_config.reasoning_config,
+        )
         params._given_tokens = GivenTokens(
-            Purpose.MEASURE_IN_PREFILL, tokens, listed, params.min_tokens
+            Purpose.MEASURE_IN_PREFILL, tokens, listed, params.min_tokens, forced
         )
         params.max_tokens, params.min_tokens = 1, 0
+        params.thinking_token_budget = None
         # Without the last token, so that an answer that fills the context fits.
         prompt = {**prompt, "prompt_token_ids": rendered.prompt_token_ids + tokens[:-1]}
 

@@ -12,6 +12,13 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.sampling_params import SamplingParams
 
+_INT64_MAX = 2**63 - 1
+# Stock vLLM takes any size of these. The sampler's float32 cannot, nor can the
+# messages to the engine.
+_RANGES = {
+    "repetition_penalty": (1e-36, 3.4e38),
+}
+
 
 def check_config(config: "VllmConfig") -> None:
     from vllm.platforms import current_platform
@@ -71,6 +78,8 @@ def admit(
     config: "VllmConfig",
 ) -> None:
     """Check a request's resolved parameters, and give them the artifact's header."""
+    if envs.VLLM_DETERMINISTIC_SAMPLING:
+        _check_ranges(params)
     if params.inference_id is None:
         return
     require_flag("inference_id")
@@ -85,5 +94,40 @@ def admit(
             "streaming input": resumable,
         },
     )
+    _check_some_token_is_allowed(params, config)
     assert prompt_token_ids is not None
     params._artifact_header = artifact_header(params, prompt_token_ids, config)
+
+
+def _check_ranges(params: "SamplingParams") -> None:
+    for field, (low, high) in _RANGES.items():
+        value = getattr(params, field)
+        if value is not None and not low <= value <= high:
+            raise VLLMValidationError(
+                f"`{field}` must be between {low} and {high}.", parameter=field
+            )
+
+
+def _check_some_token_is_allowed(
+    params: "SamplingParams", config: "VllmConfig"
+) -> None:
+    """At the first position. With none, there is nothing to draw from."""
+    if not params.allowed_token_ids:
+        return
+    # A grammar may stop before min_tokens, if it can do nothing else.
+    must_go_on = params.min_tokens > 0 and params.structured_outputs is None
+    words = params.bad_words_token_ids or ()
+    bans = {
+        "`min_tokens`, which bans stop tokens": params.all_stop_token_ids
+        if must_go_on
+        else (),
+        "`bad_words`": [word[0] for word in words if len(word) == 1],
+        "the model's masked tokens": config.model_config.masked_token_ids or (),
+    }
+    allowed = set(params.allowed_token_ids)
+    if not allowed.difference(*bans.values()):
+        causes = [name for name, ids in bans.items() if not allowed.isdisjoint(ids)]
+        raise VLLMValidationError(
+            f"Every id in `allowed_token_ids` is ruled out by {' and '.join(causes)}.",
+            parameter="allowed_token_ids",
+        )

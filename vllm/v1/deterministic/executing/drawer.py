@@ -32,9 +32,6 @@ class Drawer:
         self._params[slot] = pack_draw_params(rule, seed)
         return True
 
-    def has_any(self, slots: np.ndarray) -> bool:
-        return bool(self._is_drawn[slots].any())
-
     def draw(
         self, step: Step, logits: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -26,9 +26,6 @@ class Forcer:
             is_repeat = given.purpose is Purpose.REPEAT
             self._reports_listed[slot] = is_repeat and bool(params.logprobs)
 
-    def has_any(self, slots: np.ndarray) -> bool:
-        return bool(self._given) and not self._given.keys().isdisjoint(slots.tolist())
-
     def force(self, step: Step, sampled: torch.Tensor) -> None:
         for row, given, position in self._forced(step):
             sampled[row].fill_(given.tokens[position])

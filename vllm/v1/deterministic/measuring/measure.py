@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.deterministic.filters import FilterEdges, relative_weights_
+from vllm.v1.deterministic.ranking import top
 from vllm.v1.sample.deterministic_utils import MAX_LISTED, DrawRule
 from vllm.v1.sample.measurements import EDGE_SLACK_NATS, EDGE_SLACK_TOP_P
 
@@ -30,32 +31,42 @@ def measure(
     # Padding repeats a listed id, so it changes no set.
     padded = np.where(listed >= 0, listed, listed[:, :1])
     padded = np.where(padded >= 0, padded, tokens[:, None])
-    token_ids = async_tensor_h2d(tokens[:, None].astype(np.int64), device)
-    listed_ids = async_tensor_h2d(padded.astype(np.int64), device)
+    in_tail = np.flatnonzero((listed != tokens[:, None]).all(axis=1))
+    # One upload for all three.
+    uploaded = np.concatenate((tokens, padded.ravel(), in_tail), dtype=np.int64)
+    token_ids, listed_ids, rows = async_tensor_h2d(uploaded, device).split(
+        (len(tokens), padded.size, len(in_tail))
+    )
+    token_ids, listed_ids = token_ids[:, None], listed_ids.view(padded.shape)
 
     logprobs = logits.log_softmax(1, dtype=torch.float32)
-    head, head_ids = logprobs.topk(min(MAX_LISTED, logprobs.shape[1]))
+    # A small top_k keeps nothing but the best tokens, and those tied with the last.
+    keeps_few = (rule.top_k or math.inf) <= MAX_LISTED
+    ranked, ranked_ids = top(logprobs, MAX_LISTED * (2 if keeps_few else 1))
+    head, head_ids = ranked[:, :MAX_LISTED], ranked_ids[:, :MAX_LISTED]
     short = (0, MAX_LISTED - head.shape[1])
-    edges = FilterEdges(logprobs, rule)
+    edges = FilterEdges(logprobs, rule, ranked)
 
     interval = logprobs.new_full((len(tokens), 2), math.nan)
-    in_tail = np.flatnonzero((listed != tokens[:, None]).all(axis=1))
     if len(in_tail):
         slack = EDGE_SLACK_TOP_P if rule.top_p else 0
-        rows = async_tensor_h2d(in_tail, device)
         unlisted = logprobs[rows].scatter_(1, listed_ids[rows], -math.inf)
         interval[rows] = _tail_interval(
             (unlisted / temperature).softmax(1),
             token_ids[rows],
-            unlisted >= edges.edge(top_p - slack)[rows] + EDGE_SLACK_NATS,
-            unlisted >= edges.edge(top_p + slack)[rows] - EDGE_SLACK_NATS,
+            unlisted >= edges.edge(top_p - slack, rows) + EDGE_SLACK_NATS,
+            unlisted >= edges.edge(top_p + slack, rows) - EDGE_SLACK_NATS,
         )
 
     token, at_listed = logprobs.gather(1, token_ids), logprobs.gather(1, listed_ids)
-    # From here on `logprobs` is overwritten, which saves copies of its size.
     edge = edges.edge(top_p)
-    logprobs.masked_fill_(logprobs < edge, -math.inf)
-    tail = _set_logprob_(logprobs.scatter_(1, listed_ids, -math.inf), temperature)
+    # From here on `logprobs` is overwritten, which saves copies of its size.
+    unlisted = logprobs.scatter_(1, listed_ids, -math.inf)
+    if keeps_few:
+        unlisted = unlisted.gather(1, ranked_ids)
+    if rule.top_k or rule.top_p or rule.min_p:
+        unlisted.masked_fill_(unlisted < edge, -math.inf)
+    tail = _set_logprob_(unlisted, temperature)
 
     columns = (
         token,

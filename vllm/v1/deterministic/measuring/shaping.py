@@ -12,6 +12,7 @@ import torch
 
 from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.deterministic.measuring.thinking import FORCED_LOGIT
 
 
 def shape_logits(
@@ -35,7 +36,8 @@ def shape_logits(
         )
     if start < min_tokens and params.all_stop_token_ids:
         stop_ids = _ids(list(params.all_stop_token_ids), device)
-        logits[: min_tokens - start].index_fill_(1, stop_ids, -math.inf)
+        has_grammar = params.structured_outputs is not None
+        _ban_stopping(logits[: min_tokens - start], stop_ids, has_grammar)
     if (
         params.repetition_penalty != 1
         or params.frequency_penalty
@@ -44,6 +46,21 @@ def shape_logits(
         _penalise(logits, start, params, prompt, answer)
     if params.bad_words_token_ids:
         _ban_words(logits, start, params.bad_words_token_ids, answer)
+
+
+def force_tokens(logits: torch.Tensor, forced: np.ndarray) -> None:
+    """Make each row's id in `forced` certain, unless it is -1."""
+    if len(rows := np.flatnonzero(forced >= 0)):
+        cells = _ids(rows * logits.shape[1] + forced[rows], logits.device)
+        logits.view(-1).index_fill_(0, cells, FORCED_LOGIT)
+
+
+def _ban_stopping(logits: torch.Tensor, ids: torch.Tensor, has_grammar: bool) -> None:
+    before = logits[:, ids] if has_grammar else None
+    logits.index_fill_(1, ids, -math.inf)
+    if before is not None:  # A grammar that has ended may stop early.
+        has_ended = logits.amax(1, keepdim=True) == -math.inf
+        logits[:, ids] = before.where(has_ended, -math.inf)
 
 
 def _penalise(

@@ -60,7 +60,7 @@ def launch_on_cuda(step: Step, device: torch.device) -> None:
     assert library is not None
     # The library selects the device; this puts the caller's back afterwards.
     with torch.cuda.device(device):
-        stream = torch.cuda.current_stream().cuda_stream
+        stream = torch.cuda.current_stream(device).cuda_stream
         error = library.exact_draw_sample(ctypes.byref(step), device.index, stream)
     if error:
         raise RuntimeError(f"the exact draw could not be launched: {error.decode()}")

@@ -1,0 +1,144 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The parts of measuring that need no engine."""
+
+import math
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.logit_cases import RULES, logit_rows
+from vllm.sampling_params import SamplingParams
+from vllm.v1.deterministic.measuring.measure import measure
+from vllm.v1.deterministic.measuring.measurer import Measurer
+from vllm.v1.deterministic.measuring.thinking import forced_ids
+from vllm.v1.deterministic.params import GivenTokens, Purpose, draw_rule_of
+from vllm.v1.deterministic.ranking import top
+from vllm.v1.deterministic.step import Step
+from vllm.v1.sample.measurements import Measurements
+from vllm.v1.worker.cpu.sampler import CPUThinkingBudgetState
+
+VOCABULARY = 5003
+
+
+@pytest.mark.parametrize("count", [1, 64, 300, 2 * VOCABULARY])
+def test_top_equals_topk(count):
+    rows = torch.stack(list(logit_rows(VOCABULARY).values()))
+    values, ids = top(rows, count)
+    assert torch.equal(values, rows.topk(min(count, VOCABULARY)).values)
+    assert torch.equal(values, rows.gather(1, ids))
+    assert all(len(set(row)) == len(row) for row in ids.tolist())
+
+
+def by_sorting(logits, rule, listed):
+    """(survivors, edge, tail) of one row, in float64."""
+    temperature, logprobs = float(rule.temperature), logits.double().log_softmax(0)
+
+    def set_logprob(values):
+        return temperature * float((values / temperature).logsumexp(0))
+
+    ranked = logprobs.sort(descending=True).values
+    edge = ranked[0] + temperature * np.log(float(rule.min_p or 0))
+    if (rule.top_k or math.inf) < len(ranked):
+        ranked, edge = ranked[: rule.top_k], max(edge, ranked[rule.top_k - 1])
+    ranked = ranked[ranked >= edge]
+    if rule.top_p:
+        shares = (ranked / temperature).softmax(0).cumsum(0)
+        edge = ranked[shares >= float(rule.top_p)][0]
+    unlisted = logprobs.index_fill(0, listed, -math.inf)
+    return set_logprob(ranked), float(edge), set_logprob(unlisted[unlisted >= edge])
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rule", RULES, ids=str)
+def test_the_filters_cut_where_a_sort_does(rule, dtype):
+    rows = logit_rows(VOCABULARY)
+    del rows["huge"], rows["signed zeros"]  # Thousands tie for the best there.
+    logits = torch.stack(list(rows.values())).to(dtype)
+    listed = logits.topk(3).indices
+    packed = measure(logits, rule, listed[:, 0].numpy(), listed.numpy())
+    found = Measurements.unpack(packed.numpy())
+    for row, name in enumerate(rows):
+        ours = found.survivors[row], found.edge[row], found.tail[row]
+        expected = by_sorting(logits[row], rule.for_scoring(), listed[row])
+        if name == "coarse ties" and (rule.for_scoring().top_k or math.inf) <= 64:
+            ours, expected = ours[:2], expected[:2]  # Such a list has no tail.
+        np.testing.assert_allclose(ours, expected, 1e-5, 1e-4, err_msg=name)
+
+
+def prefill(answers, logits):
+    """Measure answers in one step, and count the calls to the output layer."""
+    measurer, calls = Measurer(len(answers)), []
+    for slot, params in enumerate(answers):
+        measurer.add_request(slot, params)
+    slots = np.arange(len(answers))
+    step = Step(list(map(str, slots)), slots, 0 * slots, slots >= 0)
+    starts = np.cumsum([0, *(len(params._given_tokens.tokens) for params in answers)])
+
+    def logits_fn(rows, slots):
+        calls.append(len(rows))
+        return rows
+
+    measurer.measure_prefills(step, logits_fn, logits, starts, lambda _: logits, {})
+    return [step.records.measurements[name] for name in step.req_ids], calls
+
+
+def test_answers_that_share_a_rule_share_their_launches():
+    rng, answers = np.random.default_rng(0), []
+    for index in range(12):
+        params = SamplingParams(top_p=0.9 if index % 2 else 1)
+        listed = rng.integers(500, size=(20, 1 + index))
+        tokens = rng.integers(500, size=20).tolist()
+        params._given_tokens = GivenTokens(Purpose.MEASURE_IN_PREFILL, tokens, listed)
+        answers.append(params)
+    logits = torch.tensor(rng.normal(0, 2, (240, 500)), dtype=torch.float32)
+
+    together, calls = prefill(answers, logits)
+    assert calls == [64, 56, 64, 56]
+    for params, rows, packed in zip(answers, logits.split(20), together, strict=True):
+        given = params._given_tokens
+        alone = measure(rows, draw_rule_of(params), np.array(given.tokens), given.listed)
+        torch.testing.assert_close(packed, alone, equal_nan=True)
+
+
+def test_a_grammar_without_its_masks_measures_nothing():
+    params = SamplingParams(structured_outputs=SimpleNamespace())
+    listed = np.array([[1]])
+    params._given_tokens = GivenTokens(Purpose.MEASURE_IN_PREFILL, [1], listed)
+    (packed,), _ = prefill([params], torch.zeros(1, 500))
+    assert np.isnan(Measurements.unpack(packed.numpy()).token).all()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_thinking_budget_forces_what_upstream_does(seed):
+    rng = random.Random(seed)
+
+    def tokens(least, most):
+        return rng.choices(range(3), k=rng.randint(least, most))
+
+    config = SimpleNamespace(
+        reasoning_start_token_ids=tokens(1, 2),
+        natural_reasoning_end_token_ids=tokens(2, 3),
+        reasoning_end_token_ids=tokens(1, 4),
+    )
+    prompt, answer, budget = tokens(1, 6), tokens(1, 60), rng.randint(0, 3)
+    states = SimpleNamespace(
+        max_num_reqs=1, device="cpu", all_token_ids=torch.tensor([prompt + answer])
+    )
+    upstream = CPUThinkingBudgetState(states, config)
+    upstream.add_request(0, SamplingParams(thinking_token_budget=budget))
+    zero, expected = torch.zeros(1, dtype=torch.int64), []
+    context = SimpleNamespace(
+        idx_mapping_np=zero.numpy(),
+        expanded_idx_mapping=zero,
+        expanded_local_pos=zero,
+        input_ids=zero,
+    )
+    for position in range(len(answer)):
+        states.total_len, logits = [len(prompt) + position], torch.zeros(1, 3)
+        upstream.apply(logits, context)
+        expected.append(int(logits.argmax()) if logits.any() else -1)
+    assert forced_ids(prompt, answer, budget, config).tolist() == expected
