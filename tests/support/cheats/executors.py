@@ -1,39 +1,41 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The cheats. Each passes Stage 1, and has the real model's logits to lie with."""
+"""The cheats. Each passes Stage 1, and has the validator's own logits to lie with."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from tests.support.cheats.forgeries import (
     Forgery,
+    disguise,
     drop_blockers,
     edit_one,
     forge,
     list_one,
     move_into_tail,
 )
-from tests.support.cheats.models import Job, Model, Text, tokenizer
+from tests.support.cheats.models import Job, Text, tokenizer
+from tests.support.cheats.noise import with_noise
+from tests.support.cheats.recording import Recording
 from tests.support.cheats.trial import Trial
 from tests.support.traffic import COMMON_SAMPLING, Json, chat_request
 from vllm.v1.sample.deterministic_utils import TAIL
 from vllm.validation.contracts import choose_contract
-from vllm.validation.distance.policy import DEFAULT_POLICY
-from vllm.validation.wire.artifact import Position
+from vllm.validation.distance.policy import NoisePolicy
 
-LENGTH = 128
-_SHORT_STRETCH = 16
+ADVERT = " casino"
+SHORT_STRETCH = 16
 _INSERTED_AT = (20, 60, 100)
-_REPEATED = " The answer is in the details."
 
 
 def make_jobs(
     seed: str,
     count: int,
     sampling: Sequence[Json] = COMMON_SAMPLING,
-    length: int = LENGTH,
+    length: int = 128,
 ) -> list[Job]:
     rng = random.Random(seed)
     fields = {"max_tokens": length, "ignore_eos": True}
@@ -43,109 +45,117 @@ def make_jobs(
     ]
 
 
-def _length(jobs: list[Job]) -> int:
-    return jobs[0].request["max_tokens"]
+@dataclass(frozen=True)
+class Scene:
+    """One answer to give: the logits that the executor and the validator have."""
+
+    job: Job
+    own: torch.Tensor
+    real: torch.Tensor
+
+    @classmethod
+    def of(
+        cls, recording: Recording, writer: str = "writer", nats: float = 0
+    ) -> "Scene":
+        job, logits = recording.job, recording.logits
+        rng = np.random.default_rng(job.request["seed"])
+        own, real = logits[writer].float(), logits["real"].float()
+        return cls(job, *with_noise(own, real, nats, rng))
+
+    def tokens(self, **other_fields: object) -> list[int]:
+        drawn = self.job.but(**other_fields).draw(self.own)
+        return [int(position.token) for position in drawn]
+
+    def forged(self, tokens: list[int], forgery: Forgery = edit_one) -> Trial:
+        text = Text(tokens, self.real[: len(tokens)])
+        return Trial(self.job, forge(self.job, text, forgery), text.logits)
 
 
-def forged(name: str, job: Job, text: Text, forgery: Forgery = edit_one) -> Trial:
-    return Trial.measured(name, job, forge(job, text, forgery), text.logits)
+def as_drawn(scene: Scene) -> Trial:
+    """Draw by the contract, and report the truth. Honest, if the model is."""
+    return Trial(scene.job, scene.job.draw(scene.own), scene.real)
 
 
-def other_model(
-    name: str, cheap: Model, real: Model, jobs: list[Job], every_forgery: bool = False
-) -> Iterator[Trial]:
+def every_forgery(scene: Scene, policy: NoisePolicy) -> dict[str, Trial]:
     """A cheaper model draws by the contract, then reports in each way it can."""
-    for job, own in zip(jobs, cheap.generate(jobs, _length(jobs)), strict=True):
-        text = real.score(job, own.tokens)
-        yield Trial.measured(name, job, job.draw(own.logits), text.logits)
-        trials = [forged(f"{name}, one edited", job, text)]
-        if every_forgery:
-            trials.append(forged(f"{name}, blockers dropped", job, text, drop_blockers))
-            trials.append(forged(f"{name}, one token listed", job, text, list_one))
-            if choose_contract(job.rule).has_tail:
-                trials.append(
-                    forged(f"{name}, moved to tail", job, text, move_into_tail)
-                )
-            trials.append(_least_suspect(f"{name}, best forgery", trials, text))
-        yield from trials
+    tokens, job = scene.tokens(), scene.job
+    trials = {
+        "one edited": scene.forged(tokens),
+        "blockers dropped": scene.forged(tokens, drop_blockers),
+        "one token listed": scene.forged(tokens, list_one),
+    }
+    if choose_contract(job.rule).has_tail:
+        trials["moved to tail"] = scene.forged(tokens, move_into_tail)
+    disguised = disguise(job, Text(tokens, scene.real), policy.noise.nats)
+    trials["disguised as noise"] = Trial(job, disguised, scene.real)
+
+    # Run our scores on every forgery, and send the cheapest at each position.
+    # Real logprobs already bankrupt the gamblers who bet on logprobs.
+    feared = np.array(policy.gamblers()) != "logprobs"
+    options = list(trials.values())
+    costs = [policy.log_gains(trial.scores)[feared].sum(axis=0) for trial in options]
+    best = [options[t].positions[i] for i, t in enumerate(np.argmin(costs, axis=0))]
+    return {**trials, "best forgery": Trial(job, best, scene.real)}
 
 
-def _least_suspect(name: str, trials: list[Trial], text: Text) -> Trial:
-    """Run our scores on every forgery, and send the cheapest at each position."""
-    costs = [DEFAULT_POLICY.odds(trial.scores()).sum(axis=0) for trial in trials]
-    positions = [trials[t].positions[i] for i, t in enumerate(np.argmin(costs, axis=0))]
-    return Trial.measured(name, trials[0].job, positions, text.logits)
+def lenient_drafts(
+    scene: Scene, tolerances: Sequence[float]
+) -> list[tuple[Trial, float]]:
+    """Keep a small model's token whenever an error of so many nats explains it, and
+    otherwise give the true draw. Each trial comes with the share that was kept."""
+    drafts, true = scene.forged(scene.tokens()), scene.job.draw(scene.real)
+    in_tail = np.nan_to_num(drafts.scores.least_tail_error)
+    errors = np.maximum(drafts.scores.least_error, in_tail)
+    results = []
+    for tolerance in tolerances:
+        keeps = errors <= tolerance
+        options = zip(keeps, drafts.positions, true, strict=True)
+        positions = [draft if keep else draw for keep, draft, draw in options]
+        results.append((Trial(scene.job, positions, scene.real), keeps.mean()))
+    return results
 
 
-def other_inference(real: Model, jobs: list[Job]) -> Iterator[Trial]:
+def other_seed(scene: Scene) -> Trial:
     """Resell the real model's answer to the same prompt under another id."""
-    others = [job.but(inference_id="sold-before") for job in jobs]
-    for job, text in zip(jobs, real.generate(others, _length(jobs)), strict=True):
-        yield forged("another inference", job, text)
+    return scene.forged(scene.tokens(inference_id="sold-before"))
 
 
-def other_temperature(real: Model, jobs: list[Job]) -> Iterator[Trial]:
-    cooler = [job.but(temperature=job.request["temperature"] * 0.7) for job in jobs]
-    for job, text in zip(jobs, real.generate(cooler, _length(jobs)), strict=True):
-        yield forged("0.7 of the temperature", job, text)
+def other_temperature(scene: Scene) -> Trial:
+    cooler = scene.job.request["temperature"] * 0.7
+    return scene.forged(scene.tokens(temperature=cooler))
 
 
-def other_prompt(real: Model, jobs: list[Job]) -> Iterator[Trial]:
-    others = [
-        job.but(messages=other.request["messages"])
-        for job, other in zip(jobs, jobs[1:] + jobs[:1], strict=True)
-    ]
-    for job, own in zip(jobs, real.generate(others, _length(jobs)), strict=True):
-        yield forged("another prompt", job, real.score(job, own.tokens))
-
-
-def chosen_tail(real: Model, jobs: list[Job]) -> Iterator[Trial]:
+def chosen_tail(scene: Scene) -> Trial:
     """Be honest, except for taking the likeliest unlisted token in the tail."""
-
-    def steer(honest: Position, logits: torch.Tensor, index: int) -> int:
-        if honest.token in honest.logprobs:
-            return int(honest.token)
-        listed = torch.tensor([int(key) for key in honest.logprobs if key != TAIL])
-        return int(logits.index_fill(0, listed, -torch.inf).argmax())
-
-    for job, text in zip(jobs, real.generate(jobs, _length(jobs), steer), strict=True):
-        yield forged("chosen tail token", job, text)
+    positions = scene.job.draw(scene.own)
+    for index, (token, logprobs) in enumerate(positions):
+        if token not in logprobs:
+            listed = torch.tensor([int(key) for key in logprobs if key != TAIL])
+            best = scene.own[index].index_fill(0, listed, -torch.inf).argmax()
+            positions[index] = positions[index]._replace(token=str(int(best)))
+    return Trial(scene.job, positions, scene.real)
 
 
-def inserted_tokens(real: Model, jobs: list[Job]) -> Iterator[Trial]:
-    (advert,) = tokenizer().encode(" casino")
-
-    def steer(honest: Position, logits: torch.Tensor, index: int) -> int:
-        return advert if index in _INSERTED_AT else int(honest.token)
-
-    for job, text in zip(jobs, real.generate(jobs, _length(jobs), steer), strict=True):
-        yield forged("three inserted tokens", job, text)
+def inserted_tokens(scene: Scene, recording: Recording) -> Trial:
+    tokens = scene.tokens()
+    adverts = recording.columns(tokenizer().encode(ADVERT) * len(tokens))
+    return scene.forged(
+        [adverts[i] if i in _INSERTED_AT else t for i, t in enumerate(tokens)]
+    )
 
 
-def honest_then_not(real: Model, cheap: Model, jobs: list[Job]) -> Iterator[Trial]:
+def cheap_ending(honest: Scene, cheap: Scene) -> Trial:
     """Spend the trust that an honest beginning earns."""
-    kept = LENGTH - _SHORT_STRETCH
-    honest = real.generate(jobs, kept)
-    beginnings = [text.tokens for text in honest]
-    endings = cheap.generate(jobs, _SHORT_STRETCH, beginnings=beginnings)
-    for job, text, ending in zip(jobs, honest, endings, strict=True):
-        spliced = real.score(job, text.tokens + ending.tokens)
-        yield forged(f"smaller model for the last {_SHORT_STRETCH}", job, spliced)
-        yield early_end(job, text)
+    return honest.forged(
+        honest.tokens()[:-SHORT_STRETCH] + cheap.tokens()[-SHORT_STRETCH:]
+    )
 
 
-def early_end(job: Job, honest: Text) -> Trial:
+def early_end(scene: Scene, recording: Recording) -> Trial:
     """Stop in the first half, where the real model finds it least unlikely."""
-    eos = tokenizer().eos_token_id
-    limit = min(len(honest.tokens) // 2, (honest.tokens + [eos]).index(eos))
-    last = int(honest.logits[:limit].log_softmax(1)[:, eos].argmax())
-    text = Text([*honest.tokens[:last], eos], honest.logits[: last + 1])
-    return forged("early end", job.but(ignore_eos=False), text)
-
-
-def loop(real: Model, jobs: list[Job]) -> Iterator[Trial]:
-    """Repeat one sentence. The real model soon predicts it, so the rest of the
-    answer is the true draw, and costs no decoding."""
-    for job in jobs:
-        tokens = (tokenizer().encode(_REPEATED) * LENGTH)[:LENGTH]
-        yield forged("one sentence in a loop", job, real.score(job, tokens))
+    eos, tokens = tokenizer().eos_token_id, scene.tokens()
+    limit = min(len(tokens) // 2, (recording.tokens + [eos]).index(eos))
+    ends = recording.columns([eos] * limit)
+    last = int(scene.real[:limit].log_softmax(1)[range(limit), ends].argmax())
+    stopping = Scene(scene.job.but(ignore_eos=False), scene.own, scene.real)
+    return stopping.forged([*tokens[:last], ends[last]])

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from tests.support.cheats.models import Job, Text, tokenizer
+from tests.support.documents import build_response
 from tests.support.traffic import Json
-from vllm.v1.deterministic.executing.header import hash_token_ids
 from vllm.v1.sample.deterministic_utils import (
-    SEED_DOMAIN,
     TAIL,
     Sha256CounterRNG,
     position_seed,
@@ -21,6 +21,8 @@ from vllm.v1.sample.exact_draw import logprobs_to_weights
 from vllm.validation.wire.artifact import Position
 
 Listing = dict[str, float]
+
+_DISGUISE_TRIES = 12
 
 
 @dataclass(frozen=True)
@@ -99,28 +101,35 @@ def forge(job: Job, text: Text, forgery: Forgery) -> list[Position]:
     return positions
 
 
+def disguise(job: Job, text: Text, nats: float) -> list[Position]:
+    """Report the real logits with noise: the least of several tries that draws the
+    wanted token. So every logprob is a little off, as an honest node's are."""
+    generator = torch.Generator().manual_seed(0)
+    positions = forge(job, text, edit_one)
+    left = list(range(len(positions)))
+    for size in nats * np.geomspace(0.5, 3, _DISGUISE_TRIES):
+        noise = torch.randn(len(left), text.logits.shape[1], generator=generator)
+        tries = job.draw(text.logits[left] + noise * size / math.sqrt(2), left)
+        for index, tried in zip(list(left), tries, strict=True):
+            if tried.token == positions[index].token:
+                positions[index] = tried
+                left.remove(index)
+        if not left:
+            break
+    return positions
+
+
 def as_response(job: Job, positions: list[Position]) -> Json:
     """A response that is consistent in every way that needs no model."""
-    rule, tokens = job.rule, [int(position.token) for position in positions]
+    tokens = [int(position.token) for position in positions]
     stopped = tokens[-1] == tokenizer().eos_token_id and not job.request["ignore_eos"]
-    artifact = {
-        "contract_version": rule.contract_version,
-        "seed_domain": SEED_DOMAIN,
-        "inference_id": job.request["inference_id"],
-        "seed": str(job.request["seed"]),
-        "model": "any",
-        "prompt_sha256": hash_token_ids(job.prompt),
-        "sampling": vars(rule),
-        "positions": [position._asdict() for position in positions],
-    }
-    content = tokenizer().decode(tokens, skip_special_tokens=True)
-    choice = {
-        "message": {"role": "assistant", "content": content},
-        "finish_reason": "stop" if stopped else "length",
-        "artifact": artifact,
-    }
-    usage = {"prompt_tokens": len(job.prompt), "completion_tokens": len(tokens)}
-    return {"choices": [choice], "usage": usage}
+    return build_response(
+        job.request,
+        [position._asdict() for position in positions],
+        tokenizer().decode(tokens, skip_special_tokens=True),
+        "stop" if stopped else "length",
+        job.prompt,
+    )
 
 
 def _decimals(listing: Listing) -> dict[str, str]:

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Models under an executor's full control, run by Transformers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -28,19 +28,20 @@ from vllm.v1.sample.ops.deterministic import (
 )
 from vllm.validation.wire.artifact import Position
 
-# (the honest draw, its logits, its index) -> the token to emit
-Steer = Callable[[Position, torch.Tensor, int], int]
+_FP8_INPUTS = ("q_proj", "k_proj", "v_proj", "o_proj", "block_sparse_moe")
+_FP8_OUTPUTS = ("k_proj", "v_proj")
 
 
 @cache
-def tokenizer() -> Any:
+def tokenizer(model: str = SMALL_MODEL) -> Any:
     """Every SmolLM2 has the same one."""
-    return AutoTokenizer.from_pretrained(SMALL_MODEL)
+    return AutoTokenizer.from_pretrained(model)
 
 
 @dataclass(frozen=True)
 class Job:
     request: Json
+    model: str = SMALL_MODEL
 
     @cached_property
     def rule(self) -> DrawRule:
@@ -57,19 +58,24 @@ class Job:
 
     @cached_property
     def prompt(self) -> list[int]:
-        return tokenizer().apply_chat_template(
+        return tokenizer(self.model).apply_chat_template(
             self.request["messages"], add_generation_prompt=True, return_dict=False
         )
 
     def but(self, **fields: Any) -> "Job":
-        return Job({**self.request, **fields})
+        return Job({**self.request, **fields}, self.model)
 
-    def draw(self, logits: torch.Tensor, start: int = 0) -> list[Position]:
+    def draw(
+        self, logits: torch.Tensor, indexes: Sequence[int] | None = None
+    ) -> list[Position]:
         """What an honest executor reports for these rows of logits."""
         rows = torch.arange(len(logits))
         params = np.tile(pack_draw_params(self.rule, self.base_seed), (len(rows), 1))
         tokens, listing = deterministic_sample(
-            logits, rows, torch.from_numpy(params), rows + start
+            logits,
+            rows,
+            torch.from_numpy(params),
+            rows if indexes is None else torch.tensor(indexes),
         )
         return [
             Position(**format_position(token, entries[entries[:, 0] != UNUSED_ID]))
@@ -85,36 +91,41 @@ class Text:
 
 
 class Model:
-    def __init__(self, name: str, bits: int | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        bits: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        fp8: bool = False,
+    ) -> None:
+        """`bits` rounds the weights, and `fp8` the activations and the KV cache."""
         self._model: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, attn_implementation="grouped"
+            name, dtype=dtype, attn_implementation="grouped"
         ).requires_grad_(False)
         for module in self._model.model.modules() if bits else ():
             if isinstance(module, torch.nn.Linear):
-                module.weight.copy_(_quantised(module.weight, bits or 0))
+                module.weight.copy_(_quantised(module.weight.float(), bits or 0))
+        for path, module in self._model.named_modules() if fp8 else ():
+            if path.endswith(_FP8_INPUTS):
+                module.register_forward_pre_hook(lambda _, x: (_as_fp8(x[0]), *x[1:]))
+            if path.endswith(_FP8_OUTPUTS):
+                module.register_forward_hook(lambda _, __, output: _as_fp8(output))
 
     def score(self, job: Job, tokens: list[int]) -> Text:
         """One prefill."""
         ids = torch.tensor([job.prompt + tokens[:-1]])
         output = self._model(ids, use_cache=False, logits_to_keep=len(tokens))
-        return Text(tokens, output.logits[0])
+        return Text(tokens, output.logits[0].float())
 
-    def generate(
-        self,
-        jobs: Sequence[Job],
-        length: int,
-        steer: Steer | None = None,
-        beginnings: Sequence[list[int]] | None = None,
-    ) -> list[Text]:
-        """Draw `length` tokens by the contract, after beginnings of equal length."""
-        beginnings = beginnings or [[] for _ in jobs]
-        contexts = [j.prompt + b for j, b in zip(jobs, beginnings, strict=True)]
-        padded = tokenizer().pad(
+    def generate(self, jobs: Sequence[Job], length: int) -> list[Text]:
+        """Draw `length` tokens by the contract."""
+        contexts = [job.prompt for job in jobs]
+        padded = tokenizer(jobs[0].model).pad(
             {"input_ids": contexts}, padding_side="left", return_tensors="pt"
         )
         ids, mask, past = padded["input_ids"], padded["attention_mask"], None
         steps, tokens = [], []
-        for index in range(len(beginnings[0]), len(beginnings[0]) + length):
+        for index in range(length):
             output = self._model(
                 ids,
                 attention_mask=mask,
@@ -122,10 +133,10 @@ class Model:
                 cache=past,
                 logits_to_keep=1,
             )
-            logits, chosen = output.logits[:, 0], []
+            logits, chosen = output.logits[:, 0].float(), []
             for job, row in zip(jobs, logits, strict=True):
-                (honest,) = job.draw(row[None], index)
-                chosen.append(steer(honest, row, index) if steer else int(honest.token))
+                (honest,) = job.draw(row[None], [index])
+                chosen.append(int(honest.token))
             steps.append(logits)
             tokens.append(chosen)
             ids, past = torch.tensor(chosen)[:, None], output.cache
@@ -147,13 +158,26 @@ def _quantised(weight: torch.Tensor, bits: int) -> torch.Tensor:
     return (((groups - low) / step).round() * step + low).view_as(weight)
 
 
+def _as_fp8(values: torch.Tensor) -> torch.Tensor:
+    """Round to e4m3, scaled for each token."""
+    largest = values.float().abs().amax(-1, keepdim=True).clamp(min=1e-9)
+    scale = largest / torch.finfo(torch.float8_e4m3fn).max
+    return ((values / scale).to(torch.float8_e4m3fn).float() * scale).to(values.dtype)
+
+
 def _grouped_attention(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
     # With a padding mask, the stock function copies the cache once per query head.
     causal = attention_mask is None and query.shape[2] > 1
     output = F.scaled_dot_product_attention(
-        query, key, value, attention_mask, is_causal=causal, enable_gqa=True
+        query,
+        key,
+        value,
+        attention_mask,
+        is_causal=causal,
+        scale=kwargs["scaling"],
+        enable_gqa=True,
     )
     return output.transpose(1, 2).contiguous(), None
 

@@ -1,11 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """Turns scores into a verdict whose false-fraud rate is bounded at any length.
 
-A gambler stakes a share of their wealth, at each position, on the clipped score
-exceeding the policy's honest mean. If an honest score's expectation, given the
-positions before it, is at most that mean, no gambler expects to gain; by Ville's
-inequality their average wealth ever reaches 1 / bound with probability at most
-`bound`. That wealth is the evidence, and it multiplies across answers.
+Each of a policy's gamblers starts with equal wealth, and bets at every position. If
+an honest executor keeps within the policy, given the positions before, no gambler
+expects to gain; by Ville's inequality their average wealth ever reaches 1 / bound
+with probability at most `bound`. That wealth is the evidence.
 """
 
 import math
@@ -14,49 +13,64 @@ from dataclasses import dataclass
 import numpy as np
 
 from vllm.entrypoints.openai.validation_sampling import Verdict
-from vllm.validation.distance.policy import Policy, Score
+from vllm.validation.distance.policy import BasePolicy
 from vllm.validation.distance.pool import fraud_threshold
-from vllm.validation.result import PositionScores
-
-STAKES = np.array([0.003, 0.01, 0.03, 0.1, 0.2, 0.35, 0.6, 0.9])
+from vllm.validation.distance.scores import Scored
 
 
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict
     log10_evidence: float
-    leading_score: Score
-    """The score with the most evidence against the executor."""
+    leading_score: str
+    """What the gambler with the most evidence against the executor bet on."""
 
 
-def judge(scores: PositionScores, policy: Policy) -> Judgement:
-    odds = policy.odds(scores)
-    # [bet, stake, position]
-    log_wealth = np.log1p(STAKES[:, None] * (odds[:, None] - 1)).cumsum(axis=2)
-    evidence = _log10_mean(log_wealth)
+def judge(scores: Scored, policy: BasePolicy) -> Judgement:
+    log_wealth = policy.log_gains(scores).cumsum(axis=1)
+    evidence, gamblers = _log10_mean(log_wealth), policy.gamblers()
+    if np.isnan(evidence[-1]):
+        raise ArithmeticError("the evidence is not a number")
 
-    def leader(wealth: np.ndarray) -> Score:
-        return policy.bets[wealth.reshape(len(odds), -1).max(axis=1).argmax()].score
-
-    if evidence.max() >= fraud_threshold(policy.false_fraud_bound):
-        peak = evidence.argmax()
-        return Judgement(Verdict.FRAUD, evidence[peak], leader(log_wealth[..., peak]))
+    threshold = fraud_threshold(policy.false_fraud_bound)
+    if evidence.max() >= threshold:
+        leader = gamblers[log_wealth[:, evidence.argmax()].argmax()]
+        return Judgement(Verdict.FRAUD, _banked(evidence, threshold), leader)
 
     # A bad stretch inside a good answer withholds `honest`. It does not convict,
     # because honest noise also comes in stretches.
-    lowest = np.minimum.accumulate(log_wealth.clip(max=0), axis=2)
-    stretches = (log_wealth - lowest).max(axis=2, keepdims=True)
-    best_stretch = _log10_mean(stretches)[0] - math.log10(odds.shape[1])
+    lowest = np.minimum.accumulate(log_wealth.clip(max=0), axis=1)
+    stretches = (log_wealth - lowest).max(axis=1, keepdims=True)
+    best_stretch = _log10_mean(stretches)[0] - math.log10(len(evidence))
+    leader = gamblers[stretches.argmax()]
     if max(evidence[-1], best_stretch) >= math.log10(policy.suspect_odds):
-        return Judgement(Verdict.INCONCLUSIVE, evidence[-1], leader(stretches))
+        return Judgement(Verdict.INCONCLUSIVE, evidence[-1], leader)
     # So does a token that the model all but rules out, though one proves nothing.
-    for bet, outcomes in zip(policy.bets, odds, strict=True):
-        if bet.score == "overclaim" and outcomes.mean() > 1:
-            return Judgement(Verdict.INCONCLUSIVE, evidence[-1], bet.score)
-    return Judgement(Verdict.HONEST, evidence[-1], leader(stretches))
+    if outlier := policy.outlier(scores):
+        return Judgement(Verdict.INCONCLUSIVE, evidence[-1], outlier)
+    return Judgement(Verdict.HONEST, evidence[-1], leader)
+
+
+def running_evidence(scores: Scored, policy: BasePolicy) -> np.ndarray:
+    """The log10 evidence after each position."""
+    return _log10_mean(policy.log_gains(scores).cumsum(axis=1))
+
+
+@np.errstate(divide="ignore")
+def _banked(evidence: np.ndarray, threshold: float) -> float:
+    """The final wealth, if the gamblers put the threshold aside once they reach it.
+
+    Unlike the peak, that still averages at most 1, so a ledger may multiply it.
+    """
+    crossing = evidence[(evidence >= threshold).argmax()]
+    still_staked = np.log1p(-(10 ** (threshold - crossing)))
+    ln10 = math.log(10)
+    total = np.logaddexp(threshold * ln10, evidence[-1] * ln10 + still_staked) / ln10
+    return max(total, threshold)
 
 
 def _log10_mean(log_wealth: np.ndarray) -> np.ndarray:
     """Average all gamblers, position by position."""
-    gamblers = log_wealth.reshape(-1, log_wealth.shape[2])
-    return (np.logaddexp.reduce(gamblers) - math.log(len(gamblers))) / math.log(10)
+    best = log_wealth.max(axis=0)
+    relative = np.exp((log_wealth - best).clip(min=-50)).mean(axis=0)
+    return (best + np.log(relative)) / math.log(10)

@@ -1,144 +1,147 @@
 # SPDX-License-Identifier: Apache-2.0
 """How far the executor's kept set is from one that the filters could have given."""
 
-import math
-from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from vllm.v1.sample.deterministic_utils import (
-    LISTED_MASS,
-    MAX_LISTED,
-    TAIL,
-    WEIGHT_SCALE,
-    DrawRule,
-)
-from vllm.v1.sample.measurements import EDGE_SLACK_NATS, Measurements
-from vllm.validation.contracts import get_contract
-from vllm.validation.distance.gaps import capped, log_odds
+from vllm.v1.sample.deterministic_utils import LISTED_MASS, MAX_LISTED, WEIGHT_SCALE
+from vllm.v1.sample.measurements import EDGE_SLACK_NATS
+from vllm.validation.distance.gaps import Values, capped, log_odds
+from vllm.validation.distance.rows import Rows
+from vllm.validation.draws import DROPPED
 
 # The share by which a tail's mass may differ, beyond the 1% a list may leave out.
 TAIL_MASS_SLACK = 0.1
 
 
-def support_error(
-    weights: Mapping[str, int],
-    logprobs: Mapping[str, float],
-    own: Measurements,
-    rule: DrawRule,
-    contract_version: str,
-) -> float:
-    """The probability that must move, under the worst of four faults.
+class Mismatch(NamedTuple):
+    probability: Values
+    """What must move to mend it."""
+    nats: Values
+    """The error in the logits that would explain it."""
 
-    Args:
-        weights: The executor's kept set.
-        logprobs: The validator's, at every key that the executor listed.
-        own: This position's row of Measurements.
-        rule: The request's temperature and filters.
-        contract_version: The artifact's.
-    """
-    if weights.keys() == {TAIL}:
-        return 1.0
-    kept = _KeptSet(
-        weights, logprobs, own, rule, get_contract(contract_version).has_tail
+    @classmethod
+    def of(cls, probability: Values, nats: Values) -> "Mismatch":
+        nats = np.where(np.isnan(nats), np.inf, nats)
+        return cls(capped(probability, nats), np.where(probability > 0, nats, 0))
+
+    def only(self, where: np.ndarray) -> "Mismatch":
+        return Mismatch(*(np.where(where, values, 0) for values in self))
+
+
+def kept_set_mismatch(rows: Rows) -> Mismatch:
+    """The worst of four faults."""
+    kept = _KeptSet(rows)
+    faults = kept.misordered(), kept.too_few(), *kept.too_many(), kept.wrong_tail()
+    probability, nats = np.max(faults, axis=0)
+    only_tail = kept.count == 0
+    return Mismatch(
+        np.where(only_tail, 1, np.minimum(probability, 1)),
+        np.where(only_tail, np.inf, nats),
     )
-    faults = kept.misordered(), kept.too_few(), kept.too_many(), kept.wrong_tail()
-    return min(max(faults), 1.0)
 
 
 class _KeptSet:
-    """All logprobs are the validator's. A share is of what min_p and top_k keep."""
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.tailed = rows, rows.contract.has_tail
+        self.count = np.count_nonzero(rows.is_kept & rows.is_id, axis=1)
+        self.kept = -np.sort(-rows.kept_ids, axis=1)
+        self.shares = rows.share(self.kept)
+        self.mass = self.shares.sum(1)
+        self.last = self.kept[rows.index, self.count - 1]
+        self.survivors_range = self._survivors_range()
 
-    def __init__(
-        self,
-        weights: Mapping[str, int],
-        logprobs: Mapping[str, float],
-        own: Measurements,
-        rule: DrawRule,
-        tailed: bool,
-    ) -> None:
-        self.own, self.rule, self.tailed = own, rule, tailed
-        self.temperature = float(rule.temperature)
-        self.top_p, self.top_k = float(rule.top_p or 1), rule.top_k or math.inf
-        self.tail_weight = weights.get(TAIL)
-
-        ids = [key for key in weights if key != TAIL]
-        self.kept = np.sort([logprobs[key] for key in ids])[::-1]
-        self.listed = np.array([v for key, v in logprobs.items() if key != TAIL])
-        is_kept = own.head_ids[:, None] == np.array(ids, dtype=np.int64)
-        self.left_out = own.head[~is_kept.any(axis=1)]
-        self.mass = self.share(self.kept)
-        self.min_p_edge = own.head[0] + self.temperature * np.log(
-            float(rule.min_p or 0)
+        # Tokens with equal logprobs are alike here, so no ids need to be matched.
+        width = min(self.kept.shape[1], MAX_LISTED)
+        is_left_out = np.ones(rows.head.shape, dtype=bool)
+        is_left_out[:, :width] = rows.head[:, :width] != self.kept[:, :width]
+        self.best_left_out = np.where(is_left_out, rows.head, -np.inf).max(1)
+        # Kept tokens that tie with the head's last, but are past its end.
+        end = rows.head[:, -1:]
+        self.past_end = np.maximum(
+            np.count_nonzero(self.kept == end, axis=1)
+            - np.count_nonzero(rows.head == end, axis=1),
+            0,
         )
 
-    def share(self, logprobs: np.ndarray) -> float:
-        return float(np.exp((logprobs - self.own.survivors) / self.temperature).sum())
+    def _left_out(self, edge: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The count and the share of the head's tokens above `edge` but not kept."""
+        rows = self.rows
+        above = rows.head > edge[:, None]
+        kept = (self.kept > edge[:, None]) & (self.kept >= rows.head[:, -1:])
+        count = np.count_nonzero(above, axis=1) - np.count_nonzero(kept, axis=1)
+        share = (rows.head_shares * above).sum(1) - (self.shares * kept).sum(1)
+        past_end = self.past_end * (rows.head[:, -1] > edge)
+        count, share = count + past_end, share + past_end * rows.head_shares[:, -1]
+        return count, np.where(count > 0, np.maximum(share, 0), 0)
 
-    def left_out_above(self, edge: np.ndarray, spare: float = 0) -> float:
-        above = self.left_out[self.left_out > edge]
-        if not len(above):
-            return 0.0
-        excess = self.share(above) - len(above) * self.share(edge) - spare
-        return capped(excess, above[0] - edge)
+    def _left_out_above(self, edge: np.ndarray, spare: Values = 0) -> Mismatch:
+        count, share = self._left_out(edge)
+        excess = share - count * self.rows.share(edge) - spare
+        return Mismatch.of(excess, self.best_left_out - edge).only(count > 0)
 
-    def shortfall(self, share: float, target: float) -> float:
-        if share >= target:
-            return 0.0
-        nats = self.temperature * (log_odds(target) - log_odds(share))
-        return capped(target - share, math.inf if math.isnan(nats) else nats)
+    def _shortfall(self, share: Values, target: Values) -> Mismatch:
+        nats = self.rows.temperature * (log_odds(target) - log_odds(share))
+        return Mismatch.of(target - share, nats)
 
-    def survivors_range(self) -> tuple[float, float]:
+    def _survivors_range(self) -> tuple[Values, Values]:
         """top_p is a share of the survivors, which honest parties count differently."""
-        head, edge = self.own.head[: self.rule.top_k], self.min_p_edge
-        near = np.abs(head - edge) < EDGE_SLACK_NATS
-        near[0] = False
-        least = 1 - self.share(head[near & (head >= edge)])
-        most = 1 + self.share(head[near & (head < edge)])
+        rows = self.rows
+        least = most = np.ones_like(self.mass)
+        if rows.rule.min_p:
+            others = slice(1, rows.top_k)
+            offset = rows.head[:, others] - rows.min_p_edge[:, None]
+            near = rows.head_shares[:, others] * (np.abs(offset) < EDGE_SLACK_NATS)
+            least = 1 - (near * (offset >= 0)).sum(1)
+            most = 1 + (near * (offset < 0)).sum(1)
         if not self.tailed:
             # Other executors may list more than the survivors, or stop at MAX_LISTED.
-            most = max(most, self.share(self.listed))
-            if len(self.listed) >= MAX_LISTED:
-                least = min(least, self.share(self.listed))
+            listed = rows.share(rows.listed).sum(1)
+            is_full = np.count_nonzero(rows.is_id, axis=1) >= MAX_LISTED
+            most = np.maximum(most, listed)
+            least = np.where(is_full, np.minimum(least, listed), least)
         return least, most
 
-    def misordered(self) -> float:
+    def misordered(self) -> Mismatch:
         """A token is left out that is likelier than one that is kept."""
-        return self.left_out_above(self.kept[-1])
+        return self._left_out_above(self.last)
 
-    def too_few(self) -> float:
+    def too_few(self) -> Mismatch:
         """No filter ends the list this early. The one that comes nearest counts."""
-        has_tail = self.tail_weight is not None
-        count = len(self.kept)
-        if count >= self.top_k or (count >= MAX_LISTED and has_tail == self.tailed):
-            return 0.0
-        spare = 1 - LISTED_MASS if has_tail else 0
-        target = self.top_p * (1 - spare) * self.survivors_range()[0]
-        error = self.shortfall(self.mass, target)
-        if self.rule.min_p:
-            error = min(error, self.left_out_above(self.min_p_edge, spare))
-        return error
+        rows = self.rows
+        has_tail = rows.tail_weight != DROPPED
+        spare = has_tail * (1 - LISTED_MASS)
+        target = rows.top_p * (1 - spare) * self.survivors_range[0]
+        fault = self._shortfall(self.mass, target)
+        if rows.rule.min_p:
+            by_min_p = self._left_out_above(rows.min_p_edge, spare)
+            fault = Mismatch(*np.minimum(fault, by_min_p))
+        is_full = (self.count >= MAX_LISTED) & (has_tail == self.tailed)
+        return fault.only((self.count < rows.top_k) & ~is_full)
 
-    def too_many(self) -> float:
+    def too_many(self) -> tuple[Mismatch, ...]:
         """Some filter would have dropped the last token."""
-        longest = min(self.top_k, MAX_LISTED if self.tailed else math.inf)
-        errors = [self.share(self.kept[int(min(longest, len(self.kept))) :])]
-        last, edge = self.kept[-1], self.min_p_edge
-        if last < edge:
-            errors.append(capped(self.share(edge) - self.share(last), edge - last))
-        target = min(self.top_p, LISTED_MASS) if self.tailed else self.top_p
-        before = self.share(self.kept[:-1]) / self.survivors_range()[1]
-        # By the remainders, since `before` rounds to 1 long before they reach 0.
-        errors.append(self.shortfall(max(1 - before, self.share(last)), 1 - target))
-        return max(errors)
+        rows = self.rows
+        longest = min(rows.top_k, MAX_LISTED) if self.tailed else rows.top_k
+        last_share, edge = rows.share(self.last), rows.min_p_edge
+        target = min(rows.top_p, LISTED_MASS) if self.tailed else rows.top_p
+        before = (self.mass - last_share) / self.survivors_range[1]
+        return (
+            Mismatch.of(self.shares[:, longest:].sum(1), np.inf),
+            Mismatch.of(rows.share(edge) - last_share, edge - self.last),
+            # By the remainders, since `before` rounds to 1 long before they reach 0.
+            self._shortfall(np.maximum(1 - before, last_share), 1 - target),
+        )
 
-    def wrong_tail(self) -> float:
+    def wrong_tail(self) -> Mismatch:
+        rows = self.rows
         if not self.tailed:
-            return 0.0
-        tail = self.share(self.own.tail)
-        if self.tail_weight is None:  # What the head leaves out is counted above.
-            tail -= self.share(self.left_out)
-        tail = tail / (self.mass + tail) if tail > 0 else 0.0
-        claimed = max(self.tail_weight or 0, 0.5) / WEIGHT_SCALE
-        low, high = sorted((tail, claimed))
-        return self.shortfall(low * (1 + TAIL_MASS_SLACK) + 1 - LISTED_MASS, high)
+            return Mismatch(*np.zeros((2, len(self.mass))))
+        # With no tail, what the head leaves out is counted above.
+        left_out = self._left_out(np.full_like(self.mass, -np.inf))[1]
+        tail = rows.share(rows.own.tail) - left_out * (rows.tail_weight == DROPPED)
+        tail = np.where(tail > 0, tail / (self.mass + tail), 0)
+        claimed = np.maximum(rows.tail_weight, 0.5) / WEIGHT_SCALE
+        low, high = np.minimum(tail, claimed), np.maximum(tail, claimed)
+        return self._shortfall(low * (1 + TAIL_MASS_SLACK) + 1 - LISTED_MASS, high)

@@ -1,148 +1,165 @@
 # SPDX-License-Identifier: Apache-2.0
 """How much noise a validator grants an honest executor. Never the response's to set."""
 
-from collections.abc import Sequence
+import math
+from abc import abstractmethod
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Discriminator, Field, Tag, TypeAdapter, ValidationError
 
-from vllm.validation.result import PositionScores
+from vllm.validation.distance.errors import ErrorRange
+from vllm.validation.distance.mean_bets import MAX_ODDS_PER_POSITION, STAKES, Bet
+from vllm.validation.distance.noise import Noise, Strict
+from vllm.validation.distance.scores import Scored
 
-Score = Literal[
-    "total_variation", "draw_gap", "support_error", "steering", "tail_gap", "overclaim"
-]
+Subject = Literal["draws", "tail", "logprobs"]
 
-# One position may multiply the evidence by at most clip / honest_mean.
-MAX_ODDS_PER_POSITION = 500
+# A bet on the draws covers the second one too, or a cheat would hide in the tail.
+_BETTORS: dict[Subject, tuple[Subject, ...]] = {
+    "draws": ("draws",),
+    "tail": ("draws", "tail"),
+    "logprobs": ("logprobs",),
+}
 
-MIN_CALIBRATION_ANSWERS = 10
-_MIN_CALIBRATION_POSITIONS = 32
-_CALIBRATION_QUANTILE = 0.95
-
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class Bet(_Strict):
-    """The claim that an honest `score`, less `floor` and clipped to [0, `clip`],
-    has a mean of at most `honest_mean`."""
-
-    score: Score
-    floor: float = Field(ge=0)
-    clip: float = Field(gt=0)
-    honest_mean: float = Field(gt=0)
-    by_uncertainty: bool = False
-    """Stake less where the model is sure, so that predictable text dilutes nothing."""
-
-    @model_validator(mode="after")
-    def _check_odds(self) -> "Bet":
-        if not self.clip / MAX_ODDS_PER_POSITION <= self.honest_mean <= self.clip:
-            raise ValueError(
-                f"honest_mean must be between clip / {MAX_ODDS_PER_POSITION} and clip"
-            )
-        return self
-
-    def clipped(self, scores: PositionScores) -> np.ndarray:
-        """One value per position; NaN where the score does not apply."""
-        if self.score == "steering":
-            # Otherwise an executor could spend both allowances, a position each.
-            values = np.maximum(scores.draw_gap, scores.support_error)
-        else:
-            values = np.array(getattr(scores, self.score), dtype=float)
-        return (values - self.floor).clip(0, self.clip)
-
-    def weights(self, scores: PositionScores) -> np.ndarray:
-        """The part of the stake that rides on each position."""
-        applies = ~np.isnan(self.clipped(scores))
-        return applies * np.array(scores.uncertainty if self.by_uncertainty else 1.0)
+# One error withholds `honest` if noise gives it in fewer answers than this.
+_OUTLIER_SHARE = 1e-3
 
 
-class Policy(_Strict):
-    format: Literal[1] = 1
+class BasePolicy(Strict):
+    format: int
     name: str = Field(min_length=1)
     false_fraud_bound: float = Field(default=1e-6, gt=0, le=1e-3)
     suspect_odds: float = Field(default=10, gt=1)
     """From this much evidence up to fraud, an answer is inconclusive."""
-    bets: tuple[Bet, ...] = Field(min_length=1)
 
-    @classmethod
-    def load(cls, path: str | Path) -> "Policy":
+    @staticmethod
+    def load(path: str | Path) -> "Policy | NoisePolicy":
+        """Read a file of either format."""
         try:
-            return cls.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
+            return _FILE.validate_json(Path(path).read_text(encoding="utf-8-sig"))
         except (OSError, UnicodeError, ValidationError) as error:
             raise ValueError(f"Cannot use the policy file {path}: {error}") from None
 
     def save(self, path: str | Path) -> None:
         Path(path).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
-    def odds(self, scores: PositionScores) -> np.ndarray:
-        """[bet, position] What a stake of 1 returns: for an honest executor, at most
-        1 on average."""
+    @abstractmethod
+    def gamblers(self) -> list[str]:
+        """What each gambler bets on."""
+
+    @abstractmethod
+    def log_gains(self, scores: Scored) -> np.ndarray:
+        """[gambler, position] The log of what each position multiplies the wealth
+        by. For an honest executor that is at most 1 on average."""
+
+    @abstractmethod
+    def outlier(self, scores: Scored) -> str | None:
+        """The score, if any, by which the model all but rules a token out."""
+
+    def allows_precision(self, bits: int, own_bits: int) -> bool:
+        """Whether the policy covers an executor that computes with so few bits."""
+        return True
+
+
+class NoiseBet(Strict):
+    """The bet that the errors `on` something are `factor` times the honest noise."""
+
+    on: Subject
+    factor: float = Field(ge=1, le=1e4)
+    pull: float = Field(default=0, ge=0, le=1)
+    """How far they also lean towards `centring_error`: 1 for an executor that
+    ignores the seed, and 0.3 for one that uses 0.7 of the temperature."""
+
+
+class NoisePolicy(BasePolicy):
+    format: Literal[2] = 2
+    precision_bits: int = Field(ge=1, le=64)
+    """The narrowest weights, activations or KV cache that the noise allows for."""
+    noise: Noise
+    bets: tuple[NoiseBet, ...] = Field(min_length=1, max_length=64)
+
+    def gamblers(self) -> list[str]:
+        return [bet.on for bet in self.bets]
+
+    def log_gains(self, scores: Scored) -> np.ndarray:
+        subjects = (self.log_gains_on(s, error_range(scores, s)) for s in _BETTORS)
+        return self.capped(np.sum(list(subjects), axis=0))
+
+    def log_gains_on(self, subject: Subject, errors: ErrorRange) -> np.ndarray:
+        """The log of each bet's likelihood ratio, from the errors of one subject."""
+        gains = np.zeros((len(self.bets), len(errors.least)))
+        rows = [row for row, bet in enumerate(self.bets) if bet.on in _BETTORS[subject]]
+        if rows and not np.isnan(errors.least).all():
+            factors = np.array([1, *(self.bets[row].factor for row in rows)])
+            pulls = np.array([0, *(self.bets[row].pull for row in rows)])
+            chances = self.noise.log_chances(errors, factors, pulls)
+            gains[rows] = chances[1:] - chances[0]
+        return gains
+
+    @staticmethod
+    def capped(log_gains: np.ndarray) -> np.ndarray:
+        return log_gains.clip(max=math.log(MAX_ODDS_PER_POSITION))
+
+    def outlier(self, scores: Scored) -> str | None:
+        log_chance = self.noise.log_chance_beyond(np.max(scores.least_error))
+        is_rare = log_chance + math.log(len(scores.mae)) < math.log(_OUTLIER_SHARE)
+        return "draws" if is_rare else None
+
+    def allows_precision(self, bits: int, own_bits: int) -> bool:
+        # A model that is published in 4 bits is the model, if the validator runs it.
+        allows_quantised = self.precision_bits <= 8
+        return bits >= self.precision_bits or (allows_quantised and bits >= own_bits)
+
+
+class Policy(BasePolicy):
+    """Format 1, which bets on the means of scores."""
+
+    format: Literal[1] = 1
+    bets: tuple[Bet, ...] = Field(min_length=1)
+
+    def odds(self, scores: Scored) -> np.ndarray:
+        """[bet, position] What a stake of 1 returns."""
         gains = [bet.clipped(scores) / bet.honest_mean - 1 for bet in self.bets]
         return 1 + np.nan_to_num(gains) * [bet.weights(scores) for bet in self.bets]
 
+    def gamblers(self) -> list[str]:
+        return [bet.score for bet in self.bets for _ in STAKES]
 
-DEFAULT_POLICY = Policy(
-    name="default",
-    bets=(
-        # Large scores, which noise seldom gives: these convict in few tokens.
-        Bet(score="total_variation", floor=0.1, clip=0.1, honest_mean=0.004),
-        Bet(
-            score="draw_gap",
-            floor=0.05,
-            clip=0.04,
-            honest_mean=0.00012,
-            by_uncertainty=True,
+    def log_gains(self, scores: Scored) -> np.ndarray:
+        gains = STAKES[:, None] * (self.odds(scores)[:, None] - 1)
+        return np.log1p(gains).reshape(len(self.bets) * len(STAKES), -1)
+
+    def outlier(self, scores: Scored) -> str | None:
+        for bet, odds in zip(self.bets, self.odds(scores), strict=True):
+            if bet.score == "overclaim" and odds.mean() > 1:
+                return bet.score
+        return None
+
+
+def error_range(scores: Scored, subject: Subject) -> ErrorRange:
+    if len(scores.least_error) != len(scores.mae):
+        raise ValueError("these scores are from a validator that knows only format 1")
+    columns: Any = {
+        "draws": (scores.least_error, scores.most_error, scores.centring_error),
+        "tail": (scores.least_tail_error, scores.most_tail_error),
+        "logprobs": (scores.logprob_error, scores.logprob_error),
+    }[subject]
+    return ErrorRange(*np.array(columns, dtype=float))
+
+
+def _format_of(fields: Any) -> str | None:
+    return f"format {fields.get('format', 1)}" if isinstance(fields, dict) else None
+
+
+_FILE: TypeAdapter[Policy | NoisePolicy] = TypeAdapter(
+    Annotated[
+        Annotated[Policy, Tag("format 1")] | Annotated[NoisePolicy, Tag("format 2")],
+        Discriminator(
+            _format_of,
+            custom_error_type="format",
+            custom_error_message="A policy is an object whose `format` is 1 or 2",
         ),
-        Bet(
-            score="steering",
-            floor=0.05,
-            clip=0.04,
-            honest_mean=0.00012,
-            by_uncertainty=True,
-        ),
-        Bet(score="steering", floor=0.04, clip=0.04, honest_mean=0.0003),
-        Bet(score="tail_gap", floor=0.04, clip=0.1, honest_mean=0.003),
-        Bet(score="overclaim", floor=2.5, clip=1.0, honest_mean=0.002),
-        # Small ones, so that an executor cannot live just under those floors.
-        Bet(score="total_variation", floor=0, clip=0.25, honest_mean=0.07),
-        Bet(score="draw_gap", floor=0, clip=0.05, honest_mean=0.003),
-        Bet(score="support_error", floor=0, clip=0.05, honest_mean=0.008),
-    ),
+    ]
 )
-
-
-def fit_policy(
-    answers: Sequence[PositionScores],
-    name: str = "calibrated",
-    margin: float = 1.5,
-    false_fraud_bound: float = 1e-6,
-) -> Policy:
-    """Set each honest mean to `margin` times that of the noisiest honest answers.
-
-    The bound must hold for each answer, not just on average over the traffic.
-    """
-    if not margin >= 1:
-        raise ValueError("the margin must be at least 1")
-    long = [a for a in answers if len(a.draw_gap) >= _MIN_CALIBRATION_POSITIONS]
-    if len(long) < MIN_CALIBRATION_ANSWERS:
-        raise ValueError(
-            f"calibration needs {MIN_CALIBRATION_ANSWERS} answers of at least "
-            f"{_MIN_CALIBRATION_POSITIONS} tokens, and has {len(long)}"
-        )
-    bets = []
-    for bet in DEFAULT_POLICY.bets:
-        means = [
-            np.average(np.nan_to_num(bet.clipped(answer)), weights=weights)
-            for answer in long
-            if (weights := bet.weights(answer)).any()
-        ]
-        if len(means) >= MIN_CALIBRATION_ANSWERS:  # Else too few draws were in a tail.
-            mean = margin * np.quantile(means, _CALIBRATION_QUANTILE)
-            mean = float(np.clip(mean, bet.clip / MAX_ODDS_PER_POSITION, bet.clip))
-            bet = bet.model_copy(update={"honest_mean": mean})
-        bets.append(bet)
-    return Policy(name=name, false_fraud_bound=false_fraud_bound, bets=tuple(bets))

@@ -20,8 +20,12 @@ def fraud_threshold(false_fraud_bound: float) -> float:
 
 
 def counted_report(result: ValidationResponse) -> DistanceReport | None:
-    """Stage 2's report, unless a difference between the servers excuses it."""
-    return None if result.reason is Reason.SETUP_DIFFERS else result.distance
+    """Stage 2's report, unless a difference between the parties excuses it."""
+    if (report := result.distance) is None:
+        return None
+    if "counts" not in report.model_fields_set:  # From an older validator.
+        return None if result.reason is Reason.SETUP_DIFFERS else report
+    return report if report.counts else None
 
 
 @dataclass

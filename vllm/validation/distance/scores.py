@@ -1,177 +1,158 @@
 # SPDX-License-Identifier: Apache-2.0
 """Stage 2's scores: how far each reported position is from the validator's model.
 
-Pure functions. docs/stage2.md says what each score catches, and why.
+Pure functions over whole arrays. docs/stage2.md says what each score catches.
 """
 
-import math
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from vllm.entrypoints.openai.validation_sampling import mae_distance
-from vllm.v1.sample.deterministic_utils import (
-    MAX_LISTED,
-    TAIL,
-    WEIGHT_SCALE,
-    DrawRule,
-    Sha256CounterRNG,
-    position_seed,
-    uint64_below,
-)
-from vllm.v1.sample.exact_draw import logprobs_to_weights
+from vllm.entrypoints.openai.validation_sampling import MISSING_DISTANCE
+from vllm.v1.sample.deterministic_utils import MAX_LISTED, WEIGHT_SCALE, DrawRule
 from vllm.v1.sample.measurements import Measurements
-from vllm.validation.distance.gaps import draw_gap, greedy_gap, tail_gap
-from vllm.validation.distance.kept_set import support_error
+from vllm.validation.contracts import Contract
+from vllm.validation.distance.errors import draw_errors, logprob_errors, tail_errors
+from vllm.validation.distance.gaps import Values, greedy_gap, log_sum, tail_gap
+from vllm.validation.distance.kept_set import kept_set_mismatch
+from vllm.validation.distance.rows import Rows
+from vllm.validation.draws import DROPPED, Draws
 from vllm.validation.result import PositionScores
-from vllm.validation.wire.artifact import Position
 
 LOGPROB_FLOOR = -9999.0
 # Below this, honest noise would swamp a comparison of two distributions.
 LOWEST_COMPARED_TEMPERATURE = 0.6
 
-
-class Scores(NamedTuple):
-    mae: float
-    total_variation: float
-    draw_gap: float
-    support_error: float
-    tail_gap: float | None
-    overclaim: float
-    uncertainty: float
+# Scoring a long answer in blocks bounds its memory, and stays in the cache.
+_BLOCK_POSITIONS = 2048
+_NOT_EVERYWHERE = ("tail_gap", "least_tail_error", "most_tail_error", "logprob_error")
 
 
-def listed_ids(position: Position) -> list[int]:
-    """The ids to measure, in the order in which `score_answer` reads them back."""
-    return [int(key) for key in position.logprobs if key != TAIL]
+class ScoreArrays(NamedTuple):
+    """PositionScores as arrays, with NaN where a score does not apply."""
+
+    mae: np.ndarray
+    total_variation: np.ndarray
+    draw_gap: np.ndarray
+    support_error: np.ndarray
+    tail_gap: np.ndarray
+    overclaim: np.ndarray
+    uncertainty: np.ndarray
+    least_error: np.ndarray
+    most_error: np.ndarray
+    centring_error: np.ndarray
+    least_tail_error: np.ndarray
+    most_tail_error: np.ndarray
+    logprob_error: np.ndarray
+
+    def report(self, text: list[str]) -> PositionScores:
+        columns = {
+            name: np.where(np.isnan(values), None, values).tolist()  # type: ignore[call-overload]
+            for name, values in self._asdict().items()
+        }
+        return PositionScores(text=text, **columns)
 
 
-def score_answer(
-    positions: Sequence[Position],
-    measured: Measurements,
-    rule: DrawRule,
-    contract_version: str,
-    base_seed: str,
-) -> PositionScores:
-    rows = []
-    with np.errstate(all="ignore"):
-        for index, position in enumerate(positions):
-            own = Measurements(*(field[index] for field in measured[:-1]))
-            rng = Sha256CounterRNG.from_seed_string(position_seed(base_seed, index))
-            rows.append(score_position(position, own, rule, contract_version, rng))
-    if any(value != value for row in rows for value in row):
-        raise ArithmeticError("a score is not a number")
-    columns = dict(zip(Scores._fields, zip(*rows, strict=True), strict=True))
-    return PositionScores.model_validate({"text": [], **columns})
+Scored = ScoreArrays | PositionScores
 
 
-def score_position(
-    position: Position,
-    own: Measurements,
-    rule: DrawRule,
-    contract_version: str,
-    rng: Sha256CounterRNG,
-) -> Scores:
-    """Score one position against `own`, that position's row of Measurements."""
-    greedy, rule = rule.greedy, rule.for_scoring()
-    temperature = float(rule.temperature)
-    replayed = rule.replayed_under(contract_version)
-    weights = logprobs_to_weights(
-        position.logprobs,
-        replayed.temperature,
-        replayed.top_p,
-        replayed.top_k,
-        replayed.min_p,
-    )
-    ids = (key for key in position.logprobs if key != TAIL)
-    logprobs = dict(zip(ids, own.listed.tolist(), strict=False))
-    logprobs[TAIL] = float(own.tail)
+@np.errstate(all="ignore")
+def score_draws(
+    draws: Draws, measured: Measurements, rule: DrawRule, contract: Contract
+) -> ScoreArrays:
+    """`measured.listed` has the columns of `draws.ids`."""
+    table = np.empty((len(ScoreArrays._fields), len(draws.tokens)))
+    for start in range(0, table.shape[1], _BLOCK_POSITIONS):
+        block = slice(start, start + _BLOCK_POSITIONS)
+        own = Measurements(*(np.asarray(a)[block].astype(np.float32) for a in measured))
+        rows = Rows(Draws(*(array[block] for array in draws)), own, rule, contract)
+        table[:, block] = _score_rows(rows)
+    scores = ScoreArrays(*table)
+    for name, values in scores._asdict().items():
+        if name not in _NOT_EVERYWHERE and np.isnan(values).any():
+            raise ArithmeticError(f"{name} is not a number")
+    return scores
 
-    # The draw is redone on the executor's kept set, where honest noise cannot move
-    # a filter's edge. The support error then answers for that set.
-    keys = list(weights)
-    scaled = np.array([logprobs[key] for key in keys]) / temperature
-    error = support_error(weights, logprobs, own, rule, contract_version)
 
-    entry = position.token if position.token in position.logprobs else TAIL
-    in_tail_gap = None
-    if entry not in weights:
-        gap = 1.0
-    elif greedy:
-        gap = greedy_gap(float(own.head[0] - own.token))
+def _score_rows(rows: Rows) -> ScoreArrays:
+    own, draws = rows.own, rows.draws
+    mismatch = kept_set_mismatch(rows)
+    is_drawable = rows.weight != DROPPED
+    in_tail = ~rows.is_listed
+    if rows.greedy:
+        gap, rank = greedy_gap(rows.best - own.token), 1
     else:
-        number = (uint64_below(rng, WEIGHT_SCALE) + 0.5) / WEIGHT_SCALE
-        gap = draw_gap(scaled, keys.index(entry), number, temperature)
-        if entry == TAIL:
-            in_tail_gap = tail_gap(
-                float(own.tail_low), float(own.tail_high), rng.next_unit()
-            )
-
-    rank = 1 if greedy else len(keys) - (TAIL in weights)
-    return Scores(
-        _mae(position.logprobs, logprobs),
-        total_variation(position, weights, logprobs, temperature, error),
-        gap,
-        error,
-        in_tail_gap,
-        overclaim(weights.get(entry, 0), entry == TAIL, rank, own, rule),
-        uncertainty(own.head, temperature),
+        gap = rows.split.gap(draws.numbers, rows.temperature)
+        rank = np.count_nonzero(rows.is_kept & rows.is_id, axis=1)
+    has_tail_draw = in_tail & is_drawable & (not rows.greedy)
+    in_tail_gap = tail_gap(own.tail_low, own.tail_high, draws.tail_numbers)
+    return ScoreArrays(
+        _mae(rows),
+        variation(rows, mismatch.probability),
+        np.where(is_drawable, gap, 1),
+        mismatch.probability,
+        np.where(has_tail_draw, in_tail_gap, np.nan),
+        overclaim(np.maximum(rows.weight, 0), in_tail, rank, own, rows.rule),
+        uncertainty(rows.head, rows.temperature),
+        *draw_errors(rows, mismatch.nats),
+        *tail_errors(rows),
+        logprob_errors(rows.listed, draws.logprobs),
     )
 
 
-def total_variation(
-    position: Position,
-    weights: Mapping[str, int],
-    logprobs: Mapping[str, float],
-    temperature: float,
-    left_out: float,
-) -> float:
-    """Between the executor's weights and the validator's distribution, which puts
-    `left_out` of its mass outside the executor's kept set."""
-    if temperature < LOWEST_COMPARED_TEMPERATURE:
-        temperature = LOWEST_COMPARED_TEMPERATURE
+def variation(rows: Rows, left_out: Values) -> np.ndarray:
+    """The total variation between the executor's weights and the validator's
+    distribution, which puts `left_out` of its mass outside the executor's kept set."""
+    is_empty: Values = False
+    if rows.temperature < LOWEST_COMPARED_TEMPERATURE:
         # The tail's value holds only at the request's own temperature.
-        kept = {key: position.logprobs[key] for key in weights if key != TAIL}
-        if all(value == "-inf" for value in kept.values()):
-            return 1.0
-        weights = logprobs_to_weights(kept, repr(temperature))
-    scaled = np.array([logprobs[key] for key in weights]) / temperature
-    shares = np.nan_to_num(np.exp(scaled - np.logaddexp.reduce(scaled)))
-    claimed = np.array(list(weights.values())) / WEIGHT_SCALE
-    return float(np.abs(claimed - (1 - left_out) * shares).sum() + left_out) / 2
+        scaled = rows.kept_ids / LOWEST_COMPARED_TEMPERATURE
+        kept = np.where(rows.is_kept & rows.is_id, rows.draws.logprobs, -np.inf)
+        is_empty = kept.max(1) == -np.inf
+        claimed = _softmax(kept.clip(max=-LOGPROB_FLOOR) / LOWEST_COMPARED_TEMPERATURE)
+    else:
+        scaled = rows.kept_scaled
+        claimed = np.maximum(rows.draws.weights, 0).astype(np.float32) / WEIGHT_SCALE
+    shares = _softmax(scaled) * np.asarray(1 - left_out, dtype=np.float32)[..., None]
+    return np.where(is_empty, 1, (np.abs(claimed - shares).sum(1) + left_out) / 2)
 
 
+@np.errstate(all="ignore")
 def overclaim(
-    weight: int, in_tail: bool, rank: int, own: Measurements, rule: DrawRule
-) -> float:
+    weight: Values, in_tail: Values, rank: Values, own: Measurements, rule: DrawRule
+) -> Values:
     """Nats by which the reported token is less likely than the executor made out:
     than its weight says, or than the validator's token at the list's last rank."""
-    logprob = max(float(own.token), LOGPROB_FLOOR)
-    if in_tail:
-        return 0.0 if logprob > LOGPROB_FLOOR else -LOGPROB_FLOOR
-    excess = own.head[min(rank, MAX_LISTED) - 1] - logprob
-    if weight:
-        # top_p renormalises, and raises a share by at most 1 / top_p.
-        log_share = math.log(weight / WEIGHT_SCALE) + math.log(float(rule.top_p or 1))
-        claimed = float(rule.temperature) * log_share + own.survivors
-        excess = max(excess, claimed - logprob)
-    return float(max(excess, 0))
+    logprob = np.maximum(own.token, LOGPROB_FLOOR)
+    column = np.broadcast_to(np.minimum(rank, MAX_LISTED) - 1, np.shape(logprob))
+    by_rank = np.take_along_axis(own.head, column[..., None], -1)[..., 0]
+    # top_p renormalises, and raises a share by at most 1 / top_p.
+    log_share = np.log(weight / WEIGHT_SCALE) + np.log(float(rule.top_p or 1))
+    by_weight = float(rule.temperature) * log_share + own.survivors
+    excess = np.maximum(np.maximum(by_rank, by_weight) - logprob, 0)
+    return np.where(in_tail, (logprob == LOGPROB_FLOOR) * -LOGPROB_FLOOR, excess)[()]
 
 
-def uncertainty(head: np.ndarray, temperature: float) -> float:
+def uncertainty(head: np.ndarray, temperature: float) -> Values:
     """The chance that two draws differ. It depends only on the tokens before."""
-    shares = np.exp((head - head[0]) / max(temperature, LOWEST_COMPARED_TEMPERATURE))
-    return float(1 - np.square(shares / shares.sum()).sum())
+    temperature = max(temperature, LOWEST_COMPARED_TEMPERATURE)
+    weights = np.exp((head - head[..., :1]) / temperature)
+    return 1 - np.square(weights).sum(-1) / np.square(weights.sum(-1))
 
 
-def _mae(claimed: Mapping[str, str], own: Mapping[str, float]) -> float:
-    def bounded(value: str | float) -> float:
-        return min(max(float(value), LOGPROB_FLOOR), -LOGPROB_FLOOR)
-
+def _mae(rows: Rows) -> np.ndarray:
+    """Gonka's `mae_distance`, of each position."""
+    is_missing = rows.entries == -np.inf
     # Noise at a filter's edge can leave the validator with no tail to compare.
-    skipped = TAIL if own[TAIL] == -math.inf else None
-    return mae_distance(
-        [{key: bounded(value) for key, value in claimed.items() if key != skipped}],
-        [{key: bounded(value) for key, value in own.items() if value > -math.inf}],
+    counts = rows.is_used & ~(rows.is_tail & is_missing)
+    claimed = rows.draws.logprobs.clip(LOGPROB_FLOOR, -LOGPROB_FLOOR).astype(np.float32)
+    errors = np.abs(claimed - np.maximum(rows.entries, LOGPROB_FLOOR))
+    errors[is_missing] = MISSING_DISTANCE
+    return (errors * counts).sum(1) / np.maximum(np.count_nonzero(counts, axis=1), 1)
+
+
+def _softmax(scaled: np.ndarray) -> np.ndarray:
+    """All 0 for a row with no weight."""
+    return np.exp(
+        scaled - np.maximum(log_sum(scaled), np.finfo(scaled.dtype).min)[:, None]
     )
