@@ -78,6 +78,9 @@ def parser_server(tmp_path_factory):
         *("--enable-auto-tool-choice", "--logprobs-mode", "processed_logprobs"),
         *("--async-scheduling", "--max-model-len", "256", "--block-size", "32"),
         *("--kv-cache-memory-bytes", "24M", "--enable-scale-out"),
-        env={"VLLM_VALIDATION_POLICY": str(STORED_POLICY)},
+        env={
+            "VLLM_VALIDATION_POLICY": str(STORED_POLICY),
+            "VLLM_VALIDATION_SELF_CHECK": "1",
+        },
     ) as started:
         yield started

@@ -24,19 +24,10 @@ from vllm.validation.moved import MOVED
 RELEASED = json.loads(Path(__file__).with_name("c939923.json").read_text())
 PYTHON = RELEASED.pop("python")
 
-_ROUTE_ADAPTER = pytest.mark.xfail(
-    reason="Validator now takes the engine's config, and validate a route adapter."
-)
-BROKEN = {"Validator": _ROUTE_ADAPTER, "Validator.validate": _ROUTE_ADAPTER}
-
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [
-        pytest.param(module, name, marks=BROKEN.get(name, ()))
-        for module, names in PYTHON.items()
-        for name in names
-    ],
+    [(module, name) for module, names in PYTHON.items() for name in names],
 )
 def test_a_python_name_is_kept(module, name):
     assert not list(breaks(PYTHON[module][name], describe_name(f"{module}:{name}")))

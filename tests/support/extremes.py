@@ -48,7 +48,10 @@ def check_extremes(server: Server, fields: list[Json]) -> None:
     for extreme in fields:
         request = {**plain, **extreme}
         reply = server.post(CHAT, request)
-        body = {"request": request, "response": reply.json() if reply.ok else some_answer}
+        body = {
+            "request": request,
+            "response": reply.json() if reply.ok else some_answer,
+        }
         checked = server.post(VALIDATE, body)
         if reply.ok:
             found = outcome(checked.json()) if checked.ok else checked.text

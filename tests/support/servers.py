@@ -37,6 +37,7 @@ LOCAL_ENV = {
     "TORCHDYNAMO_DISABLE": "1",
     "PYTHONDONTWRITEBYTECODE": "",
     "VLLM_DETERMINISTIC_SAMPLING": "1",
+    "VLLM_VALIDATION_SELF_CHECK": "0",
 }
 # A later flag overrides an earlier one, so callers can change any of these.
 _DEFAULT_ARGS = (

@@ -23,21 +23,24 @@ _SERVER = "vllm.entrypoints.openai.validation"
 _CHAT = f"{_SERVER}.routes.chat"
 _ENGINE = "vllm.v1.deterministic"
 _CORE = "vllm.validation"
+_STAGE2 = f"{_CORE}.distance"
 
 MOVED = {
     f"{_SERVER}.answer": _to(f"{_CORE}.wire.answer"),
     f"{_SERVER}.artifact": _to(f"{_CORE}.wire.artifact"),
-    f"{_SERVER}.betting": _to(f"{_CORE}.distance.evidence"),
+    f"{_SERVER}.betting": _to(f"{_STAGE2}.evidence", f"{_STAGE2}.mean_bets"),
     f"{_SERVER}.case": _to(f"{_CORE}.wire.request"),
     f"{_SERVER}.digest": _to(f"{_CORE}.wire.digest"),
     f"{_SERVER}.document": _to(f"{_CORE}.wire.document"),
-    f"{_SERVER}.gaps": _to(f"{_CORE}.distance.gaps"),
-    f"{_SERVER}.policy": _to(f"{_CORE}.distance.policy"),
+    f"{_SERVER}.gaps": _to(f"{_STAGE2}.gaps"),
+    f"{_SERVER}.policy": _to(
+        f"{_STAGE2}.policy", f"{_STAGE2}.mean_bets", f"{_STAGE2}.mean_fitting"
+    ),
     f"{_SERVER}.protocol": _to(f"{_CORE}.result"),
     f"{_SERVER}.replay": _to(f"{_CORE}.replay", check_evidence="check_answer"),
-    f"{_SERVER}.scores": _to(f"{_CORE}.distance.scores"),
+    f"{_SERVER}.scores": _to(f"{_STAGE2}.one_position", f"{_STAGE2}.scores"),
     f"{_SERVER}.signature": _to(f"{_CORE}.wire.signature"),
-    f"{_SERVER}.support": _to(f"{_CORE}.distance.kept_set"),
+    f"{_SERVER}.support": _to(f"{_STAGE2}.one_position", f"{_STAGE2}.kept_set"),
     f"{_SERVER}.verdicts": _to(f"{_CORE}.verdicts"),
     f"{_SERVER}.api_router": _to(f"{_CHAT}.api_router", f"{_SERVER}.endpoint"),
     f"{_SERVER}.chat_fields": _to(f"{_CHAT}.fields"),

@@ -2,7 +2,7 @@
 """Every check that needs no model and no tokenizer. The Go validator mirrors it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.entrypoints.openai.validation_sampling import (
@@ -19,25 +19,24 @@ from vllm.v1.sample.deterministic_utils import (
     is_decimal,
     is_token_id,
 )
+from vllm.validation.differences import Difference, Effect, raise_gravest
 from vllm.validation.draws import Standing, draw_natively
 from vllm.validation.result import (
     ReplayReport,
     ValidationResponse,
 )
+from vllm.validation.rewrites import as_executed, contradicted, declared_sampling
 from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.answer import Answer, Usage, read_answer
 from vllm.validation.wire.artifact import Artifact
 from vllm.validation.wire.digest import answer_digest
 from vllm.validation.wire.request import (
     REPLAY,
-    SAMPLING_FIELDS,
     Case,
     SentRequest,
     read_case,
 )
 from vllm.validation.wire.signature import is_signed_by
-
-_FILTERS = ("top_k", "top_p", "min_p")
 
 
 @dataclass(frozen=True)
@@ -48,22 +47,43 @@ class Replayed:
     rule: DrawRule
 
 
+@dataclass(frozen=True)
+class Claim:
+    """An artifact that is consistent with the request that the executor ran."""
+
+    request: SentRequest
+    artifact: Artifact
+    rule: DrawRule
+    differences: tuple[Difference, ...]
+    answer: Answer | None = None
+
+
 def validate_offline(body: Any) -> ValidationResponse:
     """The Stage 1 verdict on a decoded body of the endpoint, or BadRequest."""
     case = read_case(body)
     result = ValidationResponse()
-    with result.concluding():
+    with result.concluding(is_pinned=case.request.profile is not None):
         require_draw(check_answer(case, result, replay=True).rule)
     return result
 
 
 def check_answer(
+    case: Case, result: ValidationResponse, replay: bool = False
+) -> Replayed:
+    """Fill in `digest` and `replay`, and raise the first Finding."""
+    claim = read_claim(case, result, replay)
+    raise_gravest((), claim.differences)
+    assert claim.answer is not None
+    return Replayed(claim.answer, claim.rule)
+
+
+def read_claim(
     case: Case,
     result: ValidationResponse,
     replay: bool = False,
     read: Callable[[Any], Answer] = read_answer,
-) -> Replayed:
-    """Fill in `digest` and `replay`, and raise the first Finding."""
+) -> Claim:
+    """Like `check_answer`, for a caller that goes on in spite of any differences."""
     answer = read(case.response)
     if case.owns_response and isinstance(case.response, list):
         case.response.clear()  # A stream's chunks take as much memory as its body.
@@ -75,8 +95,8 @@ def check_answer(
                 Reason.BAD_SIGNATURE, "The signature is not this key's, on this answer."
             )
     replay = replay or REPLAY in case.stages
-    rule = check_artifact(case.request, answer.artifact, result, replay, answer.usage)
-    return Replayed(answer, rule)
+    claim = check_artifact(case.request, answer.artifact, result, replay, answer.usage)
+    return replace(claim, answer=answer)
 
 
 def check_artifact(
@@ -85,10 +105,8 @@ def check_artifact(
     result: ValidationResponse,
     replay: bool = True,
     usage: Usage | None = None,
-) -> DrawRule:
-    """Hold an artifact to its request, and return the rule that it was drawn by."""
-    _check_seed_survived(request, artifact)
-
+) -> Claim:
+    request, differences = as_executed(request, artifact)
     rule = draw_rule(request, artifact)
     outcome = _replay(request, artifact, rule, result) if replay else None
 
@@ -113,8 +131,10 @@ def check_artifact(
     if outcome is None or rule.greedy:
         _check_unreplayed(request, artifact, rule)
     if request.model not in (None, artifact.model):
-        raise Finding(Reason.MODEL_DIFFERS, "The artifact names another model.")
-    return rule
+        effect = Effect.NOTHING if request.profile else Effect.ANYTHING
+        detail = "The artifact names another model."
+        differences.append(Difference(Reason.MODEL_DIFFERS, detail, effect))
+    return Claim(request, artifact, rule, tuple(differences))
 
 
 def require_draw(rule: DrawRule) -> None:
@@ -128,7 +148,7 @@ def require_draw(rule: DrawRule) -> None:
 
 def draw_rule(request: SentRequest, artifact: Artifact) -> DrawRule:
     """The request's values. Those it left to the server are the artifact's."""
-    values = {**_declared(artifact), **request.sampling}
+    values = {**declared_sampling(artifact), **request.sampling}
     return DrawRule.from_floats(
         values["temperature"], values["top_p"], int(values["top_k"]), values["min_p"]
     )
@@ -136,21 +156,7 @@ def draw_rule(request: SentRequest, artifact: Artifact) -> DrawRule:
 
 def first_difference(expected: Mapping[str, float], artifact: Artifact) -> str | None:
     """The first of the `expected` sampling values that the artifact contradicts."""
-    declared = _declared(artifact)
-    greedy = declared["temperature"] == 0
-    for name in SAMPLING_FIELDS:
-        moot = greedy and name in _FILTERS
-        if name in expected and not moot and float(expected[name]) != declared[name]:
-            return name
-    return None
-
-
-def _declared(artifact: Artifact) -> dict[str, float]:
-    values = {
-        name: float(artifact.sampling.get(name, off))
-        for name, (off, _, _) in SAMPLING_FIELDS.items()
-    }
-    return {**values, "top_k": max(values["top_k"], 0)}
+    return next(iter(contradicted(expected, artifact)), None)
 
 
 def _replay(
@@ -206,17 +212,6 @@ def _check_unreplayed(request: SentRequest, artifact: Artifact, rule: DrawRule) 
             raise Finding(
                 Reason.MALFORMED_EVIDENCE, f"Position {index} is not well formed."
             )
-
-
-def _check_seed_survived(request: SentRequest, artifact: Artifact) -> None:
-    """A tool that holds JSON numbers as binary64 changes a seed above 2^53."""
-    if abs(request.seed) < 2**53 or artifact.seed == str(request.seed):
-        return
-    if is_decimal(artifact.seed) and float(artifact.seed) == float(request.seed):
-        raise Finding(
-            Reason.SEED_ROUNDED,
-            "The two seeds differ only by rounding to binary64; one was re-encoded.",
-        )
 
 
 def _check_parameters(request: SentRequest, artifact: Artifact) -> None:

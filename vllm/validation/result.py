@@ -39,6 +39,25 @@ class PositionScores(BaseModel):
     uncertainty: list[float] = Field(
         description="The chance that two draws from the validator's model differ."
     )
+    least_error: list[float] = Field(
+        default=[],
+        description="From this error in the logits, in nats, up to `most_error`, the "
+        "draw gives the reported token. At most 0 if it does so with no error.",
+    )
+    most_error: list[float] = []
+    centring_error: list[float] = Field(
+        default=[],
+        description="The error that has the same effect as a random number of 1/2.",
+    )
+    least_tail_error: list[float | None] = Field(
+        default=[], description="The same for the draw inside the tail, or null."
+    )
+    most_tail_error: list[float | None] = []
+    logprob_error: list[float | None] = Field(
+        default=[],
+        description="The reported error in the gap between the two likeliest listed "
+        "tokens. Null if the second is too unlikely to compare.",
+    )
 
 
 class DistanceReport(BaseModel):
@@ -49,6 +68,11 @@ class DistanceReport(BaseModel):
     support_error: float
     log10_evidence: float
     policy: str
+    counts: bool = Field(
+        default=True,
+        description="False if a difference between the two parties could have "
+        "caused the evidence. Add up only evidence that counts.",
+    )
     positions: PositionScores | None = Field(
         default=None, exclude_if=lambda value: value is None
     )
@@ -70,7 +94,7 @@ class ValidationResponse(BaseModel):
     distance: DistanceReport | None = None
 
     @contextmanager
-    def concluding(self) -> Iterator[None]:
+    def concluding(self, is_pinned: bool = False) -> Iterator[None]:
         """Set the verdict from how the block ends: honest only if nothing is raised."""
         try:
             yield
@@ -78,6 +102,7 @@ class ValidationResponse(BaseModel):
             raise
         except Finding as finding:
             self._conclude(finding.reason, finding.detail)
+            self.fault = finding.fault_under_pin() if is_pinned else finding.fault
         except Exception as error:
             # The message may quote the answer, which stays out of logs.
             name = type(error).__name__

@@ -48,25 +48,45 @@ class Reason(StrEnum):
     DISTANCE_UNAVAILABLE = "distance_unavailable", _VALIDATOR
     LIMIT_EXCEEDED = "limit_exceeded", _VALIDATOR
     VALIDATOR_ERROR = "validator_error", _VALIDATOR
+    SELF_CHECK_FAILED = "self_check_failed", _VALIDATOR
+    PROFILE_DIFFERS = "profile_differs", _VALIDATOR
 
     BAD_SIGNATURE = "bad_signature", _UNKNOWN
     INCOMPLETE_STREAM = "incomplete_stream", _UNKNOWN
     SEED_ROUNDED = "seed_rounded", _UNKNOWN
     MODEL_DIFFERS = "model_differs", _UNKNOWN
+    REQUEST_DIFFERS = "request_differs", _UNKNOWN
     DEFAULTS_DIFFER = "defaults_differ", _UNKNOWN
     PROMPT_DIFFERS = "prompt_differs", _UNKNOWN
+    PROMPT_UNSTABLE = "prompt_unstable", _UNKNOWN
     SETUP_DIFFERS = "setup_differs", _UNKNOWN
     TEXT_AMBIGUOUS = "text_ambiguous", _UNKNOWN
     DISTANCE_SUSPECT = "distance_suspect", _UNKNOWN
+    PARTIAL_EVIDENCE = "partial_evidence", _UNKNOWN
+
+
+# No promise about the request can rule these out.
+_BEYOND_A_PIN = (
+    Reason.BAD_SIGNATURE,
+    Reason.INCOMPLETE_STREAM,
+    Reason.PROMPT_UNSTABLE,
+    Reason.PARTIAL_EVIDENCE,
+)
 
 
 class Finding(Exception):
     """Ends a validation with a verdict other than honest."""
 
-    def __init__(self, reason: Reason, detail: str) -> None:
+    def __init__(self, reason: Reason, detail: str, fault: Fault | None = None) -> None:
         super().__init__(detail)
         self.reason = reason
         self.detail = detail
+        self.fault = fault or reason.fault
+
+    def fault_under_pin(self) -> Fault:
+        """A pinned profile leaves nobody but the executor to explain most things."""
+        is_open = self.fault is Fault.UNKNOWN and self.reason not in _BEYOND_A_PIN
+        return Fault.EXECUTOR if is_open else self.fault
 
 
 class BadRequest(ValueError):

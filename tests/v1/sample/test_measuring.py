@@ -100,7 +100,9 @@ def test_answers_that_share_a_rule_share_their_launches():
     assert calls == [64, 56, 64, 56]
     for params, rows, packed in zip(answers, logits.split(20), together, strict=True):
         given = params._given_tokens
-        alone = measure(rows, draw_rule_of(params), np.array(given.tokens), given.listed)
+        alone = measure(
+            rows, draw_rule_of(params), np.array(given.tokens), given.listed
+        )
         torch.testing.assert_close(packed, alone, equal_nan=True)
 
 

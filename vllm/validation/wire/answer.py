@@ -118,8 +118,8 @@ def _read_stream(chunks: list[Any]) -> Answer:
         if type(positions) is not PackedPositions:
             positions = _field(piece, "positions", list)
         pieces.append(positions)
-        sizes.append(len(positions))
-        count += sizes[-1]
+        sizes += _steps(piece, len(positions))
+        count += len(positions)
 
     if not finish_reason:
         raise _incomplete("The stream ends without a `finish_reason`.")
@@ -129,6 +129,15 @@ def _read_stream(chunks: list[Any]) -> Answer:
     return Answer(
         artifact, join_deltas(deltas), finish_reason, _read_usage(usage), tuple(sizes)
     )
+
+
+def _steps(piece: dict[str, Any], count: int) -> list[int]:
+    """A hint for the parsers, so one that does not add up is ignored."""
+    steps = piece.get("steps")
+    if not isinstance(steps, list):
+        return [count]
+    sizes = [max(as_integer(step) or 0, 0) for step in steps]
+    return sizes if sum(sizes) == count else [count]
 
 
 def _only_choice(response: Any) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reads an artifact's shape. Whether its values hold is for the stages to say."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +70,11 @@ def read_artifact(artifact: Any) -> Artifact:
         setup=_read_strings(artifact.get("setup"), "`setup`"),
         positions=_read_positions(artifact.get("positions")),
     )
+
+
+def stated_precision_bits(setup: Mapping[str, str]) -> int | None:
+    text = setup.get("precision_bits", "")
+    return int(text) if text in map(str, range(1, 65)) else None
 
 
 def _read_sampling(sampling: Any) -> dict[str, str]:

@@ -2,7 +2,8 @@
 """The trusted half of a validation: the caller's options and the request as sent."""
 
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed, is_decimal
@@ -13,6 +14,8 @@ DISTANCE = "distance"
 
 # vLLM raises a smaller positive temperature to this.
 MIN_TEMPERATURE = 0.01
+
+PROFILE_PATTERN = "^[0-9a-f]{64}$"
 
 # name -> (value when off, lowest, highest)
 SAMPLING_FIELDS: dict[str, tuple[float, float, float]] = {
@@ -35,6 +38,8 @@ class SentRequest:
     sampling: dict[str, float]
     """The SAMPLING_FIELDS that the request set, with vLLM's clamps applied."""
     max_tokens: int | None
+    profile: str | None = None
+    """The hash that the request or the caller pinned."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,13 @@ def read_case(body: Any) -> Case:
     public_key = _optional(body, "public_key", str)
     if (signature is None) != (public_key is None):
         raise BadRequest("`signature` and `public_key` must be given together.")
+    request = read_request(body.get("request"))
+    if profile := _profile(body):
+        if request.profile not in (None, profile):
+            raise BadRequest("`profile` is not the one that the request pins.")
+        request = replace(request, profile=profile)
     return Case(
-        read_request(body.get("request")),
+        request,
         body["response"],
         frozenset(stages),
         signature,
@@ -98,9 +108,7 @@ def read_request(request: Any) -> SentRequest:
         value = as_binary64(value)
         if not lowest <= value <= highest:
             raise BadRequest(f"`{name}` is out of range.")
-        sampling[name] = max(int(value), 0) if name == "top_k" else value
-    if 0 < sampling.get("temperature", 0) < MIN_TEMPERATURE:
-        sampling["temperature"] = MIN_TEMPERATURE
+        sampling[name] = clamped(name, value)
 
     max_tokens = _integer(request, "max_completion_tokens")
     if max_tokens is None:
@@ -108,7 +116,18 @@ def read_request(request: Any) -> SentRequest:
     if max_tokens is not None and max_tokens < 1:
         raise BadRequest("`max_tokens` must be at least 1.")
     model = _optional(request, "model", str) or None
-    return SentRequest(inference_id, seed, base_seed, model, sampling, max_tokens)
+    return SentRequest(
+        inference_id, seed, base_seed, model, sampling, max_tokens, _profile(request)
+    )
+
+
+def clamped(name: str, value: float) -> float:
+    """What vLLM makes of one of the SAMPLING_FIELDS."""
+    if name == "top_k":
+        return max(int(value), 0)
+    if name == "temperature" and 0 < value < MIN_TEMPERATURE:
+        return MIN_TEMPERATURE
+    return value
 
 
 def as_integer(value: Any) -> int | None:
@@ -124,6 +143,13 @@ def as_binary64(value: Any) -> float:
         return float(value) if type(value) in (int, float) else math.nan
     except OverflowError:
         return math.nan
+
+
+def _profile(fields: dict[str, Any]) -> str | None:
+    profile = _optional(fields, "profile", str)
+    if profile is not None and not re.fullmatch(PROFILE_PATTERN, profile):
+        raise BadRequest("`profile` must be 64 lower-case hexadecimal digits.")
+    return profile
 
 
 def _optional(fields: dict[str, Any], name: str, kind: type) -> Any:

@@ -62,7 +62,7 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
         help="Answers of each verdict that the page lists (default: %(default)s).",
     )
     _add_tokenizer(parser)
-    _add_server(parser, required=False)
+    _add_server(parser, "Without one, only Stage 1 runs.")
 
 
 def _add_explain(parser: argparse.ArgumentParser) -> None:
@@ -102,8 +102,21 @@ def _add_calibrate(parser: argparse.ArgumentParser) -> None:
         "--margin",
         type=_positive,
         default=1.5,
-        help="What the honest scores are multiplied by, at least 1 "
+        help="What the honest noise is multiplied by, at least 1 "
         "(default: %(default)s).",
+    )
+    parser.add_argument(
+        "--pairs",
+        action="store_true",
+        help="Each FILE holds {executor, validator} records of top logprobs. "
+        "No server is needed.",
+    )
+    parser.add_argument(
+        "--format",
+        type=int,
+        choices=(1, 2),
+        default=2,
+        help="1 is for validators that know no other (default: %(default)s).",
     )
     parser.add_argument(
         "--false-fraud-bound",
@@ -113,7 +126,7 @@ def _add_calibrate(parser: argparse.ArgumentParser) -> None:
         help="The chance that an honest answer is called fraud (default: %(default)s).",
     )
     _add_json(parser)
-    _add_server(parser, required=True)
+    _add_server(parser, "Needed unless --pairs is given.")
 
 
 def _add_request(parser: argparse.ArgumentParser) -> None:
@@ -136,13 +149,11 @@ def _add_tokenizer(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_server(parser: argparse.ArgumentParser, required: bool) -> None:
+def _add_server(parser: argparse.ArgumentParser, without: str) -> None:
     group = parser.add_argument_group("validating server")
     group.add_argument(
         "--url",
-        required=required,
-        help="Its address, such as http://localhost:8000."
-        + ("" if required else " Without one, only Stage 1 runs."),
+        help=f"Its address, such as http://localhost:8000. {without}",
     )
     group.add_argument("--api-key", metavar="KEY", help="Default: $VLLM_API_KEY.")
     group.add_argument(

@@ -3,46 +3,41 @@
 
 import argparse
 import math
-import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any, TextIO
 
+import numpy as np
 import pydantic
 
-from vllm.entrypoints.cli.validate.client import Client
 from vllm.entrypoints.cli.validate.exits import CommandError, Exit
 from vllm.entrypoints.cli.validate.files import check_output
-from vllm.entrypoints.cli.validate.listing import outcome_line
-from vllm.entrypoints.cli.validate.outcomes import Checked, check_on_server
-from vllm.entrypoints.cli.validate.progress import Progress
-from vllm.entrypoints.cli.validate.records import Failure, Place, read_records
+from vllm.entrypoints.cli.validate.samples import Sample, from_pairs, from_server
 from vllm.entrypoints.cli.validate.terminal import counted, json_line, printable, table
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.distance.built_in import DEFAULT, PRODUCTION
 from vllm.validation.distance.evidence import judge
-from vllm.validation.distance.policy import DEFAULT_POLICY, Policy, fit_policy
-from vllm.validation.distance.pool import Pool, counted_report
-from vllm.validation.result import PositionScores
-from vllm.validation.wire.request import DISTANCE, REPLAY
-
-Sample = tuple[Place, PositionScores]
+from vllm.validation.distance.fitting import fit_noise, long_answers, policy_for
+from vllm.validation.distance.mean_fitting import DEFAULT_POLICY, fit_policy
+from vllm.validation.distance.policy import BasePolicy, NoisePolicy, error_range
+from vllm.validation.distance.pool import Pool
+from vllm.validation.distance.power import tokens_to_convict_a_swap
 
 
 def run(args: argparse.Namespace, out: TextIO) -> Exit:
     path = check_output(args.output, args.files)
-    name = args.name or path.stem
-    _check_options(name, args)
-    samples, counts = _collect(args)
+    options = {
+        "name": args.name or path.stem,
+        "false_fraud_bound": args.false_fraud_bound,
+    }
+    _check_options(options, args)
+    counts: Counter[str] = Counter()
+    samples = (from_pairs if args.pairs else from_server)(args, counts)
     held_count = math.ceil(round(len(samples) * args.held_out, 9))
     held_out, fitted = samples[:held_count], samples[held_count:]
+    fit = _fit_means if args.format == 1 else _fit_noise
     try:
-        policy = fit_policy(
-            [scores for _, scores in fitted],
-            name=name,
-            false_fraud_bound=args.false_fraud_bound,
-            margin=args.margin,
-        )
+        policy, findings = fit(fitted, margin=args.margin, **options)
     except ValueError as error:
         raise CommandError(
             f"No policy written: {error}. Of {counted(len(samples), 'usable answer')}, "
@@ -56,6 +51,7 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
         "policy": policy.model_dump(mode="json"),
         "fitted": len(fitted),
         **{key: counts[key] for key in ("skipped", "repeated", "flagged_by_server")},
+        **findings,
         "held_out": _false_alarms(held_out, policy),
     }
     lines = [json_line(summary)] if args.json else map(printable, _as_lines(summary))
@@ -64,50 +60,49 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
     return Exit.FRAUD if alarms[Verdict.FRAUD] or alarms["pool_is_fraud"] else Exit.OK
 
 
-def _check_options(name: str, args: argparse.Namespace) -> None:
+def _check_options(options: dict[str, Any], args: argparse.Namespace) -> None:
     """Before any prefill is spent."""
+    if args.pairs == bool(args.url):
+        raise CommandError("Give either --url or --pairs.")
+    if args.pairs and args.format == 1:
+        raise CommandError("--pairs can fit only format 2.")
     if args.margin < 1:
         raise CommandError("--margin must be at least 1.")
-    options = {"name": name, "false_fraud_bound": args.false_fraud_bound}
     try:
-        Policy.model_validate(DEFAULT_POLICY.model_dump() | options)
+        NoisePolicy.model_validate(DEFAULT.model_dump() | options)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         option = str(problem["loc"][0]).replace("_", "-")
         raise CommandError(f"--{option}: {problem['msg']}.") from None
 
 
-def _collect(args: argparse.Namespace) -> tuple[list[Sample], Counter[str]]:
-    """Each distinct answer's scores, in an order that is random but repeatable."""
-    by_seed: dict[str, Sample] = {}
-    counts: Counter[str] = Counter()
-    options = {"stages": [REPLAY, DISTANCE], "per_position": True}
-    records = read_records(args.files)
-    outcomes = check_on_server(records, Client(args), args.concurrency, options)
-    with closing(outcomes), Progress(args.files) as progress:
-        for outcome in outcomes:
-            progress.advance(outcome)
-            if isinstance(outcome, Failure) and outcome.stops_run:
-                raise CommandError(f"No policy written. {outcome.detail}")
-            if not (
-                isinstance(outcome, Checked)
-                and (report := counted_report(outcome.result))
-                and (scores := report.positions)
-            ):
-                counts["skipped"] += 1
-                progress.print(f"Skipped {outcome_line(outcome)}", sys.stderr)
-            elif (seed := outcome.record.case.request.base_seed) in by_seed:
-                counts["repeated"] += 1  # Or it could be both fitted and held out.
-            else:
-                # These stay: the server's policy may be what is wrong.
-                is_flagged = report.verdict is not Verdict.HONEST
-                counts["flagged_by_server"] += is_flagged
-                by_seed[seed] = outcome.record.place, scores
-    return [by_seed[seed] for seed in sorted(by_seed)], counts
+def _fit_noise(
+    samples: list[Sample], **options: Any
+) -> tuple[BasePolicy, dict[str, Any]]:
+    answers = long_answers([sample.scores for sample in samples])
+    noise = fit_noise([error_range(scores, "logprobs").least for scores in answers])
+    # Answers that do not say may be from quantised nodes, whose noise was then fitted.
+    bits = (sample.precision_bits or PRODUCTION.precision_bits for sample in samples)
+    policy = policy_for(
+        noise, precision_bits=min(DEFAULT.precision_bits, *bits), **options
+    )
+    uncertainty = np.concatenate([scores.uncertainty for scores in answers])
+    return policy, {
+        "noise": {**noise.model_dump(), "rms": noise.rms},
+        "tokens_to_convict_a_swap": tokens_to_convict_a_swap(
+            policy, noise, uncertainty
+        ),
+    }
 
 
-def _false_alarms(held_out: list[Sample], policy: Policy) -> dict[str, Any]:
-    judged = [(place, judge(scores, policy)) for place, scores in held_out]
+def _fit_means(
+    samples: list[Sample], **options: Any
+) -> tuple[BasePolicy, dict[str, Any]]:
+    return fit_policy([sample.scores for sample in samples], **options), {}
+
+
+def _false_alarms(held_out: list[Sample], policy: BasePolicy) -> dict[str, Any]:
+    judged = [(place, judge(scores, policy)) for place, scores, _ in held_out]
     verdicts = Counter(judgement.verdict for _, judgement in judged)
     pool = Pool(policy.false_fraud_bound).extend(j.log10_evidence for _, j in judged)
     return {
@@ -131,12 +126,7 @@ def _as_lines(summary: dict[str, Any]) -> Iterator[str]:
         f"{summary['repeated']} repeated)."
     )
     yield ""
-    rows: list[list[object]] = [["score", "floor", "clip", "honest mean", "built-in"]]
-    for bet, built_in in zip(policy["bets"], DEFAULT_POLICY.bets, strict=True):
-        numbers = bet["floor"], bet["clip"], bet["honest_mean"], built_in.honest_mean
-        name = bet["score"] + ", by uncertainty" * bet["by_uncertainty"]
-        rows.append([name, *(f"{number:.3g}" for number in numbers)])
-    yield from table(rows, "<>>>>")
+    yield from _noise_lines(summary) if "noise" in summary else _mean_lines(policy)
     yield ""
     yield (
         f"False alarms on {counted(held['answers'], 'held-out answer')}: "
@@ -154,3 +144,32 @@ def _as_lines(summary: dict[str, Any]) -> Iterator[str]:
         yield "Do not use this policy: raise --margin or add more varied answers."
     else:
         yield f"Serve with VLLM_VALIDATION_POLICY={summary['output']} to use it."
+
+
+def _noise_lines(summary: dict[str, Any]) -> Iterator[str]:
+    noise, tokens = summary["noise"], summary["tokens_to_convict_a_swap"]
+    spikes, stretches = noise["spikes"], noise["stretches"]
+    yield f"Honest error in the gap between two logits: {noise['rms']:.3g} nats (rms)."
+    yield f"  Usually: {noise['nats']:.3g} nats"
+    yield f"  Spikes: {spikes['factor']:g} times that, at {spikes['share']:.0%} of positions"
+    yield (
+        f"  Stretches: {stretches['factor']:g} times that, in {stretches['share']:.0%} "
+        f"of runs of {stretches['length']}"
+    )
+    yield (
+        f"The policy grants {summary['policy']['noise']['nats']:.3g} nats (`default` "
+        f"grants {DEFAULT.noise.nats}, and `production` {PRODUCTION.noise.nats})."
+    )
+    if tokens is None:
+        yield "At this noise, the policy cannot convict a swapped model."
+    else:
+        yield f"About {tokens} tokens at temperature 1 will convict a swapped model."
+
+
+def _mean_lines(policy: dict[str, Any]) -> Iterator[str]:
+    rows: list[list[object]] = [["score", "floor", "clip", "honest mean", "reference"]]
+    for bet, reference in zip(policy["bets"], DEFAULT_POLICY.bets, strict=True):
+        numbers = bet["floor"], bet["clip"], bet["honest_mean"], reference.honest_mean
+        name = bet["score"] + ", by uncertainty" * bet["by_uncertainty"]
+        rows.append([name, *(f"{number:.3g}" for number in numbers)])
+    yield from table(rows, "<>>>>")

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Lays open the draws of an answer, with the functions that Stage 1 itself uses."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from vllm.entrypoints.openai.validation_sampling import (
@@ -19,6 +20,8 @@ from vllm.v1.sample.deterministic_utils import (
     uint64_below,
 )
 from vllm.validation.replay import draw_rule
+from vllm.validation.rewrites import as_executed
+from vllm.validation.verdicts import Finding
 from vllm.validation.wire.artifact import Artifact
 from vllm.validation.wire.request import SentRequest
 
@@ -48,8 +51,10 @@ class Draw:
     entries: list[Entry] = field(default_factory=list)
 
 
-class Draws:
+class Replayer:
     def __init__(self, request: SentRequest, artifact: Artifact) -> None:
+        with suppress(Finding):  # The verdict has already reported it.
+            request, _ = as_executed(request, artifact)
         self.artifact = artifact
         self.rule = draw_rule(request, artifact)
         self._base_seed = request.base_seed

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from vllm.entrypoints.cli.validate.draws import Draw, Draws, Entry
+from vllm.entrypoints.cli.validate.draws import Draw, Entry, Replayer
 from vllm.entrypoints.cli.validate.exits import CommandError, Exit
 from vllm.entrypoints.cli.validate.files import display_name
 from vllm.entrypoints.cli.validate.listing import outcome_json, verdict_text
@@ -34,7 +34,9 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
         raise CommandError(f"{checked.place}: {checked.detail}")
     draws, draw = None, None
     try:
-        draws = Draws(record.case.request, read_answer(record.case.response).artifact)
+        draws = Replayer(
+            record.case.request, read_answer(record.case.response).artifact
+        )
     except Finding:
         pass  # The verdict says why there is no position to show.
     else:
@@ -81,7 +83,7 @@ def _select(args: argparse.Namespace) -> Record:
     return found
 
 
-def _position(asked: int | None, draws: Draws, result: ValidationResponse) -> int:
+def _position(asked: int | None, draws: Replayer, result: ValidationResponse) -> int:
     count = len(draws.artifact.positions)
     if asked is not None:
         if asked >= count:
@@ -96,7 +98,7 @@ def _position(asked: int | None, draws: Draws, result: ValidationResponse) -> in
 
 def _as_json(
     checked: Checked,
-    draws: Draws | None,
+    draws: Replayer | None,
     draw: Draw | None,
     vocabulary: Vocabulary | None,
 ) -> dict[str, Any]:
@@ -116,7 +118,7 @@ def _as_json(
 
 def _as_lines(
     checked: Checked,
-    draws: Draws | None,
+    draws: Replayer | None,
     draw: Draw | None,
     vocabulary: Vocabulary | None,
 ) -> Iterator[str]:
@@ -186,7 +188,7 @@ def _entry_table(draw: Draw, vocabulary: Vocabulary | None) -> Iterator[str]:
     )
 
 
-def _conclusion(draws: Draws, draw: Draw) -> Iterator[str]:
+def _conclusion(draws: Replayer, draw: Draw) -> Iterator[str]:
     if draws.rule.greedy:
         valid = [entry for entry in draw.entries if is_decimal(entry.logprob)]
         yield "A greedy answer has no draw, so only Stage 2 can decide this position."

@@ -27,6 +27,7 @@ _BODY_FIELDS = (
     "public_key",
     "stages",
     "per_position",
+    "profile",
 )
 
 

@@ -13,7 +13,7 @@ import jinja2
 from markupsafe import Markup
 
 from vllm.entrypoints.cli.validate import listing, shading
-from vllm.entrypoints.cli.validate.draws import Draws
+from vllm.entrypoints.cli.validate.draws import Replayer
 from vllm.entrypoints.cli.validate.files import display_name, replace_file
 from vllm.entrypoints.cli.validate.histogram import (
     EVIDENCE_EDGES,
@@ -125,7 +125,7 @@ class Report:
             # Token by token, a character that spans two tokens is lost.
             is_spelled_out = answer.message.content in "".join(scores.text)
         else:
-            draws = Draws(case.request, answer.artifact)
+            draws = Replayer(case.request, answer.artifact)
             kind, is_spelled_out = "replay", False
             tokens = shading.by_replay(draws, result.replay, self._vocabulary)
         self._shadings.add(kind)

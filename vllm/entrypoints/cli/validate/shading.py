@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vllm.entrypoints.cli.validate.draws import Draws
+from vllm.entrypoints.cli.validate.draws import Replayer
 from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
 from vllm.v1.sample.deterministic_utils import TAIL, is_decimal
 from vllm.validation.result import PositionScores, ReplayReport
@@ -16,6 +16,7 @@ SCORE_STEPS = (0.01, 0.03, 0.1, 0.3)
 RARITY_STEPS = (2, 10, 30, 100)  # One in so many.
 # Score -> the letter of its CSS classes.
 SHADED_SCORES = {"draw_gap": "g", "total_variation": "v", "support_error": "s"}
+_SHOWN_SCORES = {"mae", "tail_gap", "overclaim", "uncertainty", *SHADED_SCORES}
 
 
 class Token(NamedTuple):
@@ -25,7 +26,7 @@ class Token(NamedTuple):
 
 
 def by_scores(scores: PositionScores) -> Iterator[Token]:
-    columns = {name: values for name, values in scores if name != "text"}
+    columns = {name: values for name, values in scores if name in _SHOWN_SCORES}
     for index, (text, *values) in enumerate(
         zip(scores.text, *columns.values(), strict=False)
     ):
@@ -44,7 +45,7 @@ def by_scores(scores: PositionScores) -> Iterator[Token]:
 
 
 def by_replay(
-    draws: Draws, replay: ReplayReport | None, vocabulary: Vocabulary | None
+    draws: Replayer, replay: ReplayReport | None, vocabulary: Vocabulary | None
 ) -> Iterator[Token]:
     # Replay goes from the start, and stops at a mismatch.
     reached = replay.n_honest + replay.n_inconclusive if replay else 0

@@ -1,12 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the validator needs from a route. Nothing else knows which route it serves."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import msgspec
 
 from vllm.engine.protocol import EngineClient
+from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.inputs import EngineInput
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
@@ -40,15 +44,32 @@ class Rendered(ABC):
     has_parser: bool
     echo: str
     """What the route puts before the answer's own text."""
+    uses_tools: bool
+    has_remote_media: bool
 
     @property
     def prompt_token_ids(self) -> list[int]:
         return self.resolved.prompt_token_ids or []
 
     @property
+    def room(self) -> int:
+        """How many tokens the context has left for an answer."""
+        return self.engine.model_config.max_model_len - len(self.prompt_token_ids)
+
+    @property
     def resolved_params(self) -> SamplingParams:
         assert self.resolved.sampling_params is not None
         return self.resolved.sampling_params
+
+    async def with_sampling(self, values: dict[str, Any]) -> Self:
+        """The same request with other sampling values."""
+        params = SamplingParams(**msgspec.structs.asdict(self.params) | values)
+        resolved = await resolve(self.engine, self.engine_input, params, self.lora)
+        return replace(self, params=params, resolved=resolved)
+
+    @abstractmethod
+    def profile(self) -> Profile:
+        """This server's. The first call may be slow, so make it off the loop."""
 
     @abstractmethod
     def header(self) -> dict[str, Any]:
@@ -69,9 +90,26 @@ class Rendered(ABC):
         """What the route calls the engine's `stop_reason`."""
 
 
+async def resolve(
+    engine: EngineClient,
+    engine_input: EngineInput,
+    params: SamplingParams,
+    lora: LoRARequest | None,
+) -> EngineCoreRequest:
+    return await engine.input_processor.process_inputs_async(
+        "validation",
+        engine_input,
+        copy.deepcopy(params),
+        supported_tasks=("generate",),
+        lora_request=lora,
+    )
+
+
 class RouteAdapter(ABC):
     name: str
     """For messages, as in "a chat request"."""
+    context: int
+    """The most tokens that a prompt and its answer may have."""
 
     @abstractmethod
     def check_ready(self) -> None:
@@ -80,6 +118,10 @@ class RouteAdapter(ABC):
     @abstractmethod
     def read_request(self, fields: Any) -> Any:
         """The route's own request object. It may be slow, so call it off the loop."""
+
+    @abstractmethod
+    async def render_text(self, prompt: str) -> Rendered:
+        """A request of the server's own, with its default settings."""
 
     @abstractmethod
     async def render(self, request: Any) -> Rendered:

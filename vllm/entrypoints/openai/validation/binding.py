@@ -157,6 +157,15 @@ def _check_text(rendered: Rendered, answer: Answer, retelling: Retelling) -> Non
     )
 
 
+def only_omits_text(rendered: Rendered, answer: Answer, tokens: list[int]) -> bool:
+    """Whether the message is the tokens' text, less what some parser might drop."""
+    raw = rendered.echo + "".join(retell(rendered, tokens).texts)
+    message = answer.message
+    return not message.tool_calls and _is_subsequence(
+        _letters(message.reasoning, message.content), _letters(raw)
+    )
+
+
 def _parser_explains(
     delivered: Message, expected: Message, raw: str, streamed: bool
 ) -> bool:

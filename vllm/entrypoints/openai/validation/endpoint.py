@@ -68,7 +68,7 @@ async def _validate(
     route.check_ready()
     try:
         rendered = await _render(validator, route, fields)
-        result = await validator.validate(route, case, rendered)
+        result = await validator.validate(case, rendered, read=route.read_answer)
     except asyncio.CancelledError:
         validator.metrics.dropped.labels("client_gone").inc()
         raise
@@ -94,8 +94,9 @@ async def _render(
             isinstance(error, VLLMValidationError)
             and error.parameter in _CONTEXT_PARAMETERS
         ):
-            limit = validator.config.model_config.max_model_len
-            detail = f"The request needs more than this server's {limit} tokens."
+            detail = (
+                f"The request needs more than this server's {route.context} tokens."
+            )
             return Finding(Reason.LIMIT_EXCEEDED, detail)
         raise BadRequest(
             f"`request` is not a valid {route.name} request: {error}"

@@ -1,90 +1,112 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The one validation path of a server: replay, binding, then distance."""
+"""The one validation path of a server: replay, comparison, binding, then distance."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
-
-import numpy as np
 
 import vllm.envs as envs
 from vllm.config import VllmConfig
 from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter
-from vllm.entrypoints.openai.validation.binding import check_binding, token_texts
+from vllm.entrypoints.openai.validation.binding import (
+    check_binding,
+    only_omits_text,
+    token_texts,
+)
+from vllm.entrypoints.openai.validation.comparison import Comparison
 from vllm.entrypoints.openai.validation.measuring import measure_answer
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
+from vllm.entrypoints.openai.validation.policies import (
+    allow_for_precision,
+    choose_policy,
+)
+from vllm.entrypoints.openai.validation.self_check import SelfCheck
 from vllm.entrypoints.openai.validation.slots import ValidationSlots
-from vllm.entrypoints.openai.validation_sampling import Verdict
 from vllm.utils.async_utils import make_async
-from vllm.v1.deterministic.executing.header import SETUP_FIELDS
-from vllm.v1.deterministic.params import pad_ids
-from vllm.v1.sample.deterministic_utils import DrawRule
 from vllm.v1.sample.measurements import Measurements
-from vllm.validation.distance.evidence import Judgement, judge
-from vllm.validation.distance.policy import DEFAULT_POLICY, Policy
-from vllm.validation.distance.scores import listed_ids, score_answer
-from vllm.validation.replay import (
-    check_answer,
-    check_artifact,
-    first_difference,
-    require_draw,
+from vllm.validation.differences import (
+    Difference,
+    Effect,
+    FailedCheck,
+    excuse_for,
+    raise_gravest,
+    raise_if_fraud,
 )
-from vllm.validation.result import (
-    DistanceReport,
-    ValidationResponse,
-)
-from vllm.validation.verdicts import Finding, Reason
-from vllm.validation.wire.answer import Answer
-from vllm.validation.wire.artifact import Artifact, read_artifact
-from vllm.validation.wire.request import DISTANCE, SAMPLING_FIELDS, Case, SentRequest
+from vllm.validation.distance.policy import BasePolicy
+from vllm.validation.distance.report import report_distance
+from vllm.validation.distance.scores import score_draws
+from vllm.validation.draws import Draws, lay_out_draws
+from vllm.validation.replay import Claim, check_artifact, read_claim, require_draw
+from vllm.validation.result import ValidationResponse
+from vllm.validation.verdicts import Fault, Finding, Reason
+from vllm.validation.wire.answer import Answer, read_answer
+from vllm.validation.wire.artifact import read_artifact
+from vllm.validation.wire.request import DISTANCE, Case, SentRequest
 
 T = TypeVar("T")
 
-_EXPLAINED_BY_SETUP = (
-    Reason.TEXT_MISMATCH,
-    Reason.FINISH_MISMATCH,
-    Reason.TOKEN_NOT_ALLOWED,
-    Reason.DISTANCE_EXCEEDED,
-    Reason.DISTANCE_SUSPECT,
-)
+# What must have been different for a check to fail on an honest answer.
+_EFFECTS = {
+    Reason.MALFORMED_EVIDENCE: Effect.VOCABULARY,
+    Reason.USAGE_MISMATCH: Effect.VOCABULARY,
+    Reason.TEXT_MISMATCH: Effect.WORDING,
+    Reason.FINISH_MISMATCH: Effect.ENDING,
+    Reason.TOKEN_NOT_ALLOWED: Effect.TOKENS,
+    Reason.DISTANCE_EXCEEDED: Effect.TOKENS,
+    Reason.DISTANCE_SUSPECT: Effect.TOKENS,
+}
 
 
-@dataclass(frozen=True)
-class _Claim:
-    """What has passed the checks that need no model."""
+@dataclass
+class _Inquiry:
+    """One validation, after Stage 1."""
 
-    artifact: Artifact
-    rule: DrawRule
-    answer: Answer | None = None
+    case: Case
+    claim: Claim
+    rendered: Rendered
+    policy: BasePolicy
+    differences: list[Difference]
+    result: ValidationResponse
+    failures: list[FailedCheck] = field(default_factory=list)
+
+    def fail(self, finding: Finding, effect: Effect | None = None) -> None:
+        effect = effect or _EFFECTS.get(finding.reason, Effect.NOTHING)
+        self.failures.append(FailedCheck(finding, effect))
 
 
 class Validator:
     """Keeps no state between validations."""
 
-    def __init__(self, config: VllmConfig) -> None:
-        self.config = config
-        path = envs.VLLM_VALIDATION_POLICY
-        self.policy = Policy.load(path) if path else DEFAULT_POLICY
+    def __init__(self, config: VllmConfig | None = None) -> None:
+        self.policy = choose_policy(config)
         self.metrics = validation_metrics()
         self.slots = ValidationSlots()
+        self._self_check: SelfCheck | None = None
         self._threads = ThreadPoolExecutor(
             envs.VLLM_VALIDATION_CONCURRENCY, thread_name_prefix="validation"
         )
+
+    def start_self_check(self, route: RouteAdapter) -> None:
+        if envs.VLLM_DETERMINISTIC_SAMPLING and envs.VLLM_VALIDATION_SELF_CHECK:
+            self._self_check = SelfCheck(route, self.policy)
 
     async def off_loop(self, function: Callable[..., T], *args: Any) -> T:
         return await make_async(function, self._threads)(*args)
 
     async def validate(
-        self, route: RouteAdapter, case: Case, rendered: Rendered | Finding
+        self,
+        case: Case,
+        rendered: Rendered | Finding,
+        bind: bool = True,
+        read: Callable[[Any], Answer] = read_answer,
     ) -> ValidationResponse:
-        """`rendered` is a Finding if the request is beyond this server's limits."""
+        """`rendered` is a Finding if the request is beyond this server's limits.
+        Without `bind`, the delivered text is not checked."""
 
-        def replay(result: ValidationResponse) -> _Claim:
-            replayed = check_answer(case, result, read=route.read_answer)
-            return _Claim(replayed.answer.artifact, replayed.rule, replayed.answer)
+        def replay(result: ValidationResponse) -> Claim:
+            claim = read_claim(case, result, read=read)
+            return claim if bind else replace(claim, answer=None)
 
         return await self._validate(case, rendered, replay)
 
@@ -93,9 +115,8 @@ class Validator:
     ) -> ValidationResponse:
         """For tokens that came with no delivered text."""
 
-        def replay(result: ValidationResponse) -> _Claim:
-            artifact = read_artifact(fields)
-            return _Claim(artifact, check_artifact(request, artifact, result))
+        def replay(result: ValidationResponse) -> Claim:
+            return check_artifact(request, read_artifact(fields), result)
 
         return await self._validate(Case(request, response=None), rendered, replay)
 
@@ -103,162 +124,112 @@ class Validator:
         self,
         case: Case,
         rendered: Rendered | Finding,
-        replay: Callable[[ValidationResponse], _Claim],
+        replay: Callable[[ValidationResponse], Claim],
     ) -> ValidationResponse:
-        result = ValidationResponse()
-        with result.concluding():
+        result, is_pinned = ValidationResponse(), case.request.profile is not None
+        with result.concluding(is_pinned):
             with self.metrics.stage_seconds.labels("replay").time():
                 claim = await self.off_loop(replay, result)
             if isinstance(rendered, Finding):
+                raise_gravest((), claim.differences)
                 raise rendered
-            header = rendered.header()
-            _check_same_request(claim.artifact, header)
-            with _allowing_for_setup(claim.artifact.setup, header["setup"], result):
-                await self._check_tokens(case, rendered, claim, result)
+            if is_pinned:
+                await self.off_loop(rendered.profile)
+            inquiry = await self._compare(case, claim, rendered, result)
+            try:
+                await self._check_tokens(inquiry)
+            except Finding as finding:
+                inquiry.fail(finding)
+            raise_gravest(inquiry.failures, inquiry.differences)
         return result
 
-    async def _check_tokens(
-        self, case: Case, rendered: Rendered, claim: _Claim, result: ValidationResponse
-    ) -> None:
-        vocab_size = rendered.engine.model_config.get_vocab_size()
-        artifact = claim.artifact
-        tokens, listed = await self.off_loop(_read_ids, artifact, vocab_size)
-        self.metrics.positions.inc(len(tokens))
-        in_tail = (listed != np.array(tokens)[:, None]).all(axis=1)
-        self.metrics.tail_draws.inc(int(in_tail.sum()))
-
-        doubt = None
-        if claim.answer is not None:
-            try:
-                with self.metrics.stage_seconds.labels("binding").time():
-                    await self.off_loop(check_binding, rendered, claim.answer, tokens)
-                result.text_checked = True
-            except Finding as finding:
-                if finding.reason.verdict is Verdict.FRAUD:
-                    raise
-                doubt = finding  # It must not shield the tokens from Stage 2.
-
-        if DISTANCE in case.stages:
-            _check_measurable(rendered, len(tokens))
-            with self.metrics.stage_seconds.labels("distance").time():
-                measured = await measure_answer(rendered, tokens, listed)
-                result.distance, judgement = await self.off_loop(
-                    self._judge, case, rendered, claim, measured
-                )
-            _raise_unless_honest(judgement)
-        elif doubt is None:
-            require_draw(claim.rule)
-        if doubt is not None:
-            raise doubt
-
-    def _judge(
-        self, case: Case, rendered: Rendered, claim: _Claim, measured: Measurements
-    ) -> tuple[DistanceReport, Judgement]:
-        artifact = claim.artifact
-        scores = score_answer(
-            artifact.positions,
-            measured,
-            claim.rule,
-            artifact.contract_version,
-            case.request.base_seed,
+    async def _compare(
+        self, case: Case, claim: Claim, rendered: Rendered, result: ValidationResponse
+    ) -> _Inquiry:
+        comparison, is_pinned = Comparison(claim, rendered), bool(case.request.profile)
+        differences = comparison.differences()
+        policy, coarser = allow_for_precision(
+            self.policy, claim.artifact.setup, comparison.setup, is_pinned
         )
-        if case.per_position:
-            scores.text = token_texts(
-                rendered, [int(p.token) for p in artifact.positions]
-            )
-        judgement = judge(scores, self.policy)
-        report = DistanceReport(
-            verdict=judgement.verdict,
-            mae=fmean(scores.mae),
-            total_variation=fmean(scores.total_variation),
-            draw_gap=fmean(scores.draw_gap),
-            support_error=fmean(scores.support_error),
-            log10_evidence=judgement.log10_evidence,
-            policy=self.policy.name,
-            positions=scores if case.per_position else None,
+        if is_pinned and claim.answer is not None:
+            # The executor's own limit on tokens is no excuse either.
+            artifact = replace(claim.artifact, setup=comparison.setup)
+            claim = replace(claim, answer=replace(claim.answer, artifact=artifact))
+        rendered = await comparison.as_executed()
+        return _Inquiry(case, claim, rendered, policy, differences + coarser, result)
+
+    async def _check_tokens(self, inquiry: _Inquiry) -> None:
+        draws = await self.off_loop(self._read_draws, inquiry)
+        tokens = draws.tokens.tolist()
+        if inquiry.claim.answer is not None:
+            with self.metrics.stage_seconds.labels("binding").time():
+                await self.off_loop(_bind, inquiry, inquiry.claim.answer, tokens)
+            raise_if_fraud(inquiry.failures, inquiry.differences)
+        if DISTANCE not in inquiry.case.stages:
+            require_draw(inquiry.claim.rule)
+            return
+        _check_measurable(inquiry, len(tokens))
+        decode = self._self_check is not None and await self._self_check.must_decode()
+        with self.metrics.stage_seconds.labels("distance").time():
+            measured = await measure_answer(inquiry.rendered, tokens, draws.ids, decode)
+            await self.off_loop(_judge, inquiry, draws, measured)
+
+    def _read_draws(self, inquiry: _Inquiry) -> Draws:
+        claim, artifact = inquiry.claim, inquiry.claim.artifact
+        draws = lay_out_draws(
+            artifact.positions, claim.rule, artifact.contract, claim.request.base_seed
         )
-        return report, judgement
-
-
-def _check_same_request(artifact: Artifact, header: dict[str, Any]) -> None:
-    """Stop where the two servers read the request differently."""
-    own = {
-        name: float(header["sampling"].get(name) or off)
-        for name, (off, _, _) in SAMPLING_FIELDS.items()
-    }
-    if name := first_difference(own, artifact):
-        raise Finding(
-            Reason.DEFAULTS_DIFFER,
-            f"The request leaves `{name}` to the server, and the executor's default "
-            "is not this server's.",
-        )
-    if artifact.prompt_sha256 != header["prompt_sha256"]:
-        raise Finding(
-            Reason.PROMPT_DIFFERS,
-            "The executor's prompt tokens are not this server's: it answered another "
-            "prompt, or has another tokenizer or chat template.",
-        )
-
-
-@contextmanager
-def _allowing_for_setup(
-    claimed: dict[str, str], own: dict[str, str], result: ValidationResponse
-) -> Iterator[None]:
-    """Hold nothing against an executor that its other settings could explain."""
-    # The finish check allows for `max_tokens` by itself.
-    names = sorted(SETUP_FIELDS - {"max_tokens"}) if claimed else ()
-    name = next((name for name in names if claimed.get(name) != own.get(name)), None)
-    excuse = f"But the two servers differ in `{name}`."
-    try:
-        yield
-    except Finding as finding:
-        if name and finding.reason in _EXPLAINED_BY_SETUP:
-            raise Finding(Reason.SETUP_DIFFERS, f"{finding.detail} {excuse}") from None
-        raise
-    # Too little for a verdict can still add up in a pool.
-    if name and result.distance and result.distance.log10_evidence > 0:
-        raise Finding(Reason.SETUP_DIFFERS, f"Stage 2 found some evidence. {excuse}")
-
-
-def _read_ids(artifact: Artifact, vocab_size: int) -> tuple[list[int], np.ndarray]:
-    """Nothing but ids of this vocabulary may reach the tokenizer or the engine."""
-    tokens, listed = [], []
-    for index, position in enumerate(artifact.positions):
-        ids = listed_ids(position)
-        if max([int(position.token), *ids]) >= vocab_size:
+        # Nothing but ids of this vocabulary may reach the tokenizer or the engine.
+        vocab_size = inquiry.rendered.engine.model_config.get_vocab_size()
+        is_outside = (draws.ids.max(1) >= vocab_size) | (draws.tokens >= vocab_size)
+        if is_outside.any():
             raise Finding(
                 Reason.MALFORMED_EVIDENCE,
-                f"Position {index} has an id outside the vocabulary.",
+                f"Position {is_outside.argmax()} has an id outside the vocabulary.",
             )
-        tokens.append(int(position.token))
-        listed.append(ids)
-    return tokens, pad_ids(listed)
+        self.metrics.positions.inc(len(draws.tokens))
+        in_tail = (draws.ids != draws.tokens[:, None]).all(axis=1)
+        self.metrics.tail_draws.inc(int(in_tail.sum()))
+        return draws
 
 
-def _check_measurable(rendered: Rendered, num_tokens: int) -> None:
+def _bind(inquiry: _Inquiry, answer: Answer, tokens: list[int]) -> None:
+    try:
+        check_binding(inquiry.rendered, answer, tokens)
+        inquiry.result.text_checked = True
+    except Finding as finding:
+        if inquiry.case.request.profile and finding.fault is Fault.UNKNOWN:
+            finding.fault = Fault.EXECUTOR  # Even an abort, which it reports itself.
+        is_omission = finding.reason is Reason.TEXT_MISMATCH and only_omits_text(
+            inquiry.rendered, answer, tokens
+        )
+        inquiry.fail(finding, Effect.OMISSION if is_omission else None)
+
+
+def _check_measurable(inquiry: _Inquiry, num_tokens: int) -> None:
     if not envs.VLLM_DETERMINISTIC_SAMPLING:
         raise Finding(
             Reason.DISTANCE_UNAVAILABLE,
             "Stage 2 needs a server started with VLLM_DETERMINISTIC_SAMPLING=1.",
         )
-    limit = rendered.engine.model_config.max_model_len
-    if len(rendered.prompt_token_ids) + num_tokens > limit:
+    if num_tokens > inquiry.rendered.room:
+        limit = inquiry.rendered.engine.model_config.max_model_len
+        # A profile fixes the context, so the executor's was no longer.
+        is_pinned = inquiry.case.request.profile is not None
         raise Finding(
-            Reason.LIMIT_EXCEEDED,
+            Reason.FINISH_MISMATCH if is_pinned else Reason.LIMIT_EXCEEDED,
             f"The prompt and answer are longer than this server's {limit} tokens.",
         )
 
 
-def _raise_unless_honest(judgement: Judgement) -> None:
-    score = f"`{judgement.leading_score}`"
-    if judgement.verdict is Verdict.FRAUD:
-        raise Finding(
-            Reason.DISTANCE_EXCEEDED,
-            f"The evidence that this is not the model's answer is "
-            f"10^{judgement.log10_evidence:.1f}, most of it from {score}.",
-        )
-    if judgement.verdict is Verdict.INCONCLUSIVE:
-        raise Finding(
-            Reason.DISTANCE_SUSPECT,
-            f"The score {score} is above honest noise, but too little to prove fraud.",
-        )
+def _judge(inquiry: _Inquiry, draws: Draws, measured: Measurements) -> None:
+    claim, texts = inquiry.claim, None
+    scores = score_draws(draws, measured, claim.rule, claim.artifact.contract)
+    if inquiry.case.per_position:
+        texts = token_texts(inquiry.rendered, draws.tokens.tolist())
+    counts = excuse_for(Effect.TOKENS, inquiry.differences) is None
+    inquiry.result.distance, finding = report_distance(
+        scores, inquiry.policy, counts, texts
+    )
+    if finding:
+        inquiry.fail(finding)

@@ -7,27 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from vllm.v1.deterministic.executing.precision import precision_of
+from vllm.v1.deterministic.executing.rope import long_rope_factors
 from vllm.v1.deterministic.params import draw_rule_of
 from vllm.v1.sample.deterministic_utils import SEED_DOMAIN
 from vllm.validation.contracts import choose_contract
+from vllm.validation.wire.commitment import short_hash
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.sampling_params import SamplingParams
 
-# The keys of `setup` that a validator heeds. The chat route adds the two on tools.
-SETUP_FIELDS = frozenset(
-    (
-        "max_tokens",
-        "stop_token_ids",
-        "skip_special_tokens",
-        "reasoning_parser",
-        "reasoning_end_token_ids",
-        "grammar",
-        "masked_token_ids_sha256",
-        "tool_parser",
-        "tool_strict_level",
-    )
+_GRAMMAR_SOURCES = (
+    *("json", "regex", "choice", "grammar", "json_object", "structural_tag"),
+    *("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"),
 )
 
 _PENALTIES_OFF = {
@@ -67,9 +60,12 @@ def artifact_header(
 def _setup(params: "SamplingParams", config: "VllmConfig") -> dict[str, str]:
     """Server settings that shape this answer. A validator with others must not
     mistake the difference for fraud."""
+    precision = precision_of(config)
     setup = {
         "max_tokens": str(params.max_tokens),
         "stop_token_ids": _join(sorted(params.all_stop_token_ids)),
+        "precision": precision.description,
+        "precision_bits": str(precision.bits),
     }
     grammars = config.structured_outputs_config
     if not params.skip_special_tokens:
@@ -84,11 +80,16 @@ def _setup(params: "SamplingParams", config: "VllmConfig") -> dict[str, str]:
         )
         enabled = [name for name in options if getattr(grammars, name)]
         setup["grammar"] = _join([params.structured_outputs._backend, *enabled])
+        source = [getattr(params.structured_outputs, name) for name in _GRAMMAR_SOURCES]
+        # A schema's grammar takes its properties in the order of their keys.
+        setup["grammar_source"] = short_hash(source, sort_keys=False)
     if params.thinking_token_budget is not None and config.reasoning_config:
         end_ids = config.reasoning_config.reasoning_end_token_ids
         setup["reasoning_end_token_ids"] = _join(end_ids or ())
     if masked := config.model_config.masked_token_ids:
         setup["masked_token_ids_sha256"] = hash_token_ids(sorted(masked))
+    if rope := long_rope_factors(config.model_config):
+        setup["long_rope"] = rope
     return setup
 
 

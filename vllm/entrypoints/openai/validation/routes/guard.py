@@ -7,7 +7,7 @@ from fastapi.requests import HTTPConnection, Request
 from vllm.exceptions import VLLMValidationError
 
 CHAT_ROUTE = "/v1/chat/completions"
-_FIELDS = ("inference_id", "enforced_tokens")
+_FIELDS = ("inference_id", "enforced_tokens", "profile")
 _EXEMPT = (CHAT_ROUTE, f"{CHAT_ROUTE}/validate")
 
 

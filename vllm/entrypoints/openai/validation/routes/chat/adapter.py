@@ -4,6 +4,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from http import HTTPStatus
 from itertools import accumulate, pairwise
 from typing import Any
@@ -15,7 +16,18 @@ from vllm.entrypoints.openai.chat_completion.message_assembly import (
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.chat_completion.stream_processor import ChatStreamProcessor
-from vllm.entrypoints.openai.validation.adapter import Rendered, Retelling, RouteAdapter
+from vllm.entrypoints.openai.validation.adapter import (
+    Rendered,
+    Retelling,
+    RouteAdapter,
+    resolve,
+)
+from vllm.entrypoints.openai.validation.profile import Profile
+from vllm.entrypoints.openai.validation.routes.chat.commitment import (
+    commit_chat_request,
+    has_remote_media,
+)
+from vllm.entrypoints.openai.validation.routes.chat.profile import chat_profile
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.entrypoints.serve.utils.tool_calls_utils import resolve_finish_reason
@@ -43,7 +55,12 @@ class ChatAdapter(RouteAdapter):
 
     def __init__(self, chat: OpenAIServingChat, tool_strict_level: str | None) -> None:
         self.chat = chat
+        self.context = chat.model_config.max_model_len
         self._tool_strict_level = tool_strict_level
+
+    @cached_property
+    def profile(self) -> Profile:
+        return chat_profile(self.chat, self._tool_strict_level)
 
     def check_ready(self) -> None:
         self.chat._preflight()
@@ -58,8 +75,17 @@ class ChatAdapter(RouteAdapter):
     def read_answer(self, response: Any) -> Answer:
         return read_answer(response)
 
+    async def render_text(self, prompt: str) -> "RenderedChat":
+        chat, message = self.chat, {"role": "user", "content": prompt}
+        request = ChatCompletionRequest(messages=[message])
+        if chat.online_renderer.trust_request_chat_template:
+            # The server may have no template, and leave it to each request.
+            request.chat_template = "{{ messages[0].content }}"
+        return await self.render(request)
+
     async def render(self, request: ChatCompletionRequest) -> "RenderedChat":
         chat = self.chat
+        request._commitment = commit_chat_request(request)
         if error := await chat._check_model(request):
             raise _as_exception(error)
         # The prompt may never reach the engine, so the cache must not count it as sent.
@@ -80,13 +106,7 @@ class ChatAdapter(RouteAdapter):
         params = request.to_sampling_params(max_tokens, chat.default_sampling_params)
         params.inference_id = None
         lora = chat._maybe_get_adapters(request, supports_default_mm_loras=True)
-        resolved = await chat.engine_client.input_processor.process_inputs_async(
-            "validation",
-            engine_input,
-            copy.deepcopy(params),
-            supported_tasks=("generate",),
-            lora_request=lora,
-        )
+        resolved = await resolve(chat.engine_client, engine_input, params, lora)
         echo = ""
         if request.echo:
             echo = get_echo_content(conversation, chat.get_chat_request_role(request))
@@ -99,6 +119,8 @@ class ChatAdapter(RouteAdapter):
             is_streamed=bool(request.stream),
             has_parser=chat.parser_cls is not None,
             echo=echo,
+            uses_tools=bool(request.tools) or request.tool_choice != "none",
+            has_remote_media=has_remote_media(request),
             adapter=self,
             request=request,
         )
@@ -107,7 +129,8 @@ class ChatAdapter(RouteAdapter):
         self, header: dict[str, Any], request: ChatCompletionRequest
     ) -> dict[str, Any]:
         """Add what the chat route knows and the engine does not."""
-        setup, parser_cls = dict(header["setup"]), self.chat.parser_cls
+        setup = header["setup"] | (request._commitment or {})
+        parser_cls = self.chat.parser_cls
         if parser_cls is not None and parser_cls.tool_parser_cls is not None:
             setup["tool_parser"] = parser_cls.tool_parser_cls.__name__
             if request.tools and self._tool_strict_level:
@@ -119,6 +142,9 @@ class ChatAdapter(RouteAdapter):
 class RenderedChat(Rendered):
     adapter: ChatAdapter
     request: ChatCompletionRequest
+
+    def profile(self) -> Profile:
+        return self.adapter.profile
 
     def header(self) -> dict[str, Any]:
         params = copy.copy(self.resolved_params)

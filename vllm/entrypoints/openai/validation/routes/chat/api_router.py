@@ -1,9 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-"""POST /v1/chat/completions/validate."""
+"""POST /v1/chat/completions/validate, and GET /v1/validation/profile."""
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 
 from vllm.entrypoints.openai.validation.endpoint import serve_validation
+from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.entrypoints.openai.validation.routes.chat.serving import VerifiableChat
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import (
@@ -11,7 +12,7 @@ from vllm.entrypoints.serve.utils.api_utils import (
     validate_json_request,
 )
 from vllm.validation.result import ValidationResponse
-from vllm.validation.wire.request import DISTANCE, REPLAY
+from vllm.validation.wire.request import DISTANCE, PROFILE_PATTERN, REPLAY
 
 router = APIRouter()
 
@@ -41,6 +42,7 @@ _BODY_SCHEMA = {
         },
         "signature": {"type": "string"},
         "public_key": {"type": "string"},
+        "profile": {"type": "string", "pattern": PROFILE_PATTERN},
         "per_position": {"type": "boolean"},
     },
 }
@@ -63,6 +65,13 @@ async def validate_chat_completion(raw_request: Request) -> Response:
     """Check that an executor ran the model and drew its tokens by the contract."""
     chat: VerifiableChat = raw_request.app.state.openai_serving_chat
     return await serve_validation(chat.validator, chat.adapter, raw_request)
+
+
+@router.get("/v1/validation/profile")
+async def show_profile(raw_request: Request) -> Profile:
+    """What fixes this server's tokens and text. A request can pin its `sha256`."""
+    chat: VerifiableChat = raw_request.app.state.openai_serving_chat
+    return await chat.profile()
 
 
 def attach_router(app: FastAPI) -> None:

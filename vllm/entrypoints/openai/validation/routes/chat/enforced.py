@@ -9,13 +9,15 @@ from vllm.entrypoints.openai.validation.routes.chat.fields import EnforcedTokens
 from vllm.entrypoints.openai.validation.validator import Validator
 from vllm.entrypoints.openai.validation_sampling import Verdict
 from vllm.exceptions import VLLMValidationError
-from vllm.v1.deterministic.params import GivenTokens, Purpose, pad_ids
+from vllm.v1.deterministic.params import GivenTokens, Purpose, draw_rule_of, pad_ids
 from vllm.v1.sample.deterministic_utils import (
+    MAX_ENTRIES,
     TAIL,
     decimal_text,
 )
 from vllm.validation.contracts import GONKA_CONTRACT, get_contract
 from vllm.validation.result import ValidationResponse
+from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.request import (
     SAMPLING_FIELDS,
     read_request,
@@ -24,7 +26,15 @@ from vllm.validation.wire.request import (
 _REQUEST_FIELDS = {
     *SAMPLING_FIELDS,
     *("inference_id", "seed", "model", "max_tokens", "max_completion_tokens"),
+    "profile",
 }
+_EXPLAINED_BY_CUT_LISTS = (
+    Reason.REPLAY_MISMATCH,
+    Reason.MALFORMED_EVIDENCE,
+    Reason.UNBOUNDED_SUPPORT,
+    Reason.DISTANCE_EXCEEDED,
+    Reason.DISTANCE_SUSPECT,
+)
 
 
 def repeat_overrides(
@@ -85,8 +95,31 @@ async def validate_enforced(
         older = await validate_as(GONKA_CONTRACT.version)
         if older.verdict is Verdict.HONEST or result.verdict is Verdict.FRAUD:
             result = older
+    if result.verdict is not Verdict.HONEST and _may_be_cut(rendered, positions):
+        _withhold_blame(result)
     validator.metrics.record(result)
     return result
+
+
+def _may_be_cut(rendered: RenderedChat, positions: list[dict[str, Any]]) -> bool:
+    """Whether these could be stored top logprobs, and not the executor's lists."""
+    top_k = draw_rule_of(rendered.params).for_scoring().top_k or MAX_ENTRIES
+    lists = [position["logprobs"] for position in positions]
+    has_tail = any(TAIL in listed for listed in lists)
+    return not has_tail and any(0 < len(listed) < top_k for listed in lists)
+
+
+def _withhold_blame(result: ValidationResponse) -> None:
+    if result.reason not in _EXPLAINED_BY_CUT_LISTS:
+        return
+    if result.distance is not None:
+        result.distance.counts = False
+    with result.concluding():
+        raise Finding(
+            Reason.PARTIAL_EVIDENCE,
+            f"{result.detail} But `logprobs` may list only the top tokens. Send the "
+            "lists of the executor's artifact, or validate the whole response.",
+        )
 
 
 def _positions(enforced: EnforcedTokens) -> list[dict[str, Any]]:

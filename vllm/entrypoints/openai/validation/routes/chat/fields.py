@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from vllm.sampling_params import SamplingParams
 from vllm.v1.sample.deterministic_utils import MAX_ENTRIES
+from vllm.validation.wire.request import PROFILE_PATTERN
 
 
 def omitted_if_none() -> Any:
@@ -56,6 +57,8 @@ ArtifactJson = Annotated[
         }
     ),
 ]
+
+ProfileHash = Annotated[str, Field(pattern=PROFILE_PATTERN)]
 
 TokenId = Annotated[
     str,

@@ -3,6 +3,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 from fastapi import Request
@@ -13,9 +14,13 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionStreamResponse,
 )
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.entrypoints.openai.validation.routes.chat.adapter import (
     ChatAdapter,
     check_chat_request,
+)
+from vllm.entrypoints.openai.validation.routes.chat.commitment import (
+    commit_chat_request,
 )
 from vllm.entrypoints.openai.validation.routes.chat.enforced import (
     repeat_overrides,
@@ -42,6 +47,10 @@ class VerifiableChat(OpenAIServingChat):
         super().__init__(**kwargs)
         self.adapter = ChatAdapter(self, kwargs.get("tool_strict_level"))
         self.validator = Validator(self.engine_client.vllm_config)
+        self.validator.start_self_check(self.adapter)
+
+    async def profile(self) -> Profile:
+        return await self.validator.off_loop(lambda: self.adapter.profile)
 
     async def create_chat_completion(
         self, request: ChatCompletionRequest, raw_request: Request | None = None
@@ -50,11 +59,25 @@ class VerifiableChat(OpenAIServingChat):
             if getattr(request, field) is not None:
                 require_flag(field)
                 check_chat_request(request, field)
+        if request.profile is not None:
+            profile = await self.profile()
+            if request.profile != profile.sha256:
+                return self._refuse_pin(profile)
         if request.inference_id is not None:
             check_inference_id(request.seed, request.inference_id)
+            request._commitment = commit_chat_request(request)
         if request.enforced_tokens is not None and request.messages:
             return await self._enforce(request, request.enforced_tokens, raw_request)
         return await super().create_chat_completion(request, raw_request)
+
+    def _refuse_pin(self, own: Profile) -> ErrorResponse:
+        refusal = self.create_error_response(
+            f"This server's profile is {own.sha256}, and not the pinned one.",
+            "ConflictError",
+            HTTPStatus.CONFLICT,
+            param="profile",
+        )
+        return ErrorResponse(error=refusal.error, profile=own.model_dump())
 
     async def _enforce(
         self,

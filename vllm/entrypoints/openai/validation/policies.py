@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Which policy a server judges an executor by."""
+
+from collections.abc import Mapping
+
+import vllm.envs as envs
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.v1.deterministic.executing.precision import precision_of
+from vllm.validation.differences import Difference, Effect
+from vllm.validation.distance.built_in import DEFAULT, PRODUCTION, load_policy, widened
+from vllm.validation.distance.policy import BasePolicy
+from vllm.validation.verdicts import Reason
+from vllm.validation.wire.artifact import stated_precision_bits
+
+logger = init_logger(__name__)
+
+
+def choose_policy(config: VllmConfig | None) -> BasePolicy:
+    if setting := envs.VLLM_VALIDATION_POLICY:
+        policy, why = load_policy(setting), "VLLM_VALIDATION_POLICY names it"
+    elif config is None:
+        return DEFAULT
+    elif config.model_config.is_moe:
+        policy, why = PRODUCTION, "the model is a mixture of experts"
+    elif (precision := precision_of(config)).bits < DEFAULT.precision_bits:
+        policy, why = PRODUCTION, f"the model is quantised ({precision.description})"
+    else:
+        policy, why = DEFAULT, "the model is dense and unquantised"
+    logger.info("Validation uses the policy %r, because %s.", policy.name, why)
+    return policy
+
+
+def allow_for_precision(
+    policy: BasePolicy,
+    theirs: Mapping[str, str],
+    ours: Mapping[str, str],
+    is_pinned: bool,
+) -> tuple[BasePolicy, list[Difference]]:
+    """The policy for an executor with this `setup`."""
+    own_bits = int(ours["precision_bits"])
+    bits = stated_precision_bits(theirs) or own_bits
+    if policy.allows_precision(bits, own_bits):
+        return policy, []
+    wider = widened(policy)
+    # A profile says so if a server is coarser than any policy allows for.
+    is_covered = is_pinned or bits >= PRODUCTION.precision_bits
+    difference = Difference(
+        Reason.SETUP_DIFFERS,
+        f"The executor's `precision` is {bits} bits, which is noisier than the policy "
+        f"{policy.name!r} allows for.",
+        Effect.NOTHING if is_covered else Effect.TOKENS,
+    )
+    return wider, [difference]

@@ -1,0 +1,47 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the chat route adds to a server's profile."""
+
+from typing import Any
+
+import vllm.envs as envs
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+from vllm.entrypoints.openai.validation.profile import Profile, engine_fields, hash_json
+from vllm.renderers.hf import HfRenderer, resolve_chat_template
+
+
+def chat_profile(chat: OpenAIServingChat, tool_strict_level: str | None) -> Profile:
+    renderer, templates = chat.online_renderer, chat_templates(chat)
+    tool_parser = chat.parser_cls and chat.parser_cls.tool_parser_cls
+    fields = engine_fields(chat.engine_client)
+    fields["defaults"]["max_tokens_limit"] = chat.override_max_tokens
+    fields["template"] = {
+        "renderer": type(chat.renderer).__name__,
+        "sha256": hash_json(templates),
+        "reads_clock": renderer.use_harmony or "strftime_now" in str(templates),
+        "content_format": renderer.chat_template_content_format,
+        "kwargs": renderer.default_chat_template_kwargs,
+        "reasoning_efforts": renderer.reasoning_effort_map,
+        "hides_unused_tools": renderer.exclude_tools_when_tool_choice_none,
+        "response_role": chat.response_role,
+    }
+    fields["tools"] = {
+        "parser": tool_parser and tool_parser.__name__,
+        "auto": chat.enable_auto_tools,
+        "strict_level": tool_strict_level,
+        "enforces_strict": envs.VLLM_ENFORCE_STRICT_TOOL_CALLING,
+    }
+    return Profile.of(fields)
+
+
+def chat_templates(chat: OpenAIServingChat) -> list[str | None]:
+    """For a request without tools, and with. None, if the renderer is not Jinja's."""
+    if not isinstance(chat.renderer, HfRenderer):
+        return []
+    tokenizer = chat.renderer.get_tokenizer()
+    cases: tuple[Any, ...] = None, [{}]
+    return [
+        resolve_chat_template(
+            tokenizer, chat.chat_template, tools, model_config=chat.model_config
+        )
+        for tools in cases
+    ]

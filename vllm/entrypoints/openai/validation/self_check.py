@@ -1,0 +1,111 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Makes sure, at start-up, that this server would find its own answer honest.
+
+Some models compute other logits in a prefill than when they decode. A validator that
+did not know would convict every honest executor.
+"""
+
+import asyncio
+import copy
+from enum import Enum
+
+from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter
+from vllm.entrypoints.openai.validation.measuring import measure_answer
+from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.logger import init_logger
+from vllm.sampling_params import RequestOutputKind
+from vllm.utils import random_uuid
+from vllm.v1.deterministic.params import draw_rule_of
+from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
+from vllm.validation.distance.evidence import judge
+from vllm.validation.distance.policy import BasePolicy
+from vllm.validation.distance.scores import score_draws
+from vllm.validation.draws import lay_out_draws
+from vllm.validation.verdicts import Finding, Reason
+from vllm.validation.wire.artifact import Artifact, read_artifact
+
+logger = init_logger(__name__)
+
+# Twice what DeepSeek-V4.1 keeps of a prefill, which is the longest known window.
+NUM_TOKENS = 256
+_PROMPT = "Write a long story about a lighthouse."
+_ID = "self-check"
+_SAMPLING = {"temperature": 1.0, "top_k": 20, "seed": 0, "ignore_eos": True}
+
+
+class Outcome(Enum):
+    PREFILL = "Measuring agrees with decoding."
+    DECODE = "A prefill disagrees with decoding, so Stage 2 decodes, which is slower."
+    FAILED = (
+        "This server's own answers are noisier than its policy allows for, so it "
+        "gives no Stage 2 verdict."
+    )
+    NOT_RUN = "This server's self-check could not run. Its log says why."
+
+
+class SelfCheck:
+    def __init__(self, route: RouteAdapter, policy: BasePolicy) -> None:
+        """Starts at once, beside the server's first requests."""
+        self._route, self._policy = route, policy
+        self._task = asyncio.create_task(self._run())
+
+    async def must_decode(self) -> bool:
+        """Wait for the outcome, and raise a Finding if Stage 2 cannot be trusted."""
+        if self._task.done() and self._task.result() is Outcome.NOT_RUN:
+            self._task = asyncio.create_task(self._run())
+        outcome = await asyncio.shield(self._task)
+        if outcome in (Outcome.NOT_RUN, Outcome.FAILED):
+            raise Finding(Reason.SELF_CHECK_FAILED, outcome.value)
+        return outcome is Outcome.DECODE
+
+    async def _run(self) -> Outcome:
+        try:
+            outcome = await self._try_each_way()
+        except Exception:
+            logger.exception("The validation self-check could not run.")
+            return Outcome.NOT_RUN
+        log = logger.info if outcome is Outcome.PREFILL else logger.warning
+        log(
+            "Validation self-check under policy %r: %s",
+            self._policy.name,
+            outcome.value,
+        )
+        return outcome
+
+    async def _try_each_way(self) -> Outcome:
+        rendered = await self._route.render_text(_PROMPT)
+        rendered = await rendered.with_sampling(
+            {"max_tokens": min(NUM_TOKENS, rendered.room), **_SAMPLING}
+        )
+        artifact = await _generate(rendered)
+        if await self._agrees(rendered, artifact, decode=False):
+            return Outcome.PREFILL
+        if await self._agrees(rendered, artifact, decode=True):
+            return Outcome.DECODE
+        return Outcome.FAILED
+
+    async def _agrees(
+        self, rendered: Rendered, artifact: Artifact, decode: bool
+    ) -> bool:
+        rule, contract = draw_rule_of(rendered.params), artifact.contract
+        base_seed = derive_chain_bound_seed(0, _ID)
+        draws = lay_out_draws(artifact.positions, rule, contract, base_seed)
+        measured = await measure_answer(
+            rendered, draws.tokens.tolist(), draws.ids, decode
+        )
+        judgement = judge(score_draws(draws, measured, rule, contract), self._policy)
+        # Any gain would add up to fraud over a longer answer.
+        return judgement.verdict is not Verdict.FRAUD and judgement.log10_evidence <= 0
+
+
+async def _generate(rendered: Rendered) -> Artifact:
+    params = copy.deepcopy(rendered.params)
+    params.inference_id, params.output_kind = _ID, RequestOutputKind.FINAL_ONLY
+    async for result in rendered.engine.generate(
+        rendered.engine_input,
+        params,
+        f"{_ID}-{random_uuid()}",
+        lora_request=rendered.lora,
+    ):
+        artifact = result.outputs[0].artifact
+    return read_artifact(artifact)
