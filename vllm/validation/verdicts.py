@@ -60,6 +60,7 @@ class Reason(StrEnum):
     PROMPT_DIFFERS = "prompt_differs", _UNKNOWN
     PROMPT_UNSTABLE = "prompt_unstable", _UNKNOWN
     SETUP_DIFFERS = "setup_differs", _UNKNOWN
+    RESPONSE_REWRITTEN = "response_rewritten", _UNKNOWN
     TEXT_AMBIGUOUS = "text_ambiguous", _UNKNOWN
     DISTANCE_SUSPECT = "distance_suspect", _UNKNOWN
     PARTIAL_EVIDENCE = "partial_evidence", _UNKNOWN
