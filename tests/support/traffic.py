@@ -33,6 +33,16 @@ COMMON_SAMPLING: tuple[Json, ...] = (
     {"temperature": 1.0, "min_p": 0.05},
 )
 
+# Each filter alone and all together, from the lowest temperature to the highest.
+SAMPLING_GRID: list[Json] = [
+    {"temperature": temperature, **filters}
+    for temperature in (0.01, 0.3, 1.0, 2.0)
+    for filters in (
+        *({}, {"top_k": 1}, {"top_k": 20}, {"top_k": 200}, {"top_p": 0.3}),
+        *({"top_p": 0.95}, {"min_p": 0.3}, {"top_k": 20, "top_p": 0.8, "min_p": 0.05}),
+    )
+] + [{"temperature": 0}]
+
 
 def chat_request(rng: random.Random, **fields: Any) -> Json:
     prompt = rng.choice(_TASKS).format(rng.choice(_TOPICS))
