@@ -51,25 +51,14 @@ def server():
 def parser_server(tmp_path_factory):
     """Unlike `server` in every way that one process can be: parsers, its own
     defaults and policy, processed logprobs, async scheduling and a cache small
-    enough to force preemption."""
-    from transformers import AutoTokenizer
+    enough to force preemption. VLLM_TEST_PARSER_SERVER names a running one."""
+    from tests.support.servers import Server, save_tokenizer, serve
 
-    from tests.support.servers import SMALL_MODEL, serve
-
+    if url := os.environ.get("VLLM_TEST_PARSER_SERVER"):
+        yield Server(url)
+        return
     folder = tmp_path_factory.mktemp("thinking-model")
-    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
-    tokenizer.chat_template = THINKING_TEMPLATE
-    tokenizer.save_pretrained(folder)
-    for path in folder.glob("*.json"):
-        text = path.read_text()
-        for old, new in PARSER_TOKENS.items():
-            text = text.replace(f'"{old}"', f'"{new}"')
-        content = json.loads(text)
-        for token in content.get("added_tokens", ()):
-            token["special"] &= token["content"] not in PARSER_TOKENS.values()
-        for key in ("extra_special_tokens", "added_tokens_decoder"):
-            content.pop(key, None)
-        path.write_text(json.dumps(content))
+    save_tokenizer(folder, THINKING_TEMPLATE, PARSER_TOKENS)
     defaults = {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
     with serve(

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from http.client import HTTPConnection
+from pathlib import Path
 from typing import IO, Any
 
 import psutil
@@ -40,7 +41,8 @@ LOCAL_ENV = {
     "VLLM_VALIDATION_SELF_CHECK": "0",
 }
 # A later flag overrides an earlier one, so callers can change any of these.
-_DEFAULT_ARGS = (
+DEFAULT_ARGS = (
+    *("--api-key", API_KEY),
     *("--dtype", "float32", "--enforce-eager", "--max-model-len", "1024"),
     *("--max-num-seqs", "32", "--kv-cache-memory-bytes", "1G"),
     *(("--gpu-memory-utilization", "0.2") if torch.cuda.is_available() else ()),
@@ -117,38 +119,63 @@ class Server:
 def serve(
     *args: str, model: str = SMALL_MODEL, env: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
+    command = (sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model)
+    with running(
+        [*command, *DEFAULT_ARGS, *args], {**LOCAL_ENV, **(env or {})}, "/health"
+    ) as server:
+        yield server
+
+
+@contextmanager
+def running(
+    command: Sequence[str], env: Mapping[str, str], health: str
+) -> Iterator[Server]:
+    """Any server that takes --host and --port, on a free port of the loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [
-        *(sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model),
-        *("--host", "127.0.0.1", "--port", str(port), "--api-key", API_KEY),
-        *_DEFAULT_ARGS,
-        *args,
-    ]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
-            command,
-            env={**os.environ, **LOCAL_ENV, **(env or {})},
+            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            env={**os.environ, **env},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
         )
         server = Server(f"http://127.0.0.1:{port}", process.pid)
         try:
-            _wait_until_ready(server, process, log)
+            _wait_until_ready(server, health, process, log)
             yield server
         finally:
             _stop(server, process)
 
 
+def save_tokenizer(folder: Path, template: str, renamed: Mapping[str, str]) -> None:
+    """SmolLM2's, with some special tokens turned into ordinary ones of other names."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    for path in folder.glob("*.json"):
+        text = path.read_text()
+        for old, new in renamed.items():
+            text = text.replace(f'"{old}"', f'"{new}"')
+        content = json.loads(text)
+        for token in content.get("added_tokens", ()):
+            token["special"] &= token["content"] not in renamed.values()
+        for key in ("extra_special_tokens", "added_tokens_decoder"):
+            content.pop(key, None)
+        path.write_text(json.dumps(content))
+
+
 def _wait_until_ready(
-    server: Server, process: subprocess.Popen, log: IO[bytes]
+    server: Server, health: str, process: subprocess.Popen, log: IO[bytes]
 ) -> None:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(requests.ConnectionError):
-            if server.send("GET", "/health").ok:
+            if server.send("GET", health).ok:
                 return
         time.sleep(0.5)
     log.seek(0)
