@@ -3,6 +3,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from vllm.entrypoints.openai.validation_sampling import (
@@ -20,14 +21,14 @@ from vllm.v1.sample.deterministic_utils import (
     is_token_id,
 )
 from vllm.validation.differences import Difference, Effect, raise_gravest
-from vllm.validation.draws import Standing, draw_natively
+from vllm.validation.draws import Standing, draw_natively, lay_out_draws
 from vllm.validation.result import (
     ReplayReport,
     ValidationResponse,
 )
 from vllm.validation.rewrites import as_executed, contradicted, declared_sampling
 from vllm.validation.verdicts import Finding, Reason
-from vllm.validation.wire.answer import Answer, Usage, read_answer
+from vllm.validation.wire.answer import Answer, NoWholeArtifact, Usage, read_answer
 from vllm.validation.wire.artifact import Artifact
 from vllm.validation.wire.digest import answer_digest
 from vllm.validation.wire.request import (
@@ -37,6 +38,11 @@ from vllm.validation.wire.request import (
     read_case,
 )
 from vllm.validation.wire.signature import is_signed_by
+
+_JOINED_ADVICE = (
+    "The response looks like a stream that a client has joined, which loses the "
+    "artifact. Save the chunks or the events, and validate those."
+)
 
 
 @dataclass(frozen=True)
@@ -84,8 +90,15 @@ def read_claim(
     read: Callable[[Any], Answer] = read_answer,
 ) -> Claim:
     """Like `check_answer`, for a caller that goes on in spite of any differences."""
-    answer = read(case.response)
-    if case.owns_response and isinstance(case.response, list):
+    try:
+        answer = read(case.response)
+    except NoWholeArtifact as finding:
+        # Under a pin, only the request can say that there was a stream.
+        request = case.request
+        if request.is_streamed or (finding.looks_joined and not request.profile):
+            raise Finding(Reason.INCOMPLETE_STREAM, _JOINED_ADVICE) from None
+        raise
+    if case.owns_response and isinstance(case.response, list | dict):
         case.response.clear()  # A stream's chunks take as much memory as its body.
     digest = answer_digest(answer)
     result.digest = digest.hex()
@@ -96,7 +109,10 @@ def read_claim(
             )
     replay = replay or REPLAY in case.stages
     claim = check_artifact(case.request, answer.artifact, result, replay, answer.usage)
-    return replace(claim, answer=answer)
+    extras = answer.extras.held_to(case.request.roles, partial(_tokens, claim))
+    result.unchecked = sorted(extras.unchecked)
+    doubts = (Difference(Reason.RESPONSE_REWRITTEN, d) for d in extras.doubts[:1])
+    return replace(claim, answer=answer, differences=(*claim.differences, *doubts))
 
 
 def check_artifact(
@@ -157,6 +173,12 @@ def draw_rule(request: SentRequest, artifact: Artifact) -> DrawRule:
 def first_difference(expected: Mapping[str, float], artifact: Artifact) -> str | None:
     """The first of the `expected` sampling values that the artifact contradicts."""
     return next(iter(contradicted(expected, artifact)), None)
+
+
+def _tokens(claim: Claim) -> list[int]:
+    artifact, seed = claim.artifact, claim.request.base_seed
+    draws = lay_out_draws(artifact.positions, claim.rule, artifact.contract, seed)
+    return draws.tokens.tolist()
 
 
 def _replay(

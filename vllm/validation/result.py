@@ -90,6 +90,11 @@ class ValidationResponse(BaseModel):
         description="Whether the delivered text was shown to follow from the "
         "tokens. That takes a tokenizer, so only a server does it.",
     )
+    unchecked: list[str] = Field(
+        default=[],
+        description="The fields of the response that a client is given, but that "
+        "nothing vouches for. Empty if Stage 1 did not pass.",
+    )
     replay: ReplayReport | None = None
     distance: DistanceReport | None = None
 

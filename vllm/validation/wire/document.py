@@ -33,6 +33,12 @@ class OverLimit(BadRequest):
     """The body is larger than any real answer needs."""
 
 
+class RepeatingObject(dict[str, Any]):
+    """An object that has a name twice. The last counts here, but Go merges them."""
+
+    pairs: list[tuple[str, Any]]
+
+
 def check_limit(count: int, limit: int, unit: str) -> None:
     if count > limit:
         raise OverLimit(f"The body is over the limit of {limit} {unit}.")
@@ -75,8 +81,8 @@ def _decode(data: bytes, read_constant: Callable[[str], Any]) -> Any:
         parse_float=_read_float,
         parse_int=_read_integer,
         parse_constant=read_constant,
-        # It changes nothing, but a call into Python lets other threads take the GIL.
-        object_hook=lambda fields: fields,
+        # A call into Python also lets other threads take the GIL.
+        object_pairs_hook=_read_object,
     )
     try:
         return decoder.decode(data.decode("utf-8-sig"))
@@ -84,6 +90,14 @@ def _decode(data: bytes, read_constant: Callable[[str], Any]) -> Any:
         raise BadRequest("The body is not UTF-8.") from None
     except ValueError as error:
         raise BadRequest(f"The body is not valid JSON: {error}.") from None
+
+
+def _read_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        fields = RepeatingObject(fields)
+        fields.pairs = pairs
+    return fields
 
 
 def _read_float(text: str) -> float:
@@ -102,7 +116,7 @@ class BodyMeter:
 
     def __init__(self) -> None:
         self._size = self._commas = self._containers = self._depth = 0
-        self._in_string = False
+        self._in_string = self._is_unbalanced = False
         self._skip = 0  # 1 if the last part ended in the middle of an escape.
 
     def add(self, part: bytes) -> None:
@@ -110,6 +124,9 @@ class BodyMeter:
         check_limit(self._size, MAX_BODY_BYTES, "bytes")
         for block, outside in self._blocks(part):
             self._count(block, outside)
+        # After the limits, so that the size of a block does not choose the error.
+        if self._is_unbalanced:
+            raise BadRequest("The body is not valid JSON: a bracket closes twice.")
 
     def _count(self, block: np.ndarray, outside: np.ndarray) -> None:
         folded = block | np.uint8(0x20)  # [ and ] become { and }
@@ -123,8 +140,7 @@ class BodyMeter:
         if steps.size:
             depths = self._depth + np.cumsum(steps)
             check_limit(depths.max(), MAX_DEPTH, "levels of nesting")
-            if depths.min() < 0:
-                raise BadRequest("The body is not valid JSON: a bracket closes twice.")
+            self._is_unbalanced |= depths.min() < 0
             self._depth = depths[-1]
 
     def _blocks(self, part: bytes) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed, is_decimal
+from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
 from vllm.validation.verdicts import BadRequest
 
 REPLAY = "replay"
@@ -16,6 +16,17 @@ DISTANCE = "distance"
 MIN_TEMPERATURE = 0.01
 
 PROFILE_PATTERN = "^[0-9a-f]{64}$"
+
+_ASSISTANT = frozenset(("assistant",))
+
+# The chat route takes " .7", "007" and "1_000" for numbers, and even "0-7" for -7.
+_SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
+    map(chr, range(0x2000, 0x200B))
+)
+_PADDING = re.compile(r"\A\+?0+(?=-)")
+_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]+)(?:\.0+)?")
+_NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_MAX_NUMBER_LENGTH = 400
 
 # name -> (value when off, lowest, highest)
 SAMPLING_FIELDS: dict[str, tuple[float, float, float]] = {
@@ -40,6 +51,9 @@ class SentRequest:
     max_tokens: int | None
     profile: str | None = None
     """The hash that the request or the caller pinned."""
+    is_streamed: bool = False
+    roles: frozenset[str] = _ASSISTANT
+    """Those that the answer's message may have."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +131,15 @@ def read_request(request: Any) -> SentRequest:
         raise BadRequest("`max_tokens` must be at least 1.")
     model = _optional(request, "model", str) or None
     return SentRequest(
-        inference_id, seed, base_seed, model, sampling, max_tokens, _profile(request)
+        inference_id,
+        seed,
+        base_seed,
+        model,
+        sampling,
+        max_tokens,
+        _profile(request),
+        is_streamed=request.get("stream") is True,
+        roles=_roles(request),
     )
 
 
@@ -152,6 +174,16 @@ def _profile(fields: dict[str, Any]) -> str | None:
     return profile
 
 
+def _roles(request: dict[str, Any]) -> frozenset[str]:
+    """Without a generation prompt, the answer goes on with the last message."""
+    prompts, messages = request.get("add_generation_prompt"), request.get("messages")
+    if prompts is None or prompts is True or not isinstance(messages, list):
+        return _ASSISTANT
+    last = messages[-1] if messages else None
+    role = last.get("role") if isinstance(last, dict) else None
+    return _ASSISTANT | {role} if isinstance(role, str) else _ASSISTANT
+
+
 def _optional(fields: dict[str, Any], name: str, kind: type) -> Any:
     value = fields.get(name)
     if value is not None and not isinstance(value, kind):
@@ -161,8 +193,14 @@ def _optional(fields: dict[str, Any], name: str, kind: type) -> Any:
 
 def _number(request: dict[str, Any], name: str) -> float | None:
     value: Any = request.get(name)
-    if is_decimal(value):  # The chat route takes "0.7" for 0.7.
-        return int(value) if value.lstrip("-").isdigit() else float(value)
+    if isinstance(value, bool):
+        return int(value)
+    if isinstance(value, str) and len(value) <= _MAX_NUMBER_LENGTH:
+        text = _PADDING.sub("", value.strip(_SPACES).replace("_", ""))
+        if whole := _WHOLE_NUMBER.fullmatch(text):
+            return int(whole[1]) if len(whole[1].lstrip("+-0")) < 20 else float(text)
+        if _NUMBER.fullmatch(text):
+            return float(text)
     if value is not None and type(value) not in (int, float):
         raise BadRequest(f"`{name}` must be a number.")
     return value

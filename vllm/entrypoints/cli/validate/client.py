@@ -2,7 +2,6 @@
 """Asks a server for verdicts, and waits for it while it is busy."""
 
 import argparse
-import json
 import math
 import os
 import random
@@ -15,6 +14,7 @@ from typing import Any
 import httpx
 import pydantic
 
+from vllm.entrypoints.cli.validate.encoding import encode_body
 from vllm.entrypoints.cli.validate.exits import CommandError
 from vllm.validation.result import ValidationResponse
 from vllm.validation.verdicts import Reason
@@ -58,7 +58,7 @@ class Client:
         self._http.close()
 
     def validate(self, body: dict[str, Any]) -> ValidationResponse:
-        content = json.dumps(body, separators=(",", ":")).encode()
+        content = encode_body(body)
         deadline = None
         delay, broken_tries = _FIRST_DELAY, 0
         while True:

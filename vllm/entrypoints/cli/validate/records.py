@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vllm.entrypoints.cli.validate.events import decode_response
 from vllm.entrypoints.cli.validate.executors import Executor, find_executor
 from vllm.entrypoints.cli.validate.exits import CommandError
 from vllm.entrypoints.cli.validate.files import (
@@ -14,10 +13,14 @@ from vllm.entrypoints.cli.validate.files import (
     display_name,
     open_text,
 )
-from vllm.entrypoints.cli.validate.parts import Parts
 from vllm.entrypoints.cli.validate.splitting import Piece, split_objects
 from vllm.validation.verdicts import BadRequest
-from vllm.validation.wire.document import MAX_BODY_BYTES, decode_document
+from vllm.validation.wire.document import (
+    MAX_BODY_BYTES,
+    BodyMeter,
+    decode_document,
+    decode_packed,
+)
 from vllm.validation.wire.request import Case, read_case
 
 _BODY_FIELDS = (
@@ -96,7 +99,8 @@ def _read_piece(place: Place, piece: Piece) -> Record | Failure:
     if piece.problem:
         return Failure(place, piece.problem)
     try:
-        return _record(place, decode_document(_encoded(piece.text)))
+        BodyMeter().add(data := _encoded(piece.text))
+        return _record(place, decode_packed(data))
     except BadRequest as error:
         return Failure(place, str(error))
 
@@ -117,26 +121,11 @@ def _record(place: Place, fields: dict[str, Any]) -> Record:
             hint = " For a bare response, add --request." if "choices" in fields else ""
             raise BadRequest(f"The record has no `{name}`.{hint}")
     body = {name: fields[name] for name in _BODY_FIELDS if name in fields}
-    body |= _decode_halves(body["request"], body["response"])
+    if isinstance(body["request"], str):  # A proxy logs the bytes that it saw.
+        body["request"] = decode_document(_encoded(body["request"]))
     case = read_case(body)
     executor = find_executor(fields.get("executor"), case.public_key, place.file)
     return Record(place, executor, body, case)
-
-
-def _decode_halves(request: Any, response: Any) -> dict[str, Any]:
-    """Either may be text: a proxy logs the bytes that it saw."""
-    parts = Parts()
-    is_text = isinstance(request, str)
-    halves = {
-        "request": parts.decode(_encoded(request)) if is_text else request,
-        "response": decode_response(response, parts),
-    }
-    unchanged = [x for x in halves.values() if x is request or x is response]
-    if len(unchanged) < len(halves):  # Or else the record was counted as a whole.
-        for half in unchanged:
-            parts.count_value(half)
-        parts.check()
-    return halves
 
 
 def _read_whole(path: str) -> tuple[str, int]:

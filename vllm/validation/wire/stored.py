@@ -1,0 +1,66 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Turns the forms in which a response is stored into a completion or its chunks."""
+
+import secrets
+from typing import Any
+
+from vllm.validation.verdicts import BadRequest
+from vllm.validation.wire.document import BodyMeter, OverLimit, decode_packed
+from vllm.validation.wire.events import EVENTS_START, read_events
+from vllm.validation.wire.fields import STORED_EVENTS, Survey
+from vllm.validation.wire.shapes import malformed
+
+
+def unwrap(response: Any, survey: Survey) -> Any:
+    """The executor may have sent damaged text, so that raises a Finding. A limit is
+    ours, so that raises OverLimit."""
+    if isinstance(response, str):
+        if EVENTS_START.match(response):
+            return _decode_chunks(read_events(response, survey.doubts, is_raw=True))
+        text = response.removeprefix("\ufeff").encode(errors="surrogatepass")
+        (response,) = _decode_values([text], b"", b"")
+    # With `choices`, that is what the user was given, whatever else is beside it.
+    if (
+        isinstance(response, dict)
+        and "events" in response
+        and "choices" not in response
+    ):
+        survey.add([response], STORED_EVENTS)
+        response = response["events"]
+    if isinstance(response, list) and set(map(type, response)) == {str}:
+        lines = "\n".join(response)
+        return _decode_chunks(read_events(lines, survey.doubts, is_raw=False))
+    return response
+
+
+def _decode_chunks(texts: list[bytes]) -> list[Any]:
+    return _decode_values(texts, b"[", b"]") if texts else []
+
+
+def _decode_values(texts: list[bytes], opening: bytes, closing: bytes) -> list[Any]:
+    """Decode them as the `response` of one body, so that they share its limits."""
+
+    def body(separator: bytes) -> bytes:
+        return b'{"response":%b%b%b}' % (opening, separator.join(texts), closing)
+
+    # No text can hold this, so it comes out between them only if each is one value.
+    fence = f"fence-{secrets.token_hex(8)}"
+    try:
+        BodyMeter().add(body(b","))
+        decoded = decode_packed(body(b',"%b",' % fence.encode()))
+    except OverLimit:
+        raise
+    except BadRequest:
+        raise malformed(_NOT_JSON) from None
+    values = decoded["response"] if opening else [decoded["response"]]
+    if (
+        type(decoded) is not dict
+        or len(decoded) > 1
+        or len(values) != 2 * len(texts) - 1
+        or values[1::2].count(fence) != len(texts) - 1
+    ):
+        raise malformed(_NOT_JSON)
+    return values[::2]
+
+
+_NOT_JSON = "The response, or one of its events, is not JSON."
