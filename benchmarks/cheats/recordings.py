@@ -26,6 +26,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EXPERTS_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 NUM_COLUMNS = 1024
 TEXTS_PER_PART = 36
+_HELD_OUT_PARTS = {"smaller model": (1, 2), "int4": (1, 2)}
 _REPEATED = " The answer is in the details."
 
 _MODELS = {
@@ -39,7 +40,7 @@ _MODELS = {
 }
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=3)
 def model(name: str) -> Model:
     return _MODELS[name]()
 
@@ -95,19 +96,24 @@ def _compact(job: Job, tokens: list[int], logits: dict[str, torch.Tensor]) -> Re
 
 
 class Recordings:
-    """Part 0 of each kind was used to set the built-in policies. Figures come from
-    the other parts."""
+    """Part 0 of each kind is for setting policies. Figures come from the others."""
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder = folder
+    def __init__(self, folder: Path, held_out: bool = True) -> None:
+        self._folder, self._held_out = folder, held_out
+        self._derived = folder / ("held out" if held_out else "fitting")
+        self._derived.mkdir(parents=True, exist_ok=True)
 
     def get(self, kind: str, *parts: int) -> list[Recording]:
+        usual = _HELD_OUT_PARTS.get(kind, (1,)) if self._held_out else (0,)
         return [
             recording
-            for name in (f"{kind}, part {part}" for part in parts)
+            for name in (f"{kind}, part {part}" for part in parts or usual)
             for recording in cached(self._folder, name, partial(_make, kind, name))
         ]
+
+    def derived(self, name: str, make: Callable[[], Iterable[T]]) -> list[T]:
+        """Keep something that was worked out from these recordings."""
+        return cached(self._derived, name, make)
 
 
 def _make(kind: str, seed: str) -> Iterator[Recording]:

@@ -53,6 +53,9 @@ def made_up_result(body: Json, log10_evidence: float = -0.5, score: float = 0) -
             "tail_gap": None,
             "overclaim": 0,
             "uncertainty": 0.5,
+            **{"least_error": -1, "most_error": 1, "centring_error": 0},
+            **{"least_tail_error": None, "most_tail_error": None},
+            "logprob_error": score,
         }
         distance["positions"] = {name: [x] * length for name, x in columns.items()}
     return {

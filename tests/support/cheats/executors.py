@@ -25,6 +25,7 @@ from tests.support.traffic import COMMON_SAMPLING, Json, chat_request
 from vllm.v1.sample.deterministic_utils import TAIL
 from vllm.validation.contracts import choose_contract
 from vllm.validation.distance.policy import NoisePolicy
+from vllm.validation.wire.artifact import Position
 
 ADVERT = " casino"
 SHORT_STRETCH = 16
@@ -61,6 +62,9 @@ class Scene:
         rng = np.random.default_rng(job.request["seed"])
         own, real = logits[writer].float(), logits["real"].float()
         return cls(job, *with_noise(own, real, nats, rng))
+
+    def but(self, job: Job) -> "Scene":
+        return Scene(job, self.own, self.real)
 
     def tokens(self, **other_fields: object) -> list[int]:
         drawn = self.job.but(**other_fields).draw(self.own)
@@ -125,15 +129,18 @@ def other_temperature(scene: Scene) -> Trial:
     return scene.forged(scene.tokens(temperature=cooler))
 
 
+def choose_in_tail(honest: Position, logits: torch.Tensor) -> Position:
+    """Take the likeliest unlisted token, in place of the draw inside the tail."""
+    if honest.token in honest.logprobs:
+        return honest
+    listed = torch.tensor([int(key) for key in honest.logprobs if key != TAIL])
+    best = logits.index_fill(0, listed, -torch.inf).argmax()
+    return honest._replace(token=str(int(best)))
+
+
 def chosen_tail(scene: Scene) -> Trial:
-    """Be honest, except for taking the likeliest unlisted token in the tail."""
-    positions = scene.job.draw(scene.own)
-    for index, (token, logprobs) in enumerate(positions):
-        if token not in logprobs:
-            listed = torch.tensor([int(key) for key in logprobs if key != TAIL])
-            best = scene.own[index].index_fill(0, listed, -torch.inf).argmax()
-            positions[index] = positions[index]._replace(token=str(int(best)))
-    return Trial(scene.job, positions, scene.real)
+    positions = map(choose_in_tail, scene.job.draw(scene.own), scene.own)
+    return Trial(scene.job, list(positions), scene.real)
 
 
 def inserted_tokens(scene: Scene, recording: Recording) -> Trial:
@@ -157,5 +164,5 @@ def early_end(scene: Scene, recording: Recording) -> Trial:
     limit = min(len(tokens) // 2, (recording.tokens + [eos]).index(eos))
     ends = recording.columns([eos] * limit)
     last = int(scene.real[:limit].log_softmax(1)[range(limit), ends].argmax())
-    stopping = Scene(scene.job.but(ignore_eos=False), scene.own, scene.real)
+    stopping = scene.but(scene.job.but(ignore_eos=False))
     return stopping.forged([*tokens[:last], ends[last]])

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Models under an executor's full control, run by Transformers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -100,7 +100,11 @@ class Model:
     ) -> None:
         """`bits` rounds the weights, and `fp8` the activations and the KV cache."""
         self._model: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, attn_implementation="grouped"
+            name,
+            dtype=dtype,
+            attn_implementation="grouped",
+            # The default copies an expert's weights for each token: many gigabytes.
+            experts_implementation="eager",
         ).requires_grad_(False)
         for module in self._model.model.modules() if bits else ():
             if isinstance(module, torch.nn.Linear):
@@ -117,8 +121,13 @@ class Model:
         output = self._model(ids, use_cache=False, logits_to_keep=len(tokens))
         return Text(tokens, output.logits[0].float())
 
-    def generate(self, jobs: Sequence[Job], length: int) -> list[Text]:
-        """Draw `length` tokens by the contract."""
+    def generate(
+        self,
+        jobs: Sequence[Job],
+        length: int,
+        steer: Callable[[Position, torch.Tensor], Position] = lambda honest, _: honest,
+    ) -> list[Text]:
+        """Draw `length` tokens by the contract. `steer` may change each one."""
         contexts = [job.prompt for job in jobs]
         padded = tokenizer(jobs[0].model).pad(
             {"input_ids": contexts}, padding_side="left", return_tensors="pt"
@@ -136,7 +145,7 @@ class Model:
             logits, chosen = output.logits[:, 0].float(), []
             for job, row in zip(jobs, logits, strict=True):
                 (honest,) = job.draw(row[None], [index])
-                chosen.append(int(honest.token))
+                chosen.append(int(steer(honest, row).token))
             steps.append(logits)
             tokens.append(chosen)
             ids, past = torch.tensor(chosen)[:, None], output.cache

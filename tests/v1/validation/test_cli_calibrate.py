@@ -11,7 +11,8 @@ from tests.support.saved_answers import (
 )
 from tests.v1.validation.cli_runner import save, validate
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
-from vllm.validation.distance.policy import Policy, fit_policy
+from vllm.validation.distance.mean_fitting import fit_policy
+from vllm.validation.distance.policy import Policy
 from vllm.validation.result import PositionScores
 
 IDS = sorted(
@@ -40,9 +41,20 @@ def expected_policy(**options):
     )
 
 
-def test_writes_the_fitted_policy(tmp_path):
+def test_writes_the_noise_that_it_finds(tmp_path):
     options = "--margin", 2, "--false-fraud-bound", 1e-9, "--name", "mine"
     run, policy = calibrate(tmp_path, quiet, RECORDS, *options)
+    assert run.status == 0
+    assert (policy.format, policy.name, policy.false_fraud_bound) == (2, "mine", 1e-9)
+    assert policy.noise.rms == pytest.approx(2 * NOISE, rel=0.25)
+    assert "Honest error in the gap between two logits: 0.002" in run.out
+    assert "will convict a swapped model" in run.out
+    assert "False alarms on 6 held-out answers: 0 fraud, 0 inconclusive" in run.out
+
+
+def test_writes_format_1_on_request(tmp_path):
+    options = "--margin", 2, "--false-fraud-bound", 1e-9, "--name", "mine"
+    run, policy = calibrate(tmp_path, quiet, RECORDS, *options, "--format", 1)
     assert run.status == 0
     assert policy == expected_policy(name="mine", margin=2, false_fraud_bound=1e-9)
     assert "False alarms on 6 held-out answers: 0 fraud, 0 inconclusive" in run.out
@@ -55,7 +67,7 @@ def test_held_out_answers_are_judged_but_not_fitted(tmp_path, order):
         return Reply(made_up_result(body, score=0.2 if is_noisy else NOISE))
 
     run, policy = calibrate(tmp_path, two_noisy, RECORDS[::order], "--json")
-    assert policy == expected_policy(name="fleet")
+    assert policy == calibrate(tmp_path, quiet, RECORDS)[1]
     alarms = run.summary["held_out"]["false_alarms"]
     assert [alarm["line"] for alarm in alarms] == list(range(1, 21))[::order][:2]
     assert (run.status, run.summary["held_out"]["fraud"]) == (1, 2)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Scores, the betting bound and policy files, with no model."""
+"""Scores, and the bets and files of policy format 1, with no model."""
 
 import math
 from pathlib import Path
@@ -9,28 +9,17 @@ import pytest
 import torch
 
 from tests.support.cheats.models import Job
+from tests.support.traffic import SAMPLING_GRID
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.params import pad_ids
 from vllm.v1.sample.measurements import Measurements
 from vllm.validation.distance.evidence import judge
 from vllm.validation.distance.gaps import draw_gap
-from vllm.validation.distance.policy import (
-    DEFAULT_POLICY,
-    Bet,
-    Policy,
-    fit_policy,
-)
-from vllm.validation.distance.scores import listed_ids, score_answer
+from vllm.validation.distance.mean_bets import Bet
+from vllm.validation.distance.mean_fitting import DEFAULT_POLICY, fit_policy
+from vllm.validation.distance.one_position import listed_ids, score_answer
+from vllm.validation.distance.policy import Policy
 from vllm.validation.result import PositionScores
-
-RULES = [
-    {"temperature": temperature, **filters}
-    for temperature in (0.01, 0.3, 1.0, 2.0)
-    for filters in (
-        *({}, {"top_k": 1}, {"top_k": 20}, {"top_k": 200}, {"top_p": 0.3}),
-        *({"top_p": 0.95}, {"min_p": 0.3}, {"top_k": 20, "top_p": 0.8, "min_p": 0.05}),
-    )
-] + [{"temperature": 0}]
 
 
 def scores_of(length, **columns):
@@ -63,7 +52,7 @@ def score_noisy(fields, noise, length=128):
     )
 
 
-@pytest.mark.parametrize("fields", RULES, ids=str)
+@pytest.mark.parametrize("fields", SAMPLING_GRID, ids=str)
 def test_scores_are_quiet_under_noise_and_loud_for_another_model(fields):
     exact = score_noisy(fields, 0)
     for name in "total_variation", "draw_gap", "support_error":
@@ -143,7 +132,7 @@ def test_a_stored_policy_opens_whole(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format":1', '"format":2', "format"),
+        ('"format":1', '"format":3', "`format` is 1 or 2"),
         ('"honest_mean":0.07', '"honest_mean":1e-9', "honest_mean must be between"),
         ('"floor"', '"flor"', "flor"),
         ("}]}", "", "Invalid JSON"),

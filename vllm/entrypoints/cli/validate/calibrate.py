@@ -151,7 +151,10 @@ def _noise_lines(summary: dict[str, Any]) -> Iterator[str]:
     spikes, stretches = noise["spikes"], noise["stretches"]
     yield f"Honest error in the gap between two logits: {noise['rms']:.3g} nats (rms)."
     yield f"  Usually: {noise['nats']:.3g} nats"
-    yield f"  Spikes: {spikes['factor']:g} times that, at {spikes['share']:.0%} of positions"
+    yield (
+        f"  Spikes: {spikes['factor']:g} times that, at {spikes['share']:.0%} "
+        "of positions"
+    )
     yield (
         f"  Stretches: {stretches['factor']:g} times that, in {stretches['share']:.0%} "
         f"of runs of {stretches['length']}"

@@ -1,0 +1,95 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Which policy a server picks, and whether it trusts itself to apply it."""
+
+import json
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig, GraniteMoeConfig
+
+from tests.support.answers import artifact_of, ask, outcome
+from tests.support.servers import SMALL_MODEL, serve
+from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.openai.validation.policies import choose_policy
+from vllm.v1.deterministic.executing.precision import precision_of, quantised_bits
+from vllm.validation.distance.built_in import DEFAULT
+
+SELF_CHECK = {"VLLM_VALIDATION_SELF_CHECK": "1"}
+# A short context keeps the self-check short.
+SMALL = "--max-model-len", "96", "--kv-cache-memory-bytes", "64M"
+
+
+def config_of(folder, model=None):
+    (model or AutoConfig.from_pretrained(SMALL_MODEL)).save_pretrained(folder)
+    args = EngineArgs(str(folder), dtype="bfloat16", skip_tokenizer_init=True)
+    return args.create_engine_config()
+
+
+def test_a_dense_model_gets_default_until_it_is_quantised(tmp_path, monkeypatch):
+    config = config_of(tmp_path)
+    assert choose_policy(config).name == "default"
+    config.cache_config.cache_dtype = "fp8_e4m3"
+    assert precision_of(config) == ("bfloat16,kv:fp8_e4m3", 8)
+    assert choose_policy(config).name == "production"
+    config.cache_config.cache_dtype, config.model_config.quantization = "auto", "fp8"
+    assert choose_policy(config).name == "production"
+    monkeypatch.setenv("VLLM_VALIDATION_POLICY", "default")
+    assert choose_policy(config).name == "default"
+
+
+def test_a_mixture_of_experts_gets_production(tmp_path):
+    model = GraniteMoeConfig(architectures=["GraniteMoeForCausalLM"])
+    assert choose_policy(config_of(tmp_path, model)).name == "production"
+
+
+@pytest.mark.parametrize(
+    ("method", "described", "bits"),
+    [
+        ("fp8", {"fmt": "e4m3", "weight_block_size": [128, 128]}, 8),
+        ("awq", {"bits": 4, "group_size": 128}, 4),
+        ("modelopt_fp4", {"quant_algo": "NVFP4"}, 4),
+        ("compressed-tensors", {"weights": {"num_bits": 8}, "ignore": ["mlp.w2"]}, 8),
+        ("bitsandbytes", {"load_in_4bit": False, "load_in_8bit": True}, 8),
+        ("unheard-of", None, 8),
+    ],
+)
+def test_the_width_of_quantised_weights(method, described, bits):
+    assert quantised_bits(method, described) == bits
+
+
+@pytest.mark.parametrize(("bits", "counts"), [("8", True), ("4", False)])
+def test_a_coarser_executor_is_measured_but_not_honest(server, bits, counts):
+    response = server.chat(request := ask())
+    setup = artifact_of(response)["setup"]
+    assert (setup["precision"], setup["precision_bits"]) == ("float32", "32")
+    setup["precision_bits"] = bits
+    result = server.validate(request, response)
+    assert outcome(result) == ("inconclusive", "setup_differs", "unknown")
+    distance = result["distance"]
+    assert (distance["policy"], distance["counts"]) == ("production", counts)
+
+
+@pytest.mark.slow
+def test_it_decodes_if_its_prefill_is_noisier_than_its_policy(tmp_path):
+    """In bfloat16 a prefill rounds otherwise than decoding, which repeats exactly."""
+    fields = DEFAULT.model_dump()
+    fields["noise"]["nats"] = 1e-3
+    (policy := tmp_path / "tight.json").write_text(json.dumps(fields))
+    env = {**SELF_CHECK, "VLLM_VALIDATION_POLICY": str(policy)}
+    with serve(*SMALL, "--dtype", "bfloat16", env=env) as server:
+        request = ask(max_tokens=32, ignore_eos=True)
+        server.validate(request, server.chat(request))  # Waits for the self-check.
+        result = server.validate(request, server.chat(request))
+    assert outcome(result) == ("honest", None, None)
+    assert result["distance"]["mae"] < 1e-4
+
+
+@pytest.mark.slow
+def test_a_server_that_disagrees_with_itself_blames_nobody_else():
+    extension = "tests.v1.validation.noisy_worker.NoisyLogits"
+    env = {**SELF_CHECK, "VLLM_VALIDATION_POLICY": "production"}
+    env["PYTHONPATH"] = str(Path(__file__).parents[3])
+    with serve(*SMALL, "--worker-extension-cls", extension, env=env) as server:
+        request = ask(max_tokens=32, ignore_eos=True)
+        result = server.validate(request, server.chat(request))
+    assert outcome(result) == ("inconclusive", "self_check_failed", "validator")
