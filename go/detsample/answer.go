@@ -2,36 +2,31 @@
 
 package detsample
 
-import (
-	"sort"
-	"strings"
-
-	"detsample/internal/jsondoc"
-)
-
-// No token stands behind these, so nothing could vouch for what they hold.
-var unboundFields = []string{"refusal", "function_call", "audio"}
-
-// What a client is shown or billed by. encoding/json would take "Usage" for
-// "usage", and so read a value that was never checked.
-var deliveredFields = append([]string{
-	"choices", "message", "delta", "content", "reasoning", "reasoning_content",
-	"tool_calls", "index", "function", "name", "arguments", "finish_reason",
-	"usage", "prompt_tokens", "completion_tokens", "total_tokens",
-}, unboundFields...)
+import "detsample/internal/jsondoc"
 
 // answer is the untrusted half of a validation: a response, or its chunks.
 type answer struct {
-	artifact           artifact
-	content, reasoning []byte
-	toolCalls          []toolCall
-	finishReason       string
-	usage              usage
+	artifact artifact
+	message
+	finishReason string
+	usage        usage
+
+	// The digest leaves out the rest.
+	survey
+	isStream              bool
+	numChunks, numChoices int
 }
 
-type toolCall struct{ name, arguments []byte }
-
 type usage struct{ prompt, completion, total int64 }
+
+// noWholeArtifact may be a stream that a client has joined, which keeps the first
+// piece of its artifact at most.
+type noWholeArtifact struct {
+	error
+	looksJoined bool
+}
+
+func (n noWholeArtifact) Unwrap() error { return n.error }
 
 // answerReader keeps the first error. After it, what is read does not matter.
 type answerReader struct {
@@ -40,12 +35,8 @@ type answerReader struct {
 }
 
 func readAnswer(response jsondoc.Value) (*answer, error) {
-	var r answerReader
-	if response.Kind() == jsondoc.Array {
-		r.readStream(response.Items())
-	} else {
-		r.readWhole(response)
-	}
+	r := answerReader{answer: answer{survey: newSurvey()}}
+	r.readStored(response)
 	return &r.answer, r.err
 }
 
@@ -56,45 +47,55 @@ func (r *answerReader) fail(reason Reason, format string, args ...any) {
 }
 
 func (r *answerReader) readWhole(response jsondoc.Value) {
+	r.numChunks, r.numChoices = 1, 1
+	r.surveyObject(response, completionFields, "")
 	choice := r.onlyChoice(response)
 	if choice.IsNull() {
 		r.fail(MalformedResponse, "The response has no choice.")
 	}
-	if header := choice.Get("artifact"); r.err == nil {
-		r.artifact, r.err = readArtifact(header, header.Get("positions").Items())
+	if r.err != nil {
+		return
+	}
+	header, offset := evidence(choice)
+	if r.artifact, r.err = readArtifact(header, header.Get("positions").Items()); header.IsNull() {
+		// The openai client's stream helper adds parsed.
+		r.err = noWholeArtifact{r.err, choice.Get("message").Get("parsed").Exists()}
+	}
+	counts := response.Get("usage")
+	isPiece := !offset.IsNull() && (counts.IsNull() || r.readUsage(counts).completion > int64(len(r.artifact.positions)))
+	if isPiece && r.err == nil {
+		r.err = noWholeArtifact{MissingEvidence.because("The response has only a piece of an artifact."), true}
 	}
 	r.finishReason = r.field(choice, "finish_reason", jsondoc.String).Text()
 	if r.finishReason == "" {
 		r.fail(MalformedResponse, "The response has no `finish_reason`.")
 	}
-	r.joinDeltas([]jsondoc.Value{r.field(choice, "message", jsondoc.Object)}, false)
-	r.readUsage(response.Get("usage"))
+	r.message = r.joinDeltas([]jsondoc.Value{r.field(choice, "message", jsondoc.Object)}, false)
+	r.usage = r.readUsage(counts)
 }
 
 func (r *answerReader) readStream(chunks []jsondoc.Value) {
-	var header, lastUsage jsondoc.Value
-	var deltas, positions []jsondoc.Value
+	var choices, usages []jsondoc.Value
 	for _, chunk := range chunks {
-		choice := r.onlyChoice(chunk)
-		if r.err != nil {
-			return
+		r.surveyObject(chunk, chunkFields, "")
+		if choice := r.onlyChoice(chunk); !choice.IsNull() {
+			choices = append(choices, choice)
 		}
 		if usage := chunk.Get("usage"); !usage.IsNull() {
-			lastUsage = usage
+			usages = append(usages, usage)
 		}
-		if choice.IsNull() {
+	}
+	r.isStream, r.numChunks, r.numChoices = true, len(chunks), len(choices)
+
+	var header, piece, offset jsondoc.Value
+	var deltas, positions []jsondoc.Value
+	for ; len(choices) > 0 && r.finishReason == "" && r.err == nil; choices = choices[1:] {
+		r.finishReason = r.field(choices[0], "finish_reason", jsondoc.String).Text()
+		deltas = append(deltas, r.field(choices[0], "delta", jsondoc.Object))
+		if piece, offset = evidence(choices[0]); piece.IsNull() {
 			continue
 		}
-		if r.finishReason != "" {
-			r.fail(IncompleteStream, "A chunk follows the one that ends the stream.")
-		}
-		r.finishReason = r.field(choice, "finish_reason", jsondoc.String).Text()
-		deltas = append(deltas, r.field(choice, "delta", jsondoc.Object))
-		piece := r.field(choice, "artifact", jsondoc.Object)
-		if piece.IsNull() {
-			continue
-		}
-		offset := choice.Get("artifact_offset")
+		r.checkObject(piece, "A piece of the artifact")
 		inPlace := offset.IsNull() || offset.Float() == float64(len(positions))
 		if !inPlace || hasHeader(piece) != header.IsNull() {
 			r.fail(IncompleteStream, "A chunk is missing, repeated or out of order.")
@@ -107,58 +108,42 @@ func (r *answerReader) readStream(chunks []jsondoc.Value) {
 	if r.finishReason == "" {
 		r.fail(IncompleteStream, "The stream ends without a `finish_reason`.")
 	}
+	r.checkPadding(choices)
 	if r.err == nil {
 		r.artifact, r.err = readArtifact(header, positions)
 	}
-	if lastUsage.IsNull() {
-		r.fail(IncompleteStream, "The stream has no chunk with `usage`.")
+	r.readLastUsage(usages)
+	// Without a piece in the last chunk, no offset would show that one was lost.
+	if piece.IsNull() && r.usage.completion > int64(len(positions)) {
+		r.fail(IncompleteStream, "The stream's last positions are missing.")
 	}
-	r.joinDeltas(deltas, true)
-	r.readUsage(lastUsage)
+	r.message = r.joinDeltas(deltas, true)
+}
+
+// After the finish, a gateway may put an empty choice in the chunk of usage.
+func (r *answerReader) checkPadding(choices []jsondoc.Value) {
+	for _, choice := range choices {
+		if piece, _ := evidence(choice); !piece.IsNull() {
+			r.fail(IncompleteStream, "A chunk follows the one that ends the stream.")
+		}
+	}
+	for _, choice := range choices {
+		reason := r.field(choice, "finish_reason", jsondoc.String).Text()
+		m := r.joinDeltas([]jsondoc.Value{r.field(choice, "delta", jsondoc.Object)}, true)
+		if len(m.content)+len(m.reasoning)+len(m.toolCalls) > 0 || reason != "" && reason != r.finishReason {
+			r.doubtThat("The message goes on after its `finish_reason`.")
+		}
+	}
+}
+
+func evidence(choice jsondoc.Value) (artifact, offset jsondoc.Value) {
+	if choice.Get("artifact").IsNull() {
+		choice = choice.Get(moved)
+	}
+	return choice.Get("artifact"), choice.Get("artifact_offset")
 }
 
 func hasHeader(piece jsondoc.Value) bool { return !piece.Get("contract_version").IsNull() }
-
-// joinDeltas joins a stream's deltas. A whole message is one delta with no call indexes.
-func (r *answerReader) joinDeltas(deltas []jsondoc.Value, indexed bool) {
-	calls := map[int64]toolCall{}
-	for _, delta := range deltas {
-		r.checkNames(delta)
-		for _, name := range unboundFields {
-			value := delta.Get(name)
-			empty := value.IsNull() || value.Kind() == jsondoc.String && value.Text() == ""
-			if !empty {
-				r.fail(MalformedResponse, "The message has a field that tokens cannot produce.")
-			}
-		}
-		r.content = append(r.content, r.field(delta, "content", jsondoc.String).Text()...)
-		r.reasoning = append(r.reasoning, r.readReasoning(delta)...)
-		for order, call := range r.field(delta, "tool_calls", jsondoc.Array).Items() {
-			r.checkObject(call, "A tool call")
-			function := r.field(call, "function", jsondoc.Object)
-			r.checkNames(function)
-			index := int64(order)
-			if indexed {
-				index = r.count(call, "index")
-			}
-			calls[index] = toolCall{
-				append(calls[index].name, r.field(function, "name", jsondoc.String).Text()...),
-				append(calls[index].arguments, r.field(function, "arguments", jsondoc.String).Text()...),
-			}
-			if r.err != nil {
-				return
-			}
-		}
-	}
-	indexes := make([]int64, 0, len(calls))
-	for index := range calls {
-		indexes = append(indexes, index)
-	}
-	sort.Slice(indexes, func(i, j int) bool { return indexes[i] < indexes[j] })
-	for _, index := range indexes {
-		r.toolCalls = append(r.toolCalls, calls[index])
-	}
-}
 
 func (r *answerReader) onlyChoice(response jsondoc.Value) (choice jsondoc.Value) {
 	r.checkObject(response, "A response or chunk")
@@ -173,26 +158,35 @@ func (r *answerReader) onlyChoice(response jsondoc.Value) (choice jsondoc.Value)
 	return choice
 }
 
-// Some gateways rename the field to its older name, or send both.
-func (r *answerReader) readReasoning(delta jsondoc.Value) string {
-	text := r.field(delta, "reasoning", jsondoc.String).Text()
-	older := r.field(delta, "reasoning_content", jsondoc.String).Text()
-	if text == "" {
-		return older
+func (r *answerReader) readLastUsage(usages []jsondoc.Value) {
+	if len(usages) == 0 {
+		r.fail(IncompleteStream, "The stream has no chunk with `usage`.")
+		return
 	}
-	if older != "" && older != text {
-		r.fail(MalformedResponse, "`reasoning` and `reasoning_content` differ.")
+	r.usage = r.readUsage(usages[len(usages)-1])
+	finals := map[string]int64{
+		"prompt_tokens": r.usage.prompt, "completion_tokens": r.usage.completion, "total_tokens": r.usage.total,
 	}
-	return text
+	for name, final := range finals {
+		for _, earlier := range usages[:len(usages)-1] {
+			value := earlier.Get(name)
+			if count := value.Float(); isInteger(count) && 0 <= count && count < float64(final) {
+				r.unchecked["earlier_usage"] = true
+			} else if !value.IsNull() && count != float64(final) {
+				r.doubtThat("An earlier `usage` claims more than the last.")
+			}
+		}
+	}
 }
 
-func (r *answerReader) readUsage(value jsondoc.Value) {
+func (r *answerReader) readUsage(value jsondoc.Value) (u usage) {
 	r.checkObject(value, "`usage`")
-	r.usage.prompt, r.usage.completion = r.count(value, "prompt_tokens"), r.count(value, "completion_tokens")
-	r.usage.total = r.usage.prompt + r.usage.completion
+	u.prompt, u.completion = r.count(value, "prompt_tokens"), r.count(value, "completion_tokens")
+	u.total = u.prompt + u.completion
 	if !value.Get("total_tokens").IsNull() {
-		r.usage.total = r.count(value, "total_tokens")
+		u.total = r.count(value, "total_tokens")
 	}
+	return u
 }
 
 func (r *answerReader) count(parent jsondoc.Value, name string) int64 {
@@ -216,19 +210,4 @@ func (r *answerReader) checkObject(value jsondoc.Value, name string) {
 	if value.Kind() != jsondoc.Object {
 		r.fail(MalformedResponse, "%s is not an object.", name)
 	}
-	r.checkNames(value)
-}
-
-func (r *answerReader) checkNames(object jsondoc.Value) {
-	object.Members(func(name string, _ jsondoc.Value) bool {
-		// Only a name that this round trip changes can differ from ours by case.
-		if folded := strings.ReplaceAll(strings.ToLower(name), "ſ", "s"); folded != name {
-			for _, known := range deliveredFields {
-				if strings.EqualFold(name, known) {
-					r.fail(MalformedResponse, "`%s` is written in another case.", known)
-				}
-			}
-		}
-		return r.err == nil
-	})
 }

@@ -14,8 +14,8 @@ import (
 // DigestDomain is the first string that a digest covers.
 const DigestDomain = "vllm-verifiable-answer-v1"
 
-// Digest returns the hash that a node signs, given a chat completion or the
-// JSON list of its chunks.
+// Digest returns the hash that a node signs, given a chat completion, the JSON
+// list of its chunks, or any other response that Validate takes.
 func Digest(response []byte) (digest [sha256.Size]byte, err error) {
 	value, err := jsondoc.Parse(response)
 	if err != nil {

@@ -6,14 +6,15 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"strconv"
+	"regexp"
 
-	"detsample/internal/decimal"
 	"detsample/internal/jsondoc"
 )
 
 // vLLM raises a smaller positive temperature to this.
 const minTemperature = 0.01
+
+var profileHash = regexp.MustCompile(`^[0-9a-f]{64}$`)
 
 var samplingFields = []struct {
 	name                 string
@@ -34,6 +35,9 @@ type request struct {
 	seed                         int64
 	sampling                     map[string]float64 // what it set, with vLLM's clamps applied
 	maxTokens                    float64            // +Inf if it set none
+	profile                      string             // the hash that the request or the caller pinned
+	isStreamed                   bool
+	continuedRole                string // a role that the answer may have, beside assistant
 }
 
 // validationCase is a body of the endpoint.
@@ -63,7 +67,15 @@ func readCase(body jsondoc.Value) (c validationCase, err error) {
 	if flag := body.Get("per_position"); !flag.IsNull() && flag.Kind() != jsondoc.Bool {
 		return c, errors.New("`per_position` must be a bool.")
 	}
-	c.request, err = readRequest(body.Get("request"))
+	if c.request, err = readRequest(body.Get("request")); err != nil {
+		return c, err
+	}
+	profile, err := readProfile(body)
+	if c.request.profile == "" {
+		c.request.profile = profile
+	} else if err == nil && profile != "" && profile != c.request.profile {
+		err = errors.New("`profile` is not the one that the request pins.")
+	}
 	return c, err
 }
 
@@ -102,38 +114,29 @@ func readRequest(sent jsondoc.Value) (r request, err error) {
 	if r.maxTokens, err = readMaxTokens(sent); err != nil {
 		return r, err
 	}
+	if r.profile, err = readProfile(sent); err != nil {
+		return r, err
+	}
+	r.isStreamed, r.continuedRole = sent.Get("stream").IsTrue(), continuedRole(sent)
 	r.model, err = optionalString(sent, "model")
 	return r, err
 }
 
-// readSeed reads the one number that is exact beyond 2^53.
-func readSeed(sent jsondoc.Value) (int64, error) {
-	rounded, set, err := readInteger(sent, "seed")
-	if !set || err != nil {
-		return 0, err
+func readProfile(parent jsondoc.Value) (string, error) {
+	profile, err := optionalString(parent, "profile")
+	if err == nil && !parent.Get("profile").IsNull() && !profileHash.MatchString(profile) {
+		err = errors.New("`profile` must be 64 lower-case hexadecimal digits.")
 	}
-	value := sent.Get("seed")
-	text := value.Literal()
-	if value.Kind() == jsondoc.String {
-		text = value.Text()
-	}
-	if isPlainInteger(text) {
-		if seed, err := strconv.ParseInt(text, 10, 64); err == nil {
-			return seed, nil
-		}
-	} else if -(1<<63) <= rounded && rounded < 1<<63 {
-		return int64(rounded), nil
-	}
-	return 0, errors.New("seed must be a signed 64-bit integer.")
+	return profile, err
 }
 
-func isPlainInteger(number string) bool {
-	for _, c := range number {
-		if c == '.' || c == 'e' || c == 'E' {
-			return false
-		}
+// Without a generation prompt, the answer goes on with the last message.
+func continuedRole(sent jsondoc.Value) string {
+	prompts, messages := sent.Get("add_generation_prompt"), sent.Get("messages").Items()
+	if prompts.IsNull() || prompts.IsTrue() || len(messages) == 0 {
+		return ""
 	}
-	return true
+	return messages[len(messages)-1].Get("role").Text()
 }
 
 func readSentSampling(sent jsondoc.Value) (map[string]float64, error) {
@@ -180,31 +183,4 @@ func optionalString(parent jsondoc.Value, name string) (string, error) {
 		return "", fmt.Errorf("`%s` must be a string.", name)
 	}
 	return value.Text(), nil
-}
-
-func readNumber(sent jsondoc.Value, name string) (number float64, set bool, err error) {
-	value := sent.Get(name)
-	if number, ok := decimalToFloat(value.Text()); ok { // The chat route takes "0.7" for 0.7.
-		return number, true, nil
-	}
-	if !value.IsNull() && value.Kind() != jsondoc.Number {
-		err = fmt.Errorf("`%s` must be a number.", name)
-	}
-	return value.Float(), !value.IsNull(), err
-}
-
-func readInteger(sent jsondoc.Value, name string) (number float64, set bool, err error) {
-	if number, set, err = readNumber(sent, name); set && err == nil && !isInteger(number) {
-		err = fmt.Errorf("`%s` must be an integer.", name)
-	}
-	return number, set, err
-}
-
-func isInteger(f float64) bool { return f == math.Trunc(f) && !math.IsInf(f, 0) }
-
-func decimalToFloat(text string) (f float64, ok bool) {
-	if _, ok = decimal.Parse(text); ok {
-		f, _ = strconv.ParseFloat(text, 64) // Out of range gives an infinity.
-	}
-	return f, ok
 }

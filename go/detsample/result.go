@@ -5,6 +5,7 @@ package detsample
 import (
 	"encoding/json"
 	"fmt"
+	"strings"
 )
 
 // Reason is the stable code for why an answer is not honest.
@@ -27,6 +28,8 @@ const (
 	IncompleteStream    Reason = "incomplete_stream"
 	SeedRounded         Reason = "seed_rounded"
 	ModelDiffers        Reason = "model_differs"
+	RequestDiffers      Reason = "request_differs"
+	ResponseRewritten   Reason = "response_rewritten"
 )
 
 // Fault says whose doing it is that an answer is not honest.
@@ -51,6 +54,9 @@ func (r Reason) outcome() (Verdict, Fault) {
 	return Inconclusive, FaultUnknown
 }
 
+// A pinned profile leaves nobody but the executor to explain the other reasons.
+func (r Reason) isBeyondAPin() bool { return r == BadSignature || r == IncompleteStream }
+
 // Result is the Stage 1 verdict on one answer.
 type Result struct {
 	Verdict Verdict
@@ -62,7 +68,13 @@ type Result struct {
 	Digest string
 	// Replay is nil if the checks ended before the replay.
 	Replay *ReplayResult
+
+	unchecked string // A slice would stop == from compiling for a Result.
 }
+
+// Unchecked names the fields of the response that a client is given, but that nothing
+// vouches for, such as "choices.logprobs". It is empty if the replay did not pass.
+func (r Result) Unchecked() []string { return strings.Fields(r.unchecked) }
 
 // MarshalJSON writes the result as the validation endpoint does.
 func (r Result) MarshalJSON() ([]byte, error) {
@@ -74,11 +86,12 @@ func (r Result) MarshalJSON() ([]byte, error) {
 		Fault       *Fault        `json:"fault"`
 		Digest      *string       `json:"digest"`
 		TextChecked bool          `json:"text_checked"`
+		Unchecked   []string      `json:"unchecked"`
 		Replay      *ReplayResult `json:"replay"`
 		Distance    *struct{}     `json:"distance"`
 	}{
 		Object: "validation", Verdict: r.Verdict, Reason: orNull(r.Reason), Detail: orNull(r.Detail),
-		Fault: orNull(r.Fault), Digest: orNull(r.Digest), Replay: r.Replay,
+		Fault: orNull(r.Fault), Digest: orNull(r.Digest), Unchecked: r.Unchecked(), Replay: r.Replay,
 	})
 }
 

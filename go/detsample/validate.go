@@ -7,6 +7,7 @@ import (
 	"errors"
 	"math"
 	"strconv"
+	"strings"
 
 	"detsample/internal/decimal"
 	"detsample/internal/jsondoc"
@@ -20,7 +21,7 @@ type LimitError = jsondoc.LimitError
 
 // Validate gives the Stage 1 verdict on a body of the validation endpoint:
 // {"request": ..., "response": ...}, with "signature" and "public_key" if the
-// answer is signed.
+// answer is signed, and "profile" if the network pins one.
 //
 // A bad response is a verdict. An error means that there is none: the body is
 // not JSON, is over a limit (a *LimitError), or has a bad request.
@@ -43,6 +44,9 @@ func Validate(body []byte, verify SignatureVerifier) (Result, error) {
 	case errors.As(err, &found):
 		result.Reason, result.Detail = found.reason, found.detail
 		result.Verdict, result.Fault = found.reason.outcome()
+		if result.Fault == FaultUnknown && c.request.profile != "" && !found.reason.isBeyondAPin() {
+			result.Fault = FaultExecutor
+		}
 	default:
 		return Result{}, err
 	}
@@ -52,10 +56,15 @@ func Validate(body []byte, verify SignatureVerifier) (Result, error) {
 // check fills in the digest and the replay, and returns the first finding.
 func (c *validationCase) check(verify SignatureVerifier, result *Result) error {
 	answer, err := readAnswer(c.response)
+	// Under a pin, only the request can say that there was a stream.
+	if lack, ok := err.(noWholeArtifact); ok && (c.request.isStreamed || lack.looksJoined && c.request.profile == "") {
+		return IncompleteStream.because("The response looks like a stream that a client has joined, which loses " +
+			"the artifact. Save the chunks or the events, and validate those.")
+	}
 	if err != nil {
 		return err
 	}
-	request, artifact := &c.request, &answer.artifact
+	artifact := &answer.artifact
 	digest := answer.digest()
 	result.Digest = hex.EncodeToString(digest[:])
 	if c.signed && verify == nil {
@@ -64,9 +73,11 @@ func (c *validationCase) check(verify SignatureVerifier, result *Result) error {
 	if c.signed && !verify.isSignedBy(digest[:], c.signature, c.publicKey) {
 		return BadSignature.because("The signature is not this key's, on this answer.")
 	}
-	if seedWasRounded(request, artifact) {
-		return SeedRounded.because("The two seeds differ only by rounding to binary64; one was re-encoded.")
+	executed, difference, err := asExecuted(c.request, artifact)
+	if err != nil {
+		return err
 	}
+	request := &executed
 
 	params := drawParams(request, artifact)
 	replay := replayArtifact(request, artifact, params)
@@ -93,22 +104,21 @@ func (c *validationCase) check(verify SignatureVerifier, result *Result) error {
 			return err
 		}
 	}
+	answer.checkExtras(request)
+	result.unchecked = strings.Join(answer.uncheckedPaths(), " ")
+	if difference != nil {
+		return difference
+	}
 	if request.model != "" && request.model != artifact.model {
 		return ModelDiffers.because("The artifact names another model.")
+	}
+	if answer.doubt != "" {
+		return ResponseRewritten.because("%s", answer.doubt)
 	}
 	if params.Greedy {
 		return GreedyNeedsDistance.because("A greedy answer has no draw to replay; only Stage 2 can decide it.")
 	}
 	return nil
-}
-
-// A tool that holds JSON numbers as binary64 changes a seed above 2^53.
-func seedWasRounded(r *request, a *artifact) bool {
-	if math.Abs(float64(r.seed)) < 1<<53 || a.seed == strconv.FormatInt(r.seed, 10) {
-		return false
-	}
-	seed, ok := decimalToFloat(a.seed)
-	return ok && seed == float64(r.seed)
 }
 
 // drawParams takes the request's values. Those it left to the server are the artifact's.
@@ -149,13 +159,8 @@ func firstDifference(r *request, a *artifact) string {
 	if a.seed != strconv.FormatInt(r.seed, 10) {
 		return "seed"
 	}
-	declared := a.declared()
-	for _, field := range samplingFields {
-		name := field.name
-		moot := declared["temperature"] == 0 && (name == "top_k" || name == "top_p" || name == "min_p")
-		if sent, set := r.sampling[name]; set && !moot && sent != declared[name] {
-			return name
-		}
+	if names := contradicted(r, a); len(names) > 0 {
+		return names[0]
 	}
 	return ""
 }

@@ -3,6 +3,7 @@
 
 import copy
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -130,6 +131,25 @@ def streamed(body: Json, pieces: int = 3) -> Json:
     chunks[-1]["choices"][0]["finish_reason"] = whole["finish_reason"]
     chunks.append({"choices": [], "usage": body["response"]["usage"]})
     return {**body, "response": chunks}
+
+
+def labelled(body: Json) -> Json:
+    """With the labels that a server puts on a response, and that a client goes by."""
+    body = copy.deepcopy(body)
+    is_stream = isinstance(body["response"], list)
+    parts = body["response"] if is_stream else [body["response"]]
+    for part in parts:
+        kind = "chat.completion.chunk" if is_stream else "chat.completion"
+        part |= {"id": "c", "object": kind, "model": body["request"]["model"]}
+        for choice in part["choices"]:
+            choice["index"] = 0
+    parts[0]["choices"][0]["delta" if is_stream else "message"]["role"] = "assistant"
+    return body
+
+
+def event_lines(chunks: Iterable[Json]) -> list[str]:
+    """A stream's server-sent events, without the blank lines."""
+    return [*(f"data: {json.dumps(chunk)}" for chunk in chunks), "data: [DONE]"]
 
 
 def sign(body: Json, secret: int = 1234567) -> tuple[bytes, bytes]:

@@ -16,33 +16,26 @@ from tests.support.documents import (
     signed,
     streamed,
 )
-
-CHOICE = "response.choices.0"
-MESSAGE = f"{CHOICE}.message"
-ARTIFACT = f"{CHOICE}.artifact"
-SAMPLING = f"{ARTIFACT}.sampling"
-POSITION = f"{ARTIFACT}.positions.1"
-USAGE = "response.usage"
-
-REFUSED = "refused"
-_CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141
-
-PLAIN = honest_body()
-WITH_TAIL = honest_body(temperature=1.0, top_p=0.9)
-GREEDY = honest_body(temperature=0)
-STREAM = streamed(PLAIN)
-LARGE_SEED = honest_body(seed=2**53 + 1)
-WITH_CALLS = edited(
+from tools.conformance import delivery_vectors, request_vectors, stored_vectors
+from tools.conformance.bodies import (
+    ARTIFACT,
+    CHOICE,
+    GREEDY,
+    LARGE_SEED,
+    MESSAGE,
     PLAIN,
-    {
-        f"{MESSAGE}.reasoning": "Hm \U0001f914",
-        f"{MESSAGE}.tool_calls": [
-            {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}},
-            {"function": {"name": "time", "arguments": "{}"}},
-        ],
-    },
+    POSITION,
+    REFUSED,
+    SAMPLING,
+    STREAM,
+    SWAPPED,
+    USAGE,
+    WITH_CALLS,
+    WITH_TAIL,
+    Table,
 )
-SWAPPED = edited(PLAIN, {f"{POSITION}.token": UNLISTED})
+
+_CURVE_ORDER = 0xFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFEBAAEDCE6AF48A03BBFD25E8CD0364141
 
 
 class Document(NamedTuple):
@@ -83,9 +76,8 @@ _SIGNATURE, _KEY = sign(PLAIN)
 _R, _S = _SIGNATURE[:32], int.from_bytes(_SIGNATURE[32:])
 _TOO_MANY = {str(token): "-1" for token in range(257)}
 
-# outcome -> name -> (body, cause)
 # fmt: off
-_TABLE: dict[str, dict[str, tuple[Json | bytes, str]]] = {
+_TABLE: Table = {
     "honest": {
         "plain": (PLAIN, ""),
         "tail": (WITH_TAIL, ""),
@@ -104,7 +96,7 @@ _TABLE: dict[str, dict[str, tuple[Json | bytes, str]]] = {
         "last_repeated_name_counts": (_rewritten(b'"7": ', b'"7": null, "\\u0037": '), ""),
         "byte_order_mark": (_rewritten(b"{", b"\xef\xbb\xbf\r\n{"), ""),
         "lone_surrogate": (_rewritten(b"Hi", b"\\udc00\\ud800"), ""),
-        "non_finite_elsewhere": (_rewritten(b'"usage"', b'"x": [NaN, -Infinity, 1e999], "usage"'), ""),
+        "non_finite_elsewhere": (_rewritten(b'"usage"', b'"metrics": [NaN, -Infinity, 1e999], "usage"'), ""),
         "nested_to_the_limit": (_rewritten(b"{", b'{"x":' + b"[" * 127 + b"]" * 127 + b","), ""),
         "signature_hex": (_signed_as(_SIGNATURE), ""),
         "signature_0x_upper_case": (_signed_as("0x" + _SIGNATURE.hex().upper(), "0x" + _KEY.hex()), ""),
@@ -217,7 +209,7 @@ _TABLE: dict[str, dict[str, tuple[Json | bytes, str]]] = {
         "no_inference_id": (_plain("request.inference_id", ...), "`inference_id`"),
         "field_name_in_upper_case": (_rewritten(b'"request"', b'"Request"'), "`request`"),
         "seed_2_63": (_plain("request.seed", 2**63), "64-bit"),
-        "seed_as_bool": (_plain("request.seed", True), "`seed`"),
+        "seed_as_list": (_plain("request.seed", [7]), "`seed`"),
         "fractional_top_k": (_plain("request.top_k", 1.5), "`top_k`"),
         "negative_temperature": (_plain("request.temperature", -1), "`temperature`"),
         "two_answers": (_plain("request.n", 2), "`n`"),
@@ -229,7 +221,13 @@ _TABLE: dict[str, dict[str, tuple[Json | bytes, str]]] = {
 
 DOCUMENTS = [
     Document(name, body, outcome, cause)
-    for outcome, cases in _TABLE.items()
+    for table in (
+        _TABLE,
+        delivery_vectors.TABLE,
+        stored_vectors.TABLE,
+        request_vectors.TABLE,
+    )
+    for outcome, cases in table.items()
     for name, (body, cause) in cases.items()
 ]
 
@@ -242,5 +240,6 @@ RESPONSES = {
     "keys_sort_as_utf8": _plain(
         f"{ARTIFACT}.setup", {"\U00010000": "", "\uffff": "", "\ud800": "", "": ""}
     )["response"],
+    "stored_events": {"events": stored_vectors.LINES},
     "unreadable": {"choices": []},
 }

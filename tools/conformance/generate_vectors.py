@@ -68,6 +68,8 @@ def document_case(name: str, body: Json | bytes) -> Json:
     except BadRequest:
         return {**case, "expected": None}
     fields = {"verdict", "reason", "fault", "digest", "replay"}
+    if result.unchecked:
+        fields.add("unchecked")
     return {**case, "expected": result.model_dump(mode="json", include=fields)}
 
 

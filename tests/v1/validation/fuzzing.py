@@ -29,6 +29,18 @@ STRINGS = [
     *("", "tail", "-inf", "inf", "1.0.0", "1.1.0", "replay", "stop", "007", "999"),
     *("7\n", " 7", "1_0", "0x10", "\u0667", "\ud800", "\udc00\ud800", "\U0001f600"),
     *("\0", "\ufffd", "\uffff", '"', "\\", '\\"[{', "\u212a", "\u0130", "a" * 300),
+    *(
+        ".7",
+        "7.",
+        "+7",
+        "0-7",
+        "7.00",
+        "\x1c7",
+        "\u30007",
+        "1e_0",
+        "assistant",
+        "ab" * 32,
+    ),
 ]
 OTHER_VALUES = (
     "null",
@@ -46,6 +58,8 @@ NAMES = [
     *"n seed max_tokens max_completion_tokens model stages per_position".split(),
     *"usage artifact artifact_offset finish_reason contract_version positions".split(),
     *"reasoning reasoning_content refusal tool_calls function index tail setup".split(),
+    *"object role type token_ids prompt_token_ids error events parsed id".split(),
+    *"provider_specific_fields annotations message delta profile stream".split(),
 ]
 BYTES = [
     *(bytes([byte]) for byte in b'"\\,:[]{}0-+.eE \t\r\x0c\0\x1f\x7f\x80\xff'),
@@ -79,9 +93,7 @@ def documents(seed, count):
     others = [json.dumps(d.body) for d in samples if d.outcome != "honest"]
     for index in range(count):
         (source,) = rng.choices([real, honest, others], [1, 9, 6])
-        tree = json.loads(
-            rng.choice(source), object_pairs_hook=lambda p: Members(map(list, p))
-        )
+        tree = _as_tree(rng.choice(source))
         for _ in range(rng.choice([1, 1, 1, 2, 4])):
             _damage(rng, tree)
         body = _write(tree).encode()
@@ -89,6 +101,36 @@ def documents(seed, count):
             at = rng.choice([0, len(body), *rng.choices(range(len(body)), k=10)])
             body = body[:at] + rng.choice(BYTES) + body[at + rng.randrange(2) :]
         yield f"seed {seed}, document {index}", body
+
+
+def event_streams(chunks, seed, count):
+    """Yield a name and raw events, damaged in their JSON or in their lines."""
+    rng = random.Random(seed)
+    splices = [
+        *("\n", "\n\n", "\r", "\r\n", " ", "\t", "\ufeff", "\u2028", ":", "data:"),
+        *("data\n", "id: 1\n", "id: \0\n", "retry: 5\n", "retry: x\n", "event:\n"),
+        *("event: message\n", "event: thread.a\n", "data: [DONE]\n\n", ",{}", "]", '"'),
+        (
+            'data: {"object":"chat.completion.chunk","choices":[{"index":0,"delta":'
+            '{"content":"!"}}]}\n\n'
+        ),
+    ]
+    for index in range(count):
+        tree = _as_tree(json.dumps(chunks))
+        changes_json = rng.random() < 0.6
+        if changes_json:
+            _damage(rng, tree)
+        events = [f"data: {_write(chunk)}\n\n" for chunk in tree]
+        text = "".join(events) + rng.choice(["data: [DONE]\n\n"] * 3 + [""])
+        for _ in range(0 if changes_json else rng.choice([1, 1, 2])):
+            at = rng.choice([m.end() for m in re.finditer(r"^|$|data:|},", text, re.M)])
+            splice = rng.choice([rng.choice(splices)] * 4 + [""])
+            text = text[:at] + splice + text[at + (not splice) :]
+        yield f"seed {seed}, stream {index}", text.encode(errors="replace").decode()
+
+
+def _as_tree(text):
+    return json.loads(text, object_pairs_hook=lambda p: Members(map(list, p)))
 
 
 def _containers(value):

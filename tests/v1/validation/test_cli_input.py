@@ -11,7 +11,12 @@ from hypothesis import strategies as st
 
 from tests.support.saved_answers import made_up_record
 from tests.v1.validation.cli_runner import check, json_lines, sample, save, tampered
+from tools.conformance.document_vectors import DOCUMENTS
 from vllm.entrypoints.cli.validate import splitting
+from vllm.entrypoints.cli.validate.encoding import encode_body
+from vllm.entrypoints.cli.validate.records import read_records
+from vllm.validation.replay import validate_offline
+from vllm.validation.wire.document import decode_document
 
 AWKWARD = 'é 😀 \u2028 \x85 {"request": [\\ \\" ]}'
 GOOD = made_up_record("good")
@@ -114,7 +119,7 @@ def test_damaged_events_get_a_verdict(tmp_path, response, reason):
 
 def test_events_cannot_stand_in_for_the_delivered_choice(tmp_path):
     response = {"choices": [{"message": {"content": "other"}}], "events": DONE}
-    run = check(save(tmp_path, {**STREAM, "response": response}))
+    run = check(save(tmp_path, {**GOOD, "response": response}))
     assert run.objects[0]["reason"] == "missing_evidence"
 
 
@@ -210,3 +215,18 @@ def test_damaged_file_never_passes(tmp_path, data, cause):
     assert run.status == 2
     assert cause in run.objects[-3]["detail"]
     assert run.objects[-2]["verdict"] == "honest"
+
+
+def test_a_server_is_sent_all_that_the_record_holds(tmp_path):
+    bodies = [d.body for d in DOCUMENTS if d.outcome == "response_rewritten"]
+    lines = [b if isinstance(b, bytes) else json.dumps(b).encode() for b in bodies]
+    data = b"\n".join([*lines, json_lines(*RECORDS).encode()])
+
+    def send(body):
+        return validate_offline(decode_document(encode_body(body))).model_dump()
+
+    (tmp_path / "input").write_bytes(data)
+    records = list(read_records([str(tmp_path / "input")]))
+    assert len(records) == len(lines) + len(RECORDS)
+    for record in records:
+        assert send(record.body) == validate_offline(record.body).model_dump()

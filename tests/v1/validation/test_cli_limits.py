@@ -7,8 +7,7 @@ import json
 import pytest
 
 from tests.v1.validation.cli_runner import check, sample, save, validate
-from vllm.entrypoints.cli.validate import events, parts
-from vllm.validation.wire import artifact, document
+from vllm.validation.wire import artifact, document, events, stored
 
 WHOLE, STREAM = sample("1.0.0"), sample("stream")
 
@@ -53,7 +52,7 @@ def test_every_stored_form_meets_the_depth_limit_where_the_plain_one_does(
 ):
     for depth, status in (125, 0), (126, 2), (200, 2):
         chunks = list(STREAM["response"])
-        chunks[index] = {**chunks[index], "extra": nested(depth)}
+        chunks[index] = {**chunks[index], "metrics": nested(depth)}
         for response in chunks, store(chunks):
             run = check(save(tmp_path, {**STREAM, "response": response}))
             assert run.status == status
@@ -61,35 +60,24 @@ def test_every_stored_form_meets_the_depth_limit_where_the_plain_one_does(
                 assert_refused(run, "levels of nesting")
 
 
-@pytest.mark.parametrize("as_text", [["request"], ["response"], [*WHOLE]])
-def test_request_and_response_share_the_limits(tmp_path, monkeypatch, as_text):
+@pytest.mark.parametrize("half", WHOLE)
+def test_a_half_that_is_saved_as_text_has_the_limits(tmp_path, monkeypatch, half):
     monkeypatch.setattr(document, "MAX_CONTAINERS", 1000)
-    record = {half: {**WHOLE[half], "extra": [[]] * 600} for half in WHOLE}
-    record |= {half: json.dumps(record[half]) for half in as_text}
+    record = WHOLE | {half: json.dumps({**WHOLE[half], "metrics": [[]] * 1000})}
     assert_refused(check(save(tmp_path, record)), "arrays and objects")
 
 
-@pytest.mark.parametrize(("end", "status"), [("[]]", 2), ('"', 3)])
-def test_many_large_events_are_not_all_parsed(tmp_path, monkeypatch, end, status):
-    parsed = []
-
-    def decode(data):
-        parsed.append(len(data))
-        return document.decode_document(data)
-
-    monkeypatch.setattr(parts, "decode_document", decode)
+def test_many_large_events_are_refused_before_they_are_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "decode_packed", pytest.fail)
     monkeypatch.setattr(document, "MAX_CONTAINERS", 120_000)
     response = tmp_path / "response.gz"
-    response.write_bytes(
-        gzip.compress(f"data: [{'[],' * 50_000}{end}\n\n".encode() * 40)
-    )
+    response.write_bytes(gzip.compress(f"data: [{'[],' * 50_000}0]\n\n".encode() * 40))
     run = check("--request", save(tmp_path, STREAM["request"]), response)
-    assert run.status == status
-    assert 0 < len(parsed) <= 3
+    assert_refused(run, "arrays and objects")
 
 
 def test_endless_lines_are_refused(tmp_path):
-    response = "data: {}" + "\n" * events.MAX_LINES
+    response = "data: {}" + "\n" * events.MAX_EVENT_LINES
     assert_refused(check(save(tmp_path, {**STREAM, "response": response})), "lines")
 
 

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.documents import labelled, streamed
 from tests.v1.validation import fuzzing, vector_runner
 from tests.v1.validation.go_command import run_detsample, run_go_tool
 from tools.conformance import generate_vectors
+from tools.conformance.bodies import WITH_CALLS
 from tools.conformance.generate_vectors import VECTOR_FILE
 from vllm.v1.sample import exact_draw
 
@@ -162,6 +164,16 @@ def test_go_agrees_on_damaged_documents(seed, saved):
     outcomes = {case["expected"] and case["expected"]["reason"] for case in cases}
     assert len(outcomes) >= 15
     assert "validator_error" not in outcomes
+
+
+def test_go_agrees_on_damaged_events(saved):
+    body = labelled(streamed(WITH_CALLS))
+    cases = [
+        generate_vectors.document_case(name, body | {"response": stored})
+        for name, text in fuzzing.event_streams(body["response"], seed=1, count=1000)
+        for stored in (text, {"events": list(filter(None, text.split("\n")))})
+    ]
+    check_passes(*go_conformance(saved({"document_cases": cases})), at_least=2000)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 from tests.support.documents import edited
 from tests.v1.validation.fuzzing import FIXTURES
 from tests.v1.validation.go_command import GoRefusal, go_verify, run_detsample
-from tools.conformance.document_vectors import ARTIFACT, PLAIN
+from tools.conformance.bodies import ARTIFACT, PLAIN
 from vllm.validation.replay import validate_offline
 from vllm.validation.wire import document
 from vllm.validation.wire.document import (

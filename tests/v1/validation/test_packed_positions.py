@@ -12,7 +12,8 @@ import pytest
 from tests.support.documents import edited, honest_body, streamed
 from tests.v1.sample.native_build import needs_native
 from tests.v1.validation import fuzzing
-from tools.conformance.document_vectors import ARTIFACT, DOCUMENTS, PLAIN
+from tools.conformance.bodies import ARTIFACT, PLAIN
+from tools.conformance.document_vectors import DOCUMENTS
 from vllm.v1.sample import exact_draw
 from vllm.v1.sample.deterministic_utils import DrawRule
 from vllm.validation.contracts import CONTRACTS

@@ -10,10 +10,11 @@ import pytest
 from tests.support.documents import edited, honest_body, sign, signed, streamed
 from tests.v1.validation.fuzzing import FIXTURES
 from tests.v1.validation.go_command import GoRefusal, go_verify
-from tools.conformance.document_vectors import (
+from tests.v1.validation.verifiers import python_verify
+from tests.v1.validation.verifiers import verify as verify
+from tools.conformance.bodies import (
     ARTIFACT,
     CHOICE,
-    DOCUMENTS,
     MESSAGE,
     PLAIN,
     POSITION,
@@ -22,24 +23,13 @@ from tools.conformance.document_vectors import (
     USAGE,
     WITH_CALLS,
 )
-from vllm.validation.replay import check_answer, validate_offline
+from tools.conformance.document_vectors import DOCUMENTS
+from vllm.validation.replay import check_answer
 from vllm.validation.result import ValidationResponse
 from vllm.validation.verdicts import BadRequest, Finding
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.digest import answer_digest
-from vllm.validation.wire.document import decode_document
 from vllm.validation.wire.request import read_case
-
-
-def python_verify(body):
-    return validate_offline(decode_document(body)).model_dump(mode="json")
-
-
-@pytest.fixture(params=[python_verify, go_verify])
-def verify(request):
-    return lambda body: request.param(
-        body if isinstance(body, bytes) else json.dumps(body).encode()
-    )
 
 
 def digest_of(body):
@@ -145,7 +135,8 @@ def test_what_gateways_rewrite_leaves_the_digest_alone(verify):
         f"{USAGE}.total_tokens": ...,
         f"{SAMPLING}.top_p": ...,
     }
-    assert verify(edited(WITH_CALLS, changes)) == verify(WITH_CALLS)
+    unchecked = {"unchecked": ["choices.message.tool_calls.id", "id"]}
+    assert verify(edited(WITH_CALLS, changes)) == verify(WITH_CALLS) | unchecked
 
 
 def test_a_top_k_that_binary64_rounds_leaves_the_digest_alone(verify):

@@ -169,11 +169,11 @@ def _read_last_usage(usages: list[Any], survey: Survey) -> Usage:
     last = _read_usage(usages[-1])
     earlier = [usage for usage in usages[:-1] if isinstance(usage, dict)]
     for name, final in last._asdict().items():
-        counts = set(map(as_integer, column(earlier, name))) - {final}
-        if any(count is None or not 0 <= count < final for count in counts):
-            survey.doubts.append("An earlier `usage` claims more than the last.")
-        elif counts:
-            survey.unchecked.add("earlier_usage")
+        for count in set(map(as_integer, column(earlier, name))) - {final}:
+            if count is not None and 0 <= count < final:
+                survey.unchecked.add("earlier_usage")
+            else:
+                survey.doubts.append("An earlier `usage` claims more than the last.")
     return last
 
 

@@ -238,6 +238,8 @@ type documentOutcome struct {
 	Fault   detsample.Fault
 	Digest  string
 	Replay  detsample.ReplayResult
+	// Unchecked is left out of a vector if it is empty.
+	Unchecked []string
 }
 
 type hexBytes []byte
@@ -254,6 +256,7 @@ func (c documentCase) run(t *tally) {
 	}
 	result, err := detsample.Validate(body, secp256k1.Verify)
 	got := documentOutcome{Verdict: result.Verdict, Reason: result.Reason, Fault: result.Fault, Digest: result.Digest}
+	got.Unchecked = append(got.Unchecked, result.Unchecked()...)
 	if result.Replay != nil {
 		got.Replay = *result.Replay
 		got.Replay.Reason, got.Replay.ExpectedToken = "", ""

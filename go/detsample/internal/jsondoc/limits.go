@@ -22,6 +22,12 @@ func (e *LimitError) Error() string {
 	return fmt.Sprintf("The body is over the limit of %d %s.", e.Limit, e.Unit)
 }
 
+// CheckLimits returns a *LimitError if text is over a limit, whether or not it is JSON.
+func CheckLimits(text []byte) error {
+	_, err := countNodes(text)
+	return err
+}
+
 // countNodes checks the limits without allocating, and returns how many values and
 // keys a well-formed text holds at most.
 func countNodes(text []byte) (nodes int, err error) {
@@ -36,6 +42,10 @@ func countNodes(text []byte) (nodes int, err error) {
 				if text[i] == '\\' {
 					i++
 				}
+			}
+		case '\\': // Not JSON, but it must count as it does in Python.
+			if i+1 < len(text) && (text[i+1] == '"' || text[i+1] == '\\') {
+				i++
 			}
 		case ',':
 			if commas++; commas > MaxValues {

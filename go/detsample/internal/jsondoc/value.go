@@ -23,8 +23,9 @@ const (
 	Object
 )
 
-// A longer number reads as NaN, because parsers disagree on very long ones.
-const maxNumberLength = 400
+// MaxNumberLength is where a number starts to read as NaN, because parsers disagree
+// on very long ones.
+const MaxNumberLength = 400
 
 // Value is a part of a parsed document. The zero value is a missing one.
 type Value struct {
@@ -46,6 +47,20 @@ func (v Value) Kind() Kind {
 // IsNull reports whether v is null or missing.
 func (v Value) IsNull() bool { return v.Kind() == Null }
 
+// IsTrue reports whether v is the value true.
+func (v Value) IsTrue() bool { return v.Kind() == Bool && v.Literal() == "true" }
+
+// IsEmpty reports whether v is missing, null, "", [] or {}.
+func (v Value) IsEmpty() bool {
+	switch v.Kind() {
+	case String:
+		return v.Literal() == ""
+	case Array, Object:
+		return v.doc.nodes[v.index].next == v.index+1
+	}
+	return v.IsNull()
+}
+
 // Literal returns v as it was written, without the quotes of a string.
 func (v Value) Literal() string {
 	n := v.doc.nodes[v.index]
@@ -65,7 +80,7 @@ func (v Value) Text() string {
 
 // Float returns the binary64 nearest to a number, and NaN for any other value.
 func (v Value) Float() float64 {
-	if v.Kind() != Number || len(v.Literal()) > maxNumberLength {
+	if v.Kind() != Number || len(v.Literal()) > MaxNumberLength {
 		return math.NaN()
 	}
 	f, _ := strconv.ParseFloat(v.Literal(), 64) // Out of range gives an infinity.
@@ -99,6 +114,24 @@ func (v Value) Members(visit func(name string, value Value) bool) {
 			}
 		}
 	}
+}
+
+// LastMembers visits the last member of each name, and reports whether any name repeats.
+func (v Value) LastMembers(visit func(name string, value Value)) (repeats bool) {
+	last := map[string]uint32{}
+	v.Members(func(name string, value Value) bool {
+		last[name] = value.index
+		return true
+	})
+	v.Members(func(name string, value Value) bool {
+		if last[name] == value.index {
+			visit(name, value)
+		} else {
+			repeats = true
+		}
+		return true
+	})
+	return repeats
 }
 
 // Get returns the last member with this name, or a missing value.

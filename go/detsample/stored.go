@@ -1,0 +1,86 @@
+// SPDX-License-Identifier: Apache-2.0
+
+package detsample
+
+import (
+	"bytes"
+	"strings"
+
+	"detsample/internal/jsondoc"
+)
+
+// readStored reads a completion or a stream, in any form in which it is stored.
+func (r *answerReader) readStored(response jsondoc.Value) {
+	if response.Kind() == jsondoc.String {
+		text := response.Text()
+		if eventsStart.MatchString(text) {
+			r.readEventText(text, true)
+			return
+		}
+		values := r.parseTogether([]string{strings.TrimPrefix(text, "\ufeff")}, "", "")
+		if r.err != nil {
+			return
+		}
+		response = values[0]
+	}
+	// With choices, that is what the user was given, whatever else is beside it.
+	if events := response.Get("events"); events.Exists() && !response.Get("choices").Exists() {
+		r.surveyObject(response, storedEventsFields, "")
+		response = events
+	}
+	if r.err != nil {
+		return
+	}
+	if response.Kind() != jsondoc.Array {
+		r.readWhole(response)
+	} else if items := response.Items(); areStrings(items) {
+		lines := make([]string, len(items))
+		for i, item := range items {
+			lines[i] = item.Text()
+		}
+		r.readEventText(strings.Join(lines, "\n"), false)
+	} else {
+		r.readStream(items)
+	}
+}
+
+func areStrings(values []jsondoc.Value) bool {
+	for _, value := range values {
+		if value.Kind() != jsondoc.String {
+			return false
+		}
+	}
+	return true
+}
+
+func (r *answerReader) readEventText(text string, isRaw bool) {
+	var texts []string
+	if texts, r.err = r.readEvents(text, isRaw); r.err == nil {
+		r.readStream(r.parseTogether(texts, "[", "]"))
+	}
+}
+
+// parseTogether holds the texts to the limits as the response of one body. The
+// executor may have sent damaged text, so that is a finding. A limit is ours.
+func (r *answerReader) parseTogether(texts []string, opening, closing string) []jsondoc.Value {
+	body := bytes.NewBufferString(`{"response":` + opening)
+	for i, text := range texts {
+		if i > 0 {
+			body.WriteByte(',')
+		}
+		body.WriteString(text)
+	}
+	body.WriteString(closing + "}")
+	if r.err = jsondoc.CheckLimits(body.Bytes()); r.err != nil {
+		return nil
+	}
+	values := make([]jsondoc.Value, len(texts))
+	for i, text := range texts {
+		var err error
+		if values[i], err = jsondoc.Parse([]byte(text)); err != nil || strings.HasPrefix(text, "\ufeff") {
+			r.fail(MalformedResponse, "The response, or one of its events, is not JSON.")
+			return nil
+		}
+	}
+	return values
+}
