@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What an answer costs to carry and to validate, and a bad body to refuse."""
+"""What an answer costs to carry, and a bad body to refuse."""
 
 import gzip
 import json
@@ -8,34 +8,12 @@ import time
 from collections.abc import Iterator
 from threading import Thread
 
-import numpy as np
 import psutil
 
 from benchmarks.tables import print_table
 from tests.support.servers import VALIDATE, Server, serve
 from tests.support.traffic import COMMON_SAMPLING, Json, chat_request
 from vllm.validation.wire.document import MAX_BODY_BYTES
-
-_TIMED: tuple[Json, ...] = (
-    {"temperature": 0.7, "top_k": 20},
-    {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1},
-)
-
-
-def time_row(server: Server, sampling: Json) -> tuple[str, ...]:
-    """The median of three answers."""
-    rng, seconds = random.Random(0), []
-    for _ in range(3):
-        request = chat_request(rng, **sampling, max_tokens=256, ignore_eos=True)
-        start = time.perf_counter()
-        response = server.chat(request)
-        generated = time.perf_counter()
-        if (result := server.validate(request, response))["verdict"] != "honest":
-            raise RuntimeError(f"An honest answer did not pass: {result}")
-        seconds.append((generated - start, time.perf_counter() - generated))
-    making, checking = np.median(seconds, axis=0)
-    ratio = f"1/{making / checking:.1f}"
-    return _label(sampling), f"{making:.1f}", f"{checking:.2f}", ratio
 
 
 def size_row(server: Server, sampling: Json) -> tuple[object, ...]:
@@ -81,15 +59,10 @@ def _label(sampling: Json) -> str:
 
 
 def main() -> None:
-    # No cache, so that the validator computes the prompt as another node would.
-    with serve("--no-enable-prefix-caching") as server:
+    with serve() as server:
         print_table(
             ("request", "contract", "entries", "bytes a token", "gzipped"),
             [size_row(server, sampling) for sampling in COMMON_SAMPLING],
-        )
-        print_table(
-            ("256 tokens", "generate, s", "validate, s", "ratio"),
-            [time_row(server, sampling) for sampling in _TIMED],
         )
         print_table(
             ("largest body", "status", "refused, s", "uploaded, s"),

@@ -2,9 +2,10 @@
 """Benchmarks print Markdown, ready for docs/."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in header, ["---"] * len(header), *rows:
-        print("|", " | ".join(map(str, row)), "|")
+    for row in chain((header, ["---"] * len(header)), rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
     print(flush=True)

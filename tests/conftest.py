@@ -3,6 +3,7 @@
 
 import json
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -28,10 +29,12 @@ THINKING_TEMPLATE = (
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, one worker takes all tests of the shared servers."""
+    """Under xdist, one worker takes all tests of a shared engine."""
     for item in items:
         if {"server", "parser_server"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("servers"))
+        elif "front_ends" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("front ends"))
 
 
 @pytest.fixture(scope="session")
@@ -73,3 +76,29 @@ def parser_server(tmp_path_factory):
         },
     ) as started:
         yield started
+
+
+def _become_a_server(patch):
+    from tests.support.servers import LOCAL_ENV
+
+    for name, value in {**LOCAL_ENV, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}.items():
+        patch.setenv(name, value)
+
+
+@pytest.fixture(scope="session")
+def _front_ends(tmp_path_factory):
+    from tests.support.front_ends import serve_front_ends
+
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            _become_a_server(patch)
+            folder = tmp_path_factory.mktemp("tiny-model")
+            started = stack.enter_context(serve_front_ends(folder))
+        yield started
+
+
+@pytest.fixture
+def front_ends(_front_ends, monkeypatch):
+    """They run in this process, so only their own tests get a server's variables."""
+    _become_a_server(monkeypatch)
+    return _front_ends

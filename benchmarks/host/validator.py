@@ -50,8 +50,8 @@ _STEPS = {
     "read": (ChatAdapter, "read_answer"),
     "digest": (replay, "answer_digest"),
     "replay": (replay, "check_artifact"),
-    "text": (validator, "check_binding"),
-    "score": (validator.Validator, "_judge"),
+    "text": (validator, "_bind"),
+    "score": (validator, "_judge"),
 }
 _SAMPLING: dict[int, Json] = {40: {"top_k": 40}, 65: {}}
 _PART_BYTES = 2**18  # What uvloop reads from a socket at once.

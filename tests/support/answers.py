@@ -7,6 +7,7 @@ import torch
 
 from tests.support.traffic import chat_request, random_sampling
 
+HONEST = "honest", None, None
 EOS = 2
 VOCAB_SIZE = 49152
 # Bounds the float32 noise between a prefill and a decode, in nats. A CPU's is about
@@ -85,13 +86,25 @@ def outcome(result):
     return result["verdict"], result["reason"], result["fault"]
 
 
+def fraud(reason):
+    return "fraud", reason, "executor"
+
+
+def inconclusive(reason, fault):
+    return "inconclusive", reason, fault
+
+
+def profile_of(server):
+    return server.send("GET", "/v1/validation/profile").json()["sha256"]
+
+
 def check_honest(server, requests, responses=None):
     """Every answer is honest at every position, and within float noise of the
     validator's own processing. Returns the responses."""
     responses = responses or server.chat_all(requests)
     results = server.validate_all(requests, responses, per_position=True)
     for request, response, result in zip(requests, responses, results, strict=True):
-        assert outcome(result) == ("honest", None, None), (request, result["detail"])
+        assert outcome(result) == HONEST, (request, result["detail"])
         assert result["text_checked"]
         count = usage_of(response)["completion_tokens"]
         assert len(tokens_of(response)) == count

@@ -103,6 +103,18 @@ def documents(seed, count):
         yield f"seed {seed}, document {index}", body
 
 
+def damaged_json(value, seed, count):
+    """Yield a name and JSON text, damaged in one place."""
+    rng = random.Random(seed)
+    for index in range(count):
+        tree = _as_tree(json.dumps(value))
+        _damage(rng, tree)
+        yield (
+            f"seed {seed}, text {index}",
+            _write(tree).encode(errors="replace").decode(),
+        )
+
+
 def event_streams(chunks, seed, count):
     """Yield a name and raw events, damaged in their JSON or in their lines."""
     rng = random.Random(seed)

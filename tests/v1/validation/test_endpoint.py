@@ -6,6 +6,7 @@ import copy
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jsonschema
 import pytest
@@ -100,32 +101,52 @@ def wait_for(condition):
     pytest.fail("the server never got there")
 
 
-def test_a_full_queue_says_so_and_recovers(server, body):
+def test_uploads_that_stall_hold_nobody_up(server, body):
     stalled = [server.start_upload(VALIDATE, 10) for _ in range(8 * 9)]
     try:
         server.send("GET", "/health")  # By now the server has taken them all in.
-        reply = server.post(VALIDATE, body, timeout=60)
-        assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+        assert server.post(VALIDATE, body, timeout=60).json()["verdict"] == "honest"
     finally:
         for connection in stalled:
             connection.close()
-    wait_for(lambda: server.post(VALIDATE, body).status_code == 200)
 
 
-def test_a_validation_whose_client_has_gone_is_cancelled(server):
-    # A grammar makes it decode, which leaves time to hang up.
-    request = ask(structured_outputs={"regex": "[a-z ]{400}"}, max_tokens=32)
-    data = json.dumps({"request": request, "response": server.chat(request)}).encode()
-    dropped = server.metric("vllm:validation_dropped_total", cause="client_gone")
-    generated = server.metric("vllm:generation_tokens_total")
+def test_a_full_queue_says_so_and_empties_when_its_clients_go(front_ends):
+    server, engine = front_ends(), front_ends.engine
+    body = {"request": REQUEST, "response": server.chat(REQUEST)}
+    data, slots = (
+        json.dumps(body).encode(),
+        server.app.state.openai_serving_chat.validator.slots,
+    )
+    dropped = partial(server.metric, "vllm:validation_dropped_total")
+    gone = dropped(cause="client_gone")
 
-    connection = server.start_upload(VALIDATE, len(data))
-    connection.send(data)
-    wait_for(lambda: server.metric("vllm:num_requests_running"))
-    connection.close()
-    wait_for(lambda: not server.metric("vllm:num_requests_running"))
-    assert server.metric("vllm:generation_tokens_total") < generated + 32
-    assert server.metric("vllm:validation_dropped_total", cause="client_gone") > dropped
+    front_ends.portal.call(partial(engine.pause_generation, mode="keep"))
+    try:
+        waiting = [server.start_upload(VALIDATE, len(data)) for _ in range(8 * 9)]
+        for connection in waiting:
+            connection.send(data)
+        wait_for(lambda: slots._room == 0)
+        reply = server.post(VALIDATE, body, timeout=60)
+        assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+        for connection in waiting:
+            connection.close()
+        wait_for(lambda: dropped(cause="client_gone") == gone + len(waiting))
+        assert not engine.output_processor.has_unfinished_requests()
+    finally:
+        front_ends.portal.call(engine.resume_generation)
+    assert server.validate(**body)["verdict"] == "honest"
+
+
+def test_metrics_outlive_an_elastic_scale_up(front_ends):
+    server = front_ends()
+    count = partial(server.metric, "vllm:validation_verdicts_total", stage="overall")
+    server.validate(REQUEST, None)
+    before, engine = count(), front_ends.engine
+    # What AsyncLLM does when it adds engines.
+    engine.logger_manager.__init__(engine.vllm_config, [0])
+    server.validate(REQUEST, None)
+    assert count() == before + 1
 
 
 def test_32_validations_beside_16_generations(server, body):

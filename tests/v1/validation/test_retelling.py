@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.servers import SMALL_MODEL
-from vllm.entrypoints.openai.validation import binding
+from vllm.entrypoints.openai.validation import retelling
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import get_tokenizer
 from vllm.v1.engine import detokenizer as upstream
@@ -31,7 +31,7 @@ def as_executor(tokenizer, request, tokens):
 @pytest.mark.parametrize("fast", [True, False])
 def test_retell_agrees_with_one_update_for_each_token(fast, monkeypatch):
     monkeypatch.setattr(upstream, "uses_fast_detokenizer", lambda _: fast)
-    monkeypatch.setattr(binding, "_MAX_HELD_CHARACTERS", 5)
+    monkeypatch.setattr(retelling, "_MAX_HELD_CHARACTERS", 5)
     rng, reasons = random.Random(0), Counter()
     tokenizer = get_tokenizer(SMALL_MODEL)
     words = tokenizer.encode(TEXT)
@@ -56,7 +56,7 @@ def test_retell_agrees_with_one_update_for_each_token(fast, monkeypatch):
             resolved=request,
             resolved_params=params,
         )
-        retelling = binding.retell(rendered, tokens)
-        assert retelling == as_executor(tokenizer, request, tokens), params
-        reasons[retelling.stop_reason] += 1
+        retold = retelling.retell(rendered, tokens)
+        assert retold == as_executor(tokenizer, request, tokens), params
+        reasons[retold.stop_reason] += 1
     assert min(reasons["stop"], reasons[None]) > 50

@@ -13,6 +13,8 @@ from tests.support.answers import (
     VOCAB_SIZE,
     artifact_of,
     ask,
+    fraud,
+    inconclusive,
     message_of,
     outcome,
     swap_token,
@@ -21,14 +23,6 @@ from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.digest import answer_digest
 
 REQUEST = ask(temperature=0.9, top_k=20)
-
-
-def fraud(reason):
-    return "fraud", reason, "executor"
-
-
-def inconclusive(reason, fault):
-    return "inconclusive", reason, fault
 
 
 @pytest.fixture(scope="module")

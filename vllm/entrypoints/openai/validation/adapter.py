@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the validator needs from a route. Nothing else knows which route it serves."""
 
+import asyncio
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -29,6 +30,10 @@ class Retelling(NamedTuple):
     """Why the answer ends there, or None if nothing but a length limit would."""
 
 
+class ParserTimedOut(Exception):
+    """The last message is what a parser left when it gave up."""
+
+
 @dataclass(frozen=True)
 class Rendered(ABC):
     """A request as this server would run it, and how its route would deliver it."""
@@ -42,6 +47,7 @@ class Rendered(ABC):
     """As the engine runs it: with end-of-sequence ids and a grammar backend."""
     is_streamed: bool
     has_parser: bool
+    role: str
     echo: str
     """What the route puts before the answer's own text."""
     uses_tools: bool
@@ -68,8 +74,8 @@ class Rendered(ABC):
         return replace(self, params=params, resolved=resolved)
 
     @abstractmethod
-    def profile(self) -> Profile:
-        """This server's. The first call may be slow, so make it off the loop."""
+    async def profile(self) -> Profile:
+        """This server's."""
 
     @abstractmethod
     def header(self) -> dict[str, Any]:
@@ -83,11 +89,16 @@ class Rendered(ABC):
     def messages(
         self, retelling: Retelling, chunk_sizes: tuple[int, ...] | None
     ) -> Iterator[Message]:
-        """Each message that the route could deliver, the unstreamed one last."""
+        """Each message that the route could deliver, the unstreamed one last.
+        It may then raise ParserTimedOut."""
 
     @abstractmethod
     def finish_reason(self, stop_reason: str, message: Message) -> str:
         """What the route calls the engine's `stop_reason`."""
+
+    @abstractmethod
+    def relabellings(self, stop_reason: str, message: Message) -> set[str]:
+        """What a gateway may call it instead."""
 
 
 async def resolve(
@@ -110,6 +121,16 @@ class RouteAdapter(ABC):
     """For messages, as in "a chat request"."""
     context: int
     """The most tokens that a prompt and its answer may have."""
+    _profile: Profile | None = None
+
+    async def profile(self) -> Profile:
+        if self._profile is None:
+            self._profile = await asyncio.to_thread(self.make_profile)
+        return self._profile
+
+    @abstractmethod
+    def make_profile(self) -> Profile:
+        """It hashes the tokenizer, which can take a second."""
 
     @abstractmethod
     def check_ready(self) -> None:

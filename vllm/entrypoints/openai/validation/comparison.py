@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vllm.entrypoints.openai.validation.adapter import Rendered
+from vllm.entrypoints.openai.validation.profile import Profile
+from vllm.entrypoints.openai.validation.settings import Settings
 from vllm.exceptions import VLLMValidationError
 from vllm.validation.differences import Difference, Effect
 from vllm.validation.replay import Claim
@@ -18,32 +20,32 @@ from vllm.validation.wire.request import SAMPLING_FIELDS
 # which have hashes of their own. Any part that is not named here can change anything.
 _DELIVERY_PARTS = {
     *("stop", "include_stop_str_in_output", "repetition_detection", "echo"),
-    *("skip_special_tokens", "spaces_between_special_tokens", "include_reasoning"),
+    *("skip_special_tokens", "spaces_between_special_tokens"),
     *("response_format", "structured_outputs", "parallel_tool_calls"),
     *("documents", "truncate_prompt_tokens", "truncation_side", "add_special_tokens"),
 }
-# These steer the parsers, which also say from where on a grammar holds.
+# These steer the template and the parsers.
 _PARSER_PARTS = {
     *("tools", "tool_choice", "reasoning_effort", "chat_template"),
     *("chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
+    "include_reasoning",
 }
 _STOP_ID_PARTS = {"stop_token_ids", "ignore_eos"}
+_LOGIT_PARTS = {"logit_bias", "allowed_token_ids", "bad_words", "thinking_token_budget"}
+# A relay may join a stream or make one, and may fill in the model's name.
+_FREE_PARTS = {"stream", "model"}
 
 
 class Comparison:
-    def __init__(self, claim: Claim, rendered: Rendered) -> None:
-        self._claim, self._rendered = claim, rendered
+    def __init__(self, claim: Claim, rendered: Rendered, own: Profile | None) -> None:
+        """`own` is this server's profile, if the request pins one."""
+        self._claim, self._rendered, self._own = claim, rendered, own
         self._header = rendered.header()
         self.setup: dict[str, str] = self._header["setup"]
         self._their_setup = claim.artifact.setup
         self._their_request = committed(self._their_setup)
         self._other_sampling = contradicted(_sampling_of(self._header), claim.artifact)
-
-        params = rendered.resolved_params
-        self._has_grammar = params.structured_outputs is not None
-        self._has_budget = params.thinking_token_budget is not None
-        # Stop ids are masked before `min_tokens`, and until a grammar is complete.
-        self._masks_stop_ids = self._has_grammar or params.min_tokens > 0
+        self._settings = Settings(self._their_setup, self.setup, rendered)
 
     def differences(self) -> list[Difference]:
         """The gravest first. Under a pin, only what the pin cannot fix excuses."""
@@ -52,13 +54,12 @@ class Comparison:
             *self._sampling(),
             *self._prompt(),
             *self._request(),
-            *self._settings(),
+            *self._settings.differences(),
         ]
-        if pinned := self._claim.request.profile:
-            own = self._rendered.profile().sha256
-            if own != pinned:
-                detail = f"This server's profile is {own}, and not the pinned one."
-                return [Difference(Reason.PROFILE_DIFFERS, detail, Effect.ANYTHING)]
+        if own := self._own:
+            if own.sha256 != self._claim.request.profile:
+                reason = Reason.PROFILE_DIFFERS
+                return [Difference(reason, own.not_pinned, Effect.ANYTHING)]
             if self._other_sampling:
                 raise Finding(
                     Reason.PARAMETER_MISMATCH,
@@ -67,10 +68,16 @@ class Comparison:
                 )
             found = [replace(d, can_change=Effect.NOTHING) for d in found]
         unstable = list(self._unstable_prompt())
-        return unstable + found if pinned else found + unstable
+        return unstable + found if own else found + unstable
 
     async def as_executed(self) -> Rendered:
-        """The request, with the sampling values that the executor says it used."""
+        """The request, streamed or not and sampled as the executor says it was."""
+        rendered = await self._with_their_sampling()
+        if self._own or self._their_request is None:
+            return rendered
+        return replace(rendered, is_streamed="stream" in self._their_request)
+
+    async def _with_their_sampling(self) -> Rendered:
         if not self._other_sampling:
             return self._rendered
         values = declared_sampling(self._claim.artifact)
@@ -128,11 +135,10 @@ class Comparison:
             yield Difference(
                 Reason.PROMPT_UNSTABLE,
                 "The request links to media, which may have changed since.",
-                Effect.ANYTHING,
+                Effect.ANYTHING if self._is_other_prompt else Effect.TOKENS,
                 withholds_honest=self._is_other_prompt,
             )
-        is_pinned = self._claim.request.profile is not None
-        if is_pinned and self._is_other_prompt and self._rendered.profile().reads_clock:
+        if self._own and self._own.reads_clock and self._is_other_prompt:
             yield Difference(
                 Reason.PROMPT_UNSTABLE,
                 "The prompts differ, and the chat template reads the clock.",
@@ -153,85 +159,24 @@ class Comparison:
             yield replace(
                 rewritten(shown),
                 can_change=self._effect_of_part(name),
-                # A relay may join a stream, or make one.
-                withholds_honest=name != "stream",
+                withholds_honest=name not in _FREE_PARTS,
             )
 
     def _effect_of_part(self, name: str) -> Effect:
-        if name == "max_tokens":
-            return Effect.NOTHING  # The finish check allows for the executor's limit.
-        if name == "stream":
-            return Effect.DELIVERY if self._rendered.has_parser else Effect.NOTHING
+        if name in ("max_tokens", "stream"):
+            return Effect.NOTHING  # The binding goes by the executor's.
+        if name == "model":
+            is_same = self._claim.artifact.model == self._header["model"]
+            return Effect.NOTHING if is_same else Effect.ANYTHING
+        if name in _LOGIT_PARTS:
+            return Effect.TOKENS
         if name in _DELIVERY_PARTS:
             return Effect.DELIVERY
         if name in _PARSER_PARTS:
-            return _delivery_and_tokens(self._has_grammar)
+            return self._settings.effect_of_parsers
         if name in _STOP_ID_PARTS:
-            return _delivery_and_tokens(self._masks_stop_ids)
+            return self._settings.effect_of_stop_ids
         return Effect.DELIVERY | Effect.TOKENS
-
-    def _settings(self) -> Iterator[Difference]:
-        if not self._their_setup:
-            return
-        for name, effect in self._effects_of_settings().items():
-            if self._their_setup.get(name) != self.setup.get(name):
-                detail = f"But the two servers differ in `{name}`."
-                yield Difference(Reason.SETUP_DIFFERS, detail, effect, False)
-
-        if self._their_setup.get("grammar_source") == self.setup.get("grammar_source"):
-            return
-        effect = Effect.TOKENS | Effect.ENDING
-        if self._their_request is None:
-            if self._has_ordered_grammar():
-                detail = "But the artifact does not say which grammar was compiled."
-                yield Difference(Reason.REQUEST_DIFFERS, detail, effect, False)
-        elif any(
-            self._their_setup.get(name) != self.setup.get(name)
-            for name in (
-                "tool_parser",
-                "tool_strict_level",
-                "reasoning_parser",
-                "grammar",
-            )
-        ):
-            detail = "But the two servers compiled different grammars."
-            yield Difference(Reason.SETUP_DIFFERS, detail, effect, False)
-        else:
-            yield Difference(
-                Reason.REQUEST_DIFFERS,
-                "The executor compiled another `grammar`. A schema's keys may have "
-                "been reordered on the way, or in a store.",
-                effect,
-            )
-
-    def _effects_of_settings(self) -> dict[str, Effect]:
-        # Even with no tools, some tool parsers drop their own markup.
-        tools = Effect.OMISSION
-        if self._rendered.uses_tools:
-            tools = _delivery_and_tokens(self._has_grammar or not self._their_request)
-        return {
-            "grammar": Effect.TOKENS | Effect.ENDING,
-            "long_rope": Effect.TOKENS,
-            "masked_token_ids_sha256": Effect.TOKENS,
-            "reasoning_end_token_ids": Effect.TOKENS
-            if self._has_budget
-            else Effect.NOTHING,
-            "reasoning_parser": _delivery_and_tokens(
-                self._has_grammar or self._has_budget
-            ),
-            "skip_special_tokens": Effect.DELIVERY,
-            "stop_token_ids": _delivery_and_tokens(self._masks_stop_ids),
-            "tool_parser": tools,
-            "tool_strict_level": tools,
-        }
-
-    def _has_ordered_grammar(self) -> bool:
-        grammar = self._rendered.params.structured_outputs
-        return grammar is not None and bool(grammar.json or grammar.structural_tag)
-
-
-def _delivery_and_tokens(reaches_tokens: bool) -> Effect:
-    return Effect.DELIVERY | (Effect.TOKENS if reaches_tokens else Effect.NOTHING)
 
 
 def _sampling_of(header: dict) -> dict[str, float]:

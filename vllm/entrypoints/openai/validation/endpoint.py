@@ -3,6 +3,7 @@
 
 import asyncio
 import io
+from collections.abc import Callable
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
@@ -18,10 +19,11 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
 )
 from vllm.entrypoints.serve.utils.api_utils import (
+    load_aware_call,
     with_cancellation,
 )
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
-from vllm.validation.verdicts import BadRequest, Finding, Reason
+from vllm.validation.verdicts import BadRequest, Fault, Finding, Reason
 from vllm.validation.wire.document import (
     MAX_BODY_BYTES,
     BodyMeter,
@@ -49,9 +51,8 @@ async def serve_validation(
     try:
         declared = int(raw_request.headers.get("content-length", 0))
         check_limit(declared, MAX_BODY_BYTES, "bytes")
-        # Before the body is read, so that a waiting validation holds no memory.
-        async with validator.slots.hold():
-            data = await _read_body(raw_request)
+        with validator.slots.hold_body() as take:
+            data = await _read_body(raw_request, take)
             return await _validate(data, raw_request, validator, route)
     except ClientDisconnect:
         return Response()
@@ -61,55 +62,69 @@ async def serve_validation(
 
 
 @with_cancellation
+@load_aware_call
 async def _validate(
     data: bytes, raw_request: Request, validator: Validator, route: RouteAdapter
 ) -> Response:
-    case, fields = await validator.off_loop(_decode, data)
-    route.check_ready()
     try:
-        rendered = await _render(validator, route, fields)
-        result = await validator.validate(case, rendered, read=route.read_answer)
+        async with validator.slots.hold():
+            case, request = await validator.off_loop(_decode, data, route)
+            route.check_ready()
+            rendered = await _render(route, request, case.request.profile)
+            result = await validator.validate(case, rendered, read=route.read_answer)
+            validator.metrics.record(result)
+            content = await validator.off_loop(result.model_dump_json)
     except asyncio.CancelledError:
         validator.metrics.dropped.labels("client_gone").inc()
         raise
-    validator.metrics.record(result)
-    content = await validator.off_loop(result.model_dump_json)
     return Response(content, media_type="application/json")
 
 
-def _decode(data: bytes) -> tuple[Case, Any]:
+def _decode(data: bytes, route: RouteAdapter) -> tuple[Case, Any]:
     body = decode_packed(data)
-    return replace(read_case(body), owns_response=True), body["request"]
+    case = replace(read_case(body), owns_response=True)
+    try:
+        return case, route.read_request(body["request"])
+    except Exception as error:
+        raise _invalid(route, error) from None
 
 
 async def _render(
-    validator: Validator, route: RouteAdapter, fields: Any
+    route: RouteAdapter, request: Any, pinned: str | None
 ) -> Rendered | Finding:
     try:
-        return await route.render(await validator.off_loop(route.read_request, fields))
-    except GracefulHTTPError:
-        raise
+        return await route.render(request)
     except Exception as error:
+        # The pinned profile may have what this one lacks, such as a tool parser.
+        if pinned and (own := await route.profile()).sha256 != pinned:
+            return Finding(Reason.PROFILE_DIFFERS, own.not_pinned)
+        if isinstance(error, GracefulHTTPError):
+            raise
         if (
             isinstance(error, VLLMValidationError)
             and error.parameter in _CONTEXT_PARAMETERS
         ):
-            detail = (
-                f"The request needs more than this server's {route.context} tokens."
+            return Finding(
+                Reason.LIMIT_EXCEEDED,
+                f"The request needs more than this server's {route.context} tokens.",
+                # A profile fixes the context, so the executor had to refuse too.
+                Fault.EXECUTOR if pinned else None,
             )
-            return Finding(Reason.LIMIT_EXCEEDED, detail)
-        raise BadRequest(
-            f"`request` is not a valid {route.name} request: {error}"
-        ) from None
+        raise _invalid(route, error) from None
 
 
-async def _read_body(raw_request: Request) -> bytes:
+def _invalid(route: RouteAdapter, error: Exception) -> BadRequest:
+    return BadRequest(f"`request` is not a valid {route.name} request: {error}")
+
+
+async def _read_body(raw_request: Request, take: Callable[[int], None]) -> bytes:
     body = io.BytesIO()  # Unlike a join, it never holds the body twice.
     meter = BodyMeter()
     try:
         async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS):
             async for part in raw_request.stream():
                 meter.add(part)
+                take(len(part))
                 body.write(part)
     except TimeoutError:
         raise GracefulHTTPError(

@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Prometheus metrics of validation. Every label is from a fixed set."""
 
-from functools import cache
+from functools import cache, partial
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
 from vllm.validation.result import ValidationResponse
 
@@ -13,36 +13,38 @@ _SECONDS_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
 
 
 class ValidationMetrics:
-    def __init__(self) -> None:
-        self._verdicts = Counter(
+    def __init__(self, registry: CollectorRegistry) -> None:
+        counter = partial(Counter, registry=registry)
+        histogram = partial(Histogram, registry=registry)
+        self._verdicts = counter(
             "vllm:validation_verdicts",
             "Verdicts of each stage that ran, and overall.",
             ["stage", "verdict", "reason", "fault"],
         )
-        self._scores = Histogram(
+        self._scores = histogram(
             "vllm:validation_score",
             "Stage 2 scores, as the mean over an answer.",
             ["score"],
             buckets=_SCORE_BUCKETS,
         )
-        self._evidence = Histogram(
+        self._evidence = histogram(
             "vllm:validation_log10_evidence",
             "Stage 2 evidence against the executor, per answer.",
             buckets=(-1, 0, 1, 2, 3, 4, 6, 9, 12, 24),
         )
-        self.stage_seconds = Histogram(
+        self.stage_seconds = histogram(
             "vllm:validation_stage_seconds",
             "Time spent in each stage.",
             ["stage"],
             buckets=_SECONDS_BUCKETS,
         )
-        self.positions = Counter(
+        self.positions = counter(
             "vllm:validation_positions", "Positions that passed the model-free checks."
         )
-        self.tail_draws = Counter(
+        self.tail_draws = counter(
             "vllm:validation_tail_draws", "Those of them that were drawn in the tail."
         )
-        self.dropped = Counter(
+        self.dropped = counter(
             "vllm:validation_dropped",
             "Validations that ended with no verdict.",
             ["cause"],
@@ -67,5 +69,9 @@ class ValidationMetrics:
 
 @cache
 def validation_metrics() -> ValidationMetrics:
-    """Made on first use: the engine clears vLLM's collectors when it starts."""
-    return ValidationMetrics()
+    # At each elastic scale-up, vLLM unregisters the collectors that are named
+    # `vllm:...`. A registry is a collector with no name.
+    own = CollectorRegistry(auto_describe=True)
+    metrics = ValidationMetrics(own)
+    REGISTRY.register(own)
+    return metrics

@@ -19,6 +19,10 @@ _STORAGE_KEYS = {
     *("dtype", "torch_dtype", "quantization_config", "compression_config"),
     *("transformers_version", "transformers.js_config", "name_or_path"),
 }
+_MEDIA_SETTINGS = (
+    *("media_io_kwargs", "mm_processor_kwargs", "interleave_mm_strings"),
+    *("video_pruning_rate", "video_pruning_method"),
+)
 # No built-in policy takes anything coarser for noise.
 _NOISE_BITS = 8
 
@@ -37,12 +41,17 @@ class Profile(BaseModel):
     def reads_clock(self) -> bool:
         return self.fields["template"]["reads_clock"]
 
+    @property
+    def not_pinned(self) -> str:
+        return f"This server's profile is {self.sha256}, and not the pinned one."
+
 
 def engine_fields(engine: EngineClient) -> dict[str, Any]:
     """The part of a profile that is the same for every route."""
     config, model = engine.vllm_config, engine.model_config
     grammars, reasoning = config.structured_outputs_config, config.reasoning_config
     generation = model.try_get_generation_config()
+    media = model.multimodal_config
     return {
         "vllm": Version(version("vllm")).base_version,
         "model": {
@@ -51,6 +60,7 @@ def engine_fields(engine: EngineClient) -> dict[str, Any]:
             "masked_token_ids": hash_token_ids(sorted(model.masked_token_ids or ())),
             "least_bits": min(precision_of(config).bits, _NOISE_BITS),
         },
+        "media": media and {name: getattr(media, name) for name in _MEDIA_SETTINGS},
         "tokenizer": hash_json(_tokenizer_fields(engine.renderer.get_tokenizer())),
         "defaults": {
             **model.get_diff_sampling_param(),

@@ -9,11 +9,7 @@ from typing import Any, TypeVar
 import vllm.envs as envs
 from vllm.config import VllmConfig
 from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter
-from vllm.entrypoints.openai.validation.binding import (
-    check_binding,
-    only_omits_text,
-    token_texts,
-)
+from vllm.entrypoints.openai.validation.binding import failed_bindings
 from vllm.entrypoints.openai.validation.comparison import Comparison
 from vllm.entrypoints.openai.validation.measuring import measure_answer
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
@@ -21,6 +17,7 @@ from vllm.entrypoints.openai.validation.policies import (
     allow_for_precision,
     choose_policy,
 )
+from vllm.entrypoints.openai.validation.retelling import token_texts
 from vllm.entrypoints.openai.validation.self_check import SelfCheck
 from vllm.entrypoints.openai.validation.slots import ValidationSlots
 from vllm.utils.async_utils import make_async
@@ -49,8 +46,6 @@ T = TypeVar("T")
 # What must have been different for a check to fail on an honest answer.
 _EFFECTS = {
     Reason.MALFORMED_EVIDENCE: Effect.VOCABULARY,
-    Reason.USAGE_MISMATCH: Effect.VOCABULARY,
-    Reason.TEXT_MISMATCH: Effect.WORDING,
     Reason.FINISH_MISMATCH: Effect.ENDING,
     Reason.TOKEN_NOT_ALLOWED: Effect.TOKENS,
     Reason.DISTANCE_EXCEEDED: Effect.TOKENS,
@@ -70,9 +65,13 @@ class _Inquiry:
     result: ValidationResponse
     failures: list[FailedCheck] = field(default_factory=list)
 
-    def fail(self, finding: Finding, effect: Effect | None = None) -> None:
-        effect = effect or _EFFECTS.get(finding.reason, Effect.NOTHING)
+    def fail(self, finding: Finding) -> None:
+        effect = _EFFECTS.get(finding.reason, Effect.NOTHING)
         self.failures.append(FailedCheck(finding, effect))
+
+    @property
+    def evidence_counts(self) -> bool:
+        return excuse_for(Effect.TOKENS, self.differences) is None
 
 
 class Validator:
@@ -103,6 +102,9 @@ class Validator:
     ) -> ValidationResponse:
         """`rendered` is a Finding if the request is beyond this server's limits.
         Without `bind`, the delivered text is not checked."""
+        if not isinstance(rendered, Finding):
+            request = replace(case.request, roles=frozenset((rendered.role,)))
+            case = replace(case, request=request)
 
         def replay(result: ValidationResponse) -> Claim:
             claim = read_claim(case, result, read=read)
@@ -131,10 +133,9 @@ class Validator:
             with self.metrics.stage_seconds.labels("replay").time():
                 claim = await self.off_loop(replay, result)
             if isinstance(rendered, Finding):
-                raise_gravest((), claim.differences)
+                if not is_pinned:
+                    raise_gravest((), claim.differences)
                 raise rendered
-            if is_pinned:
-                await self.off_loop(rendered.profile)
             inquiry = await self._compare(case, claim, rendered, result)
             try:
                 await self._check_tokens(inquiry)
@@ -146,7 +147,9 @@ class Validator:
     async def _compare(
         self, case: Case, claim: Claim, rendered: Rendered, result: ValidationResponse
     ) -> _Inquiry:
-        comparison, is_pinned = Comparison(claim, rendered), bool(case.request.profile)
+        is_pinned = case.request.profile is not None
+        own = await rendered.profile() if is_pinned else None
+        comparison = Comparison(claim, rendered, own)
         differences = comparison.differences()
         policy, coarser = allow_for_precision(
             self.policy, claim.artifact.setup, comparison.setup, is_pinned
@@ -171,7 +174,7 @@ class Validator:
         _check_measurable(inquiry, len(tokens))
         decode = self._self_check is not None and await self._self_check.must_decode()
         with self.metrics.stage_seconds.labels("distance").time():
-            measured = await measure_answer(inquiry.rendered, tokens, draws.ids, decode)
+            measured = await _measure(inquiry, tokens, draws, decode)
             await self.off_loop(_judge, inquiry, draws, measured)
 
     def _read_draws(self, inquiry: _Inquiry) -> Draws:
@@ -194,16 +197,12 @@ class Validator:
 
 
 def _bind(inquiry: _Inquiry, answer: Answer, tokens: list[int]) -> None:
-    try:
-        check_binding(inquiry.rendered, answer, tokens)
-        inquiry.result.text_checked = True
-    except Finding as finding:
-        if inquiry.case.request.profile and finding.fault is Fault.UNKNOWN:
-            finding.fault = Fault.EXECUTOR  # Even an abort, which it reports itself.
-        is_omission = finding.reason is Reason.TEXT_MISMATCH and only_omits_text(
-            inquiry.rendered, answer, tokens
-        )
-        inquiry.fail(finding, Effect.OMISSION if is_omission else None)
+    failures = list(failed_bindings(inquiry.rendered, answer, tokens))
+    for finding, _ in failures:
+        if inquiry.case.request.profile and finding.reason is Reason.INCOMPLETE_STREAM:
+            finding.fault = Fault.EXECUTOR  # An abort, which it reports itself.
+    inquiry.failures += failures
+    inquiry.result.text_checked = not failures
 
 
 def _check_measurable(inquiry: _Inquiry, num_tokens: int) -> None:
@@ -222,14 +221,27 @@ def _check_measurable(inquiry: _Inquiry, num_tokens: int) -> None:
         )
 
 
+async def _measure(
+    inquiry: _Inquiry, tokens: list[int], draws: Draws, decode: bool
+) -> Measurements:
+    try:
+        return await measure_answer(inquiry.rendered, tokens, draws.ids, decode)
+    except Finding as finding:
+        if finding.reason is not Reason.TOKEN_NOT_ALLOWED or inquiry.evidence_counts:
+            raise
+        inquiry.fail(finding)
+    # The executor may have had another grammar, and that must not stop Stage 2.
+    free = await inquiry.rendered.with_sampling({"structured_outputs": None})
+    return await measure_answer(free, tokens, draws.ids, decode)
+
+
 def _judge(inquiry: _Inquiry, draws: Draws, measured: Measurements) -> None:
     claim, texts = inquiry.claim, None
     scores = score_draws(draws, measured, claim.rule, claim.artifact.contract)
     if inquiry.case.per_position:
         texts = token_texts(inquiry.rendered, draws.tokens.tolist())
-    counts = excuse_for(Effect.TOKENS, inquiry.differences) is None
     inquiry.result.distance, finding = report_distance(
-        scores, inquiry.policy, counts, texts
+        scores, inquiry.policy, inquiry.evidence_counts, texts
     )
     if finding:
         inquiry.fail(finding)

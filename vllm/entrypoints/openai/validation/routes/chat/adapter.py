@@ -2,13 +2,14 @@
 """The chat route, for the validator. No other file calls upstream's private API."""
 
 import copy
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from http import HTTPStatus
 from itertools import accumulate, pairwise
 from typing import Any
 
+import vllm.envs as envs
 from vllm.entrypoints.openai.chat_completion.message_assembly import (
     assemble_chat_message_fields,
     get_echo_content,
@@ -17,6 +18,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.chat_completion.stream_processor import ChatStreamProcessor
 from vllm.entrypoints.openai.validation.adapter import (
+    ParserTimedOut,
     Rendered,
     Retelling,
     RouteAdapter,
@@ -58,8 +60,7 @@ class ChatAdapter(RouteAdapter):
         self.context = chat.model_config.max_model_len
         self._tool_strict_level = tool_strict_level
 
-    @cached_property
-    def profile(self) -> Profile:
+    def make_profile(self) -> Profile:
         return chat_profile(self.chat, self._tool_strict_level)
 
     def check_ready(self) -> None:
@@ -107,9 +108,7 @@ class ChatAdapter(RouteAdapter):
         params.inference_id = None
         lora = chat._maybe_get_adapters(request, supports_default_mm_loras=True)
         resolved = await resolve(chat.engine_client, engine_input, params, lora)
-        echo = ""
-        if request.echo:
-            echo = get_echo_content(conversation, chat.get_chat_request_role(request))
+        role = chat.get_chat_request_role(request)
         return RenderedChat(
             chat.engine_client,
             engine_input,
@@ -118,7 +117,8 @@ class ChatAdapter(RouteAdapter):
             resolved,
             is_streamed=bool(request.stream),
             has_parser=chat.parser_cls is not None,
-            echo=echo,
+            role=role,
+            echo=get_echo_content(conversation, role) if request.echo else "",
             uses_tools=bool(request.tools) or request.tool_choice != "none",
             has_remote_media=has_remote_media(request),
             adapter=self,
@@ -143,8 +143,8 @@ class RenderedChat(Rendered):
     adapter: ChatAdapter
     request: ChatCompletionRequest
 
-    def profile(self) -> Profile:
-        return self.adapter.profile
+    async def profile(self) -> Profile:
+        return await self.adapter.profile()
 
     def header(self) -> dict[str, Any]:
         params = copy.copy(self.resolved_params)
@@ -163,17 +163,28 @@ class RenderedChat(Rendered):
     def messages(
         self, retelling: Retelling, chunk_sizes: tuple[int, ...] | None
     ) -> Iterator[Message]:
-        # Whether it was a stream is the request's to say. A relay may have joined or
-        # split the chunks, and a signature does not cover that.
+        # A relay may have joined or split the chunks. No signature covers that.
         if self.is_streamed:
             for sizes in filter(None, (chunk_sizes, (1,) * len(retelling.tokens))):
                 yield self._parse_stream(retelling, sizes)
-        yield self._parse_whole(retelling)
+        # Parsers swallow their timeouts. `regex` counts the whole process's CPU time.
+        start = time.process_time()
+        message = self._parse_whole(retelling)
+        seconds = time.process_time() - start
+        yield message
+        is_slow = seconds >= envs.VLLM_TOOL_PARSE_REGEX_TIMEOUT_SECONDS
+        if is_slow and self.has_parser and self.uses_tools and not message.tool_calls:
+            raise ParserTimedOut
 
     def finish_reason(self, stop_reason: str, message: Message) -> str:
         return resolve_finish_reason(
             stop_reason, self.request, bool(message.tool_calls)
         )
+
+    def relabellings(self, stop_reason: str, message: Message) -> set[str]:
+        # LiteLLM says `stop` for any reason that OpenAI lacks, such as `repetition`.
+        labels = set() if stop_reason == "length" else {"stop"}
+        return labels | {"tool_calls"} if message.tool_calls else labels
 
     def _parse_whole(self, retelling: Retelling) -> Message:
         chat, text = self.adapter.chat, "".join(retelling.texts)

@@ -7,10 +7,7 @@ from vllm.entrypoints.openai.validation.endpoint import serve_validation
 from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.entrypoints.openai.validation.routes.chat.serving import VerifiableChat
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
-from vllm.entrypoints.serve.utils.api_utils import (
-    load_aware_call,
-    validate_json_request,
-)
+from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm.validation.result import ValidationResponse
 from vllm.validation.wire.request import DISTANCE, PROFILE_PATTERN, REPLAY
 
@@ -60,7 +57,6 @@ _BODY_SCHEMA = {
         }
     },
 )
-@load_aware_call
 async def validate_chat_completion(raw_request: Request) -> Response:
     """Check that an executor ran the model and drew its tokens by the contract."""
     chat: VerifiableChat = raw_request.app.state.openai_serving_chat
@@ -71,7 +67,7 @@ async def validate_chat_completion(raw_request: Request) -> Response:
 async def show_profile(raw_request: Request) -> Profile:
     """What fixes this server's tokens and text. A request can pin its `sha256`."""
     chat: VerifiableChat = raw_request.app.state.openai_serving_chat
-    return await chat.profile()
+    return await chat.adapter.profile()
 
 
 def attach_router(app: FastAPI) -> None:

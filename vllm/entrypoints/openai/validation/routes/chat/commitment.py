@@ -11,14 +11,7 @@ from vllm.validation.wire.request import SAMPLING_FIELDS
 # Every other field is committed to, and so is any that upstream adds.
 _UNCOMMITTED = {
     # The header has these in another form.
-    *(
-        "messages",
-        "model",
-        "inference_id",
-        "seed",
-        "max_tokens",
-        "max_completion_tokens",
-    ),
+    *("messages", "inference_id", "seed", "max_tokens", "max_completion_tokens"),
     # These change no token and no text.
     *("logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids"),
     *("return_tokens_as_token_ids", "return_token_ids", "return_token_offsets"),
@@ -43,6 +36,8 @@ def commit_chat_request(request: ChatCompletionRequest) -> dict[str, str]:
     parts = {
         name: value for name, value in fields.items() if value not in _SAME_AS_ABSENT
     }
+    if request.tools and request.tool_choice is None:
+        parts["tool_choice"] = None  # Parsers take this for "auto", and not "none".
     limit = request.max_completion_tokens
     if limit is None:
         limit = vars(request)["max_tokens"]  # Reading the attribute warns.
@@ -61,7 +56,10 @@ def _media_parts(request: ChatCompletionRequest) -> Iterator[dict[str, Any]]:
     for message in request.messages:
         content = message.get("content") if isinstance(message, dict) else None
         for part in content if isinstance(content, list) else ():
-            if isinstance(part, dict) and part.get("type") not in _TEXT_PARTS:
+            # With a `uuid`, vLLM goes by a part's keys and not by its type.
+            if isinstance(part, dict) and (
+                part.get("type") not in _TEXT_PARTS or "uuid" in part
+            ):
                 yield part
 
 

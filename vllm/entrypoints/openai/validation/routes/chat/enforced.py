@@ -3,7 +3,7 @@
 
 from typing import Any
 
-from vllm.entrypoints.openai.validation.binding import retell
+from vllm.entrypoints.openai.validation.retelling import retell
 from vllm.entrypoints.openai.validation.routes.chat.adapter import RenderedChat
 from vllm.entrypoints.openai.validation.routes.chat.fields import EnforcedTokens
 from vllm.entrypoints.openai.validation.validator import Validator
@@ -106,12 +106,14 @@ def _may_be_cut(rendered: RenderedChat, positions: list[dict[str, Any]]) -> bool
     top_k = draw_rule_of(rendered.params).for_scoring().top_k or MAX_ENTRIES
     lists = [position["logprobs"] for position in positions]
     has_tail = any(TAIL in listed for listed in lists)
-    return not has_tail and any(0 < len(listed) < top_k for listed in lists)
+    return not has_tail and any(len(listed) < top_k for listed in lists)
 
 
 def _withhold_blame(result: ValidationResponse) -> None:
     if result.reason not in _EXPLAINED_BY_CUT_LISTS:
         return
+    if result.replay is not None and result.replay.verdict is Verdict.FRAUD:
+        result.replay.verdict = Verdict.INCONCLUSIVE
     if result.distance is not None:
         result.distance.counts = False
     with result.concluding():

@@ -49,9 +49,6 @@ class VerifiableChat(OpenAIServingChat):
         self.validator = Validator(self.engine_client.vllm_config)
         self.validator.start_self_check(self.adapter)
 
-    async def profile(self) -> Profile:
-        return await self.validator.off_loop(lambda: self.adapter.profile)
-
     async def create_chat_completion(
         self, request: ChatCompletionRequest, raw_request: Request | None = None
     ) -> ChatResult:
@@ -60,7 +57,7 @@ class VerifiableChat(OpenAIServingChat):
                 require_flag(field)
                 check_chat_request(request, field)
         if request.profile is not None:
-            profile = await self.profile()
+            profile = await self.adapter.profile()
             if request.profile != profile.sha256:
                 return self._refuse_pin(profile)
         if request.inference_id is not None:
@@ -72,7 +69,7 @@ class VerifiableChat(OpenAIServingChat):
 
     def _refuse_pin(self, own: Profile) -> ErrorResponse:
         refusal = self.create_error_response(
-            f"This server's profile is {own.sha256}, and not the pinned one.",
+            own.not_pinned,
             "ConflictError",
             HTTPStatus.CONFLICT,
             param="profile",
