@@ -22,7 +22,8 @@ from tests.support.traffic import Json, chat_request
 # The olmo3 parser's markers are ordinary tokens, so any tokenizer has them.
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
-    "{% endfor %}<|im_start|>assistant\n<think>{% if not think %}\n</think>\n{% endif %}"
+    "{% endfor %}<|im_start|>assistant\n"
+    "<think>{% if not think %}\n</think>\n{% endif %}"
 )
 _SERVER_ARGS = (
     *("--reasoning-parser", "olmo3", "--chat-template", _TEMPLATE),

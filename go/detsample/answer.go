@@ -112,7 +112,12 @@ func (r *answerReader) readStream(chunks []jsondoc.Value) {
 	if r.err == nil {
 		r.artifact, r.err = readArtifact(header, positions)
 	}
-	r.readLastUsage(usages)
+	if len(usages) == 0 && !piece.Get("prompt_tokens").IsNull() {
+		prompt, completion := r.count(piece, "prompt_tokens"), int64(len(positions))
+		r.usage = usage{prompt, completion, prompt + completion}
+	} else {
+		r.readLastUsage(usages)
+	}
 	// Without a piece in the last chunk, no offset would show that one was lost.
 	if piece.IsNull() && r.usage.completion > int64(len(positions)) {
 		r.fail(IncompleteStream, "The stream's last positions are missing.")

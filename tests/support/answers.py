@@ -62,7 +62,8 @@ def artifact_of(response):
         return response["choices"][0]["artifact"]
     choices = [choice for chunk in response for choice in chunk.get("choices") or ()]
     pieces = [choice["artifact"] for choice in choices if "artifact" in choice]
-    return {**pieces[0], "positions": [p for x in pieces for p in x["positions"]]}
+    header = {k: v for k, v in pieces[0].items() if k not in ("steps", "prompt_tokens")}
+    return {**header, "positions": [p for x in pieces for p in x["positions"]]}
 
 
 def tokens_of(response):

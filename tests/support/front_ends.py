@@ -2,7 +2,7 @@
 """One real engine behind any number of API servers, all in this process.
 
 Parsers and templates belong to the API server, so another one costs no new engine. The
-model is a tiny LLaVA with random weights: it is quick, and it takes images.
+model is a tiny Idefics3 with random weights: it is quick, and it takes images.
 """
 
 import socket
@@ -17,7 +17,7 @@ import transformers
 import uvicorn
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from tests.support.answers import VOCAB_SIZE
+from tests.support.answers import EOS, VOCAB_SIZE, WEATHER
 from tests.support.servers import DEFAULT_ARGS, Server, save_tokenizer
 from vllm import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
@@ -38,9 +38,20 @@ _RENAMED = {
     "<issue_start>": "<｜tool▁calls▁end｜>",
     "<issue_comment>": "<｜tool▁call▁begin｜>",
     "<issue_closed>": "<｜tool▁call▁end｜>",
+    "<jupyter_start>": "<fake_token_around_image>",
+    "<jupyter_text>": "<global-img>",
+    "<jupyter_code>": "<end_of_utterance>",
 }
 _IMAGE_ID = 3
-MARKUP_IDS = range(4, 11)
+# A `logit_bias` under which a grammar's markup is not spelt out letter by letter.
+WHOLE_MARKUP = {str(token): 100 for token in range(4, 11)}
+# The same for `"`, `:`, `{` and `}`, or the model would never stop writing spaces.
+FORCED_CALL = {
+    "tools": [{"type": "function", "function": {**WEATHER, "strict": True}}],
+    "tool_choice": {"type": "function", "function": {"name": "weather"}},
+    "logit_bias": WHOLE_MARKUP | {str(token): 100 for token in (EOS, 18, 42, 107, 109)},
+    "max_tokens": 200,
+}
 _TEMPLATE = (
     "{% for tool in tools or () %}{{ tool.function.name }}\n{% endfor %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
@@ -96,26 +107,27 @@ def serve_front_ends(folder: Path) -> Iterator[FrontEnds]:
 
 def _save_model(folder: Path) -> None:
     save_tokenizer(folder, _TEMPLATE, _RENAMED)
-    processor = transformers.LlavaProcessor(
-        transformers.CLIPImageProcessorPil(size={"shortest_edge": 28}, crop_size=28),
+    edge = {"longest_edge": 28}
+    processor = transformers.Idefics3Processor(
+        transformers.Idefics3ImageProcessorPil(
+            size=edge, max_image_size=edge, do_image_splitting=False
+        ),
         transformers.AutoTokenizer.from_pretrained(folder),
-        patch_size=14,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
+        image_seq_len=4,
         chat_template=_TEMPLATE,
     )
     processor.save_pretrained(folder)
-    sizes = dict(hidden_size=64, intermediate_size=64, num_attention_heads=1)
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(
-            **sizes, num_hidden_layers=2, image_size=28, patch_size=14
-        ),
-        text_config=transformers.LlamaConfig(
-            **sizes, num_hidden_layers=2, vocab_size=VOCAB_SIZE
-        ),
-        image_token_index=_IMAGE_ID,
+    sizes = dict(
+        hidden_size=64, intermediate_size=64, num_attention_heads=1, num_hidden_layers=2
     )
-    model = transformers.LlavaForConditionalGeneration(config).requires_grad_(False)
+    config = transformers.Idefics3Config(
+        vision_config=dict(sizes, image_size=28, patch_size=14),
+        text_config=dict(sizes, model_type="llama", vocab_size=VOCAB_SIZE),
+        image_token_id=_IMAGE_ID,
+        scale_factor=1,
+        pad_token_id=EOS,
+    )
+    model = transformers.Idefics3ForConditionalGeneration(config).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         if weight.dim() > 1:

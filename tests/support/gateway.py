@@ -2,12 +2,14 @@
 """The real LiteLLM proxy, in front of a server."""
 
 import json
+import secrets
 import subprocess
 import sys
 import tempfile
 import venv
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from tests.support.servers import API_KEY, Server, running
@@ -45,5 +47,7 @@ def litellm_proxy(provider: str, server: Server) -> Iterator[Server]:
         json.dump({"model_list": models}, config)
         config.flush()
         command = str(_install()), "--config", config.name, "--telemetry", "False"
-        with running(command, _OFFLINE, "/health/liveliness") as proxy:
-            yield proxy
+        key = f"sk-{secrets.token_hex(32)}"
+        env = {**_OFFLINE, "LITELLM_MASTER_KEY": key}
+        with running(command, env, "/health/liveliness") as proxy:
+            yield replace(proxy, key=key)

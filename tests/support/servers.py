@@ -47,7 +47,6 @@ DEFAULT_ARGS = (
     *("--max-num-seqs", "32", "--kv-cache-memory-bytes", "1G"),
     *(("--gpu-memory-utilization", "0.2") if torch.cuda.is_available() else ()),
 )
-_HEADERS = {"Authorization": f"Bearer {API_KEY}", "Content-Type": "application/json"}
 _TIMEOUT_SECONDS = 3600
 
 Json = dict[str, Any]
@@ -57,9 +56,15 @@ Json = dict[str, Any]
 class Server:
     url: str
     pid: int | None = None
+    key: str = API_KEY
+
+    @property
+    def headers(self) -> dict[str, str]:
+        authorization = f"Bearer {self.key}"
+        return {"Authorization": authorization, "Content-Type": "application/json"}
 
     def send(self, method: str, path: str, **kwargs: Any) -> requests.Response:
-        headers = {**_HEADERS, **kwargs.pop("headers", {})}
+        headers = {**self.headers, **kwargs.pop("headers", {})}
         kwargs.setdefault("timeout", _TIMEOUT_SECONDS)
         return requests.request(method, self.url + path, headers=headers, **kwargs)
 
@@ -69,7 +74,7 @@ class Server:
     def start_upload(self, path: str, length: int) -> HTTPConnection:
         """Send a POST's headers, and leave its body to the caller."""
         connection = HTTPConnection(self.url.removeprefix("http://"), timeout=60)
-        headers = {**_HEADERS, "Content-Length": str(length)}
+        headers = {**self.headers, "Content-Length": str(length)}
         connection.request("POST", path, headers=headers)
         return connection
 

@@ -30,6 +30,8 @@ _FIRST_PIECE = edited(
         f"{CHOICE}.artifact_offset": 0,
     },
 )
+_PROMPT_TOKENS = "response.2.choices.0.artifact.prompt_tokens"
+_NO_USAGE = edited(STREAM, {_PROMPT_TOKENS: PLAIN["response"]["usage"]["prompt_tokens"], "response.3": ...})  # fmt: skip
 
 
 def _stored(response: object) -> Json:
@@ -59,6 +61,7 @@ TABLE: Table = {
     "honest": {
         "moved_artifact": (_moved(PLAIN), ""),
         "moved_pieces": (_moved(STREAM), ""),
+        "usage_dropped_by_a_gateway": (_NO_USAGE, ""),
         "json_text": (_stored("\ufeff" + json.dumps(PLAIN["response"])), ""),
         "json_text_of_events": (_stored(json.dumps({"events": LINES})), ""),
         "stored_events": (_stored({"events": LINES}), ""),
@@ -92,6 +95,7 @@ TABLE: Table = {
     "malformed_response": {
         "text_that_is_not_json": (_stored("Bad Gateway"), "not JSON"),
         "text_with_a_second_response": (_stored('1, "response": ' + json.dumps(PLAIN["response"])), "not JSON"),
+        "prompt_tokens_that_are_no_count": (edited(_NO_USAGE, {_PROMPT_TOKENS: -1}), "not a count"),
         "damaged_event": (_raw(_FIRST, "data: {oops", *LINES[1:]), "not JSON"),
         "two_chunks_in_one_event": (_raw(f"{_FIRST},{_SECOND[6:]}", *LINES[2:]), "not JSON"),
         "chunks_cut_at_other_places": (_raw(f"{_FIRST},{_SECOND[6:]},{{}}", 'data: {"metrics": [1', "data: 2]}", *LINES[2:]), "not JSON"),

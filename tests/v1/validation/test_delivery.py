@@ -18,6 +18,7 @@ from tests.support.answers import (
     outcome,
 )
 from tests.support.documents import edited
+from tests.support.front_ends import FORCED_CALL, WHOLE_MARKUP
 from vllm.tool_parsers.hermes_tool_parser import Hermes2ProToolParser
 
 TOOLS = {"tools": [{"type": "function", "function": WEATHER}], "max_tokens": 96}
@@ -26,7 +27,7 @@ CALLS = {
     "hermes": CALL,
     "pythonic": '[weather(city="Oslo"), weather(city="Lima")]',
     "deepseek_v3": (
-        "Sure.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n"
+        "Sure<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n"
         '```json\n{"city": "Oslo"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>'
     ),
 }
@@ -34,7 +35,8 @@ CALLS = {
 
 def calling(parser, **fields):
     """The random model spells the call with other tokens under each seed."""
-    return ask(**TOOLS, structured_outputs={"choice": [CALLS[parser]]}, **fields)
+    grammar = {"choice": [CALLS[parser]]}
+    return ask(**TOOLS, structured_outputs=grammar, logit_bias=WHOLE_MARKUP, **fields)
 
 
 def relabelled(response, reason):
@@ -42,13 +44,7 @@ def relabelled(response, reason):
 
 
 def test_a_gateway_relabels_a_forced_call(front_ends):
-    server = front_ends.parsing("hermes")
-    request = ask(
-        tools=[{"type": "function", "function": {**WEATHER, "strict": True}}],
-        tool_choice={"type": "function", "function": {"name": "weather"}},
-        logit_bias={"2": 100},
-        max_tokens=200,
-    )
+    server, request = front_ends.parsing("hermes"), ask(**FORCED_CALL)
     (response,) = check_honest(server, [request])
     assert response["choices"][0]["finish_reason"] == "stop"
     result = server.validate(request, relabelled(response, "tool_calls"))

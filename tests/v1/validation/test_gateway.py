@@ -6,9 +6,10 @@ import json
 import openai
 import pytest
 
-from tests.support.answers import CALL, HONEST, WEATHER, ask, outcome
+from tests.support.answers import CALL, HONEST, ask, outcome
+from tests.support.front_ends import FORCED_CALL
 from tests.support.gateway import litellm_proxy
-from tests.support.servers import API_KEY, CHAT
+from tests.support.servers import CHAT
 from tests.v1.validation.go_command import go_verify
 
 pytestmark = pytest.mark.slow
@@ -26,12 +27,6 @@ UNCHANGED = {
         "structured_outputs": {"choice": [CALL]},
         "max_tokens": 96,
     },
-}
-FORCED_CALL = {
-    "tools": [{"type": "function", "function": {**WEATHER, "strict": True}}],
-    "tool_choice": {"type": "function", "function": {"name": "weather"}},
-    "logit_bias": {"2": 100},
-    "max_tokens": 200,
 }
 
 
@@ -83,7 +78,7 @@ def test_an_edited_and_relabelled_call_is_not_blamed(proxy, validator, stream):
 def test_the_stream_helper(proxy, validator):
     request = ask(model=validator.model, **UNCHANGED["a stop string"])
     for server in validator, proxy:
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=API_KEY)
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.key)
         with client.chat.completions.stream(
             model=validator.model,
             messages=request["messages"],

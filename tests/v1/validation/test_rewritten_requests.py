@@ -130,8 +130,8 @@ def test_another_image_under_the_same_placeholders(front_ends):
     )
 
 
-# A rewrite gives a field one of these values, or drops it. The id is left alone, because
-# an answer under another id is another answer.
+# A rewrite gives a field one of these values, or drops it. The id is left alone,
+# because an answer under another id is another answer.
 VALUES = {
     "temperature": (0, 0.3, 1, 1.7),
     "top_k": (-1, 3, 100),

@@ -117,7 +117,10 @@ def _read_stream(chunks: list[Any], survey: Survey) -> Answer:
 
     _check_padding(choices[len(deltas) :], finish_reason, survey)
     artifact = read_artifact(header and {**header, "positions": join_positions(pieces)})
-    usage = _read_last_usage(column(chunks, "usage"), survey)
+    usages = column(chunks, "usage")
+    if not usages and piece and (prompt := piece.get("prompt_tokens")) is not None:
+        usages = [{"prompt_tokens": prompt, "completion_tokens": count}]
+    usage = _read_last_usage(usages, survey)
     # Without a piece in the last chunk, no offset would show that one was lost.
     if piece is None and usage.completion_tokens > count:
         raise _incomplete("The stream's last positions are missing.")

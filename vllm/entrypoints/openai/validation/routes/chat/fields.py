@@ -53,6 +53,10 @@ ArtifactJson = Annotated[
                     "type": "array",
                     "items": {"type": "integer"},
                 },
+                "prompt_tokens": {
+                    "description": "In a stream's last piece, in case `usage` is lost.",
+                    "type": "integer",
+                },
             },
         }
     ),

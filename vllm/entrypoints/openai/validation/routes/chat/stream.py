@@ -50,6 +50,9 @@ class ArtifactStream:
             if self._held:
                 piece = self._join_held() if offset else self._label(self._join_held())
                 positions = piece["positions"]
+                if choice.finish_reason is not None:
+                    # LiteLLM drops a `usage` that its client did not ask for.
+                    piece["prompt_tokens"] = self._num_prompt_tokens
                 if self._as_json:
                     piece["positions"] = []
                 choice.artifact, choice.artifact_offset = piece, offset
