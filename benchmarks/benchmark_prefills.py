@@ -103,7 +103,7 @@ def gaps_beside(server: Server, work: Callable[[], object]) -> tuple[np.ndarray,
     def listen() -> None:
         request = make_request(0, 512, {**_TOP_K, "stream": True})
         with server.post(CHAT, request, stream=True) as reply:
-            for line in reply.iter_lines(chunk_size=None):
+            for line in reply.iter_lines():
                 if line and json.loads(line[6:])["choices"][0].get("token_ids"):
                     arrivals.append(clock())
                     has_begun.set()

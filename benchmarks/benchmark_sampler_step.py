@@ -74,14 +74,19 @@ def host_row(size: int, seconds: float) -> tuple[object, ...]:
     logits, rule = typical_logits(size, 2), TYPICAL_RULES["top_p 0.95"]
     stock = make_step(CPUSampler, logits, rule)
     ours = make_step(DeterministicCPUSampler, logits, rule, inference_id="bench")
-    sampler, batch = ours.func, ours.args[1]
+    sampler: Any = ours.func
+    batch = ours.args[1]
 
     def with_records() -> None:
         ours()
         sampler.finish_step(None, logits, batch, None).to_cpu_nonblocking().to_numpy()
 
     inputs = step_inputs(logits, [rule] * size)
-    steps = [stock, with_records, partial(deterministic_sample, *inputs)]
+    steps: list[Callable[[], object]] = [
+        stock,
+        with_records,
+        partial(deterministic_sample, *inputs),
+    ]
     return size, *(f"{ms * 1e3:.0f}" for ms in best_milliseconds(steps, seconds))
 
 

@@ -153,7 +153,7 @@ async def compare(app: FastAPI, args: argparse.Namespace, stream: bool) -> list[
     ratios = rounds[:, 1, 0] / rounds[:, 0, 0]
     ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
 
-    rows = []
+    rows: list[Row] = []
     for index, (name, cell) in enumerate([("seeded", "1"), ("`inference_id`", ratio)]):
         api, engine, sent = np.median(rounds[:, index], axis=0)
         held = await loads[index].held_bytes()

@@ -119,8 +119,8 @@ class RecordedAnswer:
         distinct = slice(_DISTINCT_ROWS)
         tokens = np.array(self.tokens)
         logits = self._logits[: len(tokens)]
-        packed = measure(logits, self._rule, tokens[distinct], listed[distinct])
-        packed = packed.numpy()[self._rows]
+        measured = measure(logits, self._rule, tokens[distinct], listed[distinct])
+        packed = measured.numpy()[self._rows]
         own = Measurements.unpack(packed)
         own.token[:] = logits.log_softmax(1).numpy()[self._rows, tokens]
         own.tail_low[:] = self._tail_numbers - 1e-3
@@ -164,7 +164,8 @@ class MeasuringEngine:
             record=self._packed,
         )
         outputs = EngineCoreOutputs(outputs=[output], scheduler_stats=SchedulerStats())
-        return self._decoder.decode(list(map(bytes, self._encoder.encode(outputs))))
+        frames: Any = self._encoder.encode(outputs)
+        return self._decoder.decode(list(map(bytes, frames)))
 
     def shutdown(self, **_: Any) -> None:
         pass

@@ -75,7 +75,7 @@ class RecordedEngine:
 
     async def step(self, verifiable: bool, finish_all: bool = False) -> None:
         start = time.thread_time()
-        frames = self._encoder.encode(self._outputs(verifiable, finish_all))
+        frames: Any = self._encoder.encode(self._outputs(verifiable, finish_all))
         self._messages.put_nowait([bytes(frame) for frame in frames])
         self.seconds += time.thread_time() - start
         for _ in range(_TURNS_PER_STEP):

@@ -87,7 +87,7 @@ func (r *answerReader) readStream(chunks []jsondoc.Value) {
 	}
 	r.isStream, r.numChunks, r.numChoices = true, len(chunks), len(choices)
 
-	var header, piece, offset jsondoc.Value
+	var header, last, piece, offset jsondoc.Value
 	var deltas, positions []jsondoc.Value
 	for ; len(choices) > 0 && r.finishReason == "" && r.err == nil; choices = choices[1:] {
 		r.finishReason = r.field(choices[0], "finish_reason", jsondoc.String).Text()
@@ -103,6 +103,7 @@ func (r *answerReader) readStream(chunks []jsondoc.Value) {
 		if header.IsNull() {
 			header = piece
 		}
+		last = piece
 		positions = append(positions, r.field(piece, "positions", jsondoc.Array).Items()...)
 	}
 	if r.finishReason == "" {
@@ -112,8 +113,8 @@ func (r *answerReader) readStream(chunks []jsondoc.Value) {
 	if r.err == nil {
 		r.artifact, r.err = readArtifact(header, positions)
 	}
-	if len(usages) == 0 && !piece.Get("prompt_tokens").IsNull() {
-		prompt, completion := r.count(piece, "prompt_tokens"), int64(len(positions))
+	if len(usages) == 0 && !last.Get("prompt_tokens").IsNull() {
+		prompt, completion := r.count(last, "prompt_tokens"), int64(len(positions))
 		r.usage = usage{prompt, completion, prompt + completion}
 	} else {
 		r.readLastUsage(usages)

@@ -19,7 +19,7 @@ from vllm.validation.wire.commitment import commit
 _NARROWED = honest_body(temperature=0.699999988079071, top_k=20)
 
 
-def _sent(body: Json = PLAIN, **fields: object) -> Json:
+def _sent(body: Json = PLAIN, /, **fields: object) -> Json:
     return {**body, "request": body["request"] | fields}
 
 

@@ -62,6 +62,7 @@ TABLE: Table = {
         "moved_artifact": (_moved(PLAIN), ""),
         "moved_pieces": (_moved(STREAM), ""),
         "usage_dropped_by_a_gateway": (_NO_USAGE, ""),
+        "finish_split_off_and_usage_dropped": (edited(_NO_USAGE, {"response": [*edited(_NO_USAGE, {"response.2.choices.0.finish_reason": None})["response"], {"choices": [{"finish_reason": "length"}]}]}), ""),
         "json_text": (_stored("\ufeff" + json.dumps(PLAIN["response"])), ""),
         "json_text_of_events": (_stored(json.dumps({"events": LINES})), ""),
         "stored_events": (_stored({"events": LINES}), ""),

@@ -70,8 +70,8 @@ class Noise(Strict):
         num_runs = -(-len(applies) // stretches.length)
         by_run = np.zeros((2, len(factors), num_runs * stretches.length))
         by_run[..., np.flatnonzero(applies)] = _mix(by_size, spikes.share)
-        by_run = by_run.reshape(2, len(factors), num_runs, stretches.length)
-        so_far = _mix(by_run.cumsum(-1), stretches.share)
+        runs = by_run.reshape(2, len(factors), num_runs, stretches.length)
+        so_far = _mix(runs.cumsum(-1), stretches.share)
         return np.diff(so_far, prepend=0).reshape(len(factors), -1)[:, : len(applies)]
 
     def log_chance_beyond(self, error: float) -> float:

@@ -88,8 +88,9 @@ def _read_whole(response: Any, survey: Survey) -> Answer:
 
 def _read_stream(chunks: list[Any], survey: Survey) -> Answer:
     choices = [choice for choice in map(_only_choice, chunks) if choice is not None]
-    header, finish_reason, piece = None, "", None
-    deltas, pieces, sizes, count = [], [], [], 0
+    header, finish_reason, piece, prompt = None, "", None, None
+    deltas, pieces, count = [], [], 0
+    sizes: list[int] = []
     for choice in choices:
         if choice.get("finish_reason") is not None:
             finish_reason = member(choice, "finish_reason", str)
@@ -102,7 +103,7 @@ def _read_stream(chunks: list[Any], survey: Survey) -> Answer:
             has_header = piece.get("contract_version") is not None
             if not in_place or has_header != (header is None):
                 raise _incomplete("A chunk is missing, repeated or out of order.")
-            header = header or piece
+            header, prompt = header or piece, piece.get("prompt_tokens")
             positions = piece.get("positions")
             if type(positions) is not PackedPositions:
                 positions = member(piece, "positions", list)
@@ -118,7 +119,7 @@ def _read_stream(chunks: list[Any], survey: Survey) -> Answer:
     _check_padding(choices[len(deltas) :], finish_reason, survey)
     artifact = read_artifact(header and {**header, "positions": join_positions(pieces)})
     usages = column(chunks, "usage")
-    if not usages and piece and (prompt := piece.get("prompt_tokens")) is not None:
+    if not usages and prompt is not None:
         usages = [{"prompt_tokens": prompt, "completion_tokens": count}]
     usage = _read_last_usage(usages, survey)
     # Without a piece in the last chunk, no offset would show that one was lost.

@@ -36,7 +36,7 @@ class Extras:
                 continue
             # Hidden reasoning leaves gaps, and so do the chunks that a gateway drops.
             remaining = iter(tokens)
-            if all(token in remaining for token in ids):
+            if all(any(token == other for other in remaining) for token in ids):
                 unchecked.add(path)
             else:
                 doubts.append("`token_ids` are not the artifact's tokens.")

@@ -24,7 +24,7 @@ def retell(rendered: Rendered, tokens: list[int]) -> Retelling:
     # With no rule that reads the text, only a stop id or the last token can end it.
     skipped = 0
     if not params.stop and params.repetition_detection is None:
-        stops = (tokens.index(token) for token in stop_ids.intersection(tokens))
+        stops = map(tokens.index, set(tokens).intersection(stop_ids))
         skipped = min(stops, default=len(tokens) - 1)
     texts = _decode_each(detokenizer, tokens[:skipped])
     seen = tokens[: len(texts)]

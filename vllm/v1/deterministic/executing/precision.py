@@ -3,7 +3,7 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -26,10 +26,8 @@ class Precision(NamedTuple):
 
 def precision_of(config: "VllmConfig") -> Precision:
     model, cache_dtype = config.model_config, config.cache_config.cache_dtype
-    parts, widths = (
-        [str(model.dtype).removeprefix("torch.")],
-        [8 * model.dtype.itemsize],
-    )
+    dtype: Any = model.dtype  # By now a torch.dtype.
+    parts, widths = [str(dtype).removeprefix("torch.")], [8 * dtype.itemsize]
     if model.quantization:
         parts.append(f"weights:{model.quantization}")
         described = model.model_arch_config.quantization_config

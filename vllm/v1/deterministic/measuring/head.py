@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A model runner's output layer, for rows that the runner itself does not sample."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,7 +23,8 @@ def compute_logits(
         adapters = tuple(runner.lora_state.lora_ids[slots].tolist())
         active = runner.lora_state.get_activate_loras(req_ids)
         runner._set_active_loras(adapters, adapters, active)
-    logits = runner.model.compute_logits(hidden_states)
+    model: Any = runner.model
+    logits = model.compute_logits(hidden_states)
     if runner.masked_token_ids is not None:
         logits.index_fill_(1, runner.masked_token_ids, -torch.inf)
     return logits

@@ -78,7 +78,7 @@ class ChatAdapter(RouteAdapter):
 
     async def render_text(self, prompt: str) -> "RenderedChat":
         chat, message = self.chat, {"role": "user", "content": prompt}
-        request = ChatCompletionRequest(messages=[message])
+        request = ChatCompletionRequest.model_validate({"messages": [message]})
         if chat.online_renderer.trust_request_chat_template:
             # The server may have no template, and leave it to each request.
             request.chat_template = "{{ messages[0].content }}"

@@ -52,7 +52,7 @@ def has_remote_media(request: ChatCompletionRequest) -> bool:
     return any(map(_is_link, _media_parts(request)))
 
 
-def _media_parts(request: ChatCompletionRequest) -> Iterator[dict[str, Any]]:
+def _media_parts(request: ChatCompletionRequest) -> Iterator[object]:
     for message in request.messages:
         content = message.get("content") if isinstance(message, dict) else None
         for part in content if isinstance(content, list) else ():

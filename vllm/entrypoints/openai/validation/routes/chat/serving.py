@@ -74,7 +74,7 @@ class VerifiableChat(OpenAIServingChat):
             HTTPStatus.CONFLICT,
             param="profile",
         )
-        return ErrorResponse(error=refusal.error, profile=own.model_dump())
+        return refusal.model_copy(update={"profile": own.model_dump()})
 
     async def _enforce(
         self,
