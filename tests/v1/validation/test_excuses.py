@@ -56,7 +56,7 @@ def with_setup(response, claims):
         {"reasoning_end_token_ids": "9"},
         {"long_rope": "long"},
         {"max_tokens": "9999"},
-        {"request.stop": "0", "request.stream": "0"},
+        {"request.stop": "0", "request.echo": "0"},
         {"a setting of its own": "on"},
     ],
     ids=str,

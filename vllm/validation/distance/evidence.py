@@ -35,7 +35,8 @@ def judge(scores: Scored, policy: BasePolicy) -> Judgement:
     threshold = fraud_threshold(policy.false_fraud_bound)
     if evidence.max() >= threshold:
         leader = gamblers[log_wealth[:, evidence.argmax()].argmax()]
-        return Judgement(Verdict.FRAUD, _banked(evidence, threshold), leader)
+        found = evidence.max() if policy.reports_peak else _banked(evidence, threshold)
+        return Judgement(Verdict.FRAUD, found, leader)
 
     # A bad stretch inside a good answer withholds `honest`. It does not convict,
     # because honest noise also comes in stretches.

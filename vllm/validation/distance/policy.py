@@ -4,7 +4,7 @@
 import math
 from abc import abstractmethod
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Discriminator, Field, Tag, TypeAdapter, ValidationError
@@ -32,6 +32,8 @@ class BasePolicy(Strict):
     name: str = Field(min_length=1)
     false_fraud_bound: float = Field(default=1e-6, gt=0, le=1e-3)
     suspect_odds: float = Field(default=10, gt=1)
+    reports_peak: ClassVar[bool] = False
+    """Whether the evidence of a fraud is the highest that it reached."""
     """From this much evidence up to fraud, an answer is inconclusive."""
 
     @staticmethod
@@ -118,6 +120,7 @@ class Policy(BasePolicy):
 
     format: Literal[1] = 1
     bets: tuple[Bet, ...] = Field(min_length=1)
+    reports_peak: ClassVar[bool] = True
 
     def odds(self, scores: Scored) -> np.ndarray:
         """[bet, position] What a stake of 1 returns."""

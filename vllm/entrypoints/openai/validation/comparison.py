@@ -32,8 +32,6 @@ _PARSER_PARTS = {
 }
 _STOP_ID_PARTS = {"stop_token_ids", "ignore_eos"}
 _LOGIT_PARTS = {"logit_bias", "allowed_token_ids", "bad_words", "thinking_token_budget"}
-# A relay may join a stream or make one, and may fill in the model's name.
-_FREE_PARTS = {"stream", "model"}
 
 
 class Comparison:
@@ -71,11 +69,12 @@ class Comparison:
         return unstable + found if own else found + unstable
 
     async def as_executed(self) -> Rendered:
-        """The request, streamed or not and sampled as the executor says it was."""
-        rendered = await self._with_their_sampling()
-        if self._own or self._their_request is None:
-            return rendered
-        return replace(rendered, is_streamed="stream" in self._their_request)
+        """The request, sampled as the executor says it was."""
+        rendered, answer = await self._with_their_sampling(), self._claim.answer
+        # A relay may have asked for a stream.
+        if not self._own and answer is not None and answer.chunk_sizes is not None:
+            return replace(rendered, is_streamed=True)
+        return rendered
 
     async def _with_their_sampling(self) -> Rendered:
         if not self._other_sampling:
@@ -159,11 +158,11 @@ class Comparison:
             yield replace(
                 rewritten(shown),
                 can_change=self._effect_of_part(name),
-                withholds_honest=name not in _FREE_PARTS,
+                withholds_honest=name != "model",  # A relay may fill it in.
             )
 
     def _effect_of_part(self, name: str) -> Effect:
-        if name in ("max_tokens", "stream"):
+        if name == "max_tokens":
             return Effect.NOTHING  # The binding goes by the executor's.
         if name == "model":
             is_same = self._claim.artifact.model == self._header["model"]

@@ -12,6 +12,8 @@ from vllm.validation.wire.request import SAMPLING_FIELDS
 _UNCOMMITTED = {
     # The header has these in another form.
     *("messages", "inference_id", "seed", "max_tokens", "max_completion_tokens"),
+    # An answer has one digest, streamed or not.
+    "stream",
     # These change no token and no text.
     *("logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids"),
     *("return_tokens_as_token_ids", "return_token_ids", "return_token_offsets"),
