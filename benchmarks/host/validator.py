@@ -116,7 +116,6 @@ class Host:
 
 async def start_host(longest: int) -> Host:
     os.environ.update(LOCAL_ENV, VLLM_ALLOW_LONG_MAX_MODEL_LEN="1")
-    os.environ.setdefault("VLLM_VALIDATION_CONCURRENCY", str(_AT_ONCE))
     engine = MeasuringEngine()
     args = make_arg_parser(FlexibleArgumentParser()).parse_args(
         ["--model", SMALL_MODEL, "--enforce-eager", f"--max-model-len={longest + 256}"]

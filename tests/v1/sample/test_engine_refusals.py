@@ -9,7 +9,7 @@ from tests.support.extremes import check_extremes, extreme_fields
 from tests.support.servers import CHAT, SMALL_MODEL, serve
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
-from vllm.v1.deterministic import self_test
+from vllm.v1.deterministic.executing import self_test
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 PRODUCER = {"kv_connector": "ExampleConnector", "kv_role": "kv_producer"}

@@ -88,6 +88,6 @@ def test_steps_are_those_that_the_parser_saw(as_json):
         (0, {"seed": "7", "model": "m", "positions": [1, 2, 3], "steps": [1, 2]}),
         (3, {"positions": [4]}),
         (None, None),
-        (4, {"positions": [5]}),
+        (4, {"positions": [5], "prompt_tokens": 1}),
     ]
     assert chunks[-1]["usage"]["completion_tokens"] == 5

@@ -145,9 +145,9 @@ def test_a_thinking_budget(parser_server, include):
     whole, chunks = both_ways(parser_server, {**request, "ignore_eos": True})
     assert message_of(whole)["content"]
     assert bool(message_of(whole)["reasoning"]) == include
-    # Hidden tokens are sent as they come, not saved up.
+    # Hidden tokens wait for a chunk with text, which a gateway will not drop.
     first = next(c["choices"][0] for c in chunks if "artifact" in c["choices"][0])
-    assert len(first["artifact"]["positions"]) < 5
+    assert (len(first["artifact"]["positions"]) < 5) == include
 
 
 @pytest.mark.parametrize(

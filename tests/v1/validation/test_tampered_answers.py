@@ -43,6 +43,10 @@ def put(response, path, value):
     target[last] = value
 
 
+def claim_to_have_run(server, request, response):
+    put(response, "artifact.setup", artifact_of(server.chat(request))["setup"])
+
+
 def test_a_swapped_token_skips_stage_2(server, response):
     swap_token(artifact_of(response)["positions"][4])
     result = server.validate(REQUEST, response)
@@ -114,13 +118,17 @@ def test_ids_that_are_not_ids_never_reach_the_engine(
 def test_an_answer_cut_short(server, finish_reason, claimed_limit, expected):
     short = server.chat({**REQUEST, "max_tokens": 6})
     put(short, "finish_reason", finish_reason)
-    put(short, "artifact.setup.max_tokens", claimed_limit)
+    artifact_of(short)["setup"] |= {
+        "max_tokens": claimed_limit,
+        "request.max_tokens": "12",
+    }
     assert outcome(server.validate(REQUEST, short)) == expected
 
 
 def test_an_answer_that_runs_past_its_end(server, response):
-    stop = message_of(response)["content"][5:9]
-    result = server.validate({**REQUEST, "stop": [stop]}, response)
+    request = {**REQUEST, "stop": [message_of(response)["content"][5:9]]}
+    claim_to_have_run(server, request, response)
+    result = server.validate(request, response)
     assert outcome(result) == fraud("finish_mismatch")
 
 
@@ -137,8 +145,8 @@ def test_greedy_is_left_to_stage_2(server):
 
 
 def test_a_token_that_the_grammar_forbids(server, response):
-    put(response, "artifact.setup.grammar", "xgrammar")
     request = {**REQUEST, "structured_outputs": {"regex": "[0-9]+"}}
+    claim_to_have_run(server, request, response)
     result = server.validate(request, response)
     assert outcome(result) == inconclusive("token_not_allowed", "executor")
 

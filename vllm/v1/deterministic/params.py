@@ -34,6 +34,9 @@ class GivenTokens(msgspec.Struct):
     forced: np.ndarray | None = None
     """[len(tokens)] For a prefill: the id that a thinking budget forces, or -1."""
 
+    def __deepcopy__(self, memo: dict) -> "GivenTokens":
+        return self  # vLLM clones each request's parameters. Nothing changes these.
+
 
 def draw_rule_of(params: "SamplingParams") -> DrawRule:
     # From the Python floats: the sampler's float32 would turn 0.7 into 0.699999988.

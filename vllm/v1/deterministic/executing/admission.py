@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Refuses whatever would bypass the draw: per server, then per request."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import vllm.envs as envs
 from vllm.exceptions import VLLMValidationError
@@ -17,6 +17,10 @@ _INT64_MAX = 2**63 - 1
 # messages to the engine.
 _RANGES = {
     "repetition_penalty": (1e-36, 3.4e38),
+    "top_k": (-1, _INT64_MAX),
+    "stream_interval": (1, _INT64_MAX),
+    "repetition_detection.max_pattern_size": (0, _INT64_MAX),
+    "repetition_detection.min_count": (-_INT64_MAX, _INT64_MAX),
 }
 
 
@@ -79,7 +83,7 @@ def admit(
 ) -> None:
     """Check a request's resolved parameters, and give them the artifact's header."""
     if envs.VLLM_DETERMINISTIC_SAMPLING:
-        _check_ranges(params)
+        check_ranges(params)
     if params.inference_id is None:
         return
     require_flag("inference_id")
@@ -94,23 +98,24 @@ def admit(
             "streaming input": resumable,
         },
     )
-    _check_some_token_is_allowed(params, config)
+    check_some_token_is_allowed(params, config)
     assert prompt_token_ids is not None
     params._artifact_header = artifact_header(params, prompt_token_ids, config)
 
 
-def _check_ranges(params: "SamplingParams") -> None:
+def check_ranges(params: object) -> None:
+    """Of SamplingParams, or of a request with the same names."""
     for field, (low, high) in _RANGES.items():
-        value = getattr(params, field)
+        value: Any = params
+        for name in field.split("."):
+            value = value and getattr(value, name)
         if value is not None and not low <= value <= high:
             raise VLLMValidationError(
                 f"`{field}` must be between {low} and {high}.", parameter=field
             )
 
 
-def _check_some_token_is_allowed(
-    params: "SamplingParams", config: "VllmConfig"
-) -> None:
+def check_some_token_is_allowed(params: "SamplingParams", config: "VllmConfig") -> None:
     """At the first position. With none, there is nothing to draw from."""
     if not params.allowed_token_ids:
         return

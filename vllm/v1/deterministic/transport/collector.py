@@ -41,8 +41,10 @@ class RecordCollector:
                 "or this model runner does not sample by the contract."
             )
             return False
-        # An array is a view of the whole step's message.
-        self._pending.append(record if isinstance(record, bytes) else record.copy())
+        # One decoded row may be a view of the whole step's message.
+        if isinstance(record, np.ndarray) and len(record) == 1:
+            record = record.copy()
+        self._pending.append(record)
         return True
 
     def attach(self, output: "CompletionOutput", is_delta: bool) -> None:
@@ -51,7 +53,8 @@ class RecordCollector:
             return
         pending, self._pending = self._pending, []
         if not self._is_artifact:
-            output.measurements = np.concatenate(pending)
+            is_whole = len(pending) == 1  # From a prefill, and too large to copy.
+            output.measurements = pending[0] if is_whole else np.concatenate(pending)
             return
         positions = pending if self._as_json else list(map(orjson.loads, pending))
         output.artifact = {**(self._header or {}), "positions": positions}

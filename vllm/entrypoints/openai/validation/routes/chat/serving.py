@@ -35,6 +35,8 @@ from vllm.exceptions import GenerationError
 from vllm.outputs import RequestOutput
 from vllm.v1.deterministic.executing.admission import (
     check_inference_id,
+    check_ranges,
+    check_some_token_is_allowed,
     refuse_conflicts,
     require_flag,
 )
@@ -63,9 +65,19 @@ class VerifiableChat(OpenAIServingChat):
         if request.inference_id is not None:
             check_inference_id(request.seed, request.inference_id)
             request._commitment = commit_chat_request(request)
+            if request.stream:
+                await self._refuse_before_streaming(request)
         if request.enforced_tokens is not None and request.messages:
             return await self._enforce(request, request.enforced_tokens, raw_request)
         return await super().create_chat_completion(request, raw_request)
+
+    async def _refuse_before_streaming(self, request: ChatCompletionRequest) -> None:
+        """The engine would refuse too, but by then a stream has said 200."""
+        check_ranges(request)
+        if request.allowed_token_ids:
+            rendered = await self.adapter.render(request.model_copy(deep=True))
+            config = self.engine_client.vllm_config
+            check_some_token_is_allowed(rendered.resolved_params, config)
 
     def _refuse_pin(self, own: Profile) -> ErrorResponse:
         refusal = self.create_error_response(

@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """Puts positions that are already JSON into a body, around pydantic.
 
-The body is written with an empty list of positions, which is then filled. No one's
-text can pass for that list: a quote inside a JSON string is escaped, and no key that a
-user chose comes before the artifact.
+The body is written without them, and then cut open at a known key. No one's text can
+pass for that key: a quote inside a JSON string is escaped, and no key that a user chose
+comes before it.
 """
 
 from typing import Any
 
+import orjson
 from fastapi.responses import JSONResponse
 
 from vllm.entrypoints.openai.chat_completion.protocol import (
@@ -16,6 +17,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
 )
 
 _OPENING = '"positions":['
+_CHOICE = '"choices":[{'
 
 
 class ChatResponse(JSONResponse):
@@ -35,13 +37,19 @@ class ChatResponse(JSONResponse):
 class SplicedChunk:
     """As much of a chunk as upstream's writer of events uses."""
 
-    __slots__ = ("choices", "_chunk", "_positions")
+    __slots__ = ("choices", "_chunk", "_piece", "_offset")
 
     def __init__(
-        self, chunk: ChatCompletionStreamResponse, positions: list[bytes]
+        self, chunk: ChatCompletionStreamResponse, piece: dict[str, Any], offset: int
     ) -> None:
-        self.choices, self._chunk, self._positions = chunk.choices, chunk, positions
+        self.choices, self._chunk = chunk.choices, chunk
+        self._piece, self._offset = piece, offset
 
     def model_dump_json(self, **options: Any) -> str:
-        head, _, tail = self._chunk.model_dump_json(**options).partition(_OPENING)
-        return f"{head}{_OPENING}{b','.join(self._positions).decode()}{tail}"
+        positions = b",".join(self._piece.pop("positions")).decode()
+        others = orjson.dumps(self._piece).decode()[1:-1] + "," if self._piece else ""
+        head, _, tail = self._chunk.model_dump_json(**options).partition(_CHOICE)
+        return (
+            f'{head}{_CHOICE}"artifact":{{{others}{_OPENING}{positions}]}},'
+            f'"artifact_offset":{self._offset},{tail}'
+        )

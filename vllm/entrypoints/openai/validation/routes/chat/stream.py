@@ -46,27 +46,30 @@ class ArtifactStream:
             if not choices or not _carries_something(choice := choices[0]):
                 yield chunk
                 continue
-            positions = []
+            piece, start = None, offset
             if self._held:
                 piece = self._join_held() if offset else self._label(self._join_held())
-                positions = piece["positions"]
-                if choice.finish_reason is not None:
-                    # LiteLLM drops a `usage` that its client did not ask for.
-                    piece["prompt_tokens"] = self._num_prompt_tokens
-                if self._as_json:
-                    piece["positions"] = []
-                choice.artifact, choice.artifact_offset = piece, offset
-                offset += len(positions)
-            # The digest covers `usage`, so a stream cannot go without it.
-            if choice.finish_reason is not None and not self._has_usage:
-                chunk.usage = UsageInfo(
-                    prompt_tokens=self._num_prompt_tokens,
-                    completion_tokens=offset,
-                    total_tokens=self._num_prompt_tokens + offset,
-                )
-            yield (
-                SplicedChunk(chunk, positions) if self._as_json and positions else chunk
+                offset += len(piece["positions"])
+            if choice.finish_reason is not None:
+                self._add_usage(chunk, piece, offset)
+            if piece is not None and self._as_json:
+                chunk = SplicedChunk(chunk, piece, start)
+            elif piece is not None:
+                choice.artifact, choice.artifact_offset = piece, start
+            yield chunk
+
+    def _add_usage(self, chunk: Any, piece: dict[str, Any] | None, count: int) -> None:
+        """The digest covers `usage`, so a stream cannot go without it."""
+        prompt = self._num_prompt_tokens
+        if not self._has_usage:
+            chunk.usage = UsageInfo(
+                prompt_tokens=prompt,
+                completion_tokens=count,
+                total_tokens=prompt + count,
             )
+        if piece is not None:
+            # LiteLLM drops a `usage` that its client did not ask for.
+            piece["prompt_tokens"] = prompt
 
     def _join_held(self) -> dict[str, Any]:
         held, self._held = self._held, []
