@@ -34,7 +34,7 @@ async def measure_answer(
 ) -> Measurements:
     """Any negative id in `listed` is padding. `decode` forces the tokens one by one,
     even where one prefill would do."""
-    listed = np.maximum(listed, -1).astype(np.int32, copy=False)
+    listed = listed.astype(np.int32, copy=False)
     params = copy.deepcopy(rendered.params)
     prompt: Any = rendered.engine_input
     params.output_kind = RequestOutputKind.FINAL_ONLY

@@ -23,7 +23,7 @@ def measure(
         logits: After penalties and masks, before temperature.
         rule: The request's temperature and filters.
         tokens: [n] The reported tokens.
-        listed: [n, width] The ids that the executor listed, padded with -1.
+        listed: [n, width] The ids that the executor listed. Negative ones are padding.
     """
     rule = rule.for_scoring()
     temperature, top_p = float(rule.temperature), float(rule.top_p or 1)

@@ -35,16 +35,17 @@ class RecordCollector:
 
     def add(self, record: bytes | np.ndarray | None) -> bool:
         """Take a position's JSON, or measurements. False fails the request."""
-        if record is None or not len(record):
+        if type(record) is bytes:
+            self._pending.append(record)
+            return True
+        if not isinstance(record, np.ndarray) or not len(record):
             logger.error(
                 "A token has no record: its logits were NaN or all masked, "
                 "or this model runner does not sample by the contract."
             )
             return False
         # One decoded row may be a view of the whole step's message.
-        if isinstance(record, np.ndarray) and len(record) == 1:
-            record = record.copy()
-        self._pending.append(record)
+        self._pending.append(record.copy() if len(record) == 1 else record)
         return True
 
     def attach(self, output: "CompletionOutput", is_delta: bool) -> None:
