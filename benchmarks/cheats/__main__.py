@@ -17,7 +17,7 @@ from vllm.validation.distance.built_in import DEFAULT, PRODUCTION
 from vllm.validation.distance.fitting import fit_noise, policy_for
 from vllm.validation.distance.policy import NoisePolicy
 
-_HONEST_ANSWERS = 1000
+_HONEST_ANSWERS = 2000
 
 
 def cheats_of(fleet: Fleet) -> Groups:
@@ -30,10 +30,10 @@ def cheats_of(fleet: Fleet) -> Groups:
     )
 
 
-def calibrated_on_bfloat16(recordings: Recordings) -> NoisePolicy:
+def calibrated_on_bfloat16(recordings: Recordings, margin: float) -> NoisePolicy:
     answers = (as_drawn(Scene.of(text)).scores for text in recordings.get("honest", 0))
     noise = fit_noise([answer.logprob_error for answer in answers])
-    return policy_for(noise, precision_bits=16)
+    return policy_for(noise, f"margin {margin}", margin, precision_bits=16)
 
 
 def main() -> None:
@@ -51,7 +51,7 @@ def main() -> None:
     noisy = Fleet(recordings, PRODUCTION, RECORDED_NATS)
     honest = {fleet.policy: fleet.honest(_HONEST_ANSWERS) for fleet in (quiet, noisy)}
     cheats = {fleet.policy: cheats_of(fleet) for fleet in (quiet, noisy)}
-    calibrated = calibrated_on_bfloat16(recordings)
+    usual, tight = (calibrated_on_bfloat16(recordings, m) for m in (1.5, 1.1))
     experts = [as_drawn(Scene.of(text)).scores for text in recordings.get("experts")]
     mixed = [
         as_drawn(Scene.of(text, "experts, bfloat16")).scores
@@ -61,7 +61,8 @@ def main() -> None:
     report.print_honest(
         [
             ("bfloat16", DEFAULT, honest[DEFAULT]),
-            ("bfloat16", calibrated, honest[DEFAULT]),
+            ("bfloat16", usual, honest[DEFAULT]),
+            ("bfloat16", tight, honest[DEFAULT]),
             ("the recorded noise", PRODUCTION, honest[PRODUCTION]),
             ("1.25 times that", PRODUCTION, noisy.honest(_HONEST_ANSWERS, 1.25)),
             ("Granite, FP8 against FP8", PRODUCTION, experts),
@@ -75,12 +76,15 @@ def main() -> None:
     sequences.print_pools(
         (name, policy, cheats[source][name])
         for name, policy, source in (
-            ("int8", calibrated, DEFAULT),
+            ("int8", tight, DEFAULT),
+            ("int8", usual, DEFAULT),
             ("int8", DEFAULT, DEFAULT),
             ("int4", PRODUCTION, PRODUCTION),
             ("int4, best forgery", PRODUCTION, PRODUCTION),
+            ("smaller model", PRODUCTION, PRODUCTION),
             ("smaller model, best forgery", PRODUCTION, PRODUCTION),
             ("0.7 of the temperature", PRODUCTION, PRODUCTION),
+            ("chosen tail token", DEFAULT, DEFAULT),
         )
     )
     sequences.print_delays(

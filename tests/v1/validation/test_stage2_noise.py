@@ -141,7 +141,7 @@ def test_a_stored_policy_opens_whole(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"nats":1.05', '"nats":0', "noise.nats"),
+        ('"nats":1.08', '"nats":0', "noise.nats"),
         ('"on":"tail"', '"on":"tale"', "bets.2.on"),
         ('"format":2', '"format":1', "format 1"),
     ],

@@ -28,7 +28,7 @@ class GivenTokens(msgspec.Struct):
     purpose: Purpose
     tokens: list[int]
     listed: np.ndarray
-    """[len(tokens), width] The ids whose logprobs are wanted. Negative ones are padding."""
+    """[len(tokens), width] The ids to measure. Negative ones are padding."""
     min_tokens: int = 0
     """The answer's own, since a prefill generates too few tokens to carry it."""
     forced: np.ndarray | None = None

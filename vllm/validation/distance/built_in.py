@@ -25,7 +25,7 @@ PRODUCTION = NoisePolicy(
     name="production",
     precision_bits=8,
     noise=Noise(
-        nats=1.05,
+        nats=1.08,
         spikes=Spikes(share=0.02, factor=2),
         stretches=Stretches(share=0.02, factor=1.3, length=32),
     ),

@@ -30,6 +30,8 @@ _SHARED_VARIANCE = 0.1
 # the luckiest one's error is about this much larger than one error.
 _RIVALRY = 1.15
 _RIVALRY_TEMPERATURE = 0.8
+# A filter's edge follows the best token, so that token's error moves the list too.
+_MOVING_EDGE = 1.1
 
 
 class ErrorRange(NamedTuple):
@@ -52,7 +54,7 @@ def draw_errors(rows: Rows, kept_set_nats: np.ndarray) -> ErrorRange:
         explained = least
     else:
         before, at, after = own.groups()
-        rivalry = _RIVALRY ** max(1 - rows.temperature / _RIVALRY_TEMPERATURE, 0)
+        rivalry = _RIVALRY ** _coldness(rows)
         low, high = _dampings(before, at, after)
         damping = rivalry * low, rivalry * high
         ours, theirs = (
@@ -75,7 +77,8 @@ def draw_errors(rows: Rows, kept_set_nats: np.ndarray) -> ErrorRange:
     spacing = np.where(admission > 0, (token - below) / _RIVALRY, np.inf)
     is_by_draw = needed == least
     most = np.where(is_by_draw, most, needed + np.fmin(spacing, LARGEST_ERROR))
-    return _bounded(ErrorRange(needed, most, centring * is_by_draw))
+    errors = np.array([needed, most, centring * is_by_draw]) / _edge_allowance(rows)
+    return _bounded(ErrorRange(*errors))
 
 
 def tail_errors(rows: Rows) -> tuple[Values, Values]:
@@ -121,6 +124,18 @@ def logprob_errors(own: np.ndarray, claimed: np.ndarray) -> np.ndarray:
     gap = own[index, first] - others[index, second]
     error = np.abs(claimed[index, first] - claimed[index, second] - gap)
     return np.where(gap < COMPARED_NATS, np.fmin(error, LARGEST_ERROR), np.nan)
+
+
+def _coldness(rows: Rows) -> float:
+    return max(1 - rows.temperature / _RIVALRY_TEMPERATURE, 0)
+
+
+def _edge_allowance(rows: Rows) -> float:
+    if rows.greedy:
+        return 1
+    if float(rows.rule.min_p or 0) > 0:
+        return _MOVING_EDGE
+    return _MOVING_EDGE ** _coldness(rows) if rows.top_p < 1 else 1
 
 
 def _winning_range(
