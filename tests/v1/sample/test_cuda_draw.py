@@ -74,6 +74,7 @@ def test_gpu_check_accepts_the_emulated_library(emulated):
     assert kernel.corpus_agrees(emulated, CPU, 20_000)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="there is no nvcc")
 def test_nvcc_builds_every_architecture(tmp_path):
     options = [f"-DPython_EXECUTABLE={sys.executable}", "-DVLLM_EXACT_DRAW_CUDA=ON"]
