@@ -44,14 +44,14 @@ from vllm.validation import replay
 from vllm.validation.wire.document import BodyMeter
 from vllm.validation.wire.request import read_request
 
-_STEPS = {
+_STEPS: dict[str, tuple[Any, ...]] = {
     "meter": (BodyMeter, "add"),
     "decode": (endpoint, "decode_packed"),
     "read": (ChatAdapter, "read_answer"),
     "digest": (replay, "answer_digest"),
     "replay": (replay, "check_artifact"),
     "text": (validator, "_bind"),
-    "score": (validator, "_judge"),
+    "score": (validator, "_score", "_judge"),
 }
 _SAMPLING: dict[int, Json] = {40: {"top_k": 40}, 65: {}}
 _PART_BYTES = 2**18  # What uvloop reads from a socket at once.
@@ -147,9 +147,10 @@ def timing_steps() -> Iterator[Counter[str]]:
         return call
 
     with ExitStack() as patches:
-        for step, (owner, name) in _STEPS.items():
-            wrapped = timed(step, getattr(owner, name))
-            patches.enter_context(patch.object(owner, name, wrapped))
+        for step, (owner, *names) in _STEPS.items():
+            for name in names:
+                wrapped = timed(step, getattr(owner, name))
+                patches.enter_context(patch.object(owner, name, wrapped))
         yield spent
 
 

@@ -32,7 +32,7 @@ from vllm.validation.differences import (
 )
 from vllm.validation.distance.policy import BasePolicy
 from vllm.validation.distance.report import report_distance
-from vllm.validation.distance.scores import score_draws
+from vllm.validation.distance.scores import ScoreArrays, score_draws
 from vllm.validation.draws import Draws, lay_out_draws
 from vllm.validation.replay import Claim, check_artifact, read_claim, require_draw
 from vllm.validation.result import ValidationResponse
@@ -175,7 +175,9 @@ class Validator:
         decode = self._self_check is not None and await self._self_check.must_decode()
         with self.metrics.stage_seconds.labels("distance").time():
             measured = await _measure(inquiry, tokens, draws, decode)
-            await self.off_loop(_judge, inquiry, draws, measured)
+            scores = await self.off_loop(_score, inquiry.claim, draws, measured)
+            del measured  # It is over half the size of the body.
+            await self.off_loop(_judge, inquiry, tokens, scores)
 
     def _read_draws(self, inquiry: _Inquiry) -> Draws:
         claim, artifact = inquiry.claim, inquiry.claim.artifact
@@ -235,11 +237,12 @@ async def _measure(
     return await measure_answer(free, tokens, draws.ids, decode)
 
 
-def _judge(inquiry: _Inquiry, draws: Draws, measured: Measurements) -> None:
-    claim, texts = inquiry.claim, None
-    scores = score_draws(draws, measured, claim.rule, claim.artifact.contract)
-    if inquiry.case.per_position:
-        texts = token_texts(inquiry.rendered, draws.tokens.tolist())
+def _score(claim: Claim, draws: Draws, measured: Measurements) -> ScoreArrays:
+    return score_draws(draws, measured, claim.rule, claim.artifact.contract)
+
+
+def _judge(inquiry: _Inquiry, tokens: list[int], scores: ScoreArrays) -> None:
+    texts = token_texts(inquiry.rendered, tokens) if inquiry.case.per_position else None
     inquiry.result.distance, finding = report_distance(
         scores, inquiry.policy, inquiry.evidence_counts, texts
     )
