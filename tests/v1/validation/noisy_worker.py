@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """A worker extension that breaks a model's logits, for the self-check to find."""
 
+import os
+
 import torch
 
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -10,6 +12,8 @@ _exact = LogitsProcessor._get_logits
 
 def _noisy(*args, **kwargs):
     logits = _exact(*args, **kwargs)
+    if len(logits) < int(os.environ["NOISY_FROM_ROWS"]):
+        return logits
     return logits + 3 * torch.randn_like(logits)
 
 

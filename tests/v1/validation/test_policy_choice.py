@@ -1,18 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
 """Which policy a server picks, and whether it trusts itself to apply it."""
 
-import json
 from pathlib import Path
 
 import pytest
 from transformers import AutoConfig, GraniteMoeConfig
 
-from tests.support.answers import artifact_of, ask, outcome
+from tests.support.answers import FLOAT_NOISE, artifact_of, ask, outcome
 from tests.support.servers import SMALL_MODEL, serve
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.openai.validation.policies import choose_policy
 from vllm.v1.deterministic.executing.precision import precision_of, quantised_bits
-from vllm.validation.distance.built_in import DEFAULT
 
 SELF_CHECK = {"VLLM_VALIDATION_SELF_CHECK": "1"}
 # A short context keeps the self-check short.
@@ -69,27 +67,24 @@ def test_a_coarser_executor_is_measured_but_not_honest(server, bits, counts):
     assert (distance["policy"], distance["counts"]) == ("production", counts)
 
 
-@pytest.mark.slow
-def test_it_decodes_if_its_prefill_is_noisier_than_its_policy(tmp_path):
-    """In bfloat16 a prefill rounds otherwise than decoding, which repeats exactly."""
-    fields = DEFAULT.model_dump()
-    fields["noise"]["nats"] = 1e-3
-    (policy := tmp_path / "tight.json").write_text(json.dumps(fields))
-    env = {**SELF_CHECK, "VLLM_VALIDATION_POLICY": str(policy)}
-    with serve(*SMALL, "--dtype", "bfloat16", env=env) as server:
+def result_with_noise(from_rows):
+    """Decoding one request gives one row of logits, and a prefill many."""
+    extension = "tests.v1.validation.noisy_worker.NoisyLogits"
+    env = {**SELF_CHECK, "VLLM_VALIDATION_POLICY": "production"}
+    env |= {"PYTHONPATH": str(Path(__file__).parents[3]), "NOISY_FROM_ROWS": from_rows}
+    with serve(*SMALL, "--worker-extension-cls", extension, env=env) as server:
         request = ask(max_tokens=32, ignore_eos=True)
-        server.validate(request, server.chat(request))  # Waits for the self-check.
-        result = server.validate(request, server.chat(request))
+        return server.validate(request, server.chat(request))
+
+
+@pytest.mark.slow
+def test_a_server_whose_prefill_is_wrong_decodes():
+    result = result_with_noise(from_rows="8")
     assert outcome(result) == ("honest", None, None)
-    assert result["distance"]["mae"] < 1e-4
+    assert result["distance"]["mae"] < FLOAT_NOISE
 
 
 @pytest.mark.slow
 def test_a_server_that_disagrees_with_itself_blames_nobody_else():
-    extension = "tests.v1.validation.noisy_worker.NoisyLogits"
-    env = {**SELF_CHECK, "VLLM_VALIDATION_POLICY": "production"}
-    env["PYTHONPATH"] = str(Path(__file__).parents[3])
-    with serve(*SMALL, "--worker-extension-cls", extension, env=env) as server:
-        request = ask(max_tokens=32, ignore_eos=True)
-        result = server.validate(request, server.chat(request))
+    result = result_with_noise(from_rows="1")
     assert outcome(result) == ("inconclusive", "self_check_failed", "validator")

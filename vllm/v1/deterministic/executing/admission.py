@@ -18,6 +18,7 @@ _INT64_MAX = 2**63 - 1
 _RANGES = {
     "repetition_penalty": (1e-36, 3.4e38),
     "top_k": (-1, _INT64_MAX),
+    "thinking_token_budget": (-1, _INT64_MAX),
     "stream_interval": (1, _INT64_MAX),
     "repetition_detection.max_pattern_size": (0, _INT64_MAX),
     "repetition_detection.min_count": (-_INT64_MAX, _INT64_MAX),
