@@ -78,20 +78,14 @@ def parser_server(tmp_path_factory):
         yield started
 
 
-def _become_a_server(patch):
-    from tests.support.servers import LOCAL_ENV
-
-    for name, value in {**LOCAL_ENV, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}.items():
-        patch.setenv(name, value)
-
-
 @pytest.fixture(scope="session")
 def _front_ends(tmp_path_factory):
     from tests.support.front_ends import serve_front_ends
+    from tests.support.servers import become_a_server
 
     with ExitStack() as stack:
         with pytest.MonkeyPatch.context() as patch:
-            _become_a_server(patch)
+            become_a_server(patch)
             folder = tmp_path_factory.mktemp("tiny-model")
             started = stack.enter_context(serve_front_ends(folder))
         yield started
@@ -100,5 +94,7 @@ def _front_ends(tmp_path_factory):
 @pytest.fixture
 def front_ends(_front_ends, monkeypatch):
     """They run in this process, so only their own tests get a server's variables."""
-    _become_a_server(monkeypatch)
+    from tests.support.servers import become_a_server
+
+    become_a_server(monkeypatch)
     return _front_ends

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.host.stock_answers import StockAnswer
 from tests.support.logit_cases import step_inputs
 from tests.support.traffic import Json
 from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.binding import retell
 from vllm.v1.deterministic.measuring.measure import measure
-from vllm.v1.deterministic.params import draw_rule_of
+from vllm.v1.deterministic.params import GivenTokens, draw_rule_of
 from vllm.v1.deterministic.transport.collector import format_position
 from vllm.v1.engine import (
     EngineCoreOutput,
@@ -115,8 +116,8 @@ class RecordedAnswer:
             )
         return f'{{"request":{_compact(request)},"response":{response}}}'.encode()
 
-    def measure(self, listed: np.ndarray) -> np.ndarray:
-        distinct = slice(_DISTINCT_ROWS)
+    def measure(self, given: GivenTokens) -> np.ndarray:
+        listed, distinct = given.listed, slice(_DISTINCT_ROWS)
         tokens = np.array(self.tokens)
         logits = self._logits[: len(tokens)]
         measured = measure(logits, self._rule, tokens[distinct], listed[distinct])
@@ -139,7 +140,7 @@ class MeasuringEngine:
         self._encoder = MsgpackEncoder()
         self._decoder = MsgpackDecoder(EngineCoreOutputs)
 
-    def load(self, answer: RecordedAnswer) -> None:
+    def load(self, answer: "RecordedAnswer | StockAnswer") -> None:
         self._answer = answer
         self._packed: np.ndarray | None = None
 
@@ -154,8 +155,7 @@ class MeasuringEngine:
         request = await self._waiting.get()
         if self._packed is None:
             assert request.sampling_params and request.sampling_params._given_tokens
-            listed = request.sampling_params._given_tokens.listed
-            self._packed = self._answer.measure(listed)
+            self._packed = self._answer.measure(request.sampling_params._given_tokens)
         output = EngineCoreOutput(
             request.request_id,
             [_FIRST_WORD],

@@ -27,6 +27,7 @@ import uvloop
 from fastapi import FastAPI
 
 from benchmarks.host.recorded_answers import MeasuringEngine, RecordedAnswer
+from benchmarks.host.stock_answers import StockAnswer
 from benchmarks.tables import print_table
 from tests.support.servers import CHAT, LOCAL_ENV, SMALL_MODEL
 from tests.support.traffic import Json, chat_request
@@ -34,7 +35,8 @@ from vllm import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
-from vllm.entrypoints.openai.validation import endpoint, validator
+from vllm.entrypoints.openai.validation import endpoint
+from vllm.entrypoints.openai.validation.contract_inquiry import ContractInquiry
 from vllm.entrypoints.openai.validation.routes.chat.adapter import ChatAdapter
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.gc_utils import freeze_gc_heap
@@ -50,8 +52,8 @@ _STEPS: dict[str, tuple[Any, ...]] = {
     "read": (ChatAdapter, "read_answer"),
     "digest": (replay, "answer_digest"),
     "replay": (replay, "check_artifact"),
-    "text": (validator, "_bind"),
-    "score": (validator, "_score", "_judge"),
+    "text": (ContractInquiry, "check_delivery"),
+    "score": (ContractInquiry, "score", "judge"),
 }
 _SAMPLING: dict[int, Json] = {40: {"top_k": 40}, 65: {}}
 _PART_BYTES = 2**18  # What uvloop reads from a socket at once.
@@ -79,6 +81,15 @@ class Host:
         body = answer.body(request)
         await self.validate(body)
         freeze_gc_heap()  # As a server does once it has started.
+        return body
+
+    async def prepare_bare(self, length: int, stream: bool) -> bytes:
+        fields = {"temperature": 1.0, "max_tokens": length, "stream": stream}
+        request = chat_request(random.Random(0), **fields) | {"inference_id": None}
+        route = self.app.state.openai_serving_chat.adapter
+        answer = StockAnswer(await route.render(route.read_request(request)), length)
+        self.engine.load(answer)
+        await self.validate(body := answer.body(request))
         return body
 
     async def validate(self, body: bytes) -> None:
@@ -171,6 +182,17 @@ async def cpu_row(host: Host, body: bytes, length: int, rounds: int) -> list[str
     return [f"{median(column):.2f}" for column in zip(*samples, strict=True)]
 
 
+async def bare_row(host: Host, length: int, stream: bool, rounds: int) -> list[str]:
+    samples = []
+    for _ in range(rounds):
+        contract = await host.prepare(length, 40, stream)
+        peer = median([await host.seconds(contract) for _ in range(5)])
+        bare = await host.prepare_bare(length, stream)
+        own = median([await host.seconds(bare) for _ in range(5)])
+        samples.append((peer / length * 1e6, own / length * 1e6, own / peer))
+    return [f"{median(column):.2f}" for column in zip(*samples, strict=True)]
+
+
 def _resident_bytes(field: str) -> int:
     status = Path("/proc/self/status").read_text()
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
@@ -209,6 +231,13 @@ async def main() -> None:
             rows.append([f"{entries} entries, {shape}", *costs])
     totals = "rest", "in all", f"{_AT_ONCE} at once"
     print_table(("times `json.loads`", "which is, µs", *_STEPS, *totals), rows)
+
+    rows = [
+        [shape, *await bare_row(host, args.length, stream, args.rounds)]
+        for shape, stream in shapes.items()
+        if args.rounds
+    ]
+    print_table(("µs a token", "`contract`, 40 entries", "`vllm`", "ratio"), rows)
 
     rows = []
     for shape, stream in shapes.items():

@@ -67,6 +67,12 @@ func readCase(body jsondoc.Value) (c validationCase, err error) {
 	if flag := body.Get("per_position"); !flag.IsNull() && flag.Kind() != jsondoc.Bool {
 		return c, errors.New("`per_position` must be a bool.")
 	}
+	if _, err = optionalString(body, "model"); err != nil {
+		return c, err
+	}
+	if err = checkDraw(body.Get("draw")); err != nil {
+		return c, err
+	}
 	if c.request, err = readRequest(body.Get("request")); err != nil {
 		return c, err
 	}
@@ -77,6 +83,16 @@ func readCase(body jsondoc.Value) (c validationCase, err error) {
 		err = errors.New("`profile` is not the one that the request pins.")
 	}
 	return c, err
+}
+
+func checkDraw(draw jsondoc.Value) error {
+	switch text := draw.Text(); {
+	case draw.IsNull() || text == "contract":
+		return nil
+	case text == "vllm" || text == "any":
+		return fmt.Errorf("The draw `%s` has no Stage 1, so only a server can check it.", text)
+	}
+	return errors.New("`draw` must be `contract`, `vllm` or `any`.")
 }
 
 func areStages(stages []jsondoc.Value) bool {
@@ -94,7 +110,8 @@ func readRequest(sent jsondoc.Value) (r request, err error) {
 	}
 	id := sent.Get("inference_id")
 	if id.IsNull() {
-		return r, errors.New("`request` has no `inference_id`, so it cannot be checked.")
+		return r, errors.New("`request` has no `inference_id`, so the contract cannot check it. For an " +
+			"answer with no artifact, set `draw` to `vllm` or `any`.")
 	}
 	r.inferenceID = id.Text()
 	if r.seed, err = readSeed(sent); err != nil {

@@ -87,11 +87,12 @@ func (r Result) MarshalJSON() ([]byte, error) {
 		Digest      *string       `json:"digest"`
 		TextChecked bool          `json:"text_checked"`
 		Unchecked   []string      `json:"unchecked"`
+		Draw        string        `json:"draw"`
 		Replay      *ReplayResult `json:"replay"`
 		Distance    *struct{}     `json:"distance"`
 	}{
 		Object: "validation", Verdict: r.Verdict, Reason: orNull(r.Reason), Detail: orNull(r.Detail),
-		Fault: orNull(r.Fault), Digest: orNull(r.Digest), Unchecked: r.Unchecked(), Replay: r.Replay,
+		Fault: orNull(r.Fault), Digest: orNull(r.Digest), Unchecked: r.Unchecked(), Draw: "contract", Replay: r.Replay,
 	})
 }
 

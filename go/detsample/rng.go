@@ -87,6 +87,17 @@ func DeriveChainBoundSeed(userSeed int64, inferenceID string) (string, error) {
 	return hex.EncodeToString(sum[:]), nil
 }
 
+// DeriveStockSeed returns a seed for stock vLLM that is bound to both values. It is
+// below 2^53, so it survives tools that hold JSON numbers as binary64.
+func DeriveStockSeed(userSeed int64, inferenceID string) (int64, error) {
+	baseSeed, err := DeriveChainBoundSeed(userSeed, inferenceID)
+	if err != nil {
+		return 0, err
+	}
+	sum := sha256.Sum256([]byte("vllm-stock-seed-v1" + baseSeed))
+	return int64(binary.BigEndian.Uint64(sum[:]) >> 11), nil
+}
+
 // PositionSeed returns the seed of one position of the output, from 0.
 func PositionSeed(baseSeed string, position int) string {
 	return baseSeed + "|" + strconv.Itoa(position)

@@ -40,6 +40,9 @@ LOCAL_ENV = {
     "VLLM_DETERMINISTIC_SAMPLING": "1",
     "VLLM_VALIDATION_SELF_CHECK": "0",
 }
+NO_FLAG = {"VLLM_DETERMINISTIC_SAMPLING": "0"}
+# Without a GPU, Triton's interpreter runs the GPU runner.
+GPU_RUNNER = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
 # A later flag overrides an earlier one, so callers can change any of these.
 DEFAULT_ARGS = (
     *("--api-key", API_KEY),
@@ -153,6 +156,12 @@ def running(
             yield server
         finally:
             _stop(server, process)
+
+
+def become_a_server(monkeypatch: Any) -> None:
+    """For an engine that starts in this process."""
+    for name, value in {**LOCAL_ENV, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}.items():
+        monkeypatch.setenv(name, value)
 
 
 def save_tokenizer(folder: Path, template: str, renamed: Mapping[str, str]) -> None:

@@ -42,6 +42,21 @@ SAMPLING_GRID: list[Json] = [
         *({"top_p": 0.95}, {"min_p": 0.3}, {"top_k": 20, "top_p": 0.8, "min_p": 0.05}),
     )
 ] + [{"temperature": 0}]
+_PROCESSORS: tuple[Json, ...] = (
+    *({}, {}, {}),
+    {"repetition_penalty": 1.2},
+    {"presence_penalty": 0.8, "frequency_penalty": 0.4},
+    {"logit_bias": {"260": 2.5, "2": 4}, "min_tokens": 2},
+    {"bad_words": ["the", "of the"], "stop": [".\n"]},
+    {"allowed_token_ids": list(range(200, 1200))},
+    {"structured_outputs": {"regex": "[A-Za-z ,.]{400}"}},
+)
+_TOKEN_REPORTS: tuple[Json, ...] = (
+    {"return_token_ids": True},
+    {"return_token_ids": True, "stream": True},
+    {"return_token_ids": True, "logprobs": True, "top_logprobs": 5},
+    {"return_tokens_as_token_ids": True, "logprobs": True, "top_logprobs": 3},
+)
 
 
 def chat_request(rng: random.Random, **fields: Any) -> Json:
@@ -70,3 +85,18 @@ def random_sampling(rng: random.Random) -> Json:
     }
     chosen = {name: rng.choice(values) for name, values in options.items()}
     return {name: value for name, value in chosen.items() if value is not None}
+
+
+def stock_requests(seed: str, count: int, longest: int) -> list[Json]:
+    """Seeded, with no `inference_id`: the whole grid in turn, under every processor,
+    and with each way to ask for the tokens."""
+    rng = random.Random(seed)
+    requests = []
+    for index in range(count):
+        sampling = SAMPLING_GRID[index % len(SAMPLING_GRID)]
+        fields = sampling | rng.choice(_PROCESSORS) | rng.choice(_TOKEN_REPORTS)
+        length = rng.randint(max(longest // 8, 2), longest)
+        request = chat_request(rng, **fields, max_tokens=length)
+        del request["inference_id"]
+        requests.append(request)
+    return requests

@@ -16,6 +16,7 @@ from vllm.entrypoints.openai.validation_sampling import mae_distance, verify_seq
 from vllm.v1.sample import deterministic_utils as contract
 from vllm.v1.sample.deterministic_utils import DrawRule, Sha256CounterRNG
 from vllm.validation.replay import validate_offline
+from vllm.validation.seeds import derive_stock_seed
 from vllm.validation.verdicts import BadRequest, Finding
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.artifact import Position
@@ -129,6 +130,14 @@ def build_vectors() -> Json:
                 for reason, name in inputs.BAD_INFERENCE_IDS.items()
             ],
         },
+        "stock_seeds": [
+            {
+                "user_seed": seed,
+                "inference_id": name,
+                "expected_seed": derive_stock_seed(seed, name),
+            }
+            for seed, name in inputs.SEEDS
+        ],
         "categorical_cases": [_categorical_case(*c) for c in inputs.WEIGHTS.items()],
         "cases": [weight_case(*position) for position in inputs.positions()],
         "sequence_cases": [sequence_case(answer) for answer in inputs.answers()],

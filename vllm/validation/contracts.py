@@ -5,6 +5,7 @@ No other module compares a version: it asks a Contract what holds.
 """
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from vllm.v1.sample.deterministic_utils import (
     CONTRACT_1_0,
@@ -14,6 +15,16 @@ from vllm.v1.sample.deterministic_utils import (
     DrawRule,
     is_token_id,
 )
+
+
+class Draw(StrEnum):
+    """How the executor is expected to have picked its tokens."""
+
+    CONTRACT = "contract"
+    VLLM = "vllm"
+    """By stock vLLM's seeded noise."""
+    ANY = "any"
+    """By any exact sampler."""
 
 
 @dataclass(frozen=True)

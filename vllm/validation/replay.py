@@ -4,7 +4,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from vllm.entrypoints.openai.validation_sampling import (
     CONFIRMED,
@@ -20,6 +20,7 @@ from vllm.v1.sample.deterministic_utils import (
     is_decimal,
     is_token_id,
 )
+from vllm.validation.contracts import Draw
 from vllm.validation.differences import Difference, Effect, raise_gravest
 from vllm.validation.draws import Standing, draw_natively, lay_out_draws
 from vllm.validation.result import (
@@ -30,7 +31,8 @@ from vllm.validation.rewrites import as_executed, contradicted, declared_samplin
 from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.answer import Answer, NoWholeArtifact, Usage, read_answer
 from vllm.validation.wire.artifact import Artifact
-from vllm.validation.wire.digest import answer_digest
+from vllm.validation.wire.bare import BareAnswer, read_bare_answer
+from vllm.validation.wire.digest import answer_digest, bare_digest
 from vllm.validation.wire.request import (
     REPLAY,
     Case,
@@ -67,8 +69,11 @@ class Claim:
 def validate_offline(body: Any) -> ValidationResponse:
     """The Stage 1 verdict on a decoded body of the endpoint, or BadRequest."""
     case = read_case(body)
-    result = ValidationResponse()
+    result = ValidationResponse(draw=case.draw)
     with result.concluding(is_pinned=case.request.profile is not None):
+        if case.draw is not Draw.CONTRACT:
+            read_bare_claim(case, result)
+            require_model()
         require_draw(check_answer(case, result, replay=True).rule)
     return result
 
@@ -98,21 +103,35 @@ def read_claim(
         if request.is_streamed or (finding.looks_joined and not request.profile):
             raise Finding(Reason.INCOMPLETE_STREAM, _JOINED_ADVICE) from None
         raise
-    if case.owns_response and isinstance(case.response, list | dict):
-        case.response.clear()  # A stream's chunks take as much memory as its body.
-    digest = answer_digest(answer)
-    result.digest = digest.hex()
-    if case.signature is not None and case.public_key is not None:  # noqa: SIM102
-        if not is_signed_by(digest, case.signature, case.public_key):
-            raise Finding(
-                Reason.BAD_SIGNATURE, "The signature is not this key's, on this answer."
-            )
+    _accept(case, answer_digest(answer), result)
     replay = replay or REPLAY in case.stages
     claim = check_artifact(case.request, answer.artifact, result, replay, answer.usage)
     extras = answer.extras.held_to(case.request.roles, partial(_tokens, claim))
     result.unchecked = sorted(extras.unchecked)
     doubts = (Difference(Reason.RESPONSE_REWRITTEN, d) for d in extras.doubts[:1])
     return replace(claim, answer=answer, differences=(*claim.differences, *doubts))
+
+
+def read_bare_claim(
+    case: Case,
+    result: ValidationResponse,
+    read: Callable[[Any], BareAnswer] = read_bare_answer,
+) -> BareAnswer:
+    """The same for an answer with no artifact, which has no draw to replay."""
+    answer = read(case.response)
+    _accept(case, bare_digest(answer, case.request.sha256), result)
+    return answer
+
+
+def _accept(case: Case, digest: bytes, result: ValidationResponse) -> None:
+    if case.owns_response and isinstance(case.response, list | dict):
+        case.response.clear()  # A stream's chunks take as much memory as its body.
+    result.digest = digest.hex()
+    if case.signature is not None and case.public_key is not None:  # noqa: SIM102
+        if not is_signed_by(digest, case.signature, case.public_key):
+            raise Finding(
+                Reason.BAD_SIGNATURE, "The signature is not this key's, on this answer."
+            )
 
 
 def check_artifact(
@@ -160,6 +179,14 @@ def require_draw(rule: DrawRule) -> None:
             Reason.GREEDY_NEEDS_DISTANCE,
             "A greedy answer has no draw to replay; only Stage 2 can decide it.",
         )
+
+
+def require_model() -> NoReturn:
+    """For a validation of a bare answer that ends before Stage 2."""
+    raise Finding(
+        Reason.DISTANCE_UNAVAILABLE,
+        "An answer with no artifact has no Stage 1. Only Stage 2 can decide it.",
+    )
 
 
 def draw_rule(request: SentRequest, artifact: Artifact) -> DrawRule:

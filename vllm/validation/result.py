@@ -9,12 +9,15 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.contracts import Draw
 from vllm.validation.verdicts import (
     BadRequest,
     Fault,
     Finding,
     Reason,
 )
+
+TokenSource = Literal["token_ids", "logprobs", "text"]
 
 logger = logging.getLogger(__name__)
 
@@ -27,25 +30,26 @@ class ReplayReport(BaseModel):
 
 
 class PositionScores(BaseModel):
-    """Unclipped scores, one value per completion token."""
+    """Unclipped scores, one value per completion token. Under the contract's draw, a
+    score is null only where its description says so."""
 
     text: list[str]
-    mae: list[float]
-    total_variation: list[float]
-    draw_gap: list[float]
-    support_error: list[float]
+    mae: list[float | None]
+    total_variation: list[float | None]
+    draw_gap: list[float | None]
+    support_error: list[float | None]
     tail_gap: list[float | None] = Field(description="Null outside the tail.")
-    overclaim: list[float]
+    overclaim: list[float | None]
     uncertainty: list[float] = Field(
         description="The chance that two draws from the validator's model differ."
     )
-    least_error: list[float] = Field(
+    least_error: list[float | None] = Field(
         default=[],
         description="From this error in the logits, in nats, up to `most_error`, the "
         "draw gives the reported token. At most 0 if it does so with no error.",
     )
-    most_error: list[float] = []
-    centring_error: list[float] = Field(
+    most_error: list[float | None] = []
+    centring_error: list[float | None] = Field(
         default=[],
         description="The error that has the same effect as a random number of 1/2.",
     )
@@ -58,20 +62,32 @@ class PositionScores(BaseModel):
         description="The reported error in the gap between the two likeliest listed "
         "tokens. Null if the second is too unlikely to compare.",
     )
+    rarity: list[float | None] = Field(
+        default=[],
+        exclude_if=lambda value: not value,
+        description="Where no seed fixes the token: the chance of one this unlikely.",
+    )
 
 
 class DistanceReport(BaseModel):
     verdict: Verdict
-    mae: float
-    total_variation: float
-    draw_gap: float
-    support_error: float
+    mae: float | None
+    total_variation: float | None
+    draw_gap: float | None
+    support_error: float | None
+    """Null where an answer with no artifact does not report enough."""
     log10_evidence: float
     policy: str
     counts: bool = Field(
         default=True,
         description="False if a difference between the two parties could have "
         "caused the evidence. Add up only evidence that counts.",
+    )
+    log10_evidence_as_asked: float | None = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="For a bare answer with no pin: the evidence if the executor had "
+        "this server's defaults and the named draw. It convicts nobody.",
     )
     positions: PositionScores | None = Field(
         default=None, exclude_if=lambda value: value is None
@@ -92,8 +108,14 @@ class ValidationResponse(BaseModel):
     )
     unchecked: list[str] = Field(
         default=[],
-        description="The fields of the response that a client is given, but that "
-        "nothing vouches for. Empty if Stage 1 did not pass.",
+        description="What nothing vouches for: fields of the response and, with no "
+        "artifact, parts of the request. Empty if Stage 1 did not pass.",
+    )
+    draw: Draw = Draw.CONTRACT
+    token_source: TokenSource | None = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="Where the tokens of an answer with no artifact came from.",
     )
     replay: ReplayReport | None = None
     distance: DistanceReport | None = None

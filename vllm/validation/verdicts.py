@@ -64,6 +64,7 @@ class Reason(StrEnum):
     TEXT_AMBIGUOUS = "text_ambiguous", _UNKNOWN
     DISTANCE_SUSPECT = "distance_suspect", _UNKNOWN
     PARTIAL_EVIDENCE = "partial_evidence", _UNKNOWN
+    DRAW_DIFFERS = "draw_differs", _UNKNOWN
 
 
 # No promise about the request can rule these out.

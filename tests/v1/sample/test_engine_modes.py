@@ -9,6 +9,7 @@ import torch
 
 import vllm
 from tests.support.answers import (
+    HONEST,
     ask,
     check_honest,
     message_of,
@@ -17,14 +18,11 @@ from tests.support.answers import (
     tokens_of,
 )
 from tests.support.extremes import check_extremes, extreme_fields
-from tests.support.servers import CHAT, GPT2, PLAIN_TEMPLATE, serve
+from tests.support.servers import CHAT, GPT2, GPU_RUNNER, NO_FLAG, PLAIN_TEMPLATE, serve
 
 ROOT = Path(__file__).parents[3]
-ON_CUDA = torch.cuda.is_available()
-GPU_RUNNER = {} if ON_CUDA else {"TRITON_INTERPRET": "1"}
 HOST_READS = {"item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__int__"}
 SHARED_NUMA_NODE = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
-NO_FLAG = {"VLLM_DETERMINISTIC_SAMPLING": "0"}
 
 SEEDED_STOCK = [
     ask(inference_id=None, logprobs=True, top_logprobs=2, **fields)
@@ -53,6 +51,9 @@ def exercise(server, count, length):
     requests = [shaped, grammar, greedy, *mixed_requests("modes", count, length)]
     *responses, _ = server.chat_all([*requests, ask("Hi", inference_id=None)])
     check_honest(server, requests, responses)
+
+    seeded = {**shaped, "inference_id": None, "top_p": 0.9, "return_token_ids": True}
+    assert outcome(server.validate(seeded, server.chat(seeded), draw="vllm")) == HONEST
 
     tokens = tokens_of(responses[-1])[:3]
     enforced = {"tokens": [{"token": str(t), "top_tokens": ["5"]} for t in tokens]}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.answers import FLOAT_NOISE
-from tests.support.servers import LOCAL_ENV, SMALL_MODEL
+from tests.support.servers import SMALL_MODEL, become_a_server
 from vllm import LLM, SamplingParams
 from vllm.entrypoints.openai.validation_sampling import verify_sequence
 from vllm.exceptions import VLLMValidationError
@@ -36,11 +36,7 @@ PROCESSORS["all"] = {k: v for fields in PROCESSORS.values() for k, v in fields.i
 @pytest.fixture(scope="module")
 def llm():
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {
-            **LOCAL_ENV,
-            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        }.items():
-            patch.setenv(name, value)
+        become_a_server(patch)
         engine = LLM(
             SMALL_MODEL,
             dtype="float32",

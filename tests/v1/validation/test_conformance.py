@@ -91,6 +91,7 @@ def test_a_wrong_vector_fails_in_every_section(conformance, saved):
     vectors["uint64_below"]["cases"][1]["draws"][-1] += 1
     vectors["seed_derivation"]["accept"][0]["user_seed"] += 1
     vectors["categorical_cases"][0]["expected_index"] += 1
+    vectors["stock_seeds"][0]["expected_seed"] += 1
     vectors["cases"][0]["expected_weights"]["1"] += 1
     vectors["sequence_cases"][0]["expected"]["n_honest"] += 1
     vectors["distance_cases"][0]["expected_mae"] = 0.2

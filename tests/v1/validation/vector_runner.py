@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from vllm.entrypoints.openai.validation_sampling import mae_distance, verify_sequence
 from vllm.v1.sample import deterministic_utils as contract
 from vllm.v1.sample import exact_draw
+from vllm.validation.seeds import derive_stock_seed
 
 RULE = "temperature", "top_p", "top_k", "min_p"
 GATES = "contract_version", "seed_domain", "greedy"
@@ -68,6 +69,12 @@ def seed_derivation(section):
         yield case["inference_id"], seed, case["expected_seed"]
     for case in section["reject_inference_id"]:
         yield case["reason"], or_none(derive, 0, case["inference_id"]), None
+
+
+def stock_seeds(section):
+    for case in section:
+        seed = derive_stock_seed(case["user_seed"], case["inference_id"])
+        yield case["inference_id"], seed, case["expected_seed"]
 
 
 def categorical_cases(section):
@@ -133,7 +140,7 @@ SECTIONS = {
     for check in (
         *(decimal, weight_scale, rng_reference, float_to_string, uint64_below),
         *(seed_derivation, categorical_cases, cases, sequence_cases, distance_cases),
-        *(digest_cases, document_cases),
+        *(stock_seeds, digest_cases, document_cases),
     )
 }
 

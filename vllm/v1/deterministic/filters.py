@@ -4,6 +4,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 
 from vllm.v1.deterministic.ranking import top
 from vllm.v1.sample.deterministic_utils import DrawRule
@@ -25,6 +26,13 @@ def relative_weights_(
 ) -> torch.Tensor:
     """Turn logprobs, in place, into tempered weights that are 1 at `best`."""
     return _exp_(logprobs.sub_(best), temperature)
+
+
+def set_logprob_(logprobs: torch.Tensor, temperature: float) -> torch.Tensor:
+    """[n, 1] T * log(sum(exp(logprob / T))). It overwrites `logprobs`."""
+    best = logprobs.amax(1, keepdim=True)
+    weights = relative_weights_(logprobs, best.nan_to_num(neginf=0), temperature)
+    return best + temperature * weights.sum(1, keepdim=True).log()
 
 
 def _exp_(nats: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -85,6 +93,23 @@ class FilterEdges:
         last = last.minimum((ranked > -math.inf).sum(1, keepdim=True) - 1).clamp_(min=0)
         return ranked.gather(1, last).maximum(self._floor[rows])
 
+    def share_above(self, values: torch.Tensor) -> torch.Tensor:
+        """The share of the survivors that is likelier than each of [n, k] logprobs.
+        Only for a rule with a top_p."""
+        assert self._weights is not None
+        if self._is_ranked:
+            counts = torch.searchsorted(-self._values, -values)
+            return (
+                F.pad(self._weights.cumsum(1), (1, 0)).gather(1, counts) / self._total
+            )
+        cumulative = self._binned()[1]
+        above = cumulative.gather(1, self._bins_of(values).long() - 1)
+        return (above / cumulative[:, -1:]).float()
+
+    def _bins_of(self, values: torch.Tensor) -> torch.Tensor:
+        depth = (self._best - values).mul_(_BINS_A_NAT / self._temperature)
+        return depth.clamp_(max=_NUM_BINS - 1).int().clamp_(0, _NUM_BINS - 1).add_(1)
+
     def _bin_at(self, top_p: float, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
         """The best of the bin where top_p is reached, and the weight still wanted."""
         bins, cumulative = (part[rows] for part in self._binned())
@@ -98,10 +123,7 @@ class FilterEdges:
         """Each token's bin, from 1 on, and the weight in all bins up to each."""
         if self._histogram is None:
             assert self._weights is not None
-            depth = (self._best - self._values).mul_(_BINS_A_NAT / self._temperature)
-            bins = (
-                depth.clamp_(max=_NUM_BINS - 1).int().clamp_(0, _NUM_BINS - 1).add_(1)
-            )
+            bins = self._bins_of(self._values)
             masses = self._weights.new_zeros(len(bins), _NUM_BINS + 1)
             masses.scatter_add_(1, bins, self._weights)
             self._histogram = bins, masses.cumsum(1, dtype=torch.float64)

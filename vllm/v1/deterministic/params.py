@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from vllm.v1.sample.deterministic_utils import DrawRule
+from vllm.v1.sample.measurements import View
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
@@ -22,6 +23,17 @@ class Purpose(enum.Enum):
     """The tokens are forced, and the request is otherwise an ordinary one."""
 
 
+class BareQuery(msgspec.Struct):
+    """What to measure of an answer that has no artifact."""
+
+    views: tuple[View, ...]
+    noise_keys: np.ndarray
+    """[len(tokens)] See `stock_noise.noise_keys`."""
+    first_seen: np.ndarray
+    """[2, m] Each id of the prompt and the answer, and the answer's position that
+    first has it. That is negative for the prompt's."""
+
+
 class GivenTokens(msgspec.Struct):
     """Someone else's answer. It travels in a private field, out of clients' reach."""
 
@@ -33,6 +45,7 @@ class GivenTokens(msgspec.Struct):
     """The answer's own, since a prefill generates too few tokens to carry it."""
     forced: np.ndarray | None = None
     """[len(tokens)] For a prefill: the id that a thinking budget forces, or -1."""
+    bare: BareQuery | None = None
 
     def __deepcopy__(self, memo: dict) -> "GivenTokens":
         return self  # vLLM clones each request's parameters. Nothing changes these.

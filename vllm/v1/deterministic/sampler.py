@@ -80,7 +80,9 @@ class DeterministicSamplerMixin(ABC, Base):
         self, logits: torch.Tensor, input_batch: "InputBatch"
     ) -> "SamplerOutput":
         step = self._step = self._plan(input_batch)
+        self._raw_logits = logits
         output = super().__call__(logits, input_batch)
+        del self._raw_logits
         processed, self._reported_logits = self._reported_logits, None
         if step is not None and output.logprobs_tensors is not None:
             self.forcer.report_listed(
@@ -131,7 +133,7 @@ class DeterministicSamplerMixin(ABC, Base):
 
         # Ours go first, because the base class filters the logits in place.
         rows, tokens = self.drawer.draw(step, logits)
-        self.measurer.measure_decodes(step, logits)
+        self.measurer.measure_decodes(step, logits, self._raw_logits)
         if len(rows) == len(step.slots):
             sampled = tokens
         else:

@@ -54,9 +54,9 @@ def draw_errors(rows: Rows, kept_set_nats: np.ndarray) -> ErrorRange:
         explained = least
     else:
         before, at, after = own.groups()
-        rivalry = _RIVALRY ** _coldness(rows)
+        allowance = rivalry(rows.temperature)
         low, high = _dampings(before, at, after)
-        damping = rivalry * low, rivalry * high
+        damping = allowance * low, allowance * high
         ours, theirs = (
             _winning_range(split.edges(), damping, rows.draws.numbers, rows.temperature)
             for split in (Split(before.mass, at.mass, after.mass), rows.split)
@@ -126,8 +126,12 @@ def logprob_errors(own: np.ndarray, claimed: np.ndarray) -> np.ndarray:
     return np.where(gap < COMPARED_NATS, np.fmin(error, LARGEST_ERROR), np.nan)
 
 
-def _coldness(rows: Rows) -> float:
-    return max(1 - rows.temperature / _RIVALRY_TEMPERATURE, 0)
+def rivalry(temperature: float) -> float:
+    return _RIVALRY ** _coldness(temperature)
+
+
+def _coldness(temperature: float) -> float:
+    return max(1 - temperature / _RIVALRY_TEMPERATURE, 0)
 
 
 def _edge_allowance(rows: Rows) -> float:
@@ -135,7 +139,7 @@ def _edge_allowance(rows: Rows) -> float:
         return 1
     if float(rows.rule.min_p or 0) > 0:
         return _MOVING_EDGE
-    return _MOVING_EDGE ** _coldness(rows) if rows.top_p < 1 else 1
+    return _MOVING_EDGE ** _coldness(rows.temperature) if rows.top_p < 1 else 1
 
 
 def _winning_range(

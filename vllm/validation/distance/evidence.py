@@ -27,8 +27,16 @@ class Judgement:
 
 
 def judge(scores: Scored, policy: BasePolicy) -> Judgement:
-    log_wealth = policy.log_gains(scores).cumsum(axis=1)
-    evidence, gamblers = _log10_mean(log_wealth), policy.gamblers()
+    gains = policy.log_gains(scores)
+    return judge_gains(gains, policy.gamblers(), policy.outlier(scores), policy)
+
+
+def judge_gains(
+    log_gains: np.ndarray, gamblers: list[str], outlier: str | None, policy: BasePolicy
+) -> Judgement:
+    """`outlier` names the score, if any, by which one token is all but ruled out."""
+    log_wealth = log_gains.cumsum(axis=1)
+    evidence = _log10_mean(log_wealth)
     if np.isnan(evidence[-1]):
         raise ArithmeticError("the evidence is not a number")
 
@@ -47,7 +55,7 @@ def judge(scores: Scored, policy: BasePolicy) -> Judgement:
     if max(evidence[-1], best_stretch) >= math.log10(policy.suspect_odds):
         return Judgement(Verdict.INCONCLUSIVE, evidence[-1], leader)
     # So does a token that the model all but rules out, though one proves nothing.
-    if outlier := policy.outlier(scores):
+    if outlier:
         return Judgement(Verdict.INCONCLUSIVE, evidence[-1], outlier)
     return Judgement(Verdict.HONEST, evidence[-1], leader)
 

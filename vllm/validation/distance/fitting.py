@@ -7,6 +7,7 @@ from itertools import product
 
 import numpy as np
 
+from vllm.validation.distance.built_in import DEFAULT
 from vllm.validation.distance.errors import ErrorRange
 from vllm.validation.distance.noise import Noise, Spikes, Stretches
 from vllm.validation.distance.policy import NoiseBet, NoisePolicy
@@ -15,11 +16,13 @@ from vllm.validation.distance.scores import Scored
 MIN_CALIBRATION_ANSWERS = 10
 MIN_CALIBRATION_POSITIONS = 32
 MIN_ERRORS = 30
+MIN_DRAWS = 500
 
 # The error between SmolLM2-135M and 360M, which stands for any swapped model.
 SWAP_NATS = 1.6
 
 _LEAST_NATS = 0.002
+_NEARLY_NATS = 2
 _STRETCH_LENGTH = 32
 _SPIKES = [
     Spikes(share=share, factor=factor)
@@ -80,6 +83,25 @@ def fit_noise(answers: Sequence[np.ndarray]) -> Noise:
         return max(fits, key=lambda fit: fit[0])[1]
 
     return likeliest([likeliest(_SPIKES, _STRETCHES[:1]).spikes], _STRETCHES)
+
+
+def fit_noise_to_draws(answers: Sequence[ErrorRange]) -> Noise:
+    """For answers with no logprobs, whose tokens only bound their errors.
+
+    That says too little about the shape, so it is the built-in one. Few errors also
+    say little about the size, so it is the largest that fits nearly as well as any.
+    """
+    errors = ErrorRange(*np.concatenate([answer[:2] for answer in answers], axis=1))
+    count = np.count_nonzero(~np.isnan(errors.least))
+    if count < MIN_DRAWS:
+        raise ValueError(
+            f"calibration with no logprobs needs {MIN_DRAWS} tokens that are greedy or "
+            f"have the draw `vllm`, and has {count}"
+        )
+    sample = ErrorRange(*(ends[:_MOST_FITTED_POSITIONS] for ends in errors[:2]))
+    sizes = np.geomspace(_LEAST_NATS, 5, 97) / DEFAULT.noise.nats
+    totals = [DEFAULT.noise.log_chances(sample, size).sum() for size in sizes[:, None]]
+    return DEFAULT.noise.scaled(sizes[totals >= np.max(totals) - _NEARLY_NATS].max())
 
 
 def policy_for(

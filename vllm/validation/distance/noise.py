@@ -10,7 +10,7 @@ from vllm.validation.distance.errors import ErrorRange
 from vllm.validation.distance.gaps import Values
 
 # A logistic distribution's scale, for a root mean square of 1.
-_LOGISTIC_SCALE = math.sqrt(3) / math.pi
+LOGISTIC_SCALE = math.sqrt(3) / math.pi
 # A range with no width stands for the density there.
 _NARROWEST = 1e-6
 
@@ -83,7 +83,7 @@ class Noise(Strict):
 
 
 def _log_chance(least: np.ndarray, width: np.ndarray, rms: np.ndarray) -> np.ndarray:
-    rate = (1 / (rms * _LOGISTIC_SCALE)).astype(np.float32)
+    rate = (1 / (rms * LOGISTIC_SCALE)).astype(np.float32)
     width = np.maximum(width, _NARROWEST).astype(np.float32)
     inside = np.log(-np.expm1(-width * rate))
     low, high = least.astype(np.float32), (least + width).astype(np.float32)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Discriminator, Field, Tag, TypeAdapter, ValidationError
 
-from vllm.validation.distance.errors import ErrorRange
+from vllm.validation.distance.errors import LARGEST_ERROR, ErrorRange
 from vllm.validation.distance.mean_bets import MAX_ODDS_PER_POSITION, STAKES, Bet
 from vllm.validation.distance.noise import Noise, Strict
 from vllm.validation.distance.scores import Scored
@@ -105,9 +105,10 @@ class NoisePolicy(BasePolicy):
         return log_gains.clip(max=math.log(MAX_ODDS_PER_POSITION))
 
     def outlier(self, scores: Scored) -> str | None:
-        log_chance = self.noise.log_chance_beyond(np.max(scores.least_error))
-        is_rare = log_chance + math.log(len(scores.mae)) < math.log(_OUTLIER_SHARE)
-        return "draws" if is_rare else None
+        errors = np.asarray(scores.least_error, dtype=float)
+        largest = np.nanmax(errors, initial=-LARGEST_ERROR)
+        log_chance = self.noise.log_chance_beyond(largest)
+        return "draws" if is_outlier(log_chance, len(errors)) else None
 
     def allows_precision(self, bits: int, own_bits: int) -> bool:
         # A model that is published in 4 bits is the model, if the validator runs it.
@@ -139,6 +140,10 @@ class Policy(BasePolicy):
             if bet.score == "overclaim" and odds.mean() > 1:
                 return bet.score
         return None
+
+
+def is_outlier(log_chance: float, num_positions: int) -> bool:
+    return log_chance + math.log(num_positions) < math.log(_OUTLIER_SHARE)
 
 
 def error_range(scores: Scored, subject: Subject) -> ErrorRange:

@@ -2,10 +2,18 @@
 """The untrusted half of a validation: a response, or its chunks, in one shape."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.artifact import Artifact, read_artifact
+from vllm.validation.wire.choices import Usage as Usage
+from vllm.validation.wire.choices import (
+    doubt_more_text,
+    incomplete,
+    only_choice,
+    read_last_usage,
+    read_usage,
+)
 from vllm.validation.wire.extras import Extras, read_extras
 from vllm.validation.wire.fields import CHUNK, COMPLETION, MOVED, Survey
 from vllm.validation.wire.message import Message as Message
@@ -19,15 +27,8 @@ from vllm.validation.wire.shapes import (
     column,
     malformed,
     member,
-    read_count,
 )
 from vllm.validation.wire.stored import unwrap
-
-
-class Usage(NamedTuple):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class Answer:
     out, so a verdict of fraud must not rest on it."""
     extras: Extras = field(default_factory=Extras)
     """The digest leaves these out too."""
+
+    @property
+    def claims_own_limit(self) -> bool:
+        """Whether the executor says that it would have given no more tokens."""
+        claimed = self.artifact.setup.get("max_tokens")
+        return claimed == str(self.usage.completion_tokens)
 
 
 class NoWholeArtifact(Finding):
@@ -63,7 +70,7 @@ def read_answer(response: Any) -> Answer:
 
 
 def _read_whole(response: Any, survey: Survey) -> Answer:
-    choice = _only_choice(response)
+    choice = only_choice(response)
     if choice is None:
         raise malformed("The response has no choice.")
     evidence = _evidence(choice)
@@ -74,20 +81,20 @@ def _read_whole(response: Any, survey: Survey) -> Answer:
     artifact = read_artifact(evidence["artifact"])
     if evidence.get("artifact_offset") is not None and (
         response.get("usage") is None
-        or _read_usage(response["usage"]).completion_tokens > len(artifact.positions)
+        or read_usage(response["usage"]).completion_tokens > len(artifact.positions)
     ):
         raise NoWholeArtifact("The response has only a piece of an artifact.", True)
     finish_reason = member(choice, "finish_reason", str)
     if not finish_reason:
         raise malformed("The response has no `finish_reason`.")
     message = join_deltas([member(choice, "message", dict)], indexed=False)
-    usage = _read_usage(response.get("usage"))
+    usage = read_usage(response.get("usage"))
     extras = read_extras(survey, artifact, message.reasoning, None)
     return Answer(artifact, message, finish_reason, usage, None, extras)
 
 
 def _read_stream(chunks: list[Any], survey: Survey) -> Answer:
-    choices = [choice for choice in map(_only_choice, chunks) if choice is not None]
+    choices = [choice for choice in map(only_choice, chunks) if choice is not None]
     header, finish_reason, piece, prompt = None, "", None, None
     deltas, pieces, count = [], [], 0
     sizes: list[int] = []
@@ -102,7 +109,7 @@ def _read_stream(chunks: list[Any], survey: Survey) -> Answer:
             in_place = offset is None or (offset == count and type(offset) is not bool)
             has_header = piece.get("contract_version") is not None
             if not in_place or has_header != (header is None):
-                raise _incomplete("A chunk is missing, repeated or out of order.")
+                raise incomplete("A chunk is missing, repeated or out of order.")
             header, prompt = header or piece, piece.get("prompt_tokens")
             positions = piece.get("positions")
             if type(positions) is not PackedPositions:
@@ -114,17 +121,17 @@ def _read_stream(chunks: list[Any], survey: Survey) -> Answer:
         if finish_reason:
             break
     else:
-        raise _incomplete("The stream ends without a `finish_reason`.")
+        raise incomplete("The stream ends without a `finish_reason`.")
 
     _check_padding(choices[len(deltas) :], finish_reason, survey)
     artifact = read_artifact(header and {**header, "positions": join_positions(pieces)})
     usages = column(chunks, "usage")
     if not usages and prompt is not None:
         usages = [{"prompt_tokens": prompt, "completion_tokens": count}]
-    usage = _read_last_usage(usages, survey)
+    usage = read_last_usage(usages, survey)
     # Without a piece in the last chunk, no offset would show that one was lost.
     if piece is None and usage.completion_tokens > count:
-        raise _incomplete("The stream's last positions are missing.")
+        raise incomplete("The stream's last positions are missing.")
     message = join_deltas(deltas)
     counts = len(chunks), len(choices)
     extras = read_extras(survey, artifact, message.reasoning, counts)
@@ -134,11 +141,8 @@ def _read_stream(chunks: list[Any], survey: Survey) -> Answer:
 def _check_padding(choices: list[Json], finish_reason: str, survey: Survey) -> None:
     """After the finish, a gateway may put an empty choice in the chunk of usage."""
     if any(_evidence(choice).get("artifact") is not None for choice in choices):
-        raise _incomplete("A chunk follows the one that ends the stream.")
-    reasons = {member(choice, "finish_reason", str) for choice in choices}
-    message = join_deltas([member(choice, "delta", dict) for choice in choices])
-    if any(message) or reasons - {"", finish_reason}:
-        survey.doubts.append("The message goes on after its `finish_reason`.")
+        raise incomplete("A chunk follows the one that ends the stream.")
+    doubt_more_text(choices, finish_reason, survey)
 
 
 def _evidence(choice: Json) -> Json:
@@ -154,40 +158,3 @@ def _steps(steps: Any, count: int) -> list[int]:
         return [count]
     sizes = [max(as_integer(step) or 0, 0) for step in steps]
     return sizes if sum(sizes) == count else [count]
-
-
-def _only_choice(response: Any) -> Json | None:
-    check_object(response, "A response or chunk")
-    choices = member(response, "choices", list)
-    if len(choices) > 1:
-        raise malformed("`choices` must hold one object.")
-    if not choices:
-        return None
-    check_object(choices[0], "A choice")
-    return choices[0]
-
-
-def _read_last_usage(usages: list[Any], survey: Survey) -> Usage:
-    if not usages:
-        raise _incomplete("The stream has no chunk with `usage`.")
-    last = _read_usage(usages[-1])
-    earlier = [usage for usage in usages[:-1] if isinstance(usage, dict)]
-    for name, final in last._asdict().items():
-        for count in set(map(as_integer, column(earlier, name))) - {final}:
-            if count is not None and 0 <= count < final:
-                survey.unchecked.add("earlier_usage")
-            else:
-                survey.doubts.append("An earlier `usage` claims more than the last.")
-    return last
-
-
-def _read_usage(usage: Any) -> Usage:
-    check_object(usage, "`usage`")
-    prompt, completion = (read_count(usage, name) for name in Usage._fields[:2])
-    if usage.get("total_tokens") is None:
-        return Usage(prompt, completion, prompt + completion)
-    return Usage(prompt, completion, read_count(usage, "total_tokens"))
-
-
-def _incomplete(detail: str) -> Finding:
-    return Finding(Reason.INCOMPLETE_STREAM, detail)

@@ -44,7 +44,10 @@ class Extras:
 
 
 def read_extras(
-    survey: Survey, artifact: Artifact, reasoning: str, stream: tuple[int, int] | None
+    survey: Survey,
+    artifact: Artifact | None,
+    reasoning: str,
+    stream: tuple[int, int] | None,
 ) -> Extras:
     """`stream` is the number of its chunks, and of their choices."""
     found = survey.compared
@@ -53,11 +56,11 @@ def read_extras(
         *_labels(found, stream),
         *_tool_calls(found, is_stream=stream is not None),
         *_reasoning(found, reasoning),
-        *_prompt(found, artifact.prompt_sha256),
+        *(_prompt(found, artifact.prompt_sha256) if artifact else ()),
     ]
     unchecked = set(survey.unchecked)
     # vLLM answers with the first of its names, and a gateway with its own alias.
-    if not _all_are(found.get("model", []), artifact.model):
+    if not _all_are(found.get("model", []), artifact.model if artifact else ""):
         unchecked.add("model")
     roles = found.get("choices.message.role", [])
     if set(map(type, roles)) - {str}:
@@ -109,13 +112,15 @@ def _reasoning(found: dict[str, list[Any]], reasoning: str) -> Iterator[str]:
                 yield f"`{place}.{name}` is not the whole reasoning."
 
 
-def _prompt(found: dict[str, list[Any]], sha256: str) -> Iterator[str]:
+def prompt_ids(found: dict[str, list[Any]]) -> Iterator[list[int | None]]:
+    """Each list of them that the response has."""
     for path in "prompt_token_ids", f"{MOVED}.prompt_token_ids":
-        for value in found.get(path, []):
-            ids = _ids([value])
-            if ids and not _has_hash(ids, sha256):
-                yield "`prompt_token_ids` are not the artifact's prompt."
-                return
+        yield from filter(None, (_ids([value]) for value in found.get(path, [])))
+
+
+def _prompt(found: dict[str, list[Any]], sha256: str) -> Iterator[str]:
+    if not all(_has_hash(ids, sha256) for ids in prompt_ids(found)):
+        yield "`prompt_token_ids` are not the artifact's prompt."
 
 
 def _has_hash(ids: list[int | None], sha256: str) -> bool:

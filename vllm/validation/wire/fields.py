@@ -85,6 +85,8 @@ class Survey:
     """The values that are not null, in order."""
     unchecked: set[str] = field(default_factory=set)
     doubts: list[str] = field(default_factory=list)
+    is_foreign: bool = False
+    """Another engine has fields of its own. Outside the message they are no doubt."""
 
     def add(self, values: list[Any], table: Table, prefix: str = "") -> None:
         objects = self._objects(values, prefix)
@@ -125,12 +127,18 @@ class Survey:
                 if folded != name and folded in _DELIVERED_FIELDS:
                     raise malformed(f"`{folded}` is written in another case.")
                 # Even an empty one overwrites a known field in Go, or ends a stream.
-                if item[name] not in _EMPTY or folded in table or name == "error":
+                is_harmful = folded in table or name == "error"
+                if not is_harmful and item[name] in _EMPTY:
+                    continue
+                if self.is_foreign and not is_harmful and ".message." not in prefix:
+                    self.unchecked.add(prefix + name if _is_plain(name) else "other")
+                else:
                     doubted = min(doubted or name, name)
         if doubted is not None:
-            # The name is the executor's own text.
-            is_plain = (
-                doubted.isascii() and doubted.isidentifier() and len(doubted) < 40
-            )
-            shown = f"`{prefix}{doubted}`" if is_plain else "a field"
+            shown = f"`{prefix}{doubted}`" if _is_plain(doubted) else "a field"
             self.doubts.append(f"The response has {shown}, which nothing vouches for.")
+
+
+def _is_plain(name: str) -> bool:
+    """Whether a name, which is the executor's own text, may be shown."""
+    return name.isascii() and name.isidentifier() and len(name) < 40

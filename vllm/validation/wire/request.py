@@ -1,13 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
 """The trusted half of a validation: the caller's options and the request as sent."""
 
+import hashlib
 import math
 import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
+from vllm.validation.contracts import Draw
 from vllm.validation.verdicts import BadRequest
+from vllm.validation.wire.canonical import hash_value
 
 REPLAY = "replay"
 DISTANCE = "distance"
@@ -17,6 +20,7 @@ MIN_TEMPERATURE = 0.01
 
 PROFILE_PATTERN = "^[0-9a-f]{64}$"
 
+_PROMPT_FIELDS = "messages", "prompt", "input"
 _ASSISTANT = frozenset(("assistant",))
 
 # The chat route takes " .7", "007" and "1_000" for numbers, and even "0-7" for -7.
@@ -43,8 +47,10 @@ SAMPLING_FIELDS: dict[str, tuple[float, float, float]] = {
 @dataclass(frozen=True)
 class SentRequest:
     inference_id: str
+    """Empty if there is none, which only the contract's draw forbids."""
     seed: int
     base_seed: str
+    """Equal for any two answers that may share their random numbers."""
     model: str | None
     sampling: dict[str, float]
     """The SAMPLING_FIELDS that the request set, with vLLM's clamps applied."""
@@ -54,6 +60,8 @@ class SentRequest:
     is_streamed: bool = False
     roles: frozenset[str] = _ASSISTANT
     """Those that the answer's message may have."""
+    sha256: str = ""
+    """Of the whole request, where no artifact commits to it."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,9 @@ class Case:
     per_position: bool = False
     owns_response: bool = False
     """Nobody else holds the response, so it may be emptied once it has been read."""
+    draw: Draw = Draw.CONTRACT
+    model: str | None = None
+    """The validator's name for the model, if that is not the request's."""
 
 
 def read_case(body: Any) -> Case:
@@ -85,7 +96,10 @@ def read_case(body: Any) -> Case:
     public_key = _optional(body, "public_key", str)
     if (signature is None) != (public_key is None):
         raise BadRequest("`signature` and `public_key` must be given together.")
-    request = read_request(body.get("request"))
+    draw = Draw.CONTRACT if body.get("draw") is None else body["draw"]
+    if draw not in list(Draw):
+        raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
+    request = read_request(body.get("request"), Draw(draw))
     if profile := _profile(body):
         if request.profile not in (None, profile):
             raise BadRequest("`profile` is not the one that the request pins.")
@@ -97,18 +111,25 @@ def read_case(body: Any) -> Case:
         signature,
         public_key,
         bool(_optional(body, "per_position", bool)),
+        draw=Draw(draw),
+        model=_optional(body, "model", str) or None,
     )
 
 
-def read_request(request: Any) -> SentRequest:
+def read_request(request: Any, draw: Draw = Draw.CONTRACT) -> SentRequest:
     if not isinstance(request, dict):
         raise BadRequest("`request` must be the chat request as it was sent.")
     inference_id = request.get("inference_id")
-    if inference_id is None:
-        raise BadRequest("`request` has no `inference_id`, so it cannot be checked.")
+    if inference_id is None and draw is Draw.CONTRACT:
+        raise BadRequest(
+            "`request` has no `inference_id`, so the contract cannot check it. For an "
+            "answer with no artifact, set `draw` to `vllm` or `any`."
+        )
     seed = _integer(request, "seed") or 0
     try:
-        base_seed = derive_chain_bound_seed(seed, inference_id)
+        base_seed = derive_chain_bound_seed(
+            seed, "none" if inference_id is None else inference_id
+        )
     except ValueError as error:
         raise BadRequest(f"{error}.") from None
     if _integer(request, "n") not in (None, 1):
@@ -130,8 +151,8 @@ def read_request(request: Any) -> SentRequest:
     if max_tokens is not None and max_tokens < 1:
         raise BadRequest("`max_tokens` must be at least 1.")
     model = _optional(request, "model", str) or None
-    return SentRequest(
-        inference_id,
+    sent = SentRequest(
+        inference_id or "",
         seed,
         base_seed,
         model,
@@ -141,6 +162,25 @@ def read_request(request: Any) -> SentRequest:
         is_streamed=request.get("stream") is True,
         roles=_roles(request),
     )
+    return sent if draw is Draw.CONTRACT else _without_contract(sent, request, draw)
+
+
+def _without_contract(
+    sent: SentRequest, fields: dict[str, Any], draw: Draw
+) -> SentRequest:
+    is_greedy = sent.sampling.get("temperature") == 0
+    has_seed = _integer(fields, "seed") not in (None, -1)  # vLLM takes -1 for none.
+    if draw is Draw.VLLM and not (has_seed or is_greedy):
+        raise BadRequest(
+            "The draw `vllm` needs a `seed` in the request. Without one, use `any`."
+        )
+    if has_seed and not is_greedy:
+        # Stock noise depends on nothing else, so other prompts share it too.
+        key = hashlib.sha256(f"stock noise {sent.seed}".encode()).hexdigest()
+    else:
+        # By the request, because to drop equal answers would leave the rare ones.
+        key = hash_value([fields.get(name) for name in _PROMPT_FIELDS])
+    return replace(sent, base_seed=key, sha256=hash_value(fields))
 
 
 def clamped(name: str, value: float) -> float:

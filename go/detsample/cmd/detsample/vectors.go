@@ -44,8 +44,9 @@ type vectorFile struct {
 		Executor, Validator []map[string]float64
 		ExpectedMAE         float64 `json:"expected_mae"`
 	} `json:"distance_cases"`
-	DigestCases   []digestCase   `json:"digest_cases"`
-	DocumentCases []documentCase `json:"document_cases"`
+	StockSeeds    []stockSeedCase `json:"stock_seeds"`
+	DigestCases   []digestCase    `json:"digest_cases"`
+	DocumentCases []documentCase  `json:"document_cases"`
 }
 
 func (f *vectorFile) run(t *tally) {
@@ -80,6 +81,7 @@ func (f *vectorFile) run(t *tally) {
 	for _, c := range f.DistanceCases {
 		t.compare("distance_cases", c.Name, detsample.MAEDistance(c.Executor, c.Validator), c.ExpectedMAE)
 	}
+	runAll(t, f.StockSeeds)
 	runAll(t, f.CategoricalCases)
 	runAll(t, f.Cases)
 	runAll(t, f.SequenceCases)
@@ -130,6 +132,17 @@ func (v *seedVectors) run(t *tally) {
 	for _, c := range v.RejectInferenceID {
 		t.compare("seed_derivation", c.Reason, orRefused(detsample.DeriveChainBoundSeed(0, c.InferenceID)), refused)
 	}
+}
+
+type stockSeedCase struct {
+	UserSeed     int64  `json:"user_seed"`
+	InferenceID  string `json:"inference_id"`
+	ExpectedSeed int64  `json:"expected_seed"`
+}
+
+func (c stockSeedCase) run(t *tally) {
+	got := orRefused(detsample.DeriveStockSeed(c.UserSeed, c.InferenceID))
+	t.compare("stock_seeds", c.InferenceID, got, c.ExpectedSeed)
 }
 
 type categoricalCase struct {

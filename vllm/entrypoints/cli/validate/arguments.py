@@ -31,6 +31,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
 def _add_check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help=_FILE_HELP)
     _add_request(parser)
+    _add_draw(parser)
     _add_json(parser)
     parser.add_argument(
         "--quiet", action="store_true", help="Print no line for an honest answer."
@@ -125,6 +126,7 @@ def _add_calibrate(parser: argparse.ArgumentParser) -> None:
         metavar="P",
         help="The chance that an honest answer is called fraud (default: %(default)s).",
     )
+    _add_draw(parser)
     _add_json(parser)
     _add_server(parser, "Needed unless --pairs is given.")
 
@@ -134,6 +136,20 @@ def _add_request(parser: argparse.ArgumentParser) -> None:
         "--request",
         metavar="REQUEST.json",
         help="The request, when FILE holds only the response (JSON or raw events).",
+    )
+
+
+def _add_draw(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--draw",
+        choices=("contract", "vllm", "any"),
+        help="How the executor picked its tokens: by the contract, by stock vLLM's "
+        "seeded draw, or by any exact sampler (default: the record's, or contract).",
+    )
+    parser.add_argument(
+        "--model",
+        metavar="NAME",
+        help="The server's name for the model, if the requests have another.",
     )
 
 

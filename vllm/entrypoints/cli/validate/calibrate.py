@@ -17,7 +17,12 @@ from vllm.entrypoints.cli.validate.terminal import counted, json_line, printable
 from vllm.entrypoints.openai.validation_sampling import Verdict
 from vllm.validation.distance.built_in import DEFAULT, PRODUCTION
 from vllm.validation.distance.evidence import judge
-from vllm.validation.distance.fitting import fit_noise, long_answers, policy_for
+from vllm.validation.distance.fitting import (
+    fit_noise,
+    fit_noise_to_draws,
+    long_answers,
+    policy_for,
+)
 from vllm.validation.distance.mean_fitting import DEFAULT_POLICY, fit_policy
 from vllm.validation.distance.policy import BasePolicy, NoisePolicy, error_range
 from vllm.validation.distance.pool import Pool
@@ -66,6 +71,8 @@ def _check_options(options: dict[str, Any], args: argparse.Namespace) -> None:
         raise CommandError("Give either --url or --pairs.")
     if args.pairs and args.format == 1:
         raise CommandError("--pairs can fit only format 2.")
+    if args.format == 1 and args.draw not in (None, "contract"):
+        raise CommandError(f"--draw {args.draw} can fit only format 2.")
     if args.margin < 1:
         raise CommandError("--margin must be at least 1.")
     try:
@@ -80,7 +87,11 @@ def _fit_noise(
     samples: list[Sample], **options: Any
 ) -> tuple[BasePolicy, dict[str, Any]]:
     answers = long_answers([sample.scores for sample in samples])
-    noise = fit_noise([error_range(scores, "logprobs").least for scores in answers])
+    errors = [error_range(scores, "logprobs").least for scores in answers]
+    if all(np.isnan(each).all() for each in errors):
+        noise = fit_noise_to_draws([error_range(s, "draws") for s in answers])
+    else:
+        noise = fit_noise(errors)
     # Answers that do not say may be from quantised nodes, whose noise was then fitted.
     bits = (sample.precision_bits or PRODUCTION.precision_bits for sample in samples)
     policy = policy_for(

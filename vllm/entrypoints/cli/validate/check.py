@@ -24,10 +24,13 @@ from vllm.entrypoints.cli.validate.tally import OFFLINE_NOTE, Tally
 from vllm.entrypoints.cli.validate.terminal import complain, discard_output, json_line
 from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.contracts import Draw
 
 
 def run(args: argparse.Namespace, out: TextIO) -> Exit:
-    records = read_records(args.files, args.request)
+    records = read_records(args.files, args.request, draw=args.draw, model=args.model)
+    if args.url is None and args.draw not in (None, Draw.CONTRACT):
+        raise CommandError(f"--draw {args.draw} has no Stage 1, so it needs --url.")
     with ExitStack() as stack:
         report = _start_report(args)
         if report:

@@ -21,6 +21,7 @@ from vllm.v1.sample.deterministic_utils import (
     WEIGHT_SCALE,
     is_decimal,
 )
+from vllm.validation.contracts import Draw as DrawKind
 from vllm.validation.result import ValidationResponse
 from vllm.validation.verdicts import Finding
 from vllm.validation.wire.answer import read_answer
@@ -28,6 +29,11 @@ from vllm.validation.wire.answer import read_answer
 
 def run(args: argparse.Namespace, out: TextIO) -> Exit:
     record = _select(args)
+    if record.case.draw is not DrawKind.CONTRACT:
+        raise CommandError(
+            f"{record.place}: An answer with no artifact has no draw to lay open. "
+            "Use `check --url ... --report`."
+        )
     vocabulary = Vocabulary(args.tokenizer) if args.tokenizer else None
     (checked,) = check_offline([record])
     if not isinstance(checked, Checked):

@@ -9,8 +9,10 @@ from vllm.entrypoints.cli.validate.outcomes import Checked, Outcome
 from vllm.entrypoints.cli.validate.tally import Account, Tally
 from vllm.entrypoints.cli.validate.terminal import counted, printable, table
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.contracts import Draw
 from vllm.validation.distance.ledger import Ledger, State
 from vllm.validation.result import ValidationResponse
+from vllm.validation.wire.request import Case
 
 _MAX_EXECUTOR_ROWS = 20
 
@@ -21,15 +23,23 @@ def verdict_text(result: ValidationResponse) -> str:
     return f"{result.verdict} ({result.reason}, fault {result.fault}): {result.detail}"
 
 
+def label_of(case: Case) -> str:
+    if case.draw is Draw.CONTRACT:
+        return case.request.inference_id
+    return f"draw {case.draw}"
+
+
 def outcome_line(outcome: Outcome) -> str:
     if not isinstance(outcome, Checked):
         return printable(f"{outcome.place}: error: {outcome.detail}")
     record, result = outcome.record, outcome.result
-    line = f"{record.place}: {record.case.request.inference_id}: {verdict_text(result)}"
+    line = f"{record.place}: {label_of(record.case)}: {verdict_text(result)}"
     if result.distance:
         line += f" [log10 evidence {result.distance.log10_evidence:+.2f}]"
     elif result.verdict is Verdict.HONEST:
         line += " [model not checked]"
+    if result.token_source == "text":
+        line += " [tokens made from the text]"
     return printable(line)
 
 
@@ -45,7 +55,7 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
         "file": record.place.file,
         "line": record.place.line,
         "executor": record.executor.name,
-        "inference_id": record.case.request.inference_id,
+        "inference_id": record.case.request.inference_id or None,
         "model_checked": outcome.result.distance is not None,
         **outcome.result.model_dump(mode="json", exclude=hidden),
     }

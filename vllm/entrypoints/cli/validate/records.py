@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reads saved `{request, response}` records, one at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,7 +31,10 @@ _BODY_FIELDS = (
     "stages",
     "per_position",
     "profile",
+    "draw",
+    "model",
 )
+Options = Mapping[str, Any]
 
 
 class Place(NamedTuple):
@@ -63,20 +66,22 @@ class Failure:
 
 
 def read_records(
-    paths: Sequence[str], request_path: str | None = None
+    paths: Sequence[str], request_path: str | None = None, **options: Any
 ) -> Iterator[Record | Failure]:
-    """With `request_path`, each file is one response to that request."""
+    """With `request_path`, each file is one response to that request.
+    `options` that are not None replace those fields of each record."""
+    options = {name: value for name, value in options.items() if value is not None}
     check_inputs([*paths, request_path] if request_path else paths)
     if request_path is None:
-        return (record for path in paths for record in _read_file(path))
+        return (record for path in paths for record in _read_file(path, options))
     try:
         request = decode_document(_encoded(_read_whole(request_path)[0]))
     except (BadRequest, Unreadable) as error:
         raise CommandError(f"{display_name(request_path)}: {error}") from None
-    return (_read_response(path, request) for path in paths)
+    return (_read_response(path, {"request": request, **options}) for path in paths)
 
 
-def _read_file(path: str) -> Iterator[Record | Failure]:
+def _read_file(path: str, options: Options) -> Iterator[Record | Failure]:
     name, line, done = display_name(path), None, 0
     try:
         with open_text(path) as (text, stored):
@@ -86,7 +91,7 @@ def _read_file(path: str) -> Iterator[Record | Failure]:
                     stored.bytes_read - done,
                     stored.bytes_read,
                 )
-                yield _read_piece(Place(name, line, size), piece)
+                yield _read_piece(Place(name, line, size), piece, options)
     except Unreadable as error:
         lost = f" Nothing after the record on line {line} was read." if line else ""
         yield Failure(Place(name), f"{error}{lost}")
@@ -95,22 +100,22 @@ def _read_file(path: str) -> Iterator[Record | Failure]:
             yield Failure(Place(name), "The file holds no record.")
 
 
-def _read_piece(place: Place, piece: Piece) -> Record | Failure:
+def _read_piece(place: Place, piece: Piece, options: Options) -> Record | Failure:
     if piece.problem:
         return Failure(place, piece.problem)
     try:
         BodyMeter().add(data := _encoded(piece.text))
-        return _record(place, decode_packed(data))
+        return _record(place, decode_packed(data) | options)
     except BadRequest as error:
         return Failure(place, str(error))
 
 
-def _read_response(path: str, request: Any) -> Record | Failure:
+def _read_response(path: str, fields: Options) -> Record | Failure:
     name = display_name(path)
     try:
         response, size = _read_whole(path)
         _encoded(response)
-        return _record(Place(name, 1, size), {"request": request, "response": response})
+        return _record(Place(name, 1, size), {**fields, "response": response})
     except (BadRequest, Unreadable) as error:
         return Failure(Place(name), str(error))
 

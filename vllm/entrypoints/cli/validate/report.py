@@ -25,8 +25,10 @@ from vllm.entrypoints.cli.validate.tally import Tally
 from vllm.entrypoints.cli.validate.terminal import counted, printable
 from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.contracts import Draw
 from vllm.validation.verdicts import Finding
 from vllm.validation.wire.answer import read_answer
+from vllm.validation.wire.bare import read_bare_answer
 
 _ERROR = "error"
 _SECTIONS = (Verdict.FRAUD, Verdict.INCONCLUSIVE, _ERROR, Verdict.HONEST)
@@ -73,13 +75,15 @@ class Report:
         if isinstance(outcome, Checked) and (distance := outcome.result.distance):
             self._policies.add(distance.policy)
             for name, histogram in self._histograms.items():
-                histogram.add(getattr(distance, name), outcome.result.verdict)
+                if (value := getattr(distance, name)) is not None:
+                    histogram.add(value, outcome.result.verdict)
         if self._spool_error or self._counts[section] > self._limit:
             return
         if isinstance(outcome, Checked):
             parts = self._templates.get_template("answer.html").generate(
                 record=outcome.record,
                 result=outcome.result,
+                label=listing.label_of(outcome.record.case),
                 is_open=self._counts[section] <= _OPEN_PER_SECTION,
                 **self._content(outcome),
             )
@@ -116,21 +120,29 @@ class Report:
 
     def _content(self, checked: Checked) -> dict[str, Any]:
         case, result = checked.record.case, checked.result
+        read = read_answer if case.draw is Draw.CONTRACT else read_bare_answer
         try:
-            answer = read_answer(case.response)
+            answer: Any = read(case.response)
         except Finding:
             return {"answer": None}
         if result.distance and (scores := result.distance.positions):
             kind, tokens = "scores", shading.by_scores(scores)
             # Token by token, a character that spans two tokens is lost.
             is_spelled_out = answer.message.content in "".join(scores.text)
+        elif case.draw is not Draw.CONTRACT:
+            kind, tokens, is_spelled_out = "scores", iter(()), False
         else:
             draws = Replayer(case.request, answer.artifact)
             kind, is_spelled_out = "replay", False
             tokens = shading.by_replay(draws, result.replay, self._vocabulary)
         self._shadings.add(kind)
+        if case.draw is Draw.CONTRACT:
+            length = len(answer.artifact.positions)
+        else:
+            length = answer.usage and answer.usage.completion_tokens
         return {
             "answer": answer,
+            "length": length,
             "tokens": tokens,
             "kind": kind,
             "as_ids": kind == "replay" and self._vocabulary is None,

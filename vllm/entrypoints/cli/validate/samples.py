@@ -19,11 +19,12 @@ from vllm.entrypoints.cli.validate.progress import Progress
 from vllm.entrypoints.cli.validate.records import Failure, Place, read_records
 from vllm.entrypoints.cli.validate.terminal import printable
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.contracts import Draw
 from vllm.validation.distance.pool import counted_report
 from vllm.validation.distance.scores import ScoreArrays, Scored
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.artifact import stated_precision_bits
-from vllm.validation.wire.request import DISTANCE, REPLAY
+from vllm.validation.wire.request import DISTANCE, REPLAY, Case
 
 
 class Sample(NamedTuple):
@@ -36,7 +37,7 @@ def from_server(args: argparse.Namespace, counts: Counter[str]) -> list[Sample]:
     """Each distinct answer's scores, in an order that is random but repeatable."""
     by_seed: dict[str, Sample] = {}
     options = {"stages": [REPLAY, DISTANCE], "per_position": True}
-    records = read_records(args.files)
+    records = read_records(args.files, draw=args.draw, model=args.model)
     outcomes = check_on_server(records, Client(args), args.concurrency, options)
     with closing(outcomes), Progress(args.files) as progress:
         for outcome in outcomes:
@@ -55,10 +56,15 @@ def from_server(args: argparse.Namespace, counts: Counter[str]) -> list[Sample]:
             else:
                 # These stay: the server's policy may be what is wrong.
                 counts["flagged_by_server"] += report.verdict is not Verdict.HONEST
-                setup = read_answer(outcome.record.case.response).artifact.setup
-                bits = stated_precision_bits(setup)
+                bits = _precision_bits(outcome.record.case)
                 by_seed[seed] = Sample(outcome.record.place, scores, bits)
     return [by_seed[seed] for seed in sorted(by_seed)]
+
+
+def _precision_bits(case: Case) -> int | None:
+    if case.draw is not Draw.CONTRACT:
+        return None
+    return stated_precision_bits(read_answer(case.response).artifact.setup)
 
 
 def from_pairs(args: argparse.Namespace, counts: Counter[str]) -> list[Sample]:

@@ -16,7 +16,16 @@ SCORE_STEPS = (0.01, 0.03, 0.1, 0.3)
 RARITY_STEPS = (2, 10, 30, 100)  # One in so many.
 # Score -> the letter of its CSS classes.
 SHADED_SCORES = {"draw_gap": "g", "total_variation": "v", "support_error": "s"}
-_SHOWN_SCORES = {"mae", "tail_gap", "overclaim", "uncertainty", *SHADED_SCORES}
+_SHOWN_SCORES = {
+    "mae",
+    "tail_gap",
+    "overclaim",
+    "uncertainty",
+    "rarity",
+    *SHADED_SCORES,
+}
+# With no seed, a token is shaded in place of its draw gap: one in so many is as rare.
+_CHANCE_STEPS = (30, 100, 1000, 10000)
 
 
 class Token(NamedTuple):
@@ -26,15 +35,19 @@ class Token(NamedTuple):
 
 
 def by_scores(scores: PositionScores) -> Iterator[Token]:
-    columns = {name: values for name, values in scores if name in _SHOWN_SCORES}
+    columns = {
+        name: values for name, values in scores if name in _SHOWN_SCORES and values
+    }
     for index, (text, *values) in enumerate(
         zip(scores.text, *columns.values(), strict=False)
     ):
         row = dict(zip(columns, values, strict=True))
         shades = {
-            letter: bisect.bisect(SCORE_STEPS, row[name])
+            letter: bisect.bisect(SCORE_STEPS, row[name] or 0)
             for name, letter in SHADED_SCORES.items()
         }
+        if chance := row.get("rarity"):
+            shades["g"] = bisect.bisect(_CHANCE_STEPS, 1 / chance)
         shades["h"] = max(shades.values())
         yield Token(
             text,

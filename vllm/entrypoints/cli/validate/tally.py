@@ -57,6 +57,7 @@ class Tally:
         self._stop_status: Exit | None = None
         self.honest_without_distance = 0
         self.honest_without_text = 0
+        self.honest_without_seed = 0
         self._accounts: dict[Hashable, Account] = {}
         # A nameless database is a temporary file, so memory does not grow with it.
         self._seen = sqlite3.connect("")
@@ -81,6 +82,7 @@ class Tally:
         if result.verdict is Verdict.HONEST:
             self.honest_without_distance += result.distance is None
             self.honest_without_text += not result.text_checked
+            self.honest_without_seed += "request.seed" in result.unchecked
 
         account = self._account(record.executor)
         account.verdicts[result.verdict] += 1
@@ -124,6 +126,7 @@ class Tally:
         for count, gap in (
             (self.honest_without_distance, "Stage 2 was not run"),
             (self.honest_without_text, "The delivered text was not checked"),
+            (self.honest_without_seed, "Only the tokens' likelihood was checked"),
         ):
             if count:
                 notes.append(f"{gap} for {counted(count, 'honest answer')}.")

@@ -31,7 +31,9 @@ class Retelling(NamedTuple):
 
 
 class ParserTimedOut(Exception):
-    """The last message is what a parser left when it gave up."""
+    def __init__(self, left: Message) -> None:
+        self.left = left
+        """What the parser left when it gave up."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Rendered(ABC):
     """What the route puts before the answer's own text."""
     uses_tools: bool
     has_remote_media: bool
+    hides_reasoning: bool
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -90,7 +93,7 @@ class Rendered(ABC):
         self, retelling: Retelling, chunk_sizes: tuple[int, ...] | None
     ) -> Iterator[Message]:
         """Each message that the route could deliver, the unstreamed one last.
-        It may then raise ParserTimedOut."""
+        In place of that one, it may raise ParserTimedOut."""
 
     @abstractmethod
     def finish_reason(self, stop_reason: str, message: Message) -> str:
@@ -145,8 +148,9 @@ class RouteAdapter(ABC):
         """A request of the server's own, with its default settings."""
 
     @abstractmethod
-    async def render(self, request: Any) -> Rendered:
-        """Raises what the route would answer with, for a request that it refuses."""
+    async def render(self, request: Any, model: str | None = None) -> Rendered:
+        """Raises what the route would answer with, for a request that it refuses.
+        `model` is this server's name for the one that the request names."""
 
     @abstractmethod
     def read_answer(self, response: Any) -> Answer:

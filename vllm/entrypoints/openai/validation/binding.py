@@ -7,6 +7,7 @@ The tokens go through the same detokenizer and parsers that an executor uses.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Protocol
 
 from vllm.entrypoints.openai.validation.adapter import (
     ParserTimedOut,
@@ -16,7 +17,22 @@ from vllm.entrypoints.openai.validation.adapter import (
 from vllm.entrypoints.openai.validation.retelling import retell
 from vllm.validation.differences import Effect, FailedCheck
 from vllm.validation.verdicts import Finding, Reason
-from vllm.validation.wire.answer import Answer, Message
+from vllm.validation.wire.answer import Answer, Message, Usage
+
+
+class Delivered(Protocol):
+    """What a client was given."""
+
+    @property
+    def message(self) -> Message: ...
+    @property
+    def finish_reason(self) -> str: ...
+    @property
+    def usage(self) -> Usage: ...
+    @property
+    def chunk_sizes(self) -> tuple[int, ...] | None: ...
+    @property
+    def claims_own_limit(self) -> bool: ...
 
 
 def check_binding(rendered: Rendered, answer: Answer, tokens: list[int]) -> None:
@@ -25,7 +41,7 @@ def check_binding(rendered: Rendered, answer: Answer, tokens: list[int]) -> None
 
 
 def failed_bindings(
-    rendered: Rendered, answer: Answer, tokens: list[int]
+    rendered: Rendered, answer: Delivered, tokens: list[int]
 ) -> Iterator[FailedCheck]:
     """All of them, so that one which has an excuse cannot hide another."""
     if answer.usage.prompt_tokens != len(rendered.prompt_token_ids):
@@ -51,12 +67,11 @@ def failed_bindings(
 
 
 def _check_finish(
-    rendered: Rendered, answer: Answer, stop_reason: str | None
+    rendered: Rendered, answer: Delivered, stop_reason: str | None
 ) -> FailedCheck | None:
     count, limit = answer.usage.completion_tokens, rendered.params.max_tokens or 0
-    at_claimed_limit = answer.artifact.setup.get("max_tokens") == str(count)
     causes = [stop_reason] if stop_reason else []
-    if stop_reason != "stop" and (count == limit or at_claimed_limit):
+    if stop_reason != "stop" and (count == limit or answer.claims_own_limit):
         causes.append("length")
     for cause in causes:
         if answer.finish_reason != rendered.finish_reason(cause, answer.message):
@@ -83,7 +98,7 @@ def _check_finish(
 
 
 def _check_text(
-    rendered: Rendered, answer: Answer, retelling: Retelling
+    rendered: Rendered, answer: Delivered, retelling: Retelling
 ) -> FailedCheck | None:
     def echoed(parsed: Message) -> Message:
         return parsed._replace(content=rendered.echo + parsed.content)
@@ -100,8 +115,9 @@ def _check_text(
         for expected in map(echoed, rendered.messages(retelling, answer.chunk_sizes)):
             if delivered == expected:
                 return None
-    except ParserTimedOut:
-        if delivered.tool_calls:
+    except ParserTimedOut as timeout:
+        expected = echoed(timeout.left)
+        if delivered.tool_calls or delivered == expected:
             return _failed(Reason.VALIDATOR_ERROR, "This server's parser timed out.")
     except Exception as error:
         # Stage 2 goes on, or tokens that break a parser would be a way round it.

@@ -70,7 +70,7 @@ async def _validate(
         async with validator.slots.hold():
             case, request = await validator.off_loop(_decode, data, route)
             route.check_ready()
-            rendered = await _render(route, request, case.request.profile)
+            rendered = await _render(route, request, case)
             result = await validator.validate(case, rendered, read=route.read_answer)
             validator.metrics.record(result)
             content = await validator.off_loop(result.model_dump_json)
@@ -89,11 +89,10 @@ def _decode(data: bytes, route: RouteAdapter) -> tuple[Case, Any]:
         raise _invalid(route, error) from None
 
 
-async def _render(
-    route: RouteAdapter, request: Any, pinned: str | None
-) -> Rendered | Finding:
+async def _render(route: RouteAdapter, request: Any, case: Case) -> Rendered | Finding:
+    pinned = case.request.profile
     try:
-        return await route.render(request)
+        return await route.render(request, case.model)
     except Exception as error:
         # The pinned profile may have what this one lacks, such as a tool parser.
         if pinned and (own := await route.profile()).sha256 != pinned:

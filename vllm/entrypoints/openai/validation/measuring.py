@@ -10,7 +10,7 @@ from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
 from vllm.v1.deterministic.measuring.thinking import forced_ids
-from vllm.v1.deterministic.params import GivenTokens, Purpose
+from vllm.v1.deterministic.params import BareQuery, GivenTokens, Purpose
 from vllm.v1.sample.measurements import Measurements
 from vllm.validation.verdicts import Finding, Reason
 
@@ -34,6 +34,17 @@ async def measure_answer(
 ) -> Measurements:
     """Any negative id in `listed` is padding. `decode` forces the tokens one by one,
     even where one prefill would do."""
+    return Measurements.unpack(await measure_packed(rendered, tokens, listed, decode))
+
+
+async def measure_packed(
+    rendered: Rendered,
+    tokens: list[int],
+    listed: np.ndarray,
+    decode: bool,
+    bare: BareQuery | None = None,
+) -> np.ndarray:
+    """A row for each token, which begins with that token's logprob."""
     listed = listed.astype(np.int32, copy=False)
     params = copy.deepcopy(rendered.params)
     prompt: Any = rendered.engine_input
@@ -42,7 +53,9 @@ async def measure_answer(
     params.detokenize, params.stop, params.repetition_detection = False, [], None
     params.skip_reading_prefix_cache = False
     if decode or needs_decode(rendered):
-        params._given_tokens = GivenTokens(Purpose.MEASURE_IN_DECODE, tokens, listed)
+        params._given_tokens = GivenTokens(
+            Purpose.MEASURE_IN_DECODE, tokens, listed, bare=bare
+        )
         params.max_tokens = max(len(tokens), params.min_tokens)
     else:
         forced = forced_ids(
@@ -52,7 +65,7 @@ async def measure_answer(
             rendered.engine.vllm_config.reasoning_config,
         )
         params._given_tokens = GivenTokens(
-            Purpose.MEASURE_IN_PREFILL, tokens, listed, params.min_tokens, forced
+            Purpose.MEASURE_IN_PREFILL, tokens, listed, params.min_tokens, forced, bare
         )
         params.max_tokens, params.min_tokens = 1, 0
         params.thinking_token_budget = None
@@ -70,11 +83,11 @@ async def measure_answer(
 
     if packed is None:
         raise Finding(Reason.VALIDATOR_ERROR, "The engine returned no measurements.")
-    measured = Measurements.unpack(packed[: len(tokens)])
-    count = len(measured.token)
-    if np.isnan(measured.token).any():
+    packed = packed[: len(tokens)]
+    count = len(packed)
+    if np.isnan(packed[:, 0]).any():
         raise Finding(Reason.VALIDATOR_ERROR, "This server's logits are not numbers.")
-    if count < len(tokens) and measured.token[-1] == -np.inf:
+    if count < len(tokens) and packed[-1, 0] == -np.inf:
         raise Finding(
             Reason.TOKEN_NOT_ALLOWED,
             f"The request's grammar does not allow the token at position {count - 1}.",
@@ -83,4 +96,4 @@ async def measure_answer(
         raise Finding(
             Reason.VALIDATOR_ERROR, f"The engine stopped after {count} positions."
         )
-    return measured
+    return packed

@@ -63,7 +63,8 @@ class ValidationMetrics:
                 self._verdicts.labels(stage, report.verdict, *cause).inc()
         if result.distance is not None:
             for score in _SCORES:
-                self._scores.labels(score).observe(getattr(result.distance, score))
+                if (value := getattr(result.distance, score)) is not None:
+                    self._scores.labels(score).observe(value)
             self._evidence.observe(result.distance.log10_evidence)
 
 

@@ -9,7 +9,7 @@ from vllm.logger import init_logger
 from vllm.v1.deterministic.executing.precision import precision_of
 from vllm.validation.differences import Difference, Effect
 from vllm.validation.distance.built_in import DEFAULT, PRODUCTION, load_policy, widened
-from vllm.validation.distance.policy import BasePolicy
+from vllm.validation.distance.policy import BasePolicy, NoisePolicy
 from vllm.validation.verdicts import Reason
 from vllm.validation.wire.artifact import stated_precision_bits
 
@@ -29,6 +29,13 @@ def choose_policy(config: VllmConfig | None) -> BasePolicy:
         policy, why = DEFAULT, "the model is dense and unquantised"
     logger.info("Validation uses the policy %r, because %s.", policy.name, why)
     return policy
+
+
+def with_noise_model(policy: BasePolicy) -> NoisePolicy:
+    """For bare answers. Format 1 states no noise, so the wider policy stands in."""
+    if isinstance(policy, NoisePolicy):
+        return policy
+    return PRODUCTION.model_copy(update={"false_fraud_bound": policy.false_fraud_bound})
 
 
 def allow_for_precision(

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.deterministic.filters import FilterEdges, relative_weights_
+from vllm.v1.deterministic.filters import FilterEdges, set_logprob_
 from vllm.v1.deterministic.ranking import top
 from vllm.v1.sample.deterministic_utils import MAX_LISTED, DrawRule
 from vllm.v1.sample.measurements import EDGE_SLACK_NATS, EDGE_SLACK_TOP_P
@@ -66,7 +66,7 @@ def measure(
         unlisted = unlisted.gather(1, ranked_ids)
     if rule.top_k or rule.top_p or rule.min_p:
         unlisted.masked_fill_(unlisted < edge, -math.inf)
-    tail = _set_logprob_(unlisted, temperature)
+    tail = set_logprob_(unlisted, temperature)
 
     columns = (
         token,
@@ -79,12 +79,6 @@ def measure(
         at_listed,
     )
     return torch.cat(columns, dim=1)
-
-
-def _set_logprob_(logprobs: torch.Tensor, temperature: float) -> torch.Tensor:
-    best = logprobs.amax(1, keepdim=True)
-    weights = relative_weights_(logprobs, best.nan_to_num(neginf=0), temperature)
-    return best + temperature * weights.sum(1, keepdim=True).log()
 
 
 def _tail_interval(

@@ -15,6 +15,7 @@ from vllm.v1.deterministic.measuring.spans import (
     Span,
     chunks,
     measure_chunk,
+    needs_raw,
     rows_of,
 )
 from vllm.v1.deterministic.params import Purpose, is_measured
@@ -41,7 +42,9 @@ class Measurer:
             self._answers[slot] = GivenAnswer(params, slot)
         return slot in self._answers
 
-    def measure_decodes(self, step: Step, logits: torch.Tensor) -> None:
+    def measure_decodes(
+        self, step: Step, logits: torch.Tensor, raw: torch.Tensor
+    ) -> None:
         """Measure the forced rows of the sampler's processed logits."""
         spans = [
             Span(answer, step.positions[row], row, 1)
@@ -49,7 +52,8 @@ class Measurer:
             if step.yields[row] and step.positions[row] < len(answer.tokens)
         ]
         for chunk in chunks(spans, self._chunk_size):
-            measure_chunk(chunk, rows_of(chunk, logits))
+            unshaped = rows_of(chunk, raw) if needs_raw(chunk) else None
+            measure_chunk(chunk, rows_of(chunk, logits), unshaped)
         for answer, _, row, _ in spans:
             step.records.measurements[step.req_ids[row]] = answer.take_measured()
 
@@ -81,10 +85,13 @@ class Measurer:
             slots = np.repeat([span.answer.slot for span in chunk], sizes)
             logits = logits_fn(rows_of(chunk, hidden_states), slots).float()
             logits = logits.contiguous()
-            for span, rows in zip(chunk, logits.split(sizes), strict=True):
-                slot = span.answer.slot
-                _process(rows, span, prompt_of(slot), masks[slot])
-            measure_chunk(chunk, logits)
+            parts = list(zip(chunk, logits.split(sizes), strict=True))
+            for span, rows in parts:
+                _mask(rows, span, masks[span.answer.slot])
+            raw = logits.clone() if needs_raw(chunk) else None
+            for span, rows in parts:
+                _shape(rows, span, prompt_of(span.answer.slot))
+            measure_chunk(chunk, logits, raw)
 
         for row, answer in prefills:
             if step.positions[row] >= 0:
@@ -98,19 +105,20 @@ class Measurer:
         ]
 
 
-def _process(
-    logits: torch.Tensor, span: Span, prefilled: torch.Tensor, masks: AnswerMasks | None
-) -> None:
-    """Do to a span's logits all that decoding would, in the same order."""
-    answer, given = span.answer, span.answer.given
-    if answer.params.structured_outputs is not None:
-        end = span.start + span.size
-        if not masks or not masks.start <= span.start < end <= masks.end:
-            # Aborted in mid-step, or run by a custom scheduler. Unmasked logits
-            # would look like fraud, and NaN is the validator's error.
-            logits.fill_(math.nan)
-            return
+def _mask(logits: torch.Tensor, span: Span, masks: AnswerMasks | None) -> None:
+    if span.answer.params.structured_outputs is None:
+        return
+    if masks and masks.start <= span.start < span.start + span.size <= masks.end:
         masks.apply(logits, span.start)
+    else:
+        # Aborted in mid-step, or run by a custom scheduler. Unmasked logits would
+        # look like fraud, and NaN is the validator's error.
+        logits.fill_(math.nan)
+
+
+def _shape(logits: torch.Tensor, span: Span, prefilled: torch.Tensor) -> None:
+    """Do to a span's logits all that the sampler would, in the same order."""
+    answer, given = span.answer, span.answer.given
     prompt = prefilled[: len(prefilled) - len(answer.tokens) + 1]
     shape_logits(
         logits, span.start, answer.params, prompt, answer.tokens, given.min_tokens

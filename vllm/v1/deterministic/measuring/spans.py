@@ -2,7 +2,7 @@
 """Measures rows of many answers together, so that launches do not grow with them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from vllm.sampling_params import SamplingParams
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.deterministic.measuring.bare import BareRows, measure_bare
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.params import GivenTokens, draw_rule_of
-from vllm.v1.sample.deterministic_utils import DrawRule
 
 
 @dataclass
@@ -26,6 +27,7 @@ class GivenAnswer:
         self.given: GivenTokens = self.params._given_tokens
         self.tokens = np.array(self.given.tokens)
         self.rule = draw_rule_of(self.params).for_scoring()
+        self.views = self.given.bare.views if self.given.bare else None
 
     def take_measured(self) -> torch.Tensor:
         pieces, self.measured = self.measured, []
@@ -46,10 +48,10 @@ class Span(NamedTuple):
 
 
 def chunks(spans: Iterable[Span], size: int) -> Iterator[list[Span]]:
-    """Cut and pack spans into lists of at most `size` rows that share one rule."""
-    by_rule: dict[DrawRule, list[Span]] = defaultdict(list)
+    """Cut and pack spans into lists of at most `size` rows that are measured alike."""
+    by_rule: dict[Hashable, list[Span]] = defaultdict(list)
     for span in spans:
-        by_rule[span.answer.rule].append(span)
+        by_rule[span.answer.rule, span.answer.views].append(span)
     for alike in by_rule.values():
         chunk, room = [], size
         for answer, start, row, left in alike:
@@ -69,16 +71,54 @@ def rows_of(chunk: list[Span], source: torch.Tensor) -> torch.Tensor:
     return torch.cat([source[span.row : span.row + span.size] for span in chunk])
 
 
-def measure_chunk(chunk: list[Span], logits: torch.Tensor) -> None:
-    """Add to each answer's `measured`, from processed logits in the chunk's order."""
-    sizes = [span.size for span in chunk]
+def measure_chunk(
+    chunk: list[Span], logits: torch.Tensor, raw: torch.Tensor | None = None
+) -> None:
+    """Add to each answer's `measured`, from processed logits in the chunk's order.
+    `raw` is those logits before penalties and bias, if any answer needs them."""
+    first, sizes = chunk[0].answer, [span.size for span in chunk]
     widths = [span.answer.given.listed.shape[1] for span in chunk]
     tokens = np.concatenate([span.answer.tokens[span.positions] for span in chunk])
     listed = np.full((len(tokens), max(widths)), -1)
     for span, width, end in zip(chunk, widths, np.cumsum(sizes), strict=True):
         listed[end - span.size : end, :width] = span.answer.given.listed[span.positions]
 
-    packed = measure(logits, chunk[0].answer.rule, tokens, listed)
-    before_listed = packed.shape[1] - listed.shape[1]
-    for span, width, rows in zip(chunk, widths, packed.split(sizes), strict=True):
-        span.answer.measured.append(rows[:, : before_listed + width])
+    if first.views:
+        rows = _bare_rows(chunk, tokens, listed, logits)
+        packed = measure_bare(logits, logits if raw is None else raw, first.views, rows)
+    else:
+        packed = measure(logits, first.rule, tokens, listed)
+    for span, width, own in zip(chunk, widths, packed.split(sizes), strict=True):
+        padding = (max(widths) - width) * (2 if first.views else 1)
+        span.answer.measured.append(own[:, : own.shape[1] - padding])
+
+
+def needs_raw(chunk: list[Span]) -> bool:
+    return any(span.answer.views and span.answer.given.listed.size for span in chunk)
+
+
+def _bare_rows(
+    chunk: list[Span], tokens: np.ndarray, listed: np.ndarray, logits: torch.Tensor
+) -> BareRows:
+    keys, seen = [], []
+    for span in chunk:
+        query = span.answer.given.bare
+        assert query is not None
+        keys.append(query.noise_keys[span.positions])
+        if any(view.frees_seen for view in query.views):
+            seen.append(_seen(span, query.first_seen, logits))
+    table = np.column_stack((tokens, np.concatenate(keys), listed.clip(min=0)))
+    uploaded = async_tensor_h2d(table.astype(np.int64), logits.device)
+    return BareRows(
+        uploaded[:, :1],
+        uploaded[:, 2:],
+        uploaded[:, 1].int(),
+        torch.cat(seen) if seen else None,
+    )
+
+
+def _seen(span: Span, first_seen: np.ndarray, logits: torch.Tensor) -> torch.Tensor:
+    end, device = span.start + span.size, logits.device
+    ids, at = async_tensor_h2d(first_seen.astype(np.int64), device)
+    first = at.new_full(logits.shape[1:], end).scatter_(0, ids, at)
+    return first < torch.arange(span.start, end, device=device)[:, None]

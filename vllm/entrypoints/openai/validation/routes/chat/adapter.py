@@ -84,10 +84,13 @@ class ChatAdapter(RouteAdapter):
             request.chat_template = "{{ messages[0].content }}"
         return await self.render(request)
 
-    async def render(self, request: ChatCompletionRequest) -> "RenderedChat":
+    async def render(
+        self, request: ChatCompletionRequest, model: str | None = None
+    ) -> "RenderedChat":
         chat = self.chat
         request._commitment = commit_chat_request(request)
-        if error := await chat._check_model(request):
+        served = request.model_copy(update={"model": model or request.model})
+        if error := await chat._check_model(served):
             raise _as_exception(error)
         # The prompt may never reach the engine, so the cache must not count it as sent.
         result = await chat.online_renderer.render_chat(request, skip_mm_cache=True)
@@ -106,7 +109,7 @@ class ChatAdapter(RouteAdapter):
         )
         params = request.to_sampling_params(max_tokens, chat.default_sampling_params)
         params.inference_id = None
-        lora = chat._maybe_get_adapters(request, supports_default_mm_loras=True)
+        lora = chat._maybe_get_adapters(served, supports_default_mm_loras=True)
         resolved = await resolve(chat.engine_client, engine_input, params, lora)
         role = chat.get_chat_request_role(request)
         return RenderedChat(
@@ -121,6 +124,7 @@ class ChatAdapter(RouteAdapter):
             echo=get_echo_content(conversation, role) if request.echo else "",
             uses_tools=bool(request.tools) or request.tool_choice != "none",
             has_remote_media=has_remote_media(request),
+            hides_reasoning=not request.include_reasoning,
             adapter=self,
             request=request,
         )
@@ -171,10 +175,10 @@ class RenderedChat(Rendered):
         start = time.process_time()
         message = self._parse_whole(retelling)
         seconds = time.process_time() - start
-        yield message
         is_slow = seconds >= envs.VLLM_TOOL_PARSE_REGEX_TIMEOUT_SECONDS
         if is_slow and self.has_parser and self.uses_tools and not message.tool_calls:
-            raise ParserTimedOut
+            raise ParserTimedOut(message)
+        yield message
 
     def finish_reason(self, stop_reason: str, message: Message) -> str:
         return resolve_finish_reason(

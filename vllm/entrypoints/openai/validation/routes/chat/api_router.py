@@ -8,6 +8,7 @@ from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.entrypoints.openai.validation.routes.chat.serving import VerifiableChat
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
+from vllm.validation.contracts import Draw
 from vllm.validation.result import ValidationResponse
 from vllm.validation.wire.request import DISTANCE, PROFILE_PATTERN, REPLAY
 
@@ -37,6 +38,8 @@ _BODY_SCHEMA = {
             "minItems": 1,
             "items": {"type": "string", "enum": [REPLAY, DISTANCE]},
         },
+        "draw": {"type": "string", "enum": list(Draw)},
+        "model": {"type": "string"},
         "signature": {"type": "string"},
         "public_key": {"type": "string"},
         "profile": {"type": "string", "pattern": PROFILE_PATTERN},
@@ -58,7 +61,7 @@ _BODY_SCHEMA = {
     },
 )
 async def validate_chat_completion(raw_request: Request) -> Response:
-    """Check that an executor ran the model and drew its tokens by the contract."""
+    """Check that an executor ran the model and drew its tokens honestly."""
     chat: VerifiableChat = raw_request.app.state.openai_serving_chat
     return await serve_validation(chat.validator, chat.adapter, raw_request)
 

@@ -1,0 +1,81 @@
+# SPDX-License-Identifier: Apache-2.0
+# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
+"""Our copy of stock vLLM's seeded noise. If a new release of vLLM fails here, it draws
+in another way: see "Which releases" in docs/without-artifacts.md."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support.servers import GPU_RUNNER
+from vllm.v1.sample.ops.stock_noise import noise_keys, stock_noise
+
+SEEDS = 0, 7, -2, 2**53 - 1, 2**63 - 1, -(2**63)
+WIDTH, COUNT, PROMPT = 1500, 8, 30
+
+
+def key_with_hash(wanted, token):
+    """MurmurHash3's last word and its finish, run backwards."""
+
+    def undo(value, factor):
+        return value * pow(factor, -1, 2**32) % 2**32
+
+    def rotated(value, bits):
+        return (value << bits | value >> 32 - bits) % 2**32
+
+    state = undo(wanted ^ wanted >> 16, 0xC2B2AE35)
+    state = undo(state ^ state >> 13 ^ state >> 26, 0x85EBCA6B)
+    state = undo((state ^ state >> 16 ^ 16) - 0xE6546B64, 5)
+    word = rotated(token * 0xCC9E2D51 % 2**32, 15) * 0x1B873593 % 2**32
+    return torch.tensor([rotated(state, 19) ^ word]).int()
+
+
+def check_kernel(gumbel_sample, device):
+    """It gives only a winner. So logits cancel our noise, but for one small lead."""
+    for seed in SEEDS:
+        noise = stock_noise(torch.from_numpy(noise_keys(seed, PROMPT, COUNT)), WIDTH)
+        leaders = torch.randint(WIDTH, (COUNT,), generator=torch.manual_seed(0))
+        logits = -noise
+        logits[range(COUNT), leaders] += 0.01
+        logits[noise < -2] = -torch.inf  # Too coarse in float32, and never a winner.
+        is_usable = logits[range(COUNT), leaders].isfinite()
+        inputs = (
+            logits,
+            torch.zeros(COUNT, dtype=torch.int32),
+            torch.ones(1),
+            torch.tensor([seed]),
+            torch.arange(COUNT) + PROMPT - 1,
+        )
+        winners = gumbel_sample(
+            *(x.to(device) for x in inputs), apply_temperature=False, is_drafting=False
+        )
+        assert is_usable.sum() > COUNT / 2
+        assert winners.cpu()[is_usable].tolist() == leaders[is_usable].tolist()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs the CPU build")
+def test_it_is_the_cpu_kernels():
+    from vllm.v1.worker.cpu.gumbel import gumbel_sample
+
+    check_kernel(gumbel_sample, "cpu")
+
+
+def test_it_is_the_triton_kernels():
+    """In a process of its own, since Triton reads its variable on import."""
+    command = sys.executable, "-m", "tests.v1.sample.test_stock_noise"
+    subprocess.run(command, env=os.environ | GPU_RUNNER, check=True)
+
+
+@pytest.mark.parametrize(("value", "expected"), [(0, 22.874), (2**32 - 1, -2.812)])
+def test_the_hashs_extremes_are_finite(value, expected):
+    noise = stock_noise(key_with_hash(value, token=5), 8)
+    assert noise[0, 5].item() == pytest.approx(expected, abs=1e-3)
+
+
+if __name__ == "__main__":
+    from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
+
+    check_kernel(gumbel_sample, "cuda" if torch.cuda.is_available() else "cpu")
