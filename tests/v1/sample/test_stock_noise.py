@@ -44,7 +44,7 @@ def check_kernel(gumbel_sample, device):
         is_usable = logits[range(COUNT), leaders].isfinite()
         inputs = (
             logits,
-            torch.zeros(COUNT, dtype=torch.int32),
+            torch.zeros(COUNT, dtype=torch.int64),
             torch.ones(1),
             torch.tensor([seed]),
             torch.arange(COUNT) + PROMPT - 1,

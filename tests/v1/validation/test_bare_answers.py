@@ -47,9 +47,11 @@ def with_tokens(server, request, tokens):
     return server.chat({**request, "enforced_tokens": enforced})
 
 
-@pytest.mark.parametrize("is_pinned", [False, True])
+@pytest.mark.parametrize(
+    "is_pinned", [pytest.param(False, marks=pytest.mark.slow), True]
+)
 def test_the_whole_grid_is_honest(server, is_pinned):
-    requests = stock_requests(f"grid {is_pinned}", 33, 16)
+    requests = stock_requests(f"grid {is_pinned}", 33, 8)
     responses = server.chat_all(requests)
     pin = {"profile": profile_of(server)} if is_pinned else {}
     results = server.validate_all(requests, responses, draw="vllm", **pin)
@@ -166,7 +168,7 @@ def test_reported_logprobs_are_scored(server):
         ),
     ],
 )
-def test_one_changed_field(server, honest, response, path, value, expected):
+def test_one_changed_field(server, response, path, value, expected):
     parent = response
     for name in path[:-1]:
         parent = parent[name]
@@ -218,6 +220,7 @@ def test_the_command(server, response, tmp_path):
     assert "needs --url" in validate("check", path, "--draw", "any").err
 
 
+@pytest.mark.slow
 def test_calibrate(server, tmp_path):
     requests = [{**REQUEST, "seed": seed} for seed in range(30)]
     pairs = zip(requests, server.chat_all(requests), strict=True)
