@@ -1,5 +1,4 @@
 # SPDX-License-Identifier: Apache-2.0
-# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
 """Validates saved honest answers of SmolLM2-135M-Instruct, and counts the verdicts."""
 
 import argparse

@@ -1,5 +1,4 @@
 # SPDX-License-Identifier: Apache-2.0
-# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
 """How soon `vllm` and `any` catch SmolLM2-135M that is sold as 360M.
 
 It draws again along the held-out texts of `benchmarks.cheats`, and shares their cache.

@@ -1,5 +1,4 @@
 # SPDX-License-Identifier: Apache-2.0
-# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
 """An honest answer by stock vLLM's seeded draw, from random logits."""
 
 import json

@@ -34,10 +34,34 @@ type answerReader struct {
 	err error
 }
 
-func readAnswer(response jsondoc.Value) (*answer, error) {
-	r := answerReader{answer: answer{survey: newSurvey()}}
-	r.readStored(response)
-	return &r.answer, r.err
+// readAnswers gives one answer for each of n choices.
+func readAnswers(response jsondoc.Value, from route, n int) ([]*answer, error) {
+	whole := answerReader{answer: answer{survey: newSurvey()}}
+	parts, items := whole.reshape(response, from, n)
+	if whole.err != nil {
+		return nil, whole.err
+	}
+	answers := make([]*answer, len(parts))
+	for i, part := range parts {
+		r := answerReader{answer: answer{survey: newSurvey()}}
+		r.doubt = whole.doubt
+		for path := range whole.unchecked {
+			r.unchecked[path] = true
+		}
+		if part.isStream {
+			r.readStream(part.values)
+		} else {
+			r.readWhole(part.values[0])
+		}
+		if r.err != nil {
+			return nil, r.err
+		}
+		if items != nil {
+			r.message = *items
+		}
+		answers[i] = &r.answer
+	}
+	return answers, nil
 }
 
 func (r *answerReader) fail(reason Reason, format string, args ...any) {

@@ -15,6 +15,7 @@ const MaxPositions = 1 << 18
 // artifact has the right shape. Whether its values hold is for the replay to say.
 type artifact struct {
 	contract contract
+	choice   int // whose stream of numbers it says that it was drawn from
 
 	seedDomain, inferenceID, seed, model, promptSHA256 string
 
@@ -39,7 +40,9 @@ func readArtifact(header jsondoc.Value, positions []jsondoc.Value) (a artifact, 
 	}
 	// Before the shape, which another contract is free to change.
 	a.seedDomain = header.Get("seed_domain").Text()
-	if a.contract, err = findContract(header.Get("contract_version").Text(), a.seedDomain); err != nil {
+	var isKnown bool
+	a.choice, isKnown = choiceOf(a.seedDomain)
+	if a.contract, err = findContract(header.Get("contract_version").Text(), SeedDomain); err != nil || !isKnown {
 		return a, UnknownContract.because("The contract version or seed domain is unknown.")
 	}
 	for _, field := range []struct {

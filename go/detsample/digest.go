@@ -4,8 +4,11 @@ package detsample
 
 import (
 	"bufio"
+	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
+	"encoding/hex"
+	"io"
 	"strconv"
 
 	"detsample/internal/jsondoc"
@@ -14,23 +17,70 @@ import (
 // DigestDomain is the first string that a digest covers.
 const DigestDomain = "vllm-verifiable-answer-v1"
 
-// Digest returns the hash that a node signs, given a chat completion, the JSON
-// list of its chunks, or any other response that Validate takes.
+const choicesDigestDomain = "vllm-verifiable-choices-v1"
+
+// Digest returns the hash that a node signs, given a chat completion with one choice,
+// the JSON list of its chunks, or any other form of these that Validate takes.
 func Digest(response []byte) (digest [sha256.Size]byte, err error) {
-	value, err := jsondoc.Parse(response)
+	answers, err := readChat(response)
 	if err != nil {
 		return digest, err
 	}
-	a, err := readAnswer(value)
-	if err != nil {
-		return digest, err
-	}
-	return a.digest(), nil
+	return digestOf(answers...), nil
 }
 
-func (a *answer) digest() (digest [sha256.Size]byte) {
+// DigestPreimage returns the bytes whose SHA-256 is the Digest, for a key that hashes
+// what it signs.
+func DigestPreimage(response []byte) ([]byte, error) { return preimageOf(readChat(response)) }
+
+// PreimageOf is DigestPreimage for any route and any n. It takes a body of Validate.
+func PreimageOf(body []byte) ([]byte, error) {
+	c, err := parseCase(body)
+	if err != nil {
+		return nil, err
+	}
+	return preimageOf(readAnswers(c.response, c.request.route, c.request.n))
+}
+
+func readChat(response []byte) ([]*answer, error) {
+	value, err := jsondoc.Parse(response)
+	if err != nil {
+		return nil, err
+	}
+	return readAnswers(value, chatRoute, 1)
+}
+
+func preimageOf(answers []*answer, err error) ([]byte, error) {
+	if err != nil {
+		return nil, err
+	}
+	var preimage bytes.Buffer
+	writePreimage(&preimage, answers)
+	return preimage.Bytes(), nil
+}
+
+func digestOf(answers ...*answer) (digest [sha256.Size]byte) {
 	hash := sha256.New()
-	out := digestWriter{bufio.NewWriter(hash)}
+	writePreimage(hash, answers)
+	hash.Sum(digest[:0])
+	return digest
+}
+
+func writePreimage(to io.Writer, answers []*answer) {
+	out := digestWriter{bufio.NewWriter(to)}
+	defer out.Flush()
+	if len(answers) == 1 {
+		out.answer(answers[0])
+		return
+	}
+	out.strings(choicesDigestDomain, strconv.Itoa(len(answers)))
+	for _, a := range answers {
+		digest := digestOf(a)
+		out.strings(hex.EncodeToString(digest[:]))
+	}
+}
+
+func (out digestWriter) answer(a *answer) {
 	art := &a.artifact
 	out.strings(DigestDomain, art.contract.version, art.seedDomain, art.inferenceID, art.seed, art.model, art.promptSHA256)
 	out.pairs(art.sampling)
@@ -49,26 +99,23 @@ func (a *answer) digest() (digest [sha256.Size]byte) {
 	out.count(a.usage.prompt)
 	out.count(a.usage.completion)
 	out.count(a.usage.total)
-	out.Flush()
-	hash.Sum(digest[:0])
-	return digest
 }
 
-// digestWriter writes to a hash, which never fails.
+// digestWriter writes to a hash or a buffer, which never fail.
 type digestWriter struct{ *bufio.Writer }
 
-func (w digestWriter) strings(texts ...string) {
+func (out digestWriter) strings(texts ...string) {
 	for _, text := range texts {
-		w.Write(binary.BigEndian.AppendUint32(w.AvailableBuffer(), uint32(len(text))))
-		w.WriteString(text)
+		out.Write(binary.BigEndian.AppendUint32(out.AvailableBuffer(), uint32(len(text))))
+		out.WriteString(text)
 	}
 }
 
-func (w digestWriter) count(n int64) { w.strings(strconv.FormatInt(n, 10)) }
+func (out digestWriter) count(n int64) { out.strings(strconv.FormatInt(n, 10)) }
 
-func (w digestWriter) pairs(entries []entry) {
-	w.count(int64(len(entries)))
+func (out digestWriter) pairs(entries []entry) {
+	out.count(int64(len(entries)))
 	for _, e := range entries {
-		w.strings(e.key, e.value)
+		out.strings(e.key, e.value)
 	}
 }

@@ -26,13 +26,13 @@ type event struct{ kind, data string }
 
 // readEvents finds the JSON text of each chunk, where a client would. isRaw says that
 // the line ends are the executor's own, and not those of a store that keeps a list of lines.
-func (s *survey) readEvents(text string, isRaw bool) ([]string, error) {
+func (s *survey) readEvents(text string, isRaw bool, prefix string) ([]string, error) {
 	text = strings.ReplaceAll(strings.ReplaceAll(text, "\r\n", "\n"), "\r", "\n")
 	if strings.Count(text, "\n") >= MaxEventLines {
 		return nil, &LimitError{Limit: MaxEventLines, Unit: "lines of events"}
 	}
 	events := s.parseEvents(text)
-	chunks := s.eventData(events)
+	chunks := s.eventData(events, prefix)
 	for i, chunk := range chunks {
 		if strings.HasPrefix(chunk, done) {
 			for _, later := range chunks[i:] {
@@ -57,9 +57,9 @@ func (s *survey) readEvents(text string, isRaw bool) ([]string, error) {
 	return chunks, nil
 }
 
-func (s *survey) eventData(events []event) (chunks []string) {
+func (s *survey) eventData(events []event, prefix string) (chunks []string) {
 	for _, e := range events {
-		if e.kind != "" && e.kind != "message" {
+		if e.kind != "" && e.kind != "message" && (prefix == "" || !strings.HasPrefix(e.kind, prefix)) {
 			s.doubtThat("The stream has an event of another type than `message`.")
 			continue
 		}

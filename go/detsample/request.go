@@ -38,6 +38,8 @@ type request struct {
 	profile                      string             // the hash that the request or the caller pinned
 	isStreamed                   bool
 	continuedRole                string // a role that the answer may have, beside assistant
+	route                        route
+	n, choice                    int // baseSeed is that choice's
 }
 
 // validationCase is a body of the endpoint.
@@ -120,15 +122,14 @@ func readRequest(sent jsondoc.Value) (r request, err error) {
 	if r.baseSeed, err = DeriveChainBoundSeed(r.seed, r.inferenceID); err != nil {
 		return r, fmt.Errorf("%w.", err)
 	}
-	if n, set, err := readInteger(sent, "n"); err != nil {
+	r.route = routeOf(sent)
+	if r.n, err = readNumChoices(sent, r.route); err != nil {
 		return r, err
-	} else if set && n != 1 {
-		return r, errors.New("`inference_id` cannot be used with `n` above 1.")
 	}
 	if r.sampling, err = readSentSampling(sent); err != nil {
 		return r, err
 	}
-	if r.maxTokens, err = readMaxTokens(sent); err != nil {
+	if r.maxTokens, err = readMaxTokens(sent, r.route); err != nil {
 		return r, err
 	}
 	if r.profile, err = readProfile(sent); err != nil {
@@ -181,8 +182,19 @@ func readSentSampling(sent jsondoc.Value) (map[string]float64, error) {
 	return sampling, nil
 }
 
-func readMaxTokens(sent jsondoc.Value) (float64, error) {
-	for _, name := range []string{"max_completion_tokens", "max_tokens"} {
+func readNumChoices(sent jsondoc.Value, from route) (int, error) {
+	n, set, err := readInteger(sent, "n")
+	switch {
+	case from == responsesRoute || !set && err == nil:
+		return 1, nil
+	case err == nil && (n < 1 || n > MaxChoices):
+		err = fmt.Errorf("`n` must be from 1 to %d.", MaxChoices)
+	}
+	return int(n), err
+}
+
+func readMaxTokens(sent jsondoc.Value, from route) (float64, error) {
+	for _, name := range limitFields[from] {
 		limit, set, err := readInteger(sent, name)
 		if set && err == nil && limit < 1 {
 			err = errors.New("`max_tokens` must be at least 1.")

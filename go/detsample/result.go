@@ -70,6 +70,7 @@ type Result struct {
 	Replay *ReplayResult
 
 	unchecked string // A slice would stop == from compiling for a Result.
+	choices   *[]Result
 }
 
 // Unchecked names the fields of the response that a client is given, but that nothing
@@ -90,9 +91,11 @@ func (r Result) MarshalJSON() ([]byte, error) {
 		Draw        string        `json:"draw"`
 		Replay      *ReplayResult `json:"replay"`
 		Distance    *struct{}     `json:"distance"`
+		Choices     []Result      `json:"choices,omitempty"`
 	}{
 		Object: "validation", Verdict: r.Verdict, Reason: orNull(r.Reason), Detail: orNull(r.Detail),
 		Fault: orNull(r.Fault), Digest: orNull(r.Digest), Unchecked: r.Unchecked(), Draw: "contract", Replay: r.Replay,
+		Choices: r.Choices(),
 	})
 }
 

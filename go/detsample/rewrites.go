@@ -28,11 +28,17 @@ func asExecuted(r request, a *artifact) (executed request, difference, err error
 		}
 		if seed, _ := strconv.ParseInt(a.seed, 10, 64); strconv.FormatInt(seed, 10) == a.seed {
 			r.seed = seed
-			r.baseSeed, _ = DeriveChainBoundSeed(seed, r.inferenceID) // The id has passed before.
+			r = r.ofChoice(r.choice)
 			note(found)
 		} else if isRounded {
 			return r, nil, found
 		}
+	}
+
+	// A gateway may serve n choices by as many requests, or take one out of several.
+	if n, _ := a.committed("n"); a.choice != r.choice && (r.n == 1 || n != strconv.Itoa(r.n)) {
+		r = r.ofChoice(a.choice)
+		note(rewritten("n"))
 	}
 
 	sampling, declared := map[string]float64{}, a.declared()

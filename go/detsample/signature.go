@@ -5,12 +5,14 @@ package detsample
 import (
 	"encoding/base64"
 	"encoding/hex"
+	"math/big"
 	"strings"
 )
 
 // SignatureVerifier reports whether signature, 64 bytes of r || s, is a
 // secp256k1 ECDSA signature by the 33-byte compressed key. The 32-byte digest is
-// the message hash: it must not be hashed again.
+// the message hash: it must not be hashed again. Its s is always the low one
+// of the two that are valid, since Cosmos and go-ethereum reject the other.
 type SignatureVerifier func(publicKey, digest, signature []byte) bool
 
 func (verify SignatureVerifier) isSignedBy(digest []byte, signature, publicKey string) bool {
@@ -19,7 +21,18 @@ func (verify SignatureVerifier) isSignedBy(digest []byte, signature, publicKey s
 		return false
 	}
 	// Ethereum puts the recovery byte last, and Bitcoin first.
-	return verify(key, digest, raw[:64]) || len(raw) == 65 && verify(key, digest, raw[1:])
+	return verify(key, digest, withLowS(raw[:64])) || len(raw) == 65 && verify(key, digest, withLowS(raw[1:]))
+}
+
+var curveOrder, _ = new(big.Int).SetString("fffffffffffffffffffffffffffffffebaaedce6af48a03bbfd25e8cd0364141", 16)
+
+func withLowS(signature []byte) []byte {
+	s := new(big.Int).SetBytes(signature[32:])
+	mirrored := new(big.Int).Sub(curveOrder, s)
+	if mirrored.Sign() <= 0 || mirrored.Cmp(s) >= 0 {
+		return signature
+	}
+	return append(signature[:32:32], mirrored.FillBytes(make([]byte, 32))...)
 }
 
 // decodeBytes reads hex or base64 of one of the sizes, or returns nil.

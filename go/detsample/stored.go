@@ -9,17 +9,23 @@ import (
 	"detsample/internal/jsondoc"
 )
 
-// readStored reads a completion or a stream, in any form in which it is stored.
-func (r *answerReader) readStored(response jsondoc.Value) {
+// document is a completion, or a stream's chunks.
+type document struct {
+	values   []jsondoc.Value
+	isStream bool
+}
+
+// unwrap reads any form in which a response is stored. The route's own types of event
+// begin with eventPrefix, unless that is empty.
+func (r *answerReader) unwrap(response jsondoc.Value, eventPrefix string) document {
 	if response.Kind() == jsondoc.String {
 		text := response.Text()
 		if eventsStart.MatchString(text) {
-			r.readEventText(text, true)
-			return
+			return r.readEventText(text, true, eventPrefix)
 		}
 		values := r.parseTogether([]string{strings.TrimPrefix(text, "\ufeff")}, "", "")
 		if r.err != nil {
-			return
+			return document{}
 		}
 		response = values[0]
 	}
@@ -28,20 +34,18 @@ func (r *answerReader) readStored(response jsondoc.Value) {
 		r.surveyObject(response, storedEventsFields, "")
 		response = events
 	}
-	if r.err != nil {
-		return
+	if r.err != nil || response.Kind() != jsondoc.Array {
+		return document{values: []jsondoc.Value{response}}
 	}
-	if response.Kind() != jsondoc.Array {
-		r.readWhole(response)
-	} else if items := response.Items(); areStrings(items) {
-		lines := make([]string, len(items))
-		for i, item := range items {
-			lines[i] = item.Text()
-		}
-		r.readEventText(strings.Join(lines, "\n"), false)
-	} else {
-		r.readStream(items)
+	items := response.Items()
+	if !areStrings(items) {
+		return document{items, true}
 	}
+	lines := make([]string, len(items))
+	for i, item := range items {
+		lines[i] = item.Text()
+	}
+	return r.readEventText(strings.Join(lines, "\n"), false, eventPrefix)
 }
 
 func areStrings(values []jsondoc.Value) bool {
@@ -53,11 +57,12 @@ func areStrings(values []jsondoc.Value) bool {
 	return true
 }
 
-func (r *answerReader) readEventText(text string, isRaw bool) {
+func (r *answerReader) readEventText(text string, isRaw bool, eventPrefix string) document {
 	var texts []string
-	if texts, r.err = r.readEvents(text, isRaw); r.err == nil {
-		r.readStream(r.parseTogether(texts, "[", "]"))
+	if texts, r.err = r.readEvents(text, isRaw, eventPrefix); r.err != nil {
+		return document{}
 	}
+	return document{r.parseTogether(texts, "[", "]"), true}
 }
 
 // parseTogether holds the texts to the limits as the response of one body. The

@@ -28,17 +28,44 @@ type LimitError = jsondoc.LimitError
 //
 // verify may be nil. A signed body is then inconclusive, never honest or fraud.
 func Validate(body []byte, verify SignatureVerifier) (Result, error) {
+	c, err := parseCase(body)
+	if err != nil {
+		return Result{}, err
+	}
+	var whole Result
+	answers, err := c.accept(verify, &whole)
+	if err != nil {
+		return c.conclude(whole, err)
+	}
+	results := make([]Result, len(answers))
+	for i, answer := range answers {
+		if results[i].Digest = whole.Digest; len(answers) > 1 {
+			digest := digestOf(answer)
+			results[i].Digest = hex.EncodeToString(digest[:])
+		}
+		found := check(c.request.ofChoice(i), answer, &results[i])
+		if results[i], err = c.conclude(results[i], found); err != nil {
+			return Result{}, err
+		}
+	}
+	if len(results) == 1 {
+		return results[0], nil
+	}
+	return joinResults(whole.Digest, results), nil
+}
+
+func parseCase(body []byte) (validationCase, error) {
 	value, err := jsondoc.Parse(body)
 	if err != nil {
-		return Result{}, err
+		return validationCase{}, err
 	}
-	c, err := readCase(value)
-	if err != nil {
-		return Result{}, err
-	}
-	var result Result
+	return readCase(value)
+}
+
+// conclude sets the verdict from how the checks ended.
+func (c *validationCase) conclude(result Result, err error) (Result, error) {
 	var found *finding
-	switch err := c.check(verify, &result); {
+	switch {
 	case err == nil:
 		result.Verdict = Honest
 	case errors.As(err, &found):
@@ -53,27 +80,33 @@ func Validate(body []byte, verify SignatureVerifier) (Result, error) {
 	return result, nil
 }
 
-// check fills in the digest and the replay, and returns the first finding.
-func (c *validationCase) check(verify SignatureVerifier, result *Result) error {
-	answer, err := readAnswer(c.response)
+// accept reads every choice, fills in the digest, and holds it to the signature.
+func (c *validationCase) accept(verify SignatureVerifier, result *Result) ([]*answer, error) {
+	r := &c.request
+	answers, err := readAnswers(c.response, r.route, r.n)
 	// Under a pin, only the request can say that there was a stream.
-	if lack, ok := err.(noWholeArtifact); ok && (c.request.isStreamed || lack.looksJoined && c.request.profile == "") {
-		return IncompleteStream.because("The response looks like a stream that a client has joined, which loses " +
+	if lack, ok := err.(noWholeArtifact); ok && (r.isStreamed || lack.looksJoined && r.profile == "") {
+		return nil, IncompleteStream.because("The response looks like a stream that a client has joined, which loses " +
 			"the artifact. Save the chunks or the events, and validate those.")
 	}
 	if err != nil {
-		return err
+		return nil, err
 	}
-	artifact := &answer.artifact
-	digest := answer.digest()
+	digest := digestOf(answers...)
 	result.Digest = hex.EncodeToString(digest[:])
 	if c.signed && verify == nil {
-		return ValidatorError.because("The answer is signed, but no verifier was given.")
+		return nil, ValidatorError.because("The answer is signed, but no verifier was given.")
 	}
 	if c.signed && !verify.isSignedBy(digest[:], c.signature, c.publicKey) {
-		return BadSignature.because("The signature is not this key's, on this answer.")
+		return nil, BadSignature.because("The signature is not this key's, on this answer.")
 	}
-	executed, difference, err := asExecuted(c.request, artifact)
+	return answers, nil
+}
+
+// check fills in one choice's replay, and returns the first finding.
+func check(sent request, answer *answer, result *Result) error {
+	artifact := &answer.artifact
+	executed, difference, err := asExecuted(sent, artifact)
 	if err != nil {
 		return err
 	}
@@ -127,7 +160,7 @@ func drawParams(r *request, a *artifact) Params {
 	for name, value := range r.sampling {
 		values[name] = value
 	}
-	params := Params{ContractVersion: a.contract.version, SeedDomain: a.seedDomain}
+	params := Params{ContractVersion: a.contract.version, SeedDomain: SeedDomain}
 	params.Greedy = values["temperature"] == 0
 	params.Temperature = FloatToDecimal(values["temperature"])
 	params.TopK = int(math.Min(values["top_k"], MaxEntries))
@@ -158,6 +191,9 @@ func firstDifference(r *request, a *artifact) string {
 	}
 	if a.seed != strconv.FormatInt(r.seed, 10) {
 		return "seed"
+	}
+	if a.choice != r.choice {
+		return "seed_domain"
 	}
 	if names := contradicted(r, a); len(names) > 0 {
 		return names[0]

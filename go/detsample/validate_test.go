@@ -4,6 +4,7 @@ package detsample_test
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
 	"errors"
@@ -116,4 +117,31 @@ func FuzzValidate(f *testing.F) {
 			t.Errorf("honest without covering every position: %+v", result.Replay)
 		}
 	})
+}
+
+func TestThePreimageHashesToTheDigest(t *testing.T) {
+	body := sample(t, "stream")
+	var parts struct{ Response json.RawMessage }
+	if err := json.Unmarshal(body, &parts); err != nil {
+		t.Fatal(err)
+	}
+	ofResponse, _ := detsample.DigestPreimage(parts.Response)
+	ofBody, _ := detsample.PreimageOf(body)
+	sum := sha256.Sum256(ofResponse)
+	if hex.EncodeToString(sum[:]) != validate(t, body, nil).Digest || !bytes.Equal(ofResponse, ofBody) {
+		t.Error("a preimage does not hash to the digest")
+	}
+}
+
+func TestTheVerifierGetsALowS(t *testing.T) {
+	r, low := strings.Repeat("11", 32), strings.Repeat("00", 31)+"01"
+	high := "fffffffffffffffffffffffffffffffebaaedce6af48a03bbfd25e8cd0364140"
+	for _, s := range []string{low, high} {
+		fields := `{"signature":"` + r + s + `","public_key":"` + strings.Repeat("02", 33) + `",`
+		body := append([]byte(fields), sample(t, "1.0.0")[1:]...)
+		result := validate(t, body, func(_, _, signature []byte) bool { return hex.EncodeToString(signature) == r+low })
+		if result.Verdict != detsample.Honest {
+			t.Errorf("with s = %s: %s", s, result.Detail)
+		}
+	}
 }

@@ -19,9 +19,9 @@ from vllm.v1.sample.deterministic_utils import (
     derive_chain_bound_seed,
     position_seed,
 )
+from vllm.validation.choices import preimage_of
 from vllm.validation.contracts import choose_contract
-from vllm.validation.wire.answer import read_answer
-from vllm.validation.wire.digest import answer_digest
+from vllm.validation.seeds import derive_choice_seed
 
 Json = dict[str, Any]
 
@@ -40,11 +40,14 @@ def draw(logprobs: dict[str, str], seed: str, rule: DrawRule) -> str:
     return UNLISTED if token == TAIL else token
 
 
-def draw_positions(request: Json, lists: Iterable[dict[str, str]]) -> list[Json]:
+def draw_positions(
+    request: Json, lists: Iterable[dict[str, str]], choice: int = 0
+) -> list[Json]:
     """One honest position for each list of logprobs."""
     rule = rule_of(request)
     replayed = choose_contract(rule).replay_rule(rule)
     base_seed = derive_chain_bound_seed(request["seed"], request["inference_id"])
+    base_seed = derive_choice_seed(base_seed, choice)
     return [
         {
             "token": draw(listed, position_seed(base_seed, i), replayed),
@@ -156,7 +159,7 @@ def sign(body: Json, secret: int = 1234567) -> tuple[bytes, bytes]:
     """Return r || s over the answer's digest, and the compressed public key."""
     key = ec.derive_private_key(secret, ec.SECP256K1())
     algorithm = ec.ECDSA(utils.Prehashed(hashes.SHA256()), deterministic_signing=True)
-    digest = answer_digest(read_answer(body["response"]))
+    digest = hashlib.sha256(preimage_of(body)).digest()
     r, s = utils.decode_dss_signature(key.sign(digest, algorithm))
     public_key = key.public_key().public_bytes(
         serialization.Encoding.X962, serialization.PublicFormat.CompressedPoint

@@ -21,7 +21,10 @@ import psutil
 import requests
 import torch
 
+from vllm.validation.wire.routes import Route
+
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
 # For GPT-2, which has no chat template.
 PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
@@ -82,8 +85,8 @@ class Server:
         return connection
 
     def chat(self, request: Json) -> Any:
-        """The response, or its list of chunks."""
-        reply = _checked(self.post(CHAT, request))
+        """The response, or its list of chunks, from the route that it is for."""
+        reply = _checked(self.post(Route.of(request), request))
         if not request.get("stream"):
             return reply.json()
         lines = (line for line in reply.iter_lines() if line.startswith(b"data: {"))
@@ -91,7 +94,7 @@ class Server:
 
     def validate(self, request: Json, response: Any, **options: Any) -> Json:
         body = {"request": request, "response": response, **options}
-        return _checked(self.post(VALIDATE, body)).json()
+        return _checked(self.post(f"{Route.of(request)}/validate", body)).json()
 
     def chat_all(self, batch: Sequence[Json], at_once: int = 32) -> list[Any]:
         with ThreadPoolExecutor(at_once) as pool:

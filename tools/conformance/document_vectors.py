@@ -16,7 +16,12 @@ from tests.support.documents import (
     signed,
     streamed,
 )
-from tools.conformance import delivery_vectors, request_vectors, stored_vectors
+from tools.conformance import (
+    delivery_vectors,
+    request_vectors,
+    route_vectors,
+    stored_vectors,
+)
 from tools.conformance.bodies import (
     ARTIFACT,
     CHOICE,
@@ -212,7 +217,6 @@ _TABLE: Table = {
         "seed_as_list": (_plain("request.seed", [7]), "`seed`"),
         "fractional_top_k": (_plain("request.top_k", 1.5), "`top_k`"),
         "negative_temperature": (_plain("request.temperature", -1), "`temperature`"),
-        "two_answers": (_plain("request.n", 2), "`n`"),
         "unknown_stage": (_plain("stages", ["vote"]), "`stages`"),
         "signature_without_key": (_plain("signature", "00"), "together"),
     },
@@ -226,6 +230,7 @@ DOCUMENTS = [
         delivery_vectors.TABLE,
         stored_vectors.TABLE,
         request_vectors.TABLE,
+        route_vectors.TABLE,
     )
     for outcome, cases in table.items()
     for name, (body, cause) in cases.items()

@@ -16,7 +16,7 @@ from vllm.entrypoints.openai.validation_sampling import mae_distance, verify_seq
 from vllm.v1.sample import deterministic_utils as contract
 from vllm.v1.sample.deterministic_utils import DrawRule, Sha256CounterRNG
 from vllm.validation.replay import validate_offline
-from vllm.validation.seeds import derive_stock_seed
+from vllm.validation.seeds import choice_domain, derive_choice_seed, derive_stock_seed
 from vllm.validation.verdicts import BadRequest, Finding
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.artifact import Position
@@ -137,6 +137,15 @@ def build_vectors() -> Json:
                 "expected_seed": derive_stock_seed(seed, name),
             }
             for seed, name in inputs.SEEDS
+        ],
+        "choice_seeds": [
+            {
+                "base_seed": (base := contract.derive_chain_bound_seed(7, "chain-abc")),
+                "index": index,
+                "expected_domain": choice_domain(index),
+                "expected_seed": derive_choice_seed(base, index),
+            }
+            for index in (0, 1, 2, 10, 1023)
         ],
         "categorical_cases": [_categorical_case(*c) for c in inputs.WEIGHTS.items()],
         "cases": [weight_case(*position) for position in inputs.positions()],

@@ -20,6 +20,12 @@ from vllm.v1.sample.deterministic_utils import (
     is_decimal,
     is_token_id,
 )
+from vllm.validation.choices import (
+    accept_digest,
+    join_results,
+    read_whole_answer,
+    split_case,
+)
 from vllm.validation.contracts import Draw
 from vllm.validation.differences import Difference, Effect, raise_gravest
 from vllm.validation.draws import Standing, draw_natively, lay_out_draws
@@ -29,7 +35,7 @@ from vllm.validation.result import (
 )
 from vllm.validation.rewrites import as_executed, contradicted, declared_sampling
 from vllm.validation.verdicts import Finding, Reason
-from vllm.validation.wire.answer import Answer, NoWholeArtifact, Usage, read_answer
+from vllm.validation.wire.answer import Answer, Usage, read_answer
 from vllm.validation.wire.artifact import Artifact
 from vllm.validation.wire.bare import BareAnswer, read_bare_answer
 from vllm.validation.wire.digest import answer_digest, bare_digest
@@ -38,12 +44,6 @@ from vllm.validation.wire.request import (
     Case,
     SentRequest,
     read_case,
-)
-from vllm.validation.wire.signature import is_signed_by
-
-_JOINED_ADVICE = (
-    "The response looks like a stream that a client has joined, which loses the "
-    "artifact. Save the chunks or the events, and validate those."
 )
 
 
@@ -68,7 +68,11 @@ class Claim:
 
 def validate_offline(body: Any) -> ValidationResponse:
     """The Stage 1 verdict on a decoded body of the endpoint, or BadRequest."""
-    case = read_case(body)
+    whole, cases = split_case(read_case(body))
+    return join_results(whole, list(map(_validate_choice, cases)))
+
+
+def _validate_choice(case: Case) -> ValidationResponse:
     result = ValidationResponse(draw=case.draw)
     with result.concluding(is_pinned=case.request.profile is not None):
         if case.draw is not Draw.CONTRACT:
@@ -95,15 +99,8 @@ def read_claim(
     read: Callable[[Any], Answer] = read_answer,
 ) -> Claim:
     """Like `check_answer`, for a caller that goes on in spite of any differences."""
-    try:
-        answer = read(case.response)
-    except NoWholeArtifact as finding:
-        # Under a pin, only the request can say that there was a stream.
-        request = case.request
-        if request.is_streamed or (finding.looks_joined and not request.profile):
-            raise Finding(Reason.INCOMPLETE_STREAM, _JOINED_ADVICE) from None
-        raise
-    _accept(case, answer_digest(answer), result)
+    answer = read_whole_answer(case, read)
+    accept_digest(case, answer_digest(answer), result)
     replay = replay or REPLAY in case.stages
     claim = check_artifact(case.request, answer.artifact, result, replay, answer.usage)
     extras = answer.extras.held_to(case.request.roles, partial(_tokens, claim))
@@ -119,19 +116,8 @@ def read_bare_claim(
 ) -> BareAnswer:
     """The same for an answer with no artifact, which has no draw to replay."""
     answer = read(case.response)
-    _accept(case, bare_digest(answer, case.request.sha256), result)
+    accept_digest(case, bare_digest(answer, case.request.sha256), result)
     return answer
-
-
-def _accept(case: Case, digest: bytes, result: ValidationResponse) -> None:
-    if case.owns_response and isinstance(case.response, list | dict):
-        case.response.clear()  # A stream's chunks take as much memory as its body.
-    result.digest = digest.hex()
-    if case.signature is not None and case.public_key is not None:  # noqa: SIM102
-        if not is_signed_by(digest, case.signature, case.public_key):
-            raise Finding(
-                Reason.BAD_SIGNATURE, "The signature is not this key's, on this answer."
-            )
 
 
 def check_artifact(
@@ -268,6 +254,8 @@ def _check_parameters(request: SentRequest, artifact: Artifact) -> None:
         name: str | None = "inference_id"
     elif artifact.seed != str(request.seed):
         name = "seed"
+    elif artifact.choice != request.choice:
+        name = "seed_domain"
     else:
         name = first_difference(request.sampling, artifact)
     if name:

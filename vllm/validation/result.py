@@ -119,6 +119,11 @@ class ValidationResponse(BaseModel):
     )
     replay: ReplayReport | None = None
     distance: DistanceReport | None = None
+    choices: list["ValidationResponse"] | None = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="With `n` above 1, each one's result. The rest is the worst's.",
+    )
 
     @contextmanager
     def concluding(self, is_pinned: bool = False) -> Iterator[None]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed, is_decimal
+from vllm.v1.sample.deterministic_utils import is_decimal
 from vllm.validation.differences import Difference
 from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.artifact import Artifact
@@ -36,11 +36,16 @@ def as_executed(
         difference = _ROUNDED if is_rounded else rewritten("seed")
         if _SEED.fullmatch(artifact.seed) and -(2**63) <= int(artifact.seed) < 2**63:
             seed = int(artifact.seed)
-            base_seed = derive_chain_bound_seed(seed, request.inference_id)
-            request = replace(request, seed=seed, base_seed=base_seed)
+            request = replace(request, seed=seed).of_choice(request.choice)
             differences.append(difference)
         elif is_rounded:
             raise Finding(difference.reason, difference.detail)
+
+    # A gateway may serve `n` choices by as many requests, or take one out of several.
+    got_n = request.n > 1 and (received or {}).get("n") == str(request.n)
+    if artifact.choice != request.choice and not got_n:
+        request = request.of_choice(artifact.choice)
+        differences.append(rewritten("n"))
 
     sampling, declared = dict(request.sampling), declared_sampling(artifact)
     for name in contradicted(request.sampling, artifact):

@@ -48,6 +48,8 @@ class RunnerProbe:
             (sampler, "finish_step"),
         ):
             setattr(part, name, self._recorded(getattr(part, name)))
+        if verifier := self.model_runner.rejection_sampler:
+            verifier.keep = self._recorded(verifier.keep)
 
     def record_steps(self):
         self.steps, sampler = [], self.model_runner.sampler

@@ -18,6 +18,7 @@ from tests.support.answers import (
     tokens_of,
 )
 from tests.support.extremes import check_extremes, extreme_fields
+from tests.support.logprob_modes import check_mixed_modes
 from tests.support.servers import CHAT, GPT2, GPU_RUNNER, NO_FLAG, PLAIN_TEMPLATE, serve
 
 ROOT = Path(__file__).parents[3]
@@ -94,6 +95,7 @@ def test_the_gpu_runner():
 
         exercise(server, count=5, length=12)
         assert server.metric("vllm:num_preemptions_total") > 0
+        check_mixed_modes(server)
 
 
 @pytest.mark.slow
@@ -140,6 +142,11 @@ def test_without_the_flag(server):
             reply = plain.post(CHAT, ask(**fields))
             assert reply.status_code == 400
             assert "VLLM_DETERMINISTIC_SAMPLING=1" in reply.json()["error"]["message"]
+
+        other_mode = {**SEEDED_STOCK[0], "logprobs_mode": "processed_logprobs"}
+        enforced = ask(inference_id=None, enforced_tokens={"tokens": [{"token": "1"}]})
+        for request, param in (other_mode, "logprobs_mode"), (enforced, None):
+            assert plain.post(CHAT, request).json()["error"]["param"] == param
 
         response = server.chat(ask())
         assert plain.validate(ask(), response, stages=["replay"])["verdict"] == "honest"

@@ -67,7 +67,10 @@ def test_generate_returns_an_artifact(llm):
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
-    [({"n": 2}, "`n` above 1"), ({"inference_id": "a b"}, "no spaces")],
+    [
+        ({"logprobs_mode": "cooked"}, "`logprobs_mode`"),
+        ({"inference_id": "a b"}, "no spaces"),
+    ],
 )
 def test_generate_refuses(llm, fields, cause):
     with pytest.raises(VLLMValidationError, match=cause):
@@ -131,10 +134,38 @@ def test_a_prefill_holds_one_chunk_of_logits_at_a_time():
         asked.append(len(hidden_states))
         return torch.zeros(len(hidden_states), 500)
 
-    measurer, step = Measurer(1), Step(["a"], *np.array([[0], [0], [1]]))
+    measurer, step = (
+        Measurer(1),
+        Step(["a"], *np.array([[0], [0], [1], [9]]), np.arange(2)),
+    )
     measurer.add_request(0, params)
     rows, starts = torch.zeros(length + 9, 1), np.array([0, length + 9])
     prompt = torch.ones(length + 9, dtype=torch.int32)
     measurer.measure_prefills(step, logits_fn, rows, starts, lambda _: prompt, {})
     measured = step.records.measurements["a"]
     assert (max(asked), sum(asked), len(measured)) == (CHUNK_POSITIONS, length, length)
+
+
+def test_validate_takes_a_batch(llm):
+    params = [
+        SamplingParams(
+            inference_id="a", seed=1, top_p=0.9, stop=[" the"], max_tokens=None
+        ),
+        SamplingParams(inference_id="b", n=2, presence_penalty=0.5),
+        SamplingParams(inference_id="c", temperature=0),
+    ]
+    prompts = [PROMPT, {"prompt_token_ids": [260, 335]}, "Hi"]
+    outputs = llm.generate(prompts, params)
+    results = llm.validate(prompts, params, outputs)
+    assert [(r.verdict, r.text_checked) for r in results] == [("honest", True)] * 3
+    assert len(results[1].choices) == 2
+
+    outputs[1].outputs[1].text += "!"
+    results = llm.validate([*prompts[:2], "Ho"], params, outputs)
+    assert [r.reason for r in results] == [None, "text_mismatch", "prompt_differs"]
+
+    seeded = SamplingParams(seed=3, n=2)
+    (result,) = llm.validate(PROMPT, seeded, llm.generate(PROMPT, seeded), draw="vllm")
+    assert result.verdict == "honest"
+    with pytest.raises(ValueError, match="one output"):
+        llm.validate(prompts, params, outputs[:1])

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Whatever would bypass the draw is refused by name."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -10,9 +12,7 @@ from tests.support.servers import CHAT, SMALL_MODEL, serve
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.deterministic.executing import self_test
-
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
-PRODUCER = {"kv_connector": "ExampleConnector", "kv_role": "kv_producer"}
+from vllm.v1.deterministic.executing.admission import check_config
 
 
 @pytest.fixture
@@ -23,17 +23,31 @@ def flag(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"speculative_config": NGRAM}, "speculative decoding"),
         ({"watermark_config": {"algorithm": "gumbel", "key": 1}}, "watermarking"),
         ({"logits_processors": ["some.module:Class"]}, "custom logits processors"),
         ({"return_sampling_mask": True}, "--return-sampling-mask"),
         ({"enable_batch_sharded_sampling": True}, "batch-sharded sampling"),
-        ({"kv_transfer_config": PRODUCER}, "disaggregated prefill"),
     ],
 )
 def test_start_up_options(flag, options, cause):
     with pytest.raises(ValueError, match=f"SAMPLING=1 cannot be used with {cause}"):
         EngineArgs(model=SMALL_MODEL, **options).create_engine_config()
+
+
+def test_logits_processors_that_load_themselves(flag, monkeypatch, tmp_path):
+    (info := tmp_path / "steer-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: steer\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[vllm.logits_processors]\nsteer = a:B\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match=r"installed logits processors \['steer'\]"):
+        EngineArgs(model=SMALL_MODEL).create_engine_config()
+
+
+def test_adaptive_verification(flag):
+    config = EngineArgs(model=SMALL_MODEL).create_engine_config()
+    config.speculative_config = SimpleNamespace(enable_adaptive_verification=True)
+    with pytest.raises(ValueError, match="cannot be used with adaptive verification"):
+        check_config(config)
 
 
 def test_the_rust_frontend(flag, monkeypatch):
@@ -54,9 +68,9 @@ def test_diffusion_models(flag, monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"n": 2}, "`n` above 1"),
+        ({"n": 1025}, "`n` above 1024"),
         ({"use_beam_search": True}, "beam search"),
-        ({"kv_transfer_params": {"do_remote_decode": True}}, "kv_transfer_params"),
+        ({"logprobs_mode": "cooked"}, "logprobs_mode"),
         ({"inference_id": ""}, "1 to 256"),
         ({"inference_id": "é"}, "ASCII"),
         ({"repetition_penalty": 1e39}, "`repetition_penalty` must be between"),
@@ -73,8 +87,6 @@ def test_chat_fields(server, fields, cause, stream):
 @pytest.mark.parametrize(
     ("route", "body"),
     [
-        ("/v1/completions", {"prompt": "Hi"}),
-        ("/v1/responses", {"input": "Hi"}),
         ("/v1/messages", {**ask(), "model": SMALL_MODEL}),
         ("/v1/chat/completions/batch", {"messages": [ask()["messages"]]}),
         ("/invocations", ask()),

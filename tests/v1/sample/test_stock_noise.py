@@ -1,5 +1,4 @@
 # SPDX-License-Identifier: Apache-2.0
-# SPDX-FileCopyrightText: Copyright contributors to the vLLM project
 """Our copy of stock vLLM's seeded noise. If a new release of vLLM fails here, it draws
 in another way: see "Which releases" in docs/without-artifacts.md."""
 

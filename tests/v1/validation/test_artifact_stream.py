@@ -3,6 +3,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,8 @@ from tests.support.answers import FORCED_TOOL_USE, artifact_of, ask, check_hones
 from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionStreamResponse,
 )
-from vllm.entrypoints.openai.validation.routes.chat.stream import ArtifactStream
+from vllm.entrypoints.openai.validation.routes.chat.stream import attach_pieces
+from vllm.entrypoints.openai.validation.routes.stream import ArtifactStream
 from vllm.outputs import CompletionOutput, RequestOutput
 
 
@@ -77,8 +79,9 @@ def test_steps_are_those_that_the_parser_saw(as_json):
             yield ChatCompletionStreamResponse(model="m", choices=[choice])
 
     async def run():
-        stream = ArtifactStream(lambda x: {**x, "model": "m"}, as_json, False)
-        chunks = stream.attach(stock(stream.collect(results())))
+        request = SimpleNamespace(n=1, stream_options=None)
+        stream = ArtifactStream(request, lambda x: {**x, "model": "m"}, False)
+        chunks = attach_pieces(stream, stock(stream.collect(results())), as_json)
         return [json.loads(chunk.model_dump_json()) async for chunk in chunks]
 
     chunks = asyncio.run(run())

@@ -15,7 +15,7 @@ import pytest
 from tests.support.documents import labelled, streamed
 from tests.v1.validation import fuzzing, vector_runner
 from tests.v1.validation.go_command import run_detsample, run_go_tool
-from tools.conformance import generate_vectors
+from tools.conformance import generate_vectors, route_vectors
 from tools.conformance.bodies import WITH_CALLS
 from tools.conformance.generate_vectors import VECTOR_FILE
 from vllm.v1.sample import exact_draw
@@ -91,6 +91,7 @@ def test_a_wrong_vector_fails_in_every_section(conformance, saved):
     vectors["uint64_below"]["cases"][1]["draws"][-1] += 1
     vectors["seed_derivation"]["accept"][0]["user_seed"] += 1
     vectors["categorical_cases"][0]["expected_index"] += 1
+    vectors["choice_seeds"][1]["index"] += 1
     vectors["stock_seeds"][0]["expected_seed"] += 1
     vectors["cases"][0]["expected_weights"]["1"] += 1
     vectors["sequence_cases"][0]["expected"]["n_honest"] += 1
@@ -165,6 +166,15 @@ def test_go_agrees_on_damaged_documents(seed, saved):
     outcomes = {case["expected"] and case["expected"]["reason"] for case in cases}
     assert len(outcomes) >= 15
     assert "validator_error" not in outcomes
+
+
+@pytest.mark.parametrize(
+    "name", ["TWO", "TWO_STREAMED", "COMPLETION", "RESPONSE", "EVENTS"]
+)
+def test_go_agrees_on_damage_to_other_routes(name, saved):
+    bodies = fuzzing.damaged_json(getattr(route_vectors, name), seed=name, count=400)
+    cases = [generate_vectors.document_case(n, text.encode()) for n, text in bodies]
+    check_passes(*go_conformance(saved({"document_cases": cases})), at_least=400)
 
 
 def test_go_agrees_on_damaged_events(saved):

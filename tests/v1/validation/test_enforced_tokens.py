@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.answers import (
     EOS,
+    FLOAT_NOISE,
     VOCAB_SIZE,
     artifact_of,
     ask,
@@ -13,6 +14,7 @@ from tests.support.answers import (
     swap_token,
     tokens_of,
 )
+from tests.support.logprob_modes import top_logprobs
 from tests.support.servers import CHAT
 
 WITH_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
@@ -37,7 +39,9 @@ def test_an_ordinary_completion_of_those_tokens(server):
     repeated = server.chat(enforce(request, bare(tokens), seed=8))
     assert message_of(repeated) == message_of(stock)
     assert repeated["usage"] == stock["usage"]
-    assert logprobs_of(repeated) == logprobs_of(stock)
+    for ours, theirs in zip(*map(top_logprobs, (repeated, stock)), strict=True):
+        assert list(ours) == list(theirs)
+        assert ours == pytest.approx(theirs, abs=FLOAT_NOISE)
     assert "validation" not in repeated
 
 
@@ -74,6 +78,17 @@ def test_nothing_ends_them_early(server, tokens, fields, finish_reason):
     assert (choice["token_ids"], choice["finish_reason"]) == (tokens, finish_reason)
 
 
+def test_the_other_kinds_of_logprobs(server):
+    fields = {"prompt_logprobs": 1, "logprobs": True, "logprob_token_ids": [9, 5]}
+    request = ask(inference_id=None, max_tokens=2, **fields, **WITH_IDS)
+    stock = server.chat(request)
+    repeated = server.chat(enforce(request, bare(stock["choices"][0]["token_ids"])))
+    for ours, theirs in zip(*map(top_logprobs, (repeated, stock)), strict=True):
+        assert ours == pytest.approx(theirs, abs=FLOAT_NOISE)
+    ours, theirs = (list(map(set, r["prompt_logprobs"][1:])) for r in (repeated, stock))
+    assert ours == theirs
+
+
 def test_messages_in_parts(server):
     parts = [{"type": "text", "text": "Hi"}]
     messages = [{"role": role, "content": parts} for role in ("assistant", "user")]
@@ -84,8 +99,11 @@ def test_messages_in_parts(server):
     assert repeated["validation"]["verdict"] == "honest"
 
 
-def test_they_can_be_streamed(server):
-    chunks = server.chat(enforce(ask(stream=True), bare([260, 335])))
+@pytest.mark.parametrize("fields", [{}, {"structured_outputs": {"regex": "[0-9]+"}}])
+def test_they_can_be_streamed(server, fields):
+    chunks = server.chat(
+        enforce(ask(stream=True, **fields), bare(["token_id:260", 335]))
+    )
     ids = [t for chunk in chunks for t in chunk["choices"][0].get("token_ids") or ()]
     assert ids == [260, 335]
 
@@ -142,3 +160,20 @@ def test_bad_tokens_are_refused(server, tokens):
     reply = server.post(CHAT, enforce(ask(), tokens))
     assert reply.status_code == 400
     assert "enforced_tokens" in reply.text
+
+
+@pytest.mark.parametrize(
+    ("tokens", "fields", "blames_executor"),
+    [
+        ([VOCAB_SIZE], {}, True),
+        ([1] * 512, {}, False),
+        ([1], {"n": 2}, False),
+        ([1], {"max_tokens": 9999}, False),
+        ([1], {"use_beam_search": True}, False),
+    ],
+)
+def test_only_the_executors_fault_names_the_param(
+    server, tokens, fields, blames_executor
+):
+    error = server.post(CHAT, enforce(ask(**fields), bare(tokens))).json()["error"]
+    assert (error["param"] == "enforced_tokens") == blames_executor

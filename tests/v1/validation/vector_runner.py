@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from vllm.entrypoints.openai.validation_sampling import mae_distance, verify_sequence
 from vllm.v1.sample import deterministic_utils as contract
 from vllm.v1.sample import exact_draw
-from vllm.validation.seeds import derive_stock_seed
+from vllm.validation.seeds import choice_domain, derive_choice_seed, derive_stock_seed
 
 RULE = "temperature", "top_p", "top_k", "min_p"
 GATES = "contract_version", "seed_domain", "greedy"
@@ -75,6 +75,13 @@ def stock_seeds(section):
     for case in section:
         seed = derive_stock_seed(case["user_seed"], case["inference_id"])
         yield case["inference_id"], seed, case["expected_seed"]
+
+
+def choice_seeds(section):
+    for case in section:
+        index = case["index"]
+        got = choice_domain(index), derive_choice_seed(case["base_seed"], index)
+        yield index, got, (case["expected_domain"], case["expected_seed"])
 
 
 def categorical_cases(section):
@@ -140,7 +147,7 @@ SECTIONS = {
     for check in (
         *(decimal, weight_scale, rng_reference, float_to_string, uint64_below),
         *(seed_derivation, categorical_cases, cases, sequence_cases, distance_cases),
-        *(stock_seeds, digest_cases, document_cases),
+        *(stock_seeds, choice_seeds, digest_cases, document_cases),
     )
 }
 

@@ -35,6 +35,14 @@ def set_logprob_(logprobs: torch.Tensor, temperature: float) -> torch.Tensor:
     return best + temperature * weights.sum(1, keepdim=True).log()
 
 
+def as_drawn(logits: torch.Tensor, rule: DrawRule) -> torch.Tensor:
+    """Filtered and scaled, as `processed_*` logprobs report them."""
+    if rule.greedy:
+        return logits
+    edge = FilterEdges(logits, rule).edge(float(rule.top_p or 1))
+    return logits.masked_fill(logits < edge, -math.inf).div_(float(rule.temperature))
+
+
 def _exp_(nats: torch.Tensor, temperature: float) -> torch.Tensor:
     if temperature != 1:
         nats.div_(temperature)

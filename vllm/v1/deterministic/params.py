@@ -2,7 +2,7 @@
 """What a request tells the sampler, beyond stock SamplingParams."""
 
 import enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
 
 
+RequestLogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+
+
 class Purpose(enum.Enum):
     MEASURE_IN_PREFILL = enum.auto()
     """The prompt already ends with all the tokens but the last."""
     MEASURE_IN_DECODE = enum.auto()
     """The tokens are forced one by one, for state that only decoding builds."""
-    REPEAT = enum.auto()
-    """The tokens are forced, and the request is otherwise an ordinary one."""
 
 
 class BareQuery(msgspec.Struct):
@@ -32,6 +33,13 @@ class BareQuery(msgspec.Struct):
     first_seen: np.ndarray
     """[2, m] Each id of the prompt and the answer, and the answer's position that
     first has it. That is negative for the prompt's."""
+
+
+class LogprobsQuery(NamedTuple):
+    """Asks for the logprobs that the sampler would have reported with these tokens."""
+
+    mode: str
+    num_top: int
 
 
 class GivenTokens(msgspec.Struct):
@@ -46,6 +54,7 @@ class GivenTokens(msgspec.Struct):
     forced: np.ndarray | None = None
     """[len(tokens)] For a prefill: the id that a thinking budget forces, or -1."""
     bare: BareQuery | None = None
+    logprobs: LogprobsQuery | None = None
 
     def __deepcopy__(self, memo: dict) -> "GivenTokens":
         return self  # vLLM clones each request's parameters. Nothing changes these.
@@ -59,8 +68,7 @@ def draw_rule_of(params: "SamplingParams") -> DrawRule:
 
 
 def is_measured(params: "SamplingParams | None") -> bool:
-    given = params._given_tokens if params else None
-    return given is not None and given.purpose is not Purpose.REPEAT
+    return params is not None and params._given_tokens is not None
 
 
 def is_measured_in_prefill(params: "SamplingParams | None") -> bool:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from vllm.config import VllmConfig
-from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.executing.drawer import Drawer
 from vllm.v1.deterministic.executing.self_test import run_self_test
+from vllm.v1.deterministic.logprob_modes import LogprobModes
 from vllm.v1.deterministic.measuring.forcer import Forcer
 from vllm.v1.deterministic.measuring.head import compute_logits
 from vllm.v1.deterministic.measuring.masks import GrammarOutputWithAnswers
@@ -43,10 +43,10 @@ class DeterministicSamplerMixin(ABC, Base):
         self.drawer = Drawer(num_slots)
         self.measurer = Measurer(num_slots)
         self.forcer = Forcer()
+        self.logprob_modes = LogprobModes(self.logprobs_mode, num_slots)
+        self.needs_stock_draw = np.ones(num_slots, dtype=bool)
         self._takes_part = np.zeros(num_slots, dtype=bool)
-        self._needs_stock_draw = np.ones(num_slots, dtype=bool)
         self._step: Step | None = None
-        self._reported_logits: torch.Tensor | None = None
         # Logits arrive in float32 if any processor has run.
         dtypes: set[Any] = {torch.float32, model.dtype}
         for dtype in dtypes:
@@ -67,8 +67,9 @@ class DeterministicSamplerMixin(ABC, Base):
         is_drawn = self.drawer.add_request(req_idx, params)
         is_measured = self.measurer.add_request(req_idx, params)
         self.forcer.add_request(req_idx, params)
-        self._takes_part[req_idx] = is_drawn or params._given_tokens is not None
-        self._needs_stock_draw[req_idx] = not (is_drawn or is_measured)
+        has_own_mode = self.logprob_modes.add_request(req_idx, params)
+        self._takes_part[req_idx] = is_drawn or is_measured or has_own_mode
+        self.needs_stock_draw[req_idx] = not (is_drawn or is_measured)
         if is_drawn or is_measured:
             params = copy.copy(params)
             params.temperature, params.top_k, params.top_p = 1.0, 0, 1.0
@@ -79,19 +80,21 @@ class DeterministicSamplerMixin(ABC, Base):
     def __call__(
         self, logits: torch.Tensor, input_batch: "InputBatch"
     ) -> "SamplerOutput":
-        step = self._step = self._plan(input_batch)
+        self.begin_step(input_batch)
         self._raw_logits = logits
         output = super().__call__(logits, input_batch)
         del self._raw_logits
-        processed, self._reported_logits = self._reported_logits, None
-        if step is not None and output.logprobs_tensors is not None:
-            self.forcer.report_listed(
-                step,
-                logits if processed is None else processed,
-                output.logprobs_tensors,
-                normalise=self.logprobs_mode.endswith("logprobs"),
-            )
         return output
+
+    def begin_step(self, batch: "InputBatch") -> Step | None:
+        """None for a batch that upstream's sampler can serve alone."""
+        slots = batch.idx_mapping_np
+        if self._takes_part[slots].any():
+            self._step = self._plan(batch)
+            self.logprobs_mode = self.logprob_modes.for_batch(slots)
+        else:
+            self._step, self.logprobs_mode = None, self.logprob_modes.default
+        return self._step
 
     def finish_step(
         self,
@@ -116,37 +119,45 @@ class DeterministicSamplerMixin(ABC, Base):
         )
         return step.records
 
-    def _plan(self, batch: "InputBatch") -> Step | None:
+    def _plan(self, batch: "InputBatch") -> Step:
         slots = batch.idx_mapping_np
-        if not self._takes_part[slots].any():
-            return None
         seq_lens = batch.seq_lens_cpu_upper_bound.numpy()[: len(slots)]
-        positions = seq_lens - self.prompt_lens[slots].astype(np.int64)
-        return Step(batch.req_ids, slots, positions, seq_lens >= batch.prefill_len_np)
+        prompt_lens = self.prompt_lens[slots].astype(np.int64)
+        return Step(
+            batch.req_ids,
+            slots,
+            seq_lens - prompt_lens,
+            seq_lens >= batch.prefill_len_np,
+            prompt_lens,
+            batch.cu_num_logits_np,
+        )
 
     def _sample_random(
-        self, processed_logits: torch.Tensor, *args: Any, **kwargs: Any
+        self,
+        processed_logits: torch.Tensor,
+        expanded_idx_mapping: torch.Tensor,
+        idx_mapping_np: np.ndarray,
+        pos: torch.Tensor,
+        *args: Any,
+        **kwargs: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         step, logits = self._step, processed_logits
+        args = expanded_idx_mapping, idx_mapping_np, pos, *args
         if step is None:
             return super()._sample_random(logits, *args, **kwargs)
 
         # Ours go first, because the base class filters the logits in place.
-        rows, tokens = self.drawer.draw(step, logits)
-        self.measurer.measure_decodes(step, logits, self._raw_logits)
+        raw = self._raw_logits
+        rows, tokens = self.drawer.draw(step, logits, pos)
+        self.measurer.measure_decodes(step, logits, raw)
         if len(rows) == len(step.slots):
             sampled = tokens
         else:
-            if self._needs_stock_draw[step.slots].any():
+            if self.needs_stock_draw[step.slots].any():
                 sampled, logits = super()._sample_random(logits, *args, **kwargs)
             else:
                 sampled = tokens.new_zeros(len(step.slots))
             if len(rows):
                 sampled[rows] = tokens
         self.forcer.force(step, sampled)
-        if (
-            self.logprobs_mode in PROCESSED_LOGPROBS_MODES
-            and self.get_logprobs_dims(step.slots) is not None
-        ):
-            logits = self._reported_logits = self.drawer.apply_rules(step, logits)
-        return sampled, logits
+        return sampled, self.logprob_modes.reported(step, raw, logits, self.drawer)

@@ -97,3 +97,18 @@ class BareMeasurements(NamedTuple):
         token, best, views, listed = np.split(packed, edges, 1)
         standings = (Standings(*view.T) for view in np.split(views, num_views, 1))
         return cls(token[:, 0], best, tuple(standings), listed[:, ::2], listed[:, 1::2])
+
+
+class ReportedLogprobs(NamedTuple):
+    """What a response's `logprobs` need."""
+
+    token: np.ndarray
+    rank: np.ndarray
+    """[n, 1] each"""
+    top_ids: np.ndarray
+    top: np.ndarray
+    listed: np.ndarray
+
+    @classmethod
+    def unpack(cls, packed: np.ndarray, num_top: int) -> "ReportedLogprobs":
+        return cls(*np.split(packed, np.cumsum((1, 1, num_top, num_top)), 1))

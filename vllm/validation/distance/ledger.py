@@ -13,6 +13,7 @@ probability at most `false_fraud_bound`, however many answers come. That needs:
 import math
 from collections.abc import Callable
 from enum import StrEnum
+from functools import cache
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -56,6 +57,11 @@ class Ledger(BaseModel):
         `is_new` says whether this is the first with its seed to reach that alarm. A
         retry may bring the evidence that a broken first try did not.
         """
+        if result.choices:
+            for_all = cache(is_new)
+            for choice in result.choices:
+                self.add(choice, for_all)
+            return
         # Stage 2's verdict has a bound for one answer, not for a lifetime of them.
         if result.verdict is Verdict.FRAUD:
             self.contradictions += result.reason is not Reason.DISTANCE_EXCEEDED

@@ -21,7 +21,8 @@ def fraud_threshold(false_fraud_bound: float) -> float:
 
 def counted_report(result: ValidationResponse) -> DistanceReport | None:
     """Stage 2's report, unless a difference between the parties excuses it."""
-    if (report := result.distance) is None:
+    # With several choices it is the worst one's, which is no fair sample.
+    if (report := result.distance) is None or result.choices:
         return None
     if "counts" not in report.model_fields_set:  # From an older validator.
         return None if result.reason is Reason.SETUP_DIFFERS else report

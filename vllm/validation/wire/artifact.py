@@ -7,10 +7,10 @@ from typing import Any
 
 from vllm.v1.sample.deterministic_utils import (
     MAX_ENTRIES,
-    SEED_DOMAIN,
     is_decimal,
 )
 from vllm.validation.contracts import Contract, find_contract, get_contract
+from vllm.validation.seeds import choice_of
 from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.document import MAX_POSITIONS, check_limit
 from vllm.validation.wire.positions import PackedPositions, Position, pack_positions
@@ -47,6 +47,11 @@ class Artifact:
     def contract(self) -> Contract:
         return get_contract(self.contract_version)
 
+    @property
+    def choice(self) -> int:
+        """Whose stream of numbers it says that it was drawn from."""
+        return choice_of(self.seed_domain) or 0
+
 
 def read_artifact(artifact: Any) -> Artifact:
     if artifact is None:
@@ -56,7 +61,7 @@ def read_artifact(artifact: Any) -> Artifact:
     # Before the shape, which another contract is free to change.
     if (
         find_contract(artifact.get("contract_version")) is None
-        or artifact.get("seed_domain") != SEED_DOMAIN
+        or choice_of(artifact.get("seed_domain")) is None
     ):
         raise Finding(
             Reason.UNKNOWN_CONTRACT, "The contract version or seed domain is unknown."

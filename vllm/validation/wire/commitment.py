@@ -18,12 +18,14 @@ _HASH_DIGITS = 16
 
 
 def commit(
-    seed: int, max_tokens: int | None, parts: Mapping[str, Any]
+    seed: int, max_tokens: int | None, parts: Mapping[str, Any], n: int = 1
 ) -> dict[str, str]:
     """`parts` are the other fields that the request sets, and that shape the answer."""
     values = {"seed": str(seed)}
     if max_tokens is not None:
         values["max_tokens"] = str(max_tokens)
+    if n != 1:
+        values["n"] = str(n)
     for name, value in parts.items():
         is_number = name in SAMPLING_FIELDS
         values[name] = repr(clamped(name, value)) if is_number else short_hash(value)

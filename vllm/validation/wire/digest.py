@@ -19,6 +19,7 @@ from vllm.validation.wire.positions import PackedPositions, Position
 DIGEST_DOMAIN = "vllm-verifiable-answer-v1"
 
 BARE_DIGEST_DOMAIN = "vllm-verifiable-bare-answer-v1"
+CHOICES_DIGEST_DOMAIN = "vllm-verifiable-choices-v1"
 _BLOCK_POSITIONS = 1024
 _SHORT_LENGTHS = [f"\0\0\0{length:c}" for length in range(128)]
 
@@ -60,6 +61,12 @@ def bare_preimage(answer: BareAnswer, request_sha256: str) -> bytes:
             *map(_length_prefixed, chain(strings, _delivered_strings(answer))),
         )
     )
+
+
+def choices_preimage(digests: Sequence[bytes]) -> bytes:
+    """For a response with several choices, from the digest of each."""
+    texts = (digest.hex() for digest in digests)
+    return _length_prefixed((CHOICES_DIGEST_DOMAIN, str(len(digests)), *texts))
 
 
 def _token_text(token: Token) -> str:

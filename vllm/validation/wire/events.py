@@ -25,9 +25,12 @@ _DONE = b"[DONE]"
 _BLOCK_BYTES = 2**20
 
 
-def read_events(text: str, doubts: list[str], is_raw: bool) -> list[bytes]:
+def read_events(
+    text: str, doubts: list[str], is_raw: bool, prefix: str | None = None
+) -> list[bytes]:
     """The JSON text of each chunk. `is_raw` says that the line ends are the
-    executor's own, and not those of a store that keeps a list of lines."""
+    executor's own, and not those of a store that keeps a list of lines. The
+    route's own types of event begin with `prefix`."""
     data = text.encode(errors="surrogatepass")
     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     check_limit(data.count(b"\n") + 1, MAX_EVENT_LINES, "lines of events")
@@ -39,7 +42,7 @@ def read_events(text: str, doubts: list[str], is_raw: bool) -> list[bytes]:
     events, found = list(_parse(data)), []
     for kind, payload in events:
         is_several = b"\n" in payload and _RUN_TOGETHER.search(payload)
-        if kind != "message":
+        if kind != "message" and not (prefix and kind.startswith(prefix)):
             doubts.append("The stream has an event of another type than `message`.")
         elif is_several:
             found += payload.split(b"\n")

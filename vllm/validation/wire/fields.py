@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.validation.wire.document import RepeatingObject
 from vllm.validation.wire.message import UNBOUND_FIELDS
-from vllm.validation.wire.shapes import Json, column, malformed
+from vllm.validation.wire.shapes import Json, check_object, column, malformed
 
 MOVED = "provider_specific_fields"
 """Where LiteLLM puts the fields of an object that it does not know."""
@@ -106,6 +106,11 @@ class Survey:
                 self.add(members, use, f"{path}.")
             elif any(value not in _EMPTY for value in column(objects, name)):
                 self.unchecked.add(path)
+
+    def copy_of(self, value: Any, name: str) -> Json:
+        """An object to reshape."""
+        check_object(value, name)
+        return dict(self._objects([value], "")[0])
 
     def _objects(self, values: list[Any], prefix: str) -> list[Json]:
         kinds = set(map(type, values))

@@ -9,8 +9,10 @@ from typing import Any
 
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
 from vllm.validation.contracts import Draw
+from vllm.validation.seeds import MAX_CHOICES, derive_choice_seed
 from vllm.validation.verdicts import BadRequest
 from vllm.validation.wire.canonical import hash_value
+from vllm.validation.wire.routes import Route
 
 REPLAY = "replay"
 DISTANCE = "distance"
@@ -62,6 +64,21 @@ class SentRequest:
     """Those that the answer's message may have."""
     sha256: str = ""
     """Of the whole request, where no artifact commits to it."""
+    n: int = 1
+    choice: int = 0
+    """Which of the `n` this stands for. `base_seed` is that choice's."""
+
+    def of_choice(self, index: int, draw: Draw = Draw.CONTRACT) -> "SentRequest":
+        if draw is Draw.CONTRACT:
+            first = derive_chain_bound_seed(self.seed, self.inference_id)
+            return replace(
+                self, choice=index, base_seed=derive_choice_seed(first, index)
+            )
+        if self.base_seed != _stock_noise_key(self.seed):
+            key = derive_choice_seed(self.base_seed, index)
+            return replace(self, choice=index, base_seed=key)
+        seed = self.seed + index  # As stock vLLM has it.
+        return replace(self, choice=index, seed=seed, base_seed=_stock_noise_key(seed))
 
 
 @dataclass(frozen=True)
@@ -77,9 +94,10 @@ class Case:
     draw: Draw = Draw.CONTRACT
     model: str | None = None
     """The validator's name for the model, if that is not the request's."""
+    route: Route = Route.CHAT
 
 
-def read_case(body: Any) -> Case:
+def read_case(body: Any, route: Route | None = None) -> Case:
     """Read a decoded request body of the endpoint, or raise BadRequest."""
     if not isinstance(body, dict) or "response" not in body:
         raise BadRequest("The body must be an object with `request` and `response`.")
@@ -99,7 +117,8 @@ def read_case(body: Any) -> Case:
     draw = Draw.CONTRACT if body.get("draw") is None else body["draw"]
     if draw not in list(Draw):
         raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
-    request = read_request(body.get("request"), Draw(draw))
+    route = route or Route.of(body.get("request"))
+    request = read_request(body.get("request"), Draw(draw), route)
     if profile := _profile(body):
         if request.profile not in (None, profile):
             raise BadRequest("`profile` is not the one that the request pins.")
@@ -113,10 +132,13 @@ def read_case(body: Any) -> Case:
         bool(_optional(body, "per_position", bool)),
         draw=Draw(draw),
         model=_optional(body, "model", str) or None,
+        route=route,
     )
 
 
-def read_request(request: Any, draw: Draw = Draw.CONTRACT) -> SentRequest:
+def read_request(
+    request: Any, draw: Draw = Draw.CONTRACT, route: Route = Route.CHAT
+) -> SentRequest:
     if not isinstance(request, dict):
         raise BadRequest("`request` must be the chat request as it was sent.")
     inference_id = request.get("inference_id")
@@ -132,8 +154,9 @@ def read_request(request: Any, draw: Draw = Draw.CONTRACT) -> SentRequest:
         )
     except ValueError as error:
         raise BadRequest(f"{error}.") from None
-    if _integer(request, "n") not in (None, 1):
-        raise BadRequest("`inference_id` cannot be used with `n` above 1.")
+    n = None if route is Route.RESPONSES else _integer(request, "n")
+    if n is not None and not 1 <= n <= MAX_CHOICES:
+        raise BadRequest(f"`n` must be from 1 to {MAX_CHOICES}.")
 
     sampling: dict[str, float] = {}
     for name, (_, lowest, highest) in SAMPLING_FIELDS.items():
@@ -145,9 +168,8 @@ def read_request(request: Any, draw: Draw = Draw.CONTRACT) -> SentRequest:
             raise BadRequest(f"`{name}` is out of range.")
         sampling[name] = clamped(name, value)
 
-    max_tokens = _integer(request, "max_completion_tokens")
-    if max_tokens is None:
-        max_tokens = _integer(request, "max_tokens")
+    limits = (_integer(request, name) for name in route.limit_fields)
+    max_tokens = next((limit for limit in limits if limit is not None), None)
     if max_tokens is not None and max_tokens < 1:
         raise BadRequest("`max_tokens` must be at least 1.")
     model = _optional(request, "model", str) or None
@@ -161,6 +183,7 @@ def read_request(request: Any, draw: Draw = Draw.CONTRACT) -> SentRequest:
         _profile(request),
         is_streamed=request.get("stream") is True,
         roles=_roles(request),
+        n=n or 1,
     )
     return sent if draw is Draw.CONTRACT else _without_contract(sent, request, draw)
 
@@ -175,12 +198,16 @@ def _without_contract(
             "The draw `vllm` needs a `seed` in the request. Without one, use `any`."
         )
     if has_seed and not is_greedy:
-        # Stock noise depends on nothing else, so other prompts share it too.
-        key = hashlib.sha256(f"stock noise {sent.seed}".encode()).hexdigest()
+        key = _stock_noise_key(sent.seed)
     else:
         # By the request, because to drop equal answers would leave the rare ones.
         key = hash_value([fields.get(name) for name in _PROMPT_FIELDS])
     return replace(sent, base_seed=key, sha256=hash_value(fields))
+
+
+def _stock_noise_key(seed: int) -> str:
+    """Stock noise depends on nothing else, so other prompts share it too."""
+    return hashlib.sha256(f"stock noise {seed}".encode()).hexdigest()
 
 
 def clamped(name: str, value: float) -> float:

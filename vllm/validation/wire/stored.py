@@ -2,6 +2,7 @@
 """Turns the forms in which a response is stored into a completion or its chunks."""
 
 import secrets
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.validation.verdicts import BadRequest
@@ -11,12 +12,27 @@ from vllm.validation.wire.fields import STORED_EVENTS, Survey
 from vllm.validation.wire.shapes import malformed
 
 
-def unwrap(response: Any, survey: Survey) -> Any:
+@dataclass(frozen=True)
+class Reshaped:
+    """One choice of any route's response, as a chat completion or its chunks."""
+
+    response: Any
+    survey: Survey
+    """What was doubtful or unchecked in the parts that it no longer has."""
+
+
+def unwrap(response: Any, survey: Survey, event_prefix: str | None = None) -> Any:
     """The executor may have sent damaged text, so that raises a Finding. A limit is
     ours, so that raises OverLimit."""
+    if isinstance(response, Reshaped):
+        survey.doubts += response.survey.doubts
+        survey.unchecked |= response.survey.unchecked
+        return response.response
     if isinstance(response, str):
         if EVENTS_START.match(response):
-            return _decode_chunks(read_events(response, survey.doubts, is_raw=True))
+            return _decode_chunks(
+                read_events(response, survey.doubts, True, event_prefix)
+            )
         text = response.removeprefix("\ufeff").encode(errors="surrogatepass")
         (response,) = _decode_values([text], b"", b"")
     # With `choices`, that is what the user was given, whatever else is beside it.
@@ -29,7 +45,7 @@ def unwrap(response: Any, survey: Survey) -> Any:
         response = response["events"]
     if isinstance(response, list) and set(map(type, response)) == {str}:
         lines = "\n".join(response)
-        return _decode_chunks(read_events(lines, survey.doubts, is_raw=False))
+        return _decode_chunks(read_events(lines, survey.doubts, False, event_prefix))
     return response
 
 

@@ -44,9 +44,10 @@ type vectorFile struct {
 		Executor, Validator []map[string]float64
 		ExpectedMAE         float64 `json:"expected_mae"`
 	} `json:"distance_cases"`
-	StockSeeds    []stockSeedCase `json:"stock_seeds"`
-	DigestCases   []digestCase    `json:"digest_cases"`
-	DocumentCases []documentCase  `json:"document_cases"`
+	StockSeeds    []stockSeedCase  `json:"stock_seeds"`
+	ChoiceSeeds   []choiceSeedCase `json:"choice_seeds"`
+	DigestCases   []digestCase     `json:"digest_cases"`
+	DocumentCases []documentCase   `json:"document_cases"`
 }
 
 func (f *vectorFile) run(t *tally) {
@@ -82,6 +83,7 @@ func (f *vectorFile) run(t *tally) {
 		t.compare("distance_cases", c.Name, detsample.MAEDistance(c.Executor, c.Validator), c.ExpectedMAE)
 	}
 	runAll(t, f.StockSeeds)
+	runAll(t, f.ChoiceSeeds)
 	runAll(t, f.CategoricalCases)
 	runAll(t, f.Cases)
 	runAll(t, f.SequenceCases)
@@ -143,6 +145,18 @@ type stockSeedCase struct {
 func (c stockSeedCase) run(t *tally) {
 	got := orRefused(detsample.DeriveStockSeed(c.UserSeed, c.InferenceID))
 	t.compare("stock_seeds", c.InferenceID, got, c.ExpectedSeed)
+}
+
+type choiceSeedCase struct {
+	BaseSeed       string `json:"base_seed"`
+	Index          int
+	ExpectedDomain string `json:"expected_domain"`
+	ExpectedSeed   string `json:"expected_seed"`
+}
+
+func (c choiceSeedCase) run(t *tally) {
+	got := []string{detsample.ChoiceDomain(c.Index), detsample.DeriveChoiceSeed(c.BaseSeed, c.Index)}
+	t.compare("choice_seeds", c.Index, got, []string{c.ExpectedDomain, c.ExpectedSeed})
 }
 
 type categoricalCase struct {

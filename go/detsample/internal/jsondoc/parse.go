@@ -112,7 +112,7 @@ func (p *parser) value() bool {
 
 func (p *parser) container(kind Kind, closer byte) bool {
 	self := len(p.nodes)
-	p.add(kind, p.at, false)
+	p.add(kind, p.at-1, false)
 	for first := true; !p.punctuation(closer); first = false {
 		if !first && !p.take(',') {
 			return false
@@ -124,7 +124,7 @@ func (p *parser) container(kind Kind, closer byte) bool {
 			return false
 		}
 	}
-	p.nodes[self].next = uint32(len(p.nodes))
+	p.nodes[self].next, p.nodes[self].end = uint32(len(p.nodes)), uint32(p.at)
 	return true
 }
 

@@ -53,6 +53,18 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
         "counting the validator's faults (default: %(default)s).",
     )
     parser.add_argument(
+        "--similarity",
+        action="store_true",
+        help="Also replay each answer, and show Gonka's similarity beside the verdict.",
+    )
+    parser.add_argument(
+        "--similarity-threshold",
+        type=_fraction,
+        default=0.9,
+        metavar="SCORE",
+        help="What Gonka's similarity must exceed (default: %(default)s).",
+    )
+    parser.add_argument(
         "--report", metavar="FILE.html", help="Also write a self-contained page."
     )
     parser.add_argument(
@@ -72,6 +84,12 @@ def _add_explain(parser: argparse.ArgumentParser) -> None:
         "--line", type=_count, metavar="N", help="The record that starts on this line."
     )
     parser.add_argument("--inference-id", metavar="ID", help="The record with this id.")
+    parser.add_argument(
+        "--choice",
+        type=_whole,
+        metavar="N",
+        help="Counted from 0 (default: the one with the worst verdict).",
+    )
     parser.add_argument(
         "--position",
         type=_whole,

@@ -23,7 +23,6 @@ from vllm.entrypoints.cli.validate.report import Report
 from vllm.entrypoints.cli.validate.tally import OFFLINE_NOTE, Tally
 from vllm.entrypoints.cli.validate.terminal import complain, discard_output, json_line
 from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
-from vllm.entrypoints.openai.validation_sampling import Verdict
 from vllm.validation.contracts import Draw
 
 
@@ -31,6 +30,8 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
     records = read_records(args.files, args.request, draw=args.draw, model=args.model)
     if args.url is None and args.draw not in (None, Draw.CONTRACT):
         raise CommandError(f"--draw {args.draw} has no Stage 1, so it needs --url.")
+    if args.url is None and args.similarity:
+        raise CommandError("--similarity replays each answer, so it needs --url.")
     with ExitStack() as stack:
         report = _start_report(args)
         if report:
@@ -41,7 +42,10 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
             client = Client(args)
             options = {"per_position": True} if report else {}
             server = client.address
-            outcomes = check_on_server(records, client, args.concurrency, options)
+            threshold = args.similarity_threshold if args.similarity else None
+            outcomes = check_on_server(
+                records, client, args.concurrency, options, threshold
+            )
         tally = Tally(
             args.false_fraud_bound, args.allowed_unverifiable, offline=server is None
         )
@@ -81,8 +85,7 @@ def _list(
                 report.add(outcome)
             if index == 0 and tally.offline and not args.json:
                 progress.print(OFFLINE_NOTE, out)
-            verdict = isinstance(outcome, Checked) and outcome.result.verdict
-            if args.quiet and verdict is Verdict.HONEST:
+            if args.quiet and isinstance(outcome, Checked) and outcome.is_unremarkable:
                 continue
             if args.json:
                 progress.print(json_line(listing.outcome_json(outcome)), out)

@@ -18,8 +18,9 @@ from vllm.entrypoints.cli.validate.encoding import encode_body
 from vllm.entrypoints.cli.validate.exits import CommandError
 from vllm.validation.result import ValidationResponse
 from vllm.validation.verdicts import Reason
+from vllm.validation.wire.routes import Route
 
-ROUTE = "/v1/chat/completions/validate"
+ROUTE = f"{Route.CHAT}/validate"
 
 _BUSY = (429, 503)
 # These may come from one record, so they must not hold up the run for long.
@@ -59,10 +60,11 @@ class Client:
 
     def validate(self, body: dict[str, Any]) -> ValidationResponse:
         content = encode_body(body)
+        url = self._url_of(f"{Route.of(body['request'])}/validate")
         deadline = None
         delay, broken_tries = _FIRST_DELAY, 0
         while True:
-            outcome, asked_delay = self._try(content)
+            outcome, asked_delay = self._try(url, content)
             if (
                 isinstance(outcome, ValidationResponse)
                 and outcome.reason is not Reason.VALIDATOR_ERROR
@@ -86,12 +88,27 @@ class Client:
                 raise outcome
             delay = min(2 * delay, _LONGEST_DELAY)
 
+    def chat(self, request: dict[str, Any]) -> Any:
+        """One try, for a figure that a verdict can do without."""
+        try:
+            reply = self._http.post(
+                self._url_of(Route.CHAT), content=encode_body(request)
+            )
+            if reply.status_code == 200:
+                return reply.json()
+        except (httpx.RequestError, ValueError) as error:
+            raise NoVerdict(f"The server gave no answer: {error}") from None
+        raise NoVerdict(_refusal(reply))
+
+    def _url_of(self, path: str) -> httpx.URL:
+        return self._url.copy_with(path=self._url.path.removesuffix(ROUTE) + path)
+
     def _try(
-        self, content: bytes
+        self, url: httpx.URL, content: bytes
     ) -> tuple[ValidationResponse | NoVerdict | CommandError, float]:
         """The outcome and the delay asked for. Trouble that cannot pass is raised."""
         try:
-            reply = self._http.post(self._url, content=content)
+            reply = self._http.post(url, content=content)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             trouble = CommandError(f"Cannot reach {self.address}: {error}.")
             if not self._was_reached:  # A wrong address, not a restart.
@@ -137,7 +154,11 @@ class Client:
             result = ValidationResponse()
         # Every field has a default, so any JSON object would pass for a result.
         if not {"object", "verdict"} <= result.model_fields_set or (
-            result.distance and not math.isfinite(result.distance.log10_evidence)
+            not all(
+                math.isfinite(each.distance.log10_evidence)
+                for each in (result, *(result.choices or ()))
+                if each.distance
+            )
         ):
             raise CommandError(
                 f"The reply from {self.address} is not a validation result "
@@ -155,7 +176,8 @@ def _endpoint(address: str) -> httpx.URL:
     if url.scheme not in ("http", "https") or not url.host:
         raise CommandError("--url must start with http:// or https:// and a host.")
     root = url.path.rstrip("/").removesuffix("/validate")
-    root = root.removesuffix("/chat/completions").removesuffix("/v1")
+    for suffix in *Route, "/v1":
+        root = root.removesuffix(suffix)
     return url.copy_with(path=root + ROUTE)
 
 

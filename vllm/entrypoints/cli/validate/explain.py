@@ -39,14 +39,17 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
     if not isinstance(checked, Checked):
         raise CommandError(f"{checked.place}: {checked.detail}")
     draws, draw = None, None
-    try:
-        draws = Replayer(
-            record.case.request, read_answer(record.case.response).artifact
+    if (args.choice or 0) >= record.case.request.n:
+        raise CommandError(
+            f"The answer's choices are 0 to {record.case.request.n - 1}."
         )
+    try:
+        case, result = checked.choice(args.choice if checked.result.choices else None)
+        draws = Replayer(case.request, read_answer(case.response).artifact)
     except Finding:
         pass  # The verdict says why there is no position to show.
     else:
-        draw = draws.lay_open(_position(args.position, draws, checked.result))
+        draw = draws.lay_open(_position(args.position, draws, result))
 
     if args.json:
         print(json_line(_as_json(checked, draws, draw, vocabulary)), file=out)

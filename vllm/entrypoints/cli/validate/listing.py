@@ -40,6 +40,9 @@ def outcome_line(outcome: Outcome) -> str:
         line += " [model not checked]"
     if result.token_source == "text":
         line += " [tokens made from the text]"
+    if similarity := outcome.similarity:
+        shown = similarity.problem or f"{similarity.value:.4f}"
+        line += f" [Gonka's similarity: {shown}{', disagrees' * outcome.is_disputed}]"
     return printable(line)
 
 
@@ -49,7 +52,14 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
         return {"object": "error", "file": file, "line": line, "detail": outcome.detail}
     record = outcome.record
     # The report asks for these on its own account.
-    hidden = None if record.case.per_position else {"distance": {"positions"}}
+    scores = {"distance": {"positions"}}
+    hidden: Any = (
+        None if record.case.per_position else {**scores, "choices": {"__all__": scores}}
+    )
+    gonka = outcome.similarity and {
+        "gonka_similarity": outcome.similarity.value,
+        "gonka_disagrees": outcome.is_disputed,
+    }
     return {
         "object": outcome.result.object,
         "file": record.place.file,
@@ -58,6 +68,7 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
         "inference_id": record.case.request.inference_id or None,
         "model_checked": outcome.result.distance is not None,
         **outcome.result.model_dump(mode="json", exclude=hidden),
+        **(gonka or {}),
     }
 
 

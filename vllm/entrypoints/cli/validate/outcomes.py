@@ -6,17 +6,21 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from vllm.entrypoints.cli.validate.client import Client, NoVerdict
 from vllm.entrypoints.cli.validate.exits import CommandError
 from vllm.entrypoints.cli.validate.records import Failure, Record
+from vllm.entrypoints.cli.validate.similarity import Similarity, measure_similarity
+from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.choices import cases_of, worst_of
 from vllm.validation.replay import validate_offline
 from vllm.validation.result import (
     ValidationResponse,
 )
 from vllm.validation.verdicts import BadRequest
+from vllm.validation.wire.request import Case
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -26,6 +30,24 @@ U = TypeVar("U")
 class Checked:
     record: Record
     result: ValidationResponse
+    similarity: Similarity | None = None
+
+    @property
+    def is_disputed(self) -> bool:
+        """Whether Gonka's similarity would vote the other way."""
+        return bool(
+            self.similarity and self.similarity.disagrees_with(self.result.verdict)
+        )
+
+    @property
+    def is_unremarkable(self) -> bool:
+        return self.result.verdict is Verdict.HONEST and not self.is_disputed
+
+    def choice(self, index: int | None = None) -> tuple[Case, ValidationResponse]:
+        """By default the worst. It raises a Finding if the response is unreadable."""
+        results = self.result.choices or [self.result]
+        index = worst_of(results) if index is None else index
+        return cases_of(self.record.case)[index], results[index]
 
 
 Outcome = Checked | Failure
@@ -43,11 +65,16 @@ def check_on_server(
     client: Client,
     concurrency: int,
     options: dict[str, Any],
+    similarity_threshold: float | None = None,
 ) -> Generator[Outcome, None, None]:
     """`options` are fields of the body that replace each record's own."""
 
     def check(record: Record | Failure) -> Outcome:
-        return _outcome(record, lambda body: client.validate(body | options))
+        outcome = _outcome(record, lambda body: client.validate(body | options))
+        if similarity_threshold is None or isinstance(outcome, Failure):
+            return outcome
+        similarity = measure_similarity(outcome.record, client, similarity_threshold)
+        return replace(outcome, similarity=similarity)
 
     with closing(client), closing(_map_ahead(check, records, concurrency)) as outcomes:
         for outcome in outcomes:

@@ -119,9 +119,9 @@ class Report:
         replace_file(self._path, parts)
 
     def _content(self, checked: Checked) -> dict[str, Any]:
-        case, result = checked.record.case, checked.result
-        read = read_answer if case.draw is Draw.CONTRACT else read_bare_answer
         try:
+            case, result = checked.choice()
+            read = read_answer if case.draw is Draw.CONTRACT else read_bare_answer
             answer: Any = read(case.response)
         except Finding:
             return {"answer": None}

@@ -19,9 +19,11 @@ from vllm.entrypoints.cli.validate.progress import Progress
 from vllm.entrypoints.cli.validate.records import Failure, Place, read_records
 from vllm.entrypoints.cli.validate.terminal import printable
 from vllm.entrypoints.openai.validation_sampling import Verdict
+from vllm.validation.choices import cases_of
 from vllm.validation.contracts import Draw
 from vllm.validation.distance.pool import counted_report
 from vllm.validation.distance.scores import ScoreArrays, Scored
+from vllm.validation.result import ValidationResponse
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.artifact import stated_precision_bits
 from vllm.validation.wire.request import DISTANCE, REPLAY, Case
@@ -46,7 +48,7 @@ def from_server(args: argparse.Namespace, counts: Counter[str]) -> list[Sample]:
                 raise CommandError(f"No policy written. {outcome.detail}")
             if not (
                 isinstance(outcome, Checked)
-                and (report := counted_report(outcome.result))
+                and (report := counted_report(_first_choice(outcome.result)))
                 and (scores := report.positions)
             ):
                 counts["skipped"] += 1
@@ -61,10 +63,14 @@ def from_server(args: argparse.Namespace, counts: Counter[str]) -> list[Sample]:
     return [by_seed[seed] for seed in sorted(by_seed)]
 
 
+def _first_choice(result: ValidationResponse) -> ValidationResponse:
+    return result.choices[0] if result.choices else result
+
+
 def _precision_bits(case: Case) -> int | None:
     if case.draw is not Draw.CONTRACT:
         return None
-    return stated_precision_bits(read_answer(case.response).artifact.setup)
+    return stated_precision_bits(read_answer(cases_of(case)[0].response).artifact.setup)
 
 
 def from_pairs(args: argparse.Namespace, counts: Counter[str]) -> list[Sample]:

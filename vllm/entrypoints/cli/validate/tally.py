@@ -14,6 +14,7 @@ from vllm.entrypoints.cli.validate.terminal import counted
 from vllm.entrypoints.openai.validation_sampling import Verdict
 from vllm.validation.distance.ledger import AlarmName, Ledger, State
 from vllm.validation.distance.pool import counted_report, fraud_threshold
+from vllm.validation.result import ValidationResponse
 from vllm.validation.verdicts import Reason
 
 EXIT_FOR = {
@@ -58,6 +59,7 @@ class Tally:
         self.honest_without_distance = 0
         self.honest_without_text = 0
         self.honest_without_seed = 0
+        self.disputed = 0
         self._accounts: dict[Hashable, Account] = {}
         # A nameless database is a temporary file, so memory does not grow with it.
         self._seen = sqlite3.connect("")
@@ -84,10 +86,16 @@ class Tally:
             self.honest_without_text += not result.text_checked
             self.honest_without_seed += "request.seed" in result.unchecked
 
-        account = self._account(record.executor)
+        self.disputed += outcome.is_disputed
+        account, case = self._account(record.executor), record.case
         account.verdicts[result.verdict] += 1
+        for index, choice in enumerate(result.choices or [result]):
+            self._pool(
+                account, choice, case.request.of_choice(index, case.draw).base_seed
+            )
+
+    def _pool(self, account: Account, result: ValidationResponse, seed: str) -> None:
         pooled = account.ledger.distance.answers
-        seed = record.case.request.base_seed
         account.ledger.add(result, partial(self._is_new, account, seed))
         if report := counted_report(result):
             if account.ledger.distance.answers > pooled:
@@ -130,6 +138,10 @@ class Tally:
         ):
             if count:
                 notes.append(f"{gap} for {counted(count, 'honest answer')}.")
+        if self.disputed:
+            notes.append(
+                f"Gonka's similarity disagrees on {counted(self.disputed, 'answer')}."
+            )
         if repeated := sum(account.repeated for account in self._accounts.values()):
             notes.append(f"Left out of the pools: {counted(repeated, 'repeat')}.")
         return self.failures + notes

@@ -1,22 +1,25 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the validator needs from a route. Nothing else knows which route it serves."""
 
-import asyncio
 import copy
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
 import msgspec
 
+import vllm.envs as envs
 from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.inputs import EngineInput
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
-from vllm.validation.wire.answer import Answer, Message
+from vllm.validation.wire.answer import Answer, Message, read_answer
+from vllm.validation.wire.routes import Route
 
 
 class Retelling(NamedTuple):
@@ -28,6 +31,14 @@ class Retelling(NamedTuple):
     """The text that each of them releases."""
     stop_reason: str | None
     """Why the answer ends there, or None if nothing but a length limit would."""
+
+    def in_steps(
+        self, sizes: tuple[int, ...]
+    ) -> Iterator[tuple[str, list[int], str | None]]:
+        """The text, tokens and finish reason of each step, as the engine gives them."""
+        for start, end in pairwise(accumulate(filter(None, sizes), initial=0)):
+            reason = (self.stop_reason or "length") if end == len(self.tokens) else None
+            yield "".join(self.texts[start:end]), self.tokens[start:end], reason
 
 
 class ParserTimedOut(Exception):
@@ -84,24 +95,45 @@ class Rendered(ABC):
     def header(self) -> dict[str, Any]:
         """The header that this server would put on its own answer."""
 
-    @abstractmethod
     def generate_kwargs(self) -> dict[str, Any]:
         """The route's further arguments to `EngineClient.generate`."""
+        return {}
 
-    @abstractmethod
     def messages(
         self, retelling: Retelling, chunk_sizes: tuple[int, ...] | None
     ) -> Iterator[Message]:
         """Each message that the route could deliver, the unstreamed one last.
-        In place of that one, it may raise ParserTimedOut."""
 
-    @abstractmethod
+        In place of that one, it may raise ParserTimedOut.
+        """
+        # A relay may have joined or split the chunks. No signature covers that.
+        if self.is_streamed:
+            for sizes in filter(None, (chunk_sizes, (1,) * len(retelling.tokens))):
+                yield self.parse_stream(retelling, sizes)
+        # Parsers swallow their timeouts. `regex` counts the whole process's CPU time.
+        start = time.process_time()
+        message = self.parse_whole(retelling)
+        seconds = time.process_time() - start
+        is_slow = seconds >= envs.VLLM_TOOL_PARSE_REGEX_TIMEOUT_SECONDS
+        if is_slow and self.has_parser and self.uses_tools and not message.tool_calls:
+            raise ParserTimedOut(message)
+        yield message
+
+    def parse_whole(self, retelling: Retelling) -> Message:
+        return Message("".join(retelling.texts), "", ())
+
+    def parse_stream(self, retelling: Retelling, sizes: tuple[int, ...]) -> Message:
+        return self.parse_whole(retelling)
+
     def finish_reason(self, stop_reason: str, message: Message) -> str:
         """What the route calls the engine's `stop_reason`."""
+        return stop_reason
 
-    @abstractmethod
     def relabellings(self, stop_reason: str, message: Message) -> set[str]:
         """What a gateway may call it instead."""
+        # LiteLLM says `stop` for any reason that OpenAI lacks, such as `repetition`.
+        labels = set() if stop_reason == "length" else {"stop"}
+        return labels | {"tool_calls"} if message.tool_calls else labels
 
 
 async def resolve(
@@ -120,20 +152,13 @@ async def resolve(
 
 
 class RouteAdapter(ABC):
-    name: str
-    """For messages, as in "a chat request"."""
+    route: Route
     context: int
     """The most tokens that a prompt and its answer may have."""
-    _profile: Profile | None = None
-
-    async def profile(self) -> Profile:
-        if self._profile is None:
-            self._profile = await asyncio.to_thread(self.make_profile)
-        return self._profile
 
     @abstractmethod
-    def make_profile(self) -> Profile:
-        """It hashes the tokenizer, which can take a second."""
+    async def profile(self) -> Profile:
+        """The server's, which is the same on every route."""
 
     @abstractmethod
     def check_ready(self) -> None:
@@ -144,14 +169,10 @@ class RouteAdapter(ABC):
         """The route's own request object. It may be slow, so call it off the loop."""
 
     @abstractmethod
-    async def render_text(self, prompt: str) -> Rendered:
-        """A request of the server's own, with its default settings."""
-
-    @abstractmethod
     async def render(self, request: Any, model: str | None = None) -> Rendered:
         """Raises what the route would answer with, for a request that it refuses.
         `model` is this server's name for the one that the request names."""
 
-    @abstractmethod
     def read_answer(self, response: Any) -> Answer:
-        """Read an untrusted response, or raise a Finding."""
+        """Read one choice of an untrusted response, or raise a Finding."""
+        return read_answer(response)

@@ -162,8 +162,8 @@ class Comparison:
             )
 
     def _effect_of_part(self, name: str) -> Effect:
-        if name == "max_tokens":
-            return Effect.NOTHING  # The binding goes by the executor's.
+        if name in ("max_tokens", "n"):
+            return Effect.NOTHING  # The checks go by the executor's.
         if name == "model":
             is_same = self._claim.artifact.model == self._header["model"]
             return Effect.NOTHING if is_same else Effect.ANYTHING

@@ -42,6 +42,7 @@ _CONTEXT_PARAMETERS = (
     "input_tokens",
     "max_tokens",
     "max_completion_tokens",
+    "max_output_tokens",
 )
 
 
@@ -82,7 +83,7 @@ async def _validate(
 
 def _decode(data: bytes, route: RouteAdapter) -> tuple[Case, Any]:
     body = decode_packed(data)
-    case = replace(read_case(body), owns_response=True)
+    case = replace(read_case(body, route.route), owns_response=True)
     try:
         return case, route.read_request(body["request"])
     except Exception as error:
@@ -113,7 +114,9 @@ async def _render(route: RouteAdapter, request: Any, case: Case) -> Rendered | F
 
 
 def _invalid(route: RouteAdapter, error: Exception) -> BadRequest:
-    return BadRequest(f"`request` is not a valid {route.name} request: {error}")
+    return BadRequest(
+        f"`request` is not a valid {route.route.name.lower()} request: {error}"
+    )
 
 
 async def _read_body(raw_request: Request, take: Callable[[int], None]) -> bytes:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from vllm.entrypoints.openai.validation.adapter import Rendered
+from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
 from vllm.v1.deterministic.measuring.thinking import forced_ids
-from vllm.v1.deterministic.params import BareQuery, GivenTokens, Purpose
+from vllm.v1.deterministic.params import BareQuery, GivenTokens, LogprobsQuery, Purpose
 from vllm.v1.sample.measurements import Measurements
 from vllm.validation.verdicts import Finding, Reason
 
@@ -45,27 +46,45 @@ async def measure_packed(
     bare: BareQuery | None = None,
 ) -> np.ndarray:
     """A row for each token, which begins with that token's logprob."""
-    listed = listed.astype(np.int32, copy=False)
+    result = await run_given(rendered, tokens, listed, decode, bare)
+    return measurements_of(result, len(tokens))
+
+
+async def run_given(
+    rendered: Rendered,
+    tokens: list[int],
+    listed: np.ndarray,
+    decode: bool,
+    bare: BareQuery | None = None,
+    logprobs: LogprobsQuery | None = None,
+) -> RequestOutput:
     params = copy.deepcopy(rendered.params)
     prompt: Any = rendered.engine_input
     params.output_kind = RequestOutputKind.FINAL_ONLY
-    params.logprobs = params.prompt_logprobs = params.logprob_token_ids = None
-    params.detokenize, params.stop, params.repetition_detection = False, [], None
-    params.skip_reading_prefix_cache = False
+    params.logprobs = params.logprob_token_ids = None
+    if logprobs is None or params.prompt_logprobs is None:
+        params.prompt_logprobs, params.skip_reading_prefix_cache = None, False
+    params.detokenize = params.prompt_logprobs is not None
+    params.stop, params.repetition_detection = [], None
+    for name in "kv_transfer_params", "ec_transfer_params":  # They are the executor's.
+        (params.extra_args or {}).pop(name, None)
+
+    given = params._given_tokens = GivenTokens(
+        Purpose.MEASURE_IN_DECODE,
+        tokens,
+        listed.astype(np.int32, copy=False),
+        bare=bare,
+        logprobs=logprobs,
+    )
     if decode or needs_decode(rendered):
-        params._given_tokens = GivenTokens(
-            Purpose.MEASURE_IN_DECODE, tokens, listed, bare=bare
-        )
         params.max_tokens = max(len(tokens), params.min_tokens)
     else:
-        forced = forced_ids(
+        given.purpose, given.min_tokens = Purpose.MEASURE_IN_PREFILL, params.min_tokens
+        given.forced = forced_ids(
             rendered.prompt_token_ids,
             tokens,
             params.thinking_token_budget,
             rendered.engine.vllm_config.reasoning_config,
-        )
-        params._given_tokens = GivenTokens(
-            Purpose.MEASURE_IN_PREFILL, tokens, listed, params.min_tokens, forced, bare
         )
         params.max_tokens, params.min_tokens = 1, 0
         params.thinking_token_budget = None
@@ -79,20 +98,23 @@ async def measure_packed(
         lora_request=rendered.lora,
         **rendered.generate_kwargs(),
     ):
-        packed = result.outputs[0].measurements
+        final = result
+    return final
 
-    if packed is None:
+
+def measurements_of(result: RequestOutput, num_tokens: int) -> np.ndarray:
+    if (packed := result.outputs[0].measurements) is None:
         raise Finding(Reason.VALIDATOR_ERROR, "The engine returned no measurements.")
-    packed = packed[: len(tokens)]
+    packed = packed[:num_tokens]
     count = len(packed)
     if np.isnan(packed[:, 0]).any():
         raise Finding(Reason.VALIDATOR_ERROR, "This server's logits are not numbers.")
-    if count < len(tokens) and packed[-1, 0] == -np.inf:
+    if count < num_tokens and packed[-1, 0] == -np.inf:
         raise Finding(
             Reason.TOKEN_NOT_ALLOWED,
             f"The request's grammar does not allow the token at position {count - 1}.",
         )
-    if count < len(tokens):
+    if count < num_tokens:
         raise Finding(
             Reason.VALIDATOR_ERROR, f"The engine stopped after {count} positions."
         )

@@ -51,6 +51,10 @@ class ValidationMetrics:
         )
 
     def record(self, result: ValidationResponse) -> None:
+        if result.choices:
+            for choice in result.choices:
+                self.record(choice)
+            return
         stages = {
             "overall": result,
             "replay": result.replay,

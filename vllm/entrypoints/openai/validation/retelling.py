@@ -18,9 +18,8 @@ _MAX_HELD_CHARACTERS = 2048
 def retell(rendered: Rendered, tokens: list[int]) -> Retelling:
     params = rendered.resolved_params
     stop_ids = {params.eos_token_id, *(params.stop_token_ids or ())}
-    detokenizer = IncrementalDetokenizer.from_new_request(
-        rendered.engine.renderer.tokenizer, rendered.resolved
-    )
+    tokenizer = rendered.engine.renderer.tokenizer if params.detokenize else None
+    detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, rendered.resolved)
     # With no rule that reads the text, only a stop id or the last token can end it.
     skipped = 0
     if not params.stop and params.repetition_detection is None:

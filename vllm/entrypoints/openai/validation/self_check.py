@@ -7,9 +7,10 @@ did not know would convict every honest executor.
 
 import asyncio
 import copy
+from collections.abc import Awaitable, Callable
 from enum import Enum
 
-from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter
+from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.measuring import measure_answer
 from vllm.entrypoints.openai.validation_sampling import Verdict
 from vllm.logger import init_logger
@@ -33,6 +34,10 @@ _ID = "self-check"
 _SAMPLING = {"temperature": 1.0, "top_k": 20, "seed": 0, "ignore_eos": True}
 
 
+# A request of the server's own, with its default settings.
+RenderText = Callable[[str], Awaitable[Rendered]]
+
+
 class Outcome(Enum):
     PREFILL = "Measuring agrees with decoding."
     DECODE = "A prefill disagrees with decoding, so Stage 2 decodes, which is slower."
@@ -44,9 +49,9 @@ class Outcome(Enum):
 
 
 class SelfCheck:
-    def __init__(self, route: RouteAdapter, policy: BasePolicy) -> None:
+    def __init__(self, render_text: RenderText, policy: BasePolicy) -> None:
         """Starts at once, beside the server's first requests."""
-        self._route, self._policy = route, policy
+        self._render_text, self._policy = render_text, policy
         self._task = asyncio.create_task(self._run())
 
     async def must_decode(self) -> bool:
@@ -73,7 +78,7 @@ class SelfCheck:
         return outcome
 
     async def _try_each_way(self) -> Outcome:
-        rendered = await self._route.render_text(_PROMPT)
+        rendered = await self._render_text(_PROMPT)
         rendered = await rendered.with_sampling(
             {"max_tokens": min(NUM_TOKENS, rendered.room), **_SAMPLING}
         )

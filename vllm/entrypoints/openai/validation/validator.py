@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The one validation path of a server: replay, comparison, binding, then distance."""
 
+import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 
 import vllm.envs as envs
 from vllm.config import VllmConfig
-from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter
+from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.bare.inquiry import BareInquiry
 from vllm.entrypoints.openai.validation.contract_inquiry import ContractInquiry
 from vllm.entrypoints.openai.validation.inquiry import Inquiry
@@ -16,9 +17,10 @@ from vllm.entrypoints.openai.validation.metrics import validation_metrics
 from vllm.entrypoints.openai.validation.policies import (
     choose_policy,
 )
-from vllm.entrypoints.openai.validation.self_check import SelfCheck
+from vllm.entrypoints.openai.validation.self_check import RenderText, SelfCheck
 from vllm.entrypoints.openai.validation.slots import ValidationSlots
 from vllm.utils.async_utils import make_async
+from vllm.validation.choices import is_plain, join_results, split_case
 from vllm.validation.contracts import Draw
 from vllm.validation.differences import (
     raise_gravest,
@@ -52,9 +54,16 @@ class Validator:
             envs.VLLM_VALIDATION_CONCURRENCY, thread_name_prefix="validation"
         )
 
-    def start_self_check(self, route: RouteAdapter) -> None:
+    def start_self_check(self, render_text: RenderText) -> None:
         if envs.VLLM_DETERMINISTIC_SAMPLING and envs.VLLM_VALIDATION_SELF_CHECK:
-            self._self_check = SelfCheck(route, self.policy)
+            self._self_check = SelfCheck(render_text, self.policy)
+
+    async def distrusts_prefills(self) -> bool:
+        """For work that goes on even where Stage 2 gives no verdict."""
+        try:
+            return self._self_check is not None and await self._self_check.must_decode()
+        except Finding:
+            return True
 
     async def off_loop(self, function: Callable[..., T], *args: Any) -> T:
         return await make_async(function, self._threads)(*args)
@@ -71,7 +80,19 @@ class Validator:
         if not isinstance(rendered, Finding):
             request = replace(case.request, roles=frozenset((rendered.role,)))
             case = replace(case, request=request)
+        if is_plain(case):
+            return await self._validate_choice(case, rendered, bind, read)
+        whole, cases = await self.off_loop(split_case, case)
+        results = (self._validate_choice(each, rendered, bind, read) for each in cases)
+        return join_results(whole, await asyncio.gather(*results))
 
+    async def _validate_choice(
+        self,
+        case: Case,
+        rendered: Rendered | Finding,
+        bind: bool,
+        read: Callable[[Any], Answer],
+    ) -> ValidationResponse:
         def replay(result: ValidationResponse) -> Claim | BareAnswer:
             if case.draw is not Draw.CONTRACT:
                 return read_bare_claim(case, result)

@@ -1,12 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """Refuses whatever would bypass the draw: per server, then per request."""
 
-from typing import TYPE_CHECKING, Any
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any, get_args
 
 import vllm.envs as envs
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.deterministic.executing.header import artifact_header
+from vllm.v1.deterministic.params import RequestLogprobsMode
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
+from vllm.validation.seeds import MAX_CHOICES
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -31,16 +34,19 @@ def check_config(config: "VllmConfig") -> None:
     model = config.model_config
     if not envs.VLLM_DETERMINISTIC_SAMPLING or model is None:
         return
-    transfer = config.kv_transfer_config
+    speculation = config.speculative_config
+    plugins = entry_points(group="vllm.logits_processors")
     conflicts = {
-        "speculative decoding": config.speculative_config is not None,
+        # The host would not know which rows are whose.
+        "adaptive verification": speculation
+        and speculation.enable_adaptive_verification,
         "watermarking": config.watermark_config is not None,
         "the Rust frontend": envs.VLLM_USE_RUST_FRONTEND,
         "diffusion models": model.is_diffusion,
         "custom logits processors": model.logits_processors,
+        f"the installed logits processors {sorted(plugins.names)}": plugins,
         "--return-sampling-mask": model.return_sampling_mask,
         "batch-sharded sampling": config.parallel_config.enable_batch_sharded_sampling,
-        "disaggregated prefill": transfer and transfer.kv_role not in (None, "kv_both"),
         f"the {current_platform.device_name} platform": not (
             current_platform.is_cuda() or current_platform.is_cpu()
         ),
@@ -56,15 +62,21 @@ def require_flag(field: str) -> None:
     if not envs.VLLM_DETERMINISTIC_SAMPLING:
         raise VLLMValidationError(
             f"`{field}` needs an engine started with VLLM_DETERMINISTIC_SAMPLING=1.",
-            parameter=field,
+            parameter=named_in_errors(field),
         )
+
+
+def named_in_errors(field: str) -> str | None:
+    """To a Gonka node, an error that names `enforced_tokens` blames the executor."""
+    return None if field.startswith("enforced_tokens") else field
 
 
 def refuse_conflicts(field: str, conflicts: dict[str, object]) -> None:
     for name, present in conflicts.items():
         if present:
             raise VLLMValidationError(
-                f"`{field}` cannot be used with {name}.", parameter=field
+                f"`{field}` cannot be used with {name}.",
+                parameter=named_in_errors(field),
             )
 
 
@@ -85,6 +97,7 @@ def admit(
     """Check a request's resolved parameters, and give them the artifact's header."""
     if envs.VLLM_DETERMINISTIC_SAMPLING:
         check_ranges(params)
+    check_logprobs_mode(params.logprobs_mode, params.num_logprobs is not None, config)
     if params.inference_id is None:
         return
     require_flag("inference_id")
@@ -92,8 +105,7 @@ def admit(
     refuse_conflicts(
         "inference_id",
         {
-            "`n` above 1": params.n > 1,
-            "`kv_transfer_params`": (params.extra_args or {}).get("kv_transfer_params"),
+            f"`n` above {MAX_CHOICES}": params.n > MAX_CHOICES,
             "`trace_decode_token_ids`": params.trace_decode_token_ids,
             "prompt embeddings": has_embeds,
             "streaming input": resumable,
@@ -104,12 +116,22 @@ def admit(
     params._artifact_header = artifact_header(params, prompt_token_ids, config)
 
 
+def check_logprobs_mode(mode: str | None, reports: bool, config: "VllmConfig") -> None:
+    if mode not in (None, *get_args(RequestLogprobsMode)):
+        raise VLLMValidationError(
+            "`logprobs_mode` must be `raw_logprobs` or `processed_logprobs`.",
+            parameter="logprobs_mode",
+        )
+    if reports and mode not in (None, config.model_config.logprobs_mode):
+        require_flag("logprobs_mode")
+
+
 def check_ranges(params: object) -> None:
     """Of SamplingParams, or of a request with the same names."""
     for field, (low, high) in _RANGES.items():
         value: Any = params
         for name in field.split("."):
-            value = value and getattr(value, name)
+            value = value and getattr(value, name, None)
         if value is not None and not low <= value <= high:
             raise VLLMValidationError(
                 f"`{field}` must be between {low} and {high}.", parameter=field

@@ -47,15 +47,15 @@ class Measurer:
     ) -> None:
         """Measure the forced rows of the sampler's processed logits."""
         spans = [
-            Span(answer, step.positions[row], row, 1)
+            (row, Span(answer, step.positions[row], step.starts[row], 1))
             for row, answer in self._rows(step, Purpose.MEASURE_IN_DECODE)
             if step.yields[row] and step.positions[row] < len(answer.tokens)
         ]
-        for chunk in chunks(spans, self._chunk_size):
+        for chunk in chunks((span for _, span in spans), self._chunk_size):
             unshaped = rows_of(chunk, raw) if needs_raw(chunk) else None
             measure_chunk(chunk, rows_of(chunk, logits), unshaped)
-        for answer, _, row, _ in spans:
-            step.records.measurements[step.req_ids[row]] = answer.take_measured()
+        for row, span in spans:
+            step.records.measurements[step.req_ids[row]] = span.answer.take_measured()
 
     def measure_prefills(
         self,

@@ -12,6 +12,7 @@ import torch
 from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.deterministic.measuring.bare import BareRows, measure_bare
+from vllm.v1.deterministic.measuring.logprobs import measure_logprobs
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.params import GivenTokens, draw_rule_of
 
@@ -26,7 +27,9 @@ class GivenAnswer:
         assert self.params._given_tokens is not None
         self.given: GivenTokens = self.params._given_tokens
         self.tokens = np.array(self.given.tokens)
-        self.rule = draw_rule_of(self.params).for_scoring()
+        self.rule = draw_rule_of(self.params)
+        if self.given.logprobs is None:
+            self.rule = self.rule.for_scoring()
         self.views = self.given.bare.views if self.given.bare else None
 
     def take_measured(self) -> torch.Tensor:
@@ -51,7 +54,8 @@ def chunks(spans: Iterable[Span], size: int) -> Iterator[list[Span]]:
     """Cut and pack spans into lists of at most `size` rows that are measured alike."""
     by_rule: dict[Hashable, list[Span]] = defaultdict(list)
     for span in spans:
-        by_rule[span.answer.rule, span.answer.views].append(span)
+        answer = span.answer
+        by_rule[answer.rule, answer.views, answer.given.logprobs].append(span)
     for alike in by_rule.values():
         chunk, room = [], size
         for answer, start, row, left in alike:
@@ -83,9 +87,13 @@ def measure_chunk(
     for span, width, end in zip(chunk, widths, np.cumsum(sizes), strict=True):
         listed[end - span.size : end, :width] = span.answer.given.listed[span.positions]
 
-    if first.views:
+    raw = logits if raw is None else raw
+    if query := first.given.logprobs:
+        ids = np.column_stack((tokens, listed))
+        packed = measure_logprobs(logits, raw, first.rule, query, ids)
+    elif first.views:
         rows = _bare_rows(chunk, tokens, listed, logits)
-        packed = measure_bare(logits, logits if raw is None else raw, first.views, rows)
+        packed = measure_bare(logits, raw, first.views, rows)
     else:
         packed = measure(logits, first.rule, tokens, listed)
     for span, width, own in zip(chunk, widths, packed.split(sizes), strict=True):
@@ -94,6 +102,8 @@ def measure_chunk(
 
 
 def needs_raw(chunk: list[Span]) -> bool:
+    if query := chunk[0].answer.given.logprobs:
+        return query.mode.startswith("raw")
     return any(span.answer.views and span.answer.given.listed.size for span in chunk)
 
 

@@ -8,7 +8,6 @@ import orjson
 
 from vllm._artifact_json import position_json
 from vllm.logger import init_logger
-from vllm.v1.deterministic.params import Purpose
 
 if TYPE_CHECKING:
     from vllm.outputs import CompletionOutput
@@ -30,13 +29,15 @@ class RecordCollector:
             return None
         if params.inference_id is not None:
             return cls(params._artifact_header, params._positions_as_json)
-        given = params._given_tokens
-        return cls(None) if given and given.purpose is not Purpose.REPEAT else None
+        return cls(None) if params._given_tokens else None
 
-    def add(self, record: bytes | np.ndarray | None) -> bool:
-        """Take a position's JSON, or measurements. False fails the request."""
+    def add(self, record: bytes | np.ndarray | None, num_tokens: int = 1) -> bool:
+        """Take positions' JSON, or measurements. False fails the request.
+
+        A stop string may have left fewer tokens than there are positions.
+        """
         if type(record) is bytes:
-            self._pending.append(record)
+            self._pending += record.split(b"\n")[:num_tokens]
             return True
         if not isinstance(record, np.ndarray) or not len(record):
             logger.error(

@@ -25,15 +25,21 @@ class StepRecords:
         return self.measurements.get(req_id)
 
     def position(self, req_id: str, new_token_ids: list[int]) -> bytes | None:
-        """A drawn token's position, as the JSON that its client will get.
+        """The new tokens' positions as the JSON that their client will get, one a line.
 
         Bytes travel inside the step's one message and are copied out of it. An array
         would need a frame of its own, or pin the message for as long as it is kept.
         """
         row = self.draw_rows.get(req_id)
-        if row is None or not new_token_ids or not (count := self.num_entries[row]):
+        if row is None or not new_token_ids:
             return None
-        return position_json(new_token_ids[0], self.draws[row, :count])
+        lines = []
+        for token in new_token_ids:  # The rows after them are of rejected drafts.
+            if not (count := self.num_entries[row]):
+                return None
+            lines.append(position_json(token, self.draws[row, :count]))
+            row += 1
+        return b"\n".join(lines)
 
 
 @dataclass(slots=True)
@@ -43,6 +49,11 @@ class RecordTensors:
     draw_req_ids: list[str] = field(default_factory=list)
     draws: torch.Tensor = torch.empty(0, 0, 2, dtype=torch.int64)
     measurements: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def add_draws(self, req_ids: list[str], draws: torch.Tensor) -> None:
+        """`req_ids` names the request of each row."""
+        self.draws = torch.cat((self.draws, draws)) if self.draw_req_ids else draws
+        self.draw_req_ids += req_ids
 
     def to_cpu_nonblocking(self) -> "RecordTensors":
         return RecordTensors(
@@ -55,7 +66,8 @@ class RecordTensors:
         draws = self.draws.numpy()
         num_entries = (draws[:, :, 0] != UNUSED_ID).sum(axis=1)
         return StepRecords(
-            {req_id: row for row, req_id in enumerate(self.draw_req_ids)},
+            # Backwards, so that a request's first row stays.
+            {id_: row for row, id_ in reversed(list(enumerate(self.draw_req_ids)))},
             draws[:, : num_entries.max(initial=0)],
             num_entries.tolist(),
             {k: v.numpy() for k, v in self.measurements.items()},

@@ -5,31 +5,45 @@ from fastapi import Depends, FastAPI
 from fastapi.requests import HTTPConnection, Request
 
 from vllm.exceptions import VLLMValidationError
+from vllm.v1.deterministic.executing.admission import named_in_errors
+from vllm.validation.wire.routes import Route
 
-CHAT_ROUTE = "/v1/chat/completions"
-_FIELDS = ("inference_id", "enforced_tokens", "profile")
-_EXEMPT = (CHAT_ROUTE, f"{CHAT_ROUTE}/validate")
+CHAT_ROUTE = Route.CHAT.value
+_ROUTES_OF = {
+    "inference_id": list(Route),
+    "profile": list(Route),
+    "enforced_tokens": [Route.CHAT],
+}
+_EXEMPT = Route.CHAT, *(f"{route}/validate" for route in Route)
+
+
+def refuse_fields(fields: object, path: str) -> None:
+    for name, routes in _ROUTES_OF.items():
+        if (
+            isinstance(fields, dict)
+            and fields.get(name) is not None
+            and path not in routes
+        ):
+            raise VLLMValidationError(
+                f"`{name}` is supported only on {', '.join(routes)}.",
+                parameter=named_in_errors(name),
+            )
 
 
 async def _refuse_ignored_fields(connection: HTTPConnection) -> None:
     if (
         not isinstance(connection, Request)
         or "json" not in connection.headers.get("content-type", "").lower()
-        or connection.scope["route"].path in _EXEMPT
+        or (path := connection.scope["route"].path) in _EXEMPT
     ):
         return
     try:
         body = await connection.json()  # Cached, so it is parsed only once.
     except (ValueError, RecursionError):
         return  # The route reports this in its own way.
-    if not isinstance(body, dict):
-        return
-    for fields in body, body.get("sampling_params"):
-        for name in _FIELDS:
-            if isinstance(fields, dict) and fields.get(name) is not None:
-                raise VLLMValidationError(
-                    f"`{name}` is supported only on {CHAT_ROUTE}.", parameter=name
-                )
+    if isinstance(body, dict):
+        refuse_fields(body, path)
+        refuse_fields(body.get("sampling_params"), path)
 
 
 def guard_routes(app: FastAPI) -> None:

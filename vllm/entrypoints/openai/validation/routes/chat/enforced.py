@@ -1,15 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Gonka's calling convention: a chat request that carries `enforced_tokens`."""
+"""A verdict on `enforced_tokens` that come with the executor's logprobs."""
 
 from typing import Any
 
-from vllm.entrypoints.openai.validation.retelling import retell
 from vllm.entrypoints.openai.validation.routes.chat.adapter import RenderedChat
 from vllm.entrypoints.openai.validation.routes.chat.fields import EnforcedTokens
 from vllm.entrypoints.openai.validation.validator import Validator
 from vllm.entrypoints.openai.validation_sampling import Verdict
-from vllm.exceptions import VLLMValidationError
-from vllm.v1.deterministic.params import GivenTokens, Purpose, draw_rule_of, pad_ids
+from vllm.v1.deterministic.params import draw_rule_of
 from vllm.v1.sample.deterministic_utils import (
     MAX_ENTRIES,
     TAIL,
@@ -35,35 +33,6 @@ _EXPLAINED_BY_CUT_LISTS = (
     Reason.DISTANCE_EXCEEDED,
     Reason.DISTANCE_SUSPECT,
 )
-
-
-def repeat_overrides(
-    rendered: RenderedChat, enforced: EnforcedTokens
-) -> dict[str, Any]:
-    """The SamplingParams fields that make the engine give exactly these tokens."""
-    model_config = rendered.engine.model_config
-    tokens = [int(item.token) for item in enforced.tokens]
-    top_ids = [[int(t) for t in item.top_tokens or ()] for item in enforced.tokens]
-    if max(max(ids, default=0) for ids in (tokens, *top_ids)) >= (
-        model_config.get_vocab_size()
-    ):
-        raise _refusal("has an id outside the vocabulary")
-    if len(rendered.prompt_token_ids) + len(tokens) > model_config.max_model_len:
-        raise _refusal(f"and the prompt exceed {model_config.max_model_len} tokens")
-
-    # As with stock logprobs, no more than `top_logprobs` of them are reported.
-    width = max(rendered.params.logprobs or 0, 0)
-    listed = pad_ids(top_ids)
-    overrides: dict[str, Any] = {
-        "_given_tokens": GivenTokens(Purpose.REPEAT, tokens, listed[:, : width or 1]),
-        "max_tokens": len(tokens),
-        "min_tokens": min(rendered.params.min_tokens, len(tokens)),
-    }
-    if len(retell(rendered, tokens).tokens) < len(tokens):
-        overrides.update(
-            ignore_eos=True, stop=[], stop_token_ids=[], repetition_detection=None
-        )
-    return overrides
 
 
 def wants_validation(rendered: RenderedChat, enforced: EnforcedTokens) -> bool:
@@ -132,9 +101,3 @@ def _positions(enforced: EnforcedTokens) -> list[dict[str, Any]]:
         }
         for item in enforced.tokens
     ]
-
-
-def _refusal(problem: str) -> VLLMValidationError:
-    return VLLMValidationError(
-        f"`enforced_tokens` {problem}.", parameter="enforced_tokens"
-    )

@@ -1,12 +1,26 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the chat route adds to a server's profile."""
 
+import asyncio
 from typing import Any
 
 import vllm.envs as envs
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.validation.profile import Profile, engine_fields, hash_json
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
+
+
+class LazyProfile:
+    """Making it hashes the tokenizer, which can take a second."""
+
+    def __init__(self, chat: OpenAIServingChat, tool_strict_level: str | None) -> None:
+        self._inputs = chat, tool_strict_level
+        self._profile: Profile | None = None
+
+    async def __call__(self) -> Profile:
+        if self._profile is None:
+            self._profile = await asyncio.to_thread(chat_profile, *self._inputs)
+        return self._profile
 
 
 def chat_profile(chat: OpenAIServingChat, tool_strict_level: str | None) -> Profile:

@@ -22,16 +22,20 @@ _CHOICE = '"choices":[{'
 
 class ChatResponse(JSONResponse):
     def render(self, content: ChatCompletionResponse) -> bytes:
-        artifact = content.choices[0].artifact if content.choices else None
-        if artifact is None:
-            return super().render(content.model_dump())
-        positions, artifact["positions"] = artifact["positions"], []
+        lists = []
+        for choice in content.choices:
+            if choice.artifact is not None:
+                lists.append(choice.artifact["positions"])
+                choice.artifact["positions"] = []
         body = super().render(content.model_dump())
-        head, opening, tail = body.partition(_OPENING.encode())
+        head, *tails = body.split(_OPENING.encode(), len(lists))
         # In one join, so that a long answer is copied once.
-        positions[0] = head + opening + positions[0]
-        positions[-1] += tail
-        return b",".join(positions)
+        parts = [head]
+        for positions, tail in zip(lists, tails, strict=True):
+            parts[-1] += _OPENING.encode() + positions[0]
+            parts += positions[1:]
+            parts[-1] += tail
+        return b",".join(parts)
 
 
 class SplicedChunk:

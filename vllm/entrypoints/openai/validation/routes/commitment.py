@@ -1,17 +1,18 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What of a chat request goes into its artifact's `setup`."""
+"""What of a request goes into its artifact's `setup`."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.validation.wire.commitment import commit, short_hash
 from vllm.validation.wire.request import SAMPLING_FIELDS
+from vllm.validation.wire.routes import Route
 
 # Every other field is committed to, and so is any that upstream adds.
 _UNCOMMITTED = {
     # The header has these in another form.
-    *("messages", "inference_id", "seed", "max_tokens", "max_completion_tokens"),
+    *("messages", "prompt", "input", "instructions", "inference_id", "seed", "n"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens"),
     # An answer has one digest, streamed or not.
     "stream",
     # These change no token and no text.
@@ -20,43 +21,55 @@ _UNCOMMITTED = {
     *("return_prompt_text", "return_weight_versions", "routed_experts_prompt_start"),
     *("return_mm_kwargs", "mm_payload", "stream_options", "stream_interval"),
     *("user", "request_id", "session_id", "priority", "cache_salt", "profile"),
-    *("n", "length_penalty", "ec_transfer_params", "enforced_tokens"),
+    *("length_penalty", "enforced_tokens", "logprobs_mode", "include", "store"),
+    *("metadata", "service_tier", "safety_identifier", "enable_response_messages"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    # A proxy adds these between a prefill server and a decode server.
+    *("kv_transfer_params", "ec_transfer_params"),
 }
-_COMMITTED = set(ChatCompletionRequest.model_fields) - _UNCOMMITTED
 _SAME_AS_ABSENT: tuple[Any, ...] = (None, [], {}, {"type": "text"})
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+_TEXT_PARTS = (
+    "text",
+    "input_text",
+    "output_text",
+    "refusal",
+    "thinking",
+    "reasoning_text",
+)
 
 
-def commit_chat_request(request: ChatCompletionRequest) -> dict[str, str]:
+def commit_request(request: Any, route: Route) -> dict[str, str]:
     """Call before rendering, which changes the request."""
-    fields = request.model_dump(
-        mode="json", include=_COMMITTED - SAMPLING_FIELDS.keys(), exclude_defaults=True
-    )
+    names = type(request).model_fields.keys() - _UNCOMMITTED - SAMPLING_FIELDS.keys()
+    fields = request.model_dump(mode="json", include=names, exclude_defaults=True)
     fields |= {name: getattr(request, name) for name in SAMPLING_FIELDS}
     if isinstance(request.stop, str):
         fields["stop"] = [request.stop]
     parts = {
         name: value for name, value in fields.items() if value not in _SAME_AS_ABSENT
     }
-    if request.tools and request.tool_choice is None:
+    if route is Route.COMPLETIONS and request.return_token_ids:
+        parts.pop("echo", None)  # It then repeats nothing.
+    if route is Route.CHAT and request.tools and request.tool_choice is None:
         parts["tool_choice"] = None  # Parsers take this for "auto", and not "none".
-    limit = request.max_completion_tokens
-    if limit is None:
-        limit = vars(request)["max_tokens"]  # Reading the attribute warns.
-    setup = commit(request.seed or 0, limit, parts)
+    given = vars(request)  # Reading chat's `max_tokens` as an attribute warns.
+    limit = next((given[n] for n in route.limit_fields if given[n] is not None), None)
+    setup = commit(request.seed or 0, limit, parts, given.get("n") or 1)
     # The prompt's tokens hold only placeholders for these.
     if media := list(_media_parts(request)):
         setup["media"] = short_hash(media)
     return setup
 
 
-def has_remote_media(request: ChatCompletionRequest) -> bool:
+def has_remote_media(request: Any) -> bool:
     return any(map(_is_link, _media_parts(request)))
 
 
-def _media_parts(request: ChatCompletionRequest) -> Iterator[object]:
-    for message in request.messages:
-        content = message.get("content") if isinstance(message, dict) else None
+def _media_parts(request: Any) -> Iterator[object]:
+    messages = vars(request).get("messages") or vars(request).get("input")
+    for message in messages if isinstance(messages, list) else ():
+        fields = message if isinstance(message, dict) else {}
+        content = fields.get("content") or fields.get("output")
         for part in content if isinstance(content, list) else ():
             # With a `uuid`, vLLM goes by a part's keys and not by its type.
             if isinstance(part, dict) and (

@@ -1,0 +1,111 @@
+# SPDX-License-Identifier: Apache-2.0
+"""An unchanged Gonka node, with SmolLM2-360M as its model and 135M as the cheat."""
+
+import pytest
+
+from tests.conftest import PARSER_TOKENS, THINKING_TEMPLATE
+from tests.support import gonka_node as node
+from tests.support.answers import (
+    FORCED_TOOL_USE,
+    HONEST,
+    SCHEMA,
+    THINK,
+    fraud,
+    outcome,
+    profile_of,
+)
+from tests.support.servers import GPU_RUNNER, LARGER_MODEL, save_tokenizer, serve
+from tests.v1.validation.cli_runner import check, save
+
+pytestmark = pytest.mark.xdist_group("servers")
+
+CONTEXT = 96
+MODES = "raw_logprobs", "processed_logprobs"
+REQUEST = {
+    "messages": [{"role": "user", "content": "Write a story about a fox."}],
+    "seed": 1234567,
+    "max_tokens": 6,
+    "temperature": 0.8,
+    "top_k": 40,
+    "repetition_penalty": 1.0,
+}
+FORMAT = {"type": "json_schema", "json_schema": {"name": "city", "schema": SCHEMA}}
+KINDS = {
+    "few survivors": {"top_k": 2},
+    "reasoning": {**THINK, "thinking_token_budget": 2, "stream": True},
+    "tools": {**FORCED_TOOL_USE, "max_tokens": 40, "stream": True},
+    "schema": {"response_format": FORMAT},
+}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[{}, pytest.param(GPU_RUNNER, marks=pytest.mark.slow)],
+    ids=["default", "gpu-runner"],
+)
+def engine(request, tmp_path_factory):
+    save_tokenizer(
+        folder := tmp_path_factory.mktemp("node"), THINKING_TEMPLATE, PARSER_TOKENS
+    )
+    with serve(
+        *("--tokenizer", str(folder), "--max-model-len", str(CONTEXT)),
+        *("--reasoning-parser", "deepseek_r1", "--tool-call-parser", "hermes"),
+        *("--enable-auto-tool-choice", "--max-num-seqs", "8"),
+        model=LARGER_MODEL,
+        env={**request.param, "VLLM_GONKA_WIRE": "1"},
+    ) as server:
+        yield server
+
+
+def check_honest(engine, request):
+    stored = node.execute(engine, request)
+    assert node.similarity(engine, request, node.positions_of(stored)) > 0.99
+    result = engine.validate(request, stored, draw="vllm", profile=profile_of(engine))
+    assert outcome(result) == HONEST, result["detail"]
+    assert result["token_source"] == "logprobs" and result["text_checked"]
+    return stored
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_honest_answers(engine, kind, mode):
+    check_honest(engine, node.as_sent(REQUEST | KINDS[kind], mode))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_full_context(engine, mode):
+    request = REQUEST | {"messages": [{"role": "user", "content": " fox" * 80}]}
+    prompt = engine.chat(request | {"max_tokens": 1})["usage"]["prompt_tokens"]
+    request |= {"max_tokens": CONTEXT - prompt, "ignore_eos": True}
+    stored = check_honest(engine, node.as_sent(request, mode))
+    assert stored["usage"]["total_tokens"] == CONTEXT
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_cheats(engine, parser_server, mode, tmp_path):
+    request = node.as_sent(REQUEST | {"max_tokens": 64, "ignore_eos": True}, mode)
+    cheap = node.execute(parser_server, request | {"return_tokens_as_token_ids": True})
+    positions = node.positions_of(cheap)
+    for position in positions:
+        for entry in position, *position["top_logprobs"]:
+            entry["token"] = entry["token"].removeprefix("token_id:")
+    assert node.similarity(engine, request, positions) < 0.9
+    alone = [p | {"top_logprobs": p["top_logprobs"][:1]} for p in positions]
+    assert node.similarity(engine, request, alone) < 0.9
+
+    # The prefill forgery: the cheap model's tokens, with the real model's logprobs.
+    forged = node.execute(engine, node.enforcing(request, positions))
+    score = node.similarity(engine, request, node.positions_of(forged))
+    assert score > 0.99
+    body = {"request": request, "response": forged, "profile": profile_of(engine)}
+    assert outcome(engine.validate(**body, draw="vllm")) == fraud("distance_exceeded")
+
+    options = "--draw", "vllm", "--url", engine.url, "--api-key", engine.key
+    records = body, {"request": request, "response": cheap}
+    run = check(save(tmp_path, *records), *options, "--similarity")
+    shown = [(o["gonka_similarity"], o["gonka_disagrees"]) for o in run.objects[:2]]
+    expected = node.similarity(engine, request, positions)
+    assert shown == [
+        (pytest.approx(score, abs=1e-3), True),
+        (pytest.approx(expected, abs=1e-3), False),
+    ]

@@ -1,0 +1,104 @@
+# SPDX-License-Identifier: Apache-2.0
+"""POST /validate under each route, and GET /v1/validation/profile."""
+
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+
+from vllm.entrypoints.openai.validation.endpoint import serve_validation
+from vllm.entrypoints.openai.validation.profile import Profile
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.utils.api_utils import validate_json_request
+from vllm.validation.contracts import Draw
+from vllm.validation.result import ValidationResponse
+from vllm.validation.wire.request import DISTANCE, PROFILE_PATTERN, REPLAY
+from vllm.validation.wire.routes import Route
+
+router = APIRouter()
+
+
+Json = dict[str, Any]
+
+
+def _schema(name: str) -> Json:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _validate_route(route: Route, request: str, whole: Json, chunk: Json) -> Any:
+    # Declared by hand: FastAPI would parse the body on the event loop, with no limits,
+    # and would answer a bad `response` with an error instead of a verdict.
+    body = {
+        "title": "ValidationRequest",
+        "type": "object",
+        "required": ["request", "response"],
+        "properties": {
+            "request": _schema(request),
+            "response": {"anyOf": [whole, {"type": "array", "items": chunk}]},
+            "stages": {
+                "type": "array",
+                "minItems": 1,
+                "items": {"type": "string", "enum": [REPLAY, DISTANCE]},
+            },
+            "draw": {"type": "string", "enum": list(Draw)},
+            "model": {"type": "string"},
+            "signature": {"type": "string"},
+            "public_key": {"type": "string"},
+            "profile": {"type": "string", "pattern": PROFILE_PATTERN},
+            "per_position": {"type": "boolean"},
+        },
+    }
+    content = {"application/json": {"schema": body}}
+    return router.post(
+        f"{route}/validate",
+        dependencies=[Depends(validate_json_request)],
+        response_model=ValidationResponse,
+        responses={
+            code: {"model": ErrorResponse} for code in (400, 404, 408, 413, 503)
+        },
+        openapi_extra={"requestBody": {"required": True, "content": content}},
+    )
+
+
+async def _serve(handler: Any, raw_request: Request) -> Response:
+    validator = raw_request.app.state.openai_serving_chat.validator
+    return await serve_validation(validator, handler.adapter, raw_request)
+
+
+@_validate_route(
+    Route.CHAT,
+    "ChatCompletionRequest",
+    _schema("ChatCompletionResponse"),
+    _schema("ChatCompletionStreamResponse"),
+)
+async def validate_chat_completion(raw_request: Request) -> Response:
+    """Check that an executor ran the model and drew its tokens honestly."""
+    return await _serve(raw_request.app.state.openai_serving_chat, raw_request)
+
+
+@_validate_route(
+    Route.COMPLETIONS,
+    "CompletionRequest",
+    _schema("CompletionResponse"),
+    _schema("CompletionStreamResponse"),
+)
+async def validate_completion(raw_request: Request) -> Response:
+    """The same, for a completion."""
+    return await _serve(raw_request.app.state.openai_serving_completion, raw_request)
+
+
+@_validate_route(
+    Route.RESPONSES, "ResponsesRequest", {"type": "object"}, {"type": "object"}
+)
+async def validate_response(raw_request: Request) -> Response:
+    """The same, for a response or its events."""
+    return await _serve(raw_request.app.state.openai_serving_responses, raw_request)
+
+
+@router.get("/v1/validation/profile")
+async def show_profile(raw_request: Request) -> Profile:
+    """What fixes this server's tokens and text. A request can pin its `sha256`."""
+    return await raw_request.app.state.openai_serving_chat.adapter.profile()
+
+
+def attach_router(app: FastAPI) -> None:
+    app.include_router(router)

@@ -1,0 +1,175 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the adapters of all served routes have in common."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter, resolve
+from vllm.entrypoints.openai.validation.profile import Profile
+from vllm.entrypoints.openai.validation.routes.commitment import (
+    commit_request,
+    has_remote_media,
+)
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
+from vllm.exceptions import GracefulHTTPError
+from vllm.inputs import EngineInput
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import SamplingParams
+from vllm.v1.deterministic.executing.admission import (
+    check_inference_id,
+    check_logprobs_mode,
+    check_ranges,
+    check_some_token_is_allowed,
+    refuse_conflicts,
+    require_flag,
+)
+from vllm.v1.deterministic.executing.header import artifact_header
+from vllm.validation.seeds import MAX_CHOICES
+
+T = TypeVar("T")
+
+
+class ServedRoute(RouteAdapter):
+    """`handler` is upstream's, and `request` is always of the route's own class."""
+
+    request_class: Any
+    parser_class: Any = None
+
+    def __init__(
+        self,
+        handler: Any,
+        profile: Callable[[], Awaitable[Profile]],
+        tool_strict_level: str | None = None,
+    ) -> None:
+        self.handler, self._profile = handler, profile
+        self.context = handler.model_config.max_model_len
+        self.tool_strict_level = tool_strict_level
+
+    @abstractmethod
+    def conflicts(self, request: Any) -> dict[str, object]:
+        """By name, whatever would leave the answer without a fixed input or draw."""
+
+    @abstractmethod
+    def wants_logprobs(self, request: Any) -> bool: ...
+
+    async def profile(self) -> Profile:
+        return await self._profile()
+
+    def check_ready(self) -> None:
+        self.handler._preflight()
+
+    def read_request(self, fields: Any) -> Any:
+        request = self.request_class.model_validate(fields)
+        refuse_conflicts("inference_id", self.conflicts(request))
+        return request
+
+    async def admit(self, request: Any) -> ErrorResponse | None:
+        """Commit to a request that is about to be served, or refuse it. The engine
+        refuses most of this too, but by then a stream has said 200."""
+        config = self.handler.engine_client.vllm_config
+        check_logprobs_mode(request.logprobs_mode, self.wants_logprobs(request), config)
+        if request.inference_id is not None:
+            require_flag("inference_id")
+            is_many = (vars(request).get("n") or 1) > MAX_CHOICES
+            conflicts = self.conflicts(request) | {f"`n` above {MAX_CHOICES}": is_many}
+            refuse_conflicts("inference_id", conflicts)
+        if request.profile and request.profile != (own := await self.profile()).sha256:
+            refusal = self.handler.create_error_response(
+                own.not_pinned, "ConflictError", HTTPStatus.CONFLICT, param="profile"
+            )
+            return refusal.model_copy(update={"profile": own.model_dump()})
+        if request.inference_id is not None:
+            check_inference_id(request.seed, request.inference_id)
+            check_ranges(request)
+            request._commitment = commit_request(request, self.route)
+            if request.stream and vars(request).get("allowed_token_ids"):
+                rendered = await self.render(request.model_copy(deep=True))
+                check_some_token_is_allowed(rendered.resolved_params, config)
+        return None
+
+    def label_header(self, header: dict[str, Any], request: Any) -> dict[str, Any]:
+        """Add what the route knows and the engine does not."""
+        setup = header["setup"] | (request._commitment or {})
+        if tool_parser := self.parser_class and self.parser_class.tool_parser_cls:
+            setup["tool_parser"] = tool_parser.__name__
+            if request.tools and self.tool_strict_level:
+                setup["tool_strict_level"] = self.tool_strict_level
+        return {**header, "model": request.model or header["model"], "setup": setup}
+
+    async def find_model(
+        self, request: Any, model: str | None, **options: bool
+    ) -> LoRARequest | None:
+        """The first step of `render`. It returns the adapter, if the name is one's."""
+        request._commitment = commit_request(request, self.route)
+        served = request.model_copy(update={"model": model or request.model})
+        or_raise(await self.handler._check_model(served))
+        return self.handler._maybe_get_adapters(served, **options)
+
+    def sampling_params(
+        self,
+        request: Any,
+        engine_input: EngineInput,
+        max_tokens: int | None,
+        truncate_prompt_tokens: int | None,
+    ) -> SamplingParams:
+        """For one choice, with no draw of its own."""
+        handler = self.handler
+        limit = get_max_tokens(
+            self.context,
+            max_tokens,
+            handler._extract_prompt_len(engine_input),
+            handler.default_sampling_params,
+            handler.override_max_tokens,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+        )
+        params = request.to_sampling_params(limit, handler.default_sampling_params)
+        params.inference_id, params.n = None, 1
+        return params
+
+    async def common_fields(
+        self,
+        request: Any,
+        engine_input: EngineInput,
+        params: SamplingParams,
+        lora: LoRARequest | None,
+    ) -> dict[str, Any]:
+        """Of a RenderedOnRoute."""
+        engine = self.handler.engine_client
+        return {
+            "engine": engine,
+            "engine_input": engine_input,
+            "lora": lora,
+            "params": params,
+            "resolved": await resolve(engine, engine_input, params, lora),
+            "is_streamed": bool(request.stream),
+            "has_parser": self.parser_class is not None,
+            "has_remote_media": has_remote_media(request),
+            "adapter": self,
+            "request": request,
+        }
+
+
+@dataclass(frozen=True)
+class RenderedOnRoute(Rendered):
+    adapter: ServedRoute
+    request: Any
+
+    async def profile(self) -> Profile:
+        return await self.adapter.profile()
+
+    def header(self) -> dict[str, Any]:
+        params = copy.copy(self.resolved_params)
+        params.inference_id, params.seed = self.request.inference_id, self.request.seed
+        header = artifact_header(params, self.prompt_token_ids, self.engine.vllm_config)
+        return self.adapter.label_header(header, self.request)
+
+
+def or_raise(result: T | ErrorResponse) -> T:
+    if isinstance(result, ErrorResponse):
+        raise GracefulHTTPError(result.error.message, HTTPStatus(result.error.code))
+    return result

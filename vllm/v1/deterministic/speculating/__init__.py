@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Speculative decoding that gives the answer of plain decoding."""
