@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import cache, cpu_kernels, locks, overlay, own_kernels, series, system
 from .distribution import Distribution
-from .project import BUILD, ROOT, BuildError, pyproject
+from .project import AUDITOR, BUILD, ROOT, BuildError, pyproject
 from .work_tree import WorkTree
 
 SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
@@ -56,14 +56,15 @@ def _upstream_binaries(distribution: Distribution) -> Path:
 
 
 def _register(version: str, package: Path) -> None:
-    """Installs `package` alone: a .pth file would expose upstream's tests/ too."""
-    link = SITE_PACKAGES / "vllm"
+    """Links the two packages: a .pth file would expose upstream's tests/ too."""
+    links = {SITE_PACKAGES / folder.name: folder for folder in (package, AUDITOR)}
     info = SITE_PACKAGES / f"vllm-{version}.dist-info"
-    if not link.is_symlink():
-        shutil.rmtree(link, ignore_errors=True)
-    if link.resolve() != package.resolve():
-        link.unlink(missing_ok=True)
-        link.symlink_to(package)
+    for link, folder in links.items():
+        if not link.is_symlink():
+            shutil.rmtree(link, ignore_errors=True)
+        if link.resolve() != folder.resolve():
+            link.unlink(missing_ok=True)
+            link.symlink_to(folder)
     for other in set(SITE_PACKAGES.glob("vllm-*.dist-info")) - {info}:
         shutil.rmtree(other)
 
@@ -76,16 +77,18 @@ def _register(version: str, package: Path) -> None:
             for group, entries in groups.items()
         ),
     }
-    module, function = project["scripts"]["vllm"].split(":")
-    launcher = Path(sysconfig.get_path("scripts"), "vllm")
-    files[launcher] = _LAUNCHER.format(
-        python=sys.executable, module=module, function=function
-    )
+    scripts = Path(sysconfig.get_path("scripts"))
+    for name, target in project["scripts"].items():
+        module, function = target.split(":")
+        files[scripts / name] = _LAUNCHER.format(
+            python=sys.executable, module=module, function=function
+        )
     # With the link listed and not what is behind it, uninstalling spares the tree.
     record = info / "RECORD"
-    files[record] = "".join(f"{path},,\n" for path in (link, record, *files))
+    files[record] = "".join(f"{path},,\n" for path in (*links, record, *files))
     info.mkdir(exist_ok=True)
     for path, text in files.items():
         if not path.exists() or path.read_text() != text:
             path.write_text(text)
-    launcher.chmod(0o755)
+    for name in project["scripts"]:
+        (scripts / name).chmod(0o755)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
+AUDITOR = ROOT / "vllm_audit"
 BUILD = ROOT / "build"
 PATCHES = ROOT / "patches"
 REQUIREMENTS = ROOT / "requirements"

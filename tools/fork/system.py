@@ -69,6 +69,8 @@ def _has_header(name: str) -> bool:
 
 _IS_PRESENT = {
     "git": lambda: shutil.which("git") is not None,
+    "chromium": lambda: shutil.which("chromium") is not None,
+    "postgresql": lambda: any(Path("/usr/lib/postgresql").glob("*/bin/initdb")),
     "g++": lambda: _compiler() is not None,
     "golang-go": lambda: all(map(find_program, ("go", "gofmt"))),
     "libnuma-dev": lambda: _has_header("numa.h"),

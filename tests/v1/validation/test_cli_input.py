@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from tests.support.saved_answers import made_up_record
 from tests.v1.validation.cli_runner import check, json_lines, sample, save, tampered
 from tools.conformance.document_vectors import DOCUMENTS
-from vllm.entrypoints.cli.validate import splitting
 from vllm.entrypoints.cli.validate.encoding import encode_body
 from vllm.entrypoints.cli.validate.records import read_records
 from vllm.validation.replay import validate_offline
+from vllm.validation.wire import document
 from vllm.validation.wire.document import decode_document
+from vllm_audit.files import splitting
 
 AWKWARD = 'é 😀 \u2028 \x85 {"request": [\\ \\" ]}'
 GOOD = made_up_record("good")
@@ -230,3 +231,8 @@ def test_a_server_is_sent_all_that_the_record_holds(tmp_path):
     assert len(records) == len(lines) + len(RECORDS)
     for record in records:
         assert send(record.body) == validate_offline(record.body).model_dump()
+
+
+def test_the_reader_has_the_validators_limits():
+    for name in "MAX_BODY_BYTES", "MAX_CONTAINERS":
+        assert getattr(splitting, name) == getattr(document, name)

@@ -8,11 +8,11 @@ import random
 import pytest
 
 from tests.support.saved_answers import made_up_record, made_up_result
-from vllm.validation.distance.alarm import Alarm
 from vllm.validation.distance.ledger import Ledger, State
 from vllm.validation.distance.pool import Pool
 from vllm.validation.result import ValidationResponse
 from vllm.validation.verdicts import Reason
+from vllm_audit.verdicts.alarm import Alarm
 
 HONEST = ValidationResponse(verdict="honest")
 

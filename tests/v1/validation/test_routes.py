@@ -30,11 +30,11 @@ RESPONSE = {**DRAW, "input": "Tell me about foxes.", "max_output_tokens": 8}
 CALLING = {
     **RESPONSE,
     **THINK,
-    "thinking_token_budget": 2,
+    "thinking_token_budget": 1,
     "tools": [{"type": "function", **WEATHER, "strict": True}],
-    "tool_choice": "required",
+    "tool_choice": {"type": "function", "name": "weather"},
     "parallel_tool_calls": False,
-    "logit_bias": {"6": 40, str(EOS): 40},
+    "logit_bias": {"6": 40},
     "temperature": 0.1,
     "max_output_tokens": 64,
 }
@@ -135,7 +135,7 @@ def leaves(value, path=()):
 DELIVERED = {
     *("text", "content", "delta", "finish_reason", "token", "inference_id", "seed"),
     *("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens"),
-    *("total_tokens", "seed_domain", "prompt_sha256", "index"),
+    *("total_tokens", "seed_domain", "prompt_sha256"),
 }
 
 

@@ -6,27 +6,11 @@ product keeps the false-fraud bound of a single answer. To watch an executor, us
 a Ledger: in a product, honest answers bank credit against later cheating.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vllm.validation.result import DistanceReport, ValidationResponse
-from vllm.validation.verdicts import Reason
-
-
-def fraud_threshold(false_fraud_bound: float) -> float:
-    """The log10 evidence that an honest executor reaches with at most this chance."""
-    return -math.log10(false_fraud_bound)
-
-
-def counted_report(result: ValidationResponse) -> DistanceReport | None:
-    """Stage 2's report, unless a difference between the parties excuses it."""
-    # With several choices it is the worst one's, which is no fair sample.
-    if (report := result.distance) is None or result.choices:
-        return None
-    if "counts" not in report.model_fields_set:  # From an older validator.
-        return None if result.reason is Reason.SETUP_DIFFERS else report
-    return report if report.counts else None
+from vllm_audit.verdicts.result import counted_report as counted_report
+from vllm_audit.verdicts.result import fraud_threshold as fraud_threshold
 
 
 @dataclass

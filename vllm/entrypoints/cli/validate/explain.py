@@ -8,7 +8,6 @@ from typing import Any, TextIO
 
 from vllm.entrypoints.cli.validate.draws import Draw, Entry, Replayer
 from vllm.entrypoints.cli.validate.exits import CommandError, Exit
-from vllm.entrypoints.cli.validate.files import display_name
 from vllm.entrypoints.cli.validate.listing import outcome_json, verdict_text
 from vllm.entrypoints.cli.validate.outcomes import Checked, check_offline
 from vllm.entrypoints.cli.validate.records import Failure, Record, read_records
@@ -25,6 +24,7 @@ from vllm.validation.contracts import Draw as DrawKind
 from vllm.validation.result import ValidationResponse
 from vllm.validation.verdicts import Finding
 from vllm.validation.wire.answer import read_answer
+from vllm_audit.files.text import display_name
 
 
 def run(args: argparse.Namespace, out: TextIO) -> Exit:

@@ -9,15 +9,13 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from vllm.entrypoints.cli.validate.files import (
-    Unreadable,
     check_inputs,
-    display_name,
-    open_text,
 )
 from vllm.entrypoints.cli.validate.records import Failure, Place
-from vllm.entrypoints.cli.validate.splitting import split_objects
 from vllm.validation.distance.errors import logprob_errors
 from vllm.validation.distance.scores import LOGPROB_FLOOR, uncertainty
+from vllm_audit.files.splitting import split_objects
+from vllm_audit.files.text import Unreadable, display_name, open_text
 
 
 class _Entry(BaseModel):

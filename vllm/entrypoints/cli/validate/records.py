@@ -8,12 +8,8 @@ from typing import Any, NamedTuple
 from vllm.entrypoints.cli.validate.executors import Executor, find_executor
 from vllm.entrypoints.cli.validate.exits import CommandError
 from vllm.entrypoints.cli.validate.files import (
-    Unreadable,
     check_inputs,
-    display_name,
-    open_text,
 )
-from vllm.entrypoints.cli.validate.splitting import Piece, split_objects
 from vllm.validation.verdicts import BadRequest
 from vllm.validation.wire.document import (
     MAX_BODY_BYTES,
@@ -22,6 +18,8 @@ from vllm.validation.wire.document import (
     decode_packed,
 )
 from vllm.validation.wire.request import Case, read_case
+from vllm_audit.files.splitting import Piece, split_objects
+from vllm_audit.files.text import Unreadable, display_name, open_text
 
 _BODY_FIELDS = (
     "request",

@@ -9,12 +9,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from markupsafe import Markup
 
 from vllm.entrypoints.cli.validate import listing, shading
 from vllm.entrypoints.cli.validate.draws import Replayer
-from vllm.entrypoints.cli.validate.files import display_name, replace_file
+from vllm.entrypoints.cli.validate.files import replace_file
 from vllm.entrypoints.cli.validate.histogram import (
     EVIDENCE_EDGES,
     SCORE_EDGES,
@@ -22,13 +21,15 @@ from vllm.entrypoints.cli.validate.histogram import (
 )
 from vllm.entrypoints.cli.validate.outcomes import Checked, Outcome
 from vllm.entrypoints.cli.validate.tally import Tally
-from vllm.entrypoints.cli.validate.terminal import counted, printable
 from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
 from vllm.entrypoints.openai.validation_sampling import Verdict
 from vllm.validation.contracts import Draw
 from vllm.validation.verdicts import Finding
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.bare import read_bare_answer
+from vllm_audit.files.text import display_name
+from vllm_audit.rendering.html import templates_in
+from vllm_audit.rendering.shading import by_scores
 
 _ERROR = "error"
 _SECTIONS = (Verdict.FRAUD, Verdict.INCONCLUSIVE, _ERROR, Verdict.HONEST)
@@ -38,16 +39,7 @@ _OPEN_PER_SECTION = 3
 class Report:
     def __init__(self, path: Path, limit: int, vocabulary: Vocabulary | None) -> None:
         self._path, self._limit, self._vocabulary = path, limit, vocabulary
-        self._templates = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
-            autoescape=True,
-            finalize=_visible,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            auto_reload=False,
-        )
-        self._templates.filters["counted"] = counted
+        self._templates = templates_in(Path(__file__).parent / "templates")
         self._spools = {
             section: tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
             for section in _SECTIONS
@@ -126,7 +118,7 @@ class Report:
         except Finding:
             return {"answer": None}
         if result.distance and (scores := result.distance.positions):
-            kind, tokens = "scores", shading.by_scores(scores)
+            kind, tokens = "scores", by_scores(dict(scores))
             # Token by token, a character that spans two tokens is lost.
             is_spelled_out = answer.message.content in "".join(scores.text)
         elif case.draw is not Draw.CONTRACT:
@@ -155,8 +147,3 @@ class Report:
         spool.seek(0)
         while html := spool.read(2**16):
             yield Markup(html)
-
-
-def _visible(value: Any) -> Any:
-    """Applied to all that a template prints, before it is escaped."""
-    return value if isinstance(value, Markup) else printable(str(value), keep="\n\t")

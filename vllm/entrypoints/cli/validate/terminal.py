@@ -1,22 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Shows text that others wrote, without letting it steer the display."""
+"""Writes lines, tables and complaints to a terminal."""
 
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-# Controls, line separators, marks that reorder text, and lone surrogates.
-_UNSAFE = re.compile(
-    r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-)
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Spell out unsafe characters as escapes, except those in `keep`."""
-    return _UNSAFE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
+from vllm_audit.rendering.text import counted as counted
+from vllm_audit.rendering.text import printable as printable
 
 
 def complain(message: str) -> None:
@@ -44,7 +36,3 @@ def table(rows: Sequence[Sequence[object]], align: str) -> Iterator[str]:
     for row in cells:
         columns = zip(row, align, widths, strict=True)
         yield "  ".join(f"{cell:{side}{n}}" for cell, side, n in columns).rstrip()
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

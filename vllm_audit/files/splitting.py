@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
-from vllm.validation.wire.document import MAX_BODY_BYTES, MAX_CONTAINERS
-
+# A validator's own limits. A test holds them equal.
+MAX_BODY_BYTES, MAX_CONTAINERS = 384 * 2**20, 2**21
 SEGMENT_CHARS = 2**18
 # Far above the decoder's limit. It only ends the scan of a hopeless record early.
 _MAX_DEPTH = 1000

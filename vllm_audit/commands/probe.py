@@ -1,0 +1,94 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`vllm-audit probe`: sends its own prompts through a gateway of its own."""
+
+import argparse
+import asyncio
+import json
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import quote
+
+from tqdm import tqdm
+
+from vllm_audit.commands.prompts import make_request
+from vllm_audit.commands.waiting import report, until_checked
+from vllm_audit.config import Config, ConfigError
+from vllm_audit.service import Service, running
+
+_TOKENS_AN_ANSWER, _AT_ONCE = 128, 4
+
+
+async def run(args: argparse.Namespace, config: Config) -> int:
+    names = [text.partition("=")[0] for text in args.provider] or list(config.providers)
+    if len(names) != 1 or not config.validators or not config.concurrency:
+        raise ConfigError("A probe needs one --provider, and a --validator.")
+    if args.budget < 1:
+        raise ConfigError("--budget must be at least 1.")
+    config = config.model_copy(update={"sample_rate": 1})
+    async with running(config, needs_database=True) as service:
+        call = await _connect(service, names[0])
+        model = args.model or _first_model(await call("models", None))
+        with tqdm(total=args.budget, unit="token", disable=None) as progress:
+            left = args.budget
+            (before,) = await until_checked(service, names)
+            while left > 0:
+                limits = _limits(left)
+                requests = (make_request(model, limit) for limit in limits)
+                replies = await asyncio.gather(
+                    *(call("chat/completions", r) for r in requests)
+                )
+                spent = sum(map(_spent, replies, limits))
+                left -= spent
+                (summary,) = await until_checked(service, names)
+                progress.update(spent)
+                progress.set_postfix_str(summary.standing.state)
+                is_stuck = summary.standing.checked == before.standing.checked
+                if is_stuck or summary.standing.state in ("fraud", "unverifiable"):
+                    break
+                before = summary
+        return report([summary])
+
+
+async def _connect(service: Service, name: str) -> Callable[[str, Any], Awaitable[Any]]:
+    key = secrets.token_hex(16)
+    base = f"{await service.listen('127.0.0.1', 0, key)}/{quote(name)}/v1"
+
+    async def call(route: str, body: Any) -> Any:
+        async with service.http.request(
+            "POST" if body else "GET",
+            f"{base}/{route}",
+            json=body,
+            headers={"Authorization": f"Bearer {key}"},
+            allow_redirects=False,
+        ) as reply:
+            text = await reply.text(errors="replace")
+        try:
+            if reply.status == 200:
+                return json.loads(text)
+        except ValueError:
+            pass
+        raise ConfigError(f"{name} answered {reply.status} to /{route}: {text[:300]}")
+
+    return call
+
+
+def _limits(left: int) -> list[int]:
+    starts = range(0, left, _TOKENS_AN_ANSWER)[:_AT_ONCE]
+    return [min(_TOKENS_AN_ANSWER, left - start) for start in starts]
+
+
+def _first_model(listing: Any) -> str:
+    try:
+        return str(listing["data"][0]["id"])
+    except (LookupError, TypeError):
+        raise ConfigError(
+            "The provider lists no model. Name one with --model."
+        ) from None
+
+
+def _spent(reply: Any, limit: int) -> int:
+    try:
+        return max(int(reply["usage"]["completion_tokens"]), 1)
+    except (LookupError, TypeError, ValueError):
+        return limit

@@ -1,0 +1,100 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What to watch and how: a TOML file, with the command line's options on top."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from yarl import URL
+
+DrawName = Literal["contract", "vllm", "any"]
+
+
+class ConfigError(Exception):
+    """The message says what to change."""
+
+
+def _address(text: str) -> str:
+    url = URL(text)
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("it must start with http:// or https:// and a host")
+    return text
+
+
+def _base_address(text: str) -> str:
+    url = URL(_address(text))
+    if url.user or url.password or url.query_string or url.fragment:
+        raise ValueError("it may not have a key or a query; use `api_key_env`")
+    return str(url).rstrip("/")
+
+
+def check_name(text: str) -> str:
+    if (
+        not 0 < len(text) <= 64
+        or "/" in text
+        or not text.strip(".")
+        or not text.isprintable()
+    ):
+        raise ValueError("a name is 1 to 64 printable characters, with no slash")
+    return text
+
+
+def secret(variable: str | None) -> str | None:
+    if variable is None:
+        return None
+    value = os.environ.get(variable, "").strip()
+    if not (value and value.isascii() and value.isprintable()):
+        raise ConfigError(f"Set the environment variable {variable} to a key.")
+    return value
+
+
+class _Strict(BaseModel):
+    # A key may have been written where its variable's name belongs.
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+
+class Endpoint(_Strict):
+    url: Annotated[str, AfterValidator(_base_address)]
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_]\w*$")
+
+    @property
+    def authorization(self) -> dict[str, str]:
+        key = secret(self.api_key_env)
+        return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+class Provider(Endpoint):
+    draw: DrawName | None = None
+    profile: str | None = Field(default=None, pattern="^([0-9a-f]{64})?$")
+    """Empty never pins. None pins where the provider's is a validator's."""
+    models: dict[str, str] = {}
+    """The provider's name for a model -> the validators' name."""
+
+
+class Config(_Strict):
+    providers: dict[Annotated[str, AfterValidator(check_name)], Provider] = {}
+    validators: list[Endpoint] = []
+    db: str = "sqlite:///vllm-audit.db"
+    sample_rate: float = Field(default=0.1, ge=0, le=1)
+    keep_honest_hours: float = Field(default=24, ge=0, le=1e6)
+    max_pending: int = Field(default=100_000, ge=1)
+    concurrency: int = Field(default=4, ge=0, le=256)
+    webhook: Annotated[str, AfterValidator(_address)] | None = None
+
+
+def load_config(path: Path | None, options: dict[str, Any]) -> Config:
+    try:
+        fields = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path} as UTF-8 TOML: {error}") from None
+    try:
+        own = Config.model_validate(fields).model_dump()
+        for name, provider in options.get("providers", {}).items():
+            own["providers"][name] = own["providers"].get(name, {}) | provider
+        return Config.model_validate(own | options | {"providers": own["providers"]})
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise ConfigError(f"The setting `{place}` is wrong: {first['msg']}.") from None

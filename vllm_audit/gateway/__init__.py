@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Stands between an app and its providers, and picks answers to check."""

@@ -1,0 +1,113 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Picks answers, and gets them into the queue without ever failing a request."""
+
+import asyncio
+import secrets
+import uuid
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from vllm_audit.config import Config
+from vllm_audit.repeat import first_line, warn
+from vllm_audit.sample import Sample
+from vllm_audit.store.database import Database, DatabaseDown
+from vllm_audit.store.queue import Queue
+from vllm_audit.store.standings import ANSWERS, Summary, add_counts, summaries
+
+# The most that the end of an answer waits for the database.
+PATIENCE_SECONDS = 2
+MAX_BACKLOG_BYTES = 64 * 2**20
+_SUSPICION_FACTOR = 10
+_random = secrets.SystemRandom()
+
+
+class Recorder:
+    def __init__(self, config: Config, db: Database) -> None:
+        self._config, self._db, self._queue = config, db, Queue(db)
+        self._threads = ThreadPoolExecutor(4)  # Its own, so that no page holds it up.
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._known: dict[str, Summary] = {}
+        self._saving: set[asyncio.Task[None]] = set()
+        self._backlog_bytes = 0
+        self._is_stalled = False
+
+    def skip(self, provider: str, cause: str) -> None:
+        self._counts[provider, cause] += 1
+
+    def picks(self, provider: str) -> bool:
+        """Call it once the answer is complete."""
+        self._counts[provider, ANSWERS] += 1
+        rate, known = self._config.sample_rate, self._known.get(provider)
+        if known and known.standing.state != "ok":
+            rate *= _SUSPICION_FACTOR
+        return _random.random() < rate
+
+    async def save(self, sample: Sample, size: int) -> None:
+        """It returns once the sample is stored, or soon if the database is in trouble.
+        If it is cancelled, the saving goes on."""
+        if (
+            sum(known.pending for known in self._known.values())
+            >= self._config.max_pending
+        ):
+            return self.skip(sample.provider, "queue_full")
+        if self._backlog_bytes and self._backlog_bytes + size > MAX_BACKLOG_BYTES:
+            return self.skip(sample.provider, "database_down")
+        self._backlog_bytes += size
+        first_try = asyncio.Event()
+        self._saving.add(
+            task := asyncio.create_task(self._store(sample, size, first_try))
+        )
+        task.add_done_callback(self._saving.discard)
+        try:
+            await asyncio.wait_for(
+                first_try.wait(), 0 if self._is_stalled else PATIENCE_SECONDS
+            )
+        except TimeoutError:
+            self._is_stalled = True
+
+    async def _store(self, sample: Sample, size: int, first_try: asyncio.Event) -> None:
+        run, answer_id = asyncio.get_running_loop().run_in_executor, uuid.uuid4().hex
+
+        def put() -> None:
+            self._queue.put(answer_id, sample.provider, sample.pack())
+
+        try:
+            while True:
+                try:
+                    await run(self._threads, put)
+                    self._is_stalled = False
+                    return
+                except DatabaseDown as error:
+                    warn("The database is down", first_line(error))
+                first_try.set()
+                await asyncio.sleep(_random.uniform(1, 3))
+        except Exception as error:
+            warn("An answer could not be stored", type(error).__name__)
+            self.skip(sample.provider, "not_stored")
+        finally:
+            first_try.set()
+            self._backlog_bytes -= size
+
+    async def sync(self) -> None:
+        """Write the counters, and read what other processes have found."""
+        counts, self._counts = self._counts, Counter()
+        try:
+            await asyncio.to_thread(self._add_counts, counts)
+        except DatabaseDown:
+            self._counts += counts
+            raise
+        found = await asyncio.to_thread(summaries, self._db, ())
+        self._known, self._is_stalled = {each.name: each for each in found}, False
+
+    async def close(self) -> None:
+        if self._saving:
+            await asyncio.wait(self._saving, timeout=PATIENCE_SECONDS)
+        try:
+            await self.sync()
+        except DatabaseDown:
+            warn("Answers were lost with the database down", len(self._saving))
+
+    def _add_counts(self, counts: Counter[tuple[str, str]]) -> None:
+        if counts:
+            with self._db.writing() as tx:
+                add_counts(self._db, tx, counts)

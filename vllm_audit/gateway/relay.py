@@ -1,0 +1,90 @@
+# SPDX-License-Identifier: Apache-2.0
+"""/NAME/v1/..., which an app uses as its base URL."""
+
+import asyncio
+import json
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from vllm_audit.checking.validators import Validators
+from vllm_audit.config import Config
+from vllm_audit.gateway.asking import why_uncheckable
+from vllm_audit.gateway.discovery import Discovery
+from vllm_audit.gateway.exchange import Exchange
+from vllm_audit.gateway.forwarding import (
+    Upstream,
+    begin_reply,
+    error_reply,
+    pass_rest,
+    stays_under_base,
+)
+from vllm_audit.gateway.recorder import Recorder
+from vllm_audit.repeat import repeat
+from vllm_audit.sample import ROUTES
+from vllm_audit.store.database import Database
+
+MAX_REQUEST_BYTES = 64 * 2**20
+_SYNC_SECONDS = 0.5
+
+
+class Gateway:
+    def __init__(
+        self,
+        config: Config,
+        db: Database,
+        http: aiohttp.ClientSession,
+        validators: Validators,
+        has_key: bool,
+    ) -> None:
+        self._providers, self._http, self._has_key = config.providers, http, has_key
+        self.recorder = Recorder(config, db)
+        self.discovery = Discovery(config, db, http, validators)
+
+    async def run(self) -> None:
+        parts = self.recorder.sync, self.discovery.sync
+        await asyncio.gather(*(repeat(sync, _SYNC_SECONDS) for sync in parts))
+
+    async def relay(self, request: web.Request) -> web.StreamResponse:
+        name, route = request.match_info["name"], request.match_info["route"]
+        if (provider := self._providers.get(name)) is None:
+            return error_reply(404, f"No provider is named {name[:64]!r}.")
+        if not stays_under_base(route):
+            return error_reply(400, "A path may not have `..` in it.")
+        try:
+            body = await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            return error_reply(413, f"The request is over {MAX_REQUEST_BYTES} bytes.")
+        upstream = Upstream(self._http, provider, request, self._has_key)
+        try:
+            if request.method == "POST" and route in ROUTES:
+                fields = _as_object(body)
+                cause = (
+                    "unreadable_request"
+                    if fields is None
+                    else why_uncheckable(fields, route)
+                )
+                if cause is None:
+                    shared = self.discovery, self.recorder
+                    exchange = Exchange(
+                        name, provider, route, request, upstream, *shared
+                    )
+                    return await exchange.run(fields, body)
+                self.recorder.skip(name, cause)
+            async with await upstream.send(body) as reply:
+                return await pass_rest(
+                    request, reply, await begin_reply(request, reply)
+                )
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return error_reply(
+                502, f"The provider {name} failed: {type(error).__name__}."
+            )
+
+
+def _as_object(body: bytes) -> Any:
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) else None

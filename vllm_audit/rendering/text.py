@@ -1,0 +1,18 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Shows text that others wrote, without letting it steer the display."""
+
+import re
+
+# Controls, line separators, marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out unsafe characters as escapes, except those in `keep`."""
+    return _UNSAFE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

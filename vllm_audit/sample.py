@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One answer that was picked to be checked."""
+
+import hashlib
+import json
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_audit.config import DrawName
+
+CHAT, COMPLETIONS, RESPONSES = ROUTES = "chat/completions", "completions", "responses"
+_PROMPT_FIELDS = "messages", "prompt", "input"
+
+
+def route_of(request: dict[str, Any]) -> str:
+    """For a saved request, as `vllm validate` tells it."""
+    for name, route in (
+        ("messages", CHAT),
+        ("input", RESPONSES),
+        ("prompt", COMPLETIONS),
+    ):
+        if request.get(name) is not None:
+            return route
+    return CHAT
+
+
+@dataclass(frozen=True)
+class Sample:
+    provider: str
+    route: str
+    request: dict[str, Any]
+    """As the provider got it. It has no headers, and so no keys."""
+    response: Any
+    draw: DrawName
+    model: str | None = None
+    """The validators' name for it, if that is not the request's."""
+    profile: str | None = None
+    lapse: str | None = None
+    """How the provider gave less than it is known to offer."""
+    subject: str | None = None
+    """The Offer that it was asked under."""
+
+    def pack(self) -> bytes:
+        return zlib.compress(json.dumps(vars(self)).encode(), 1)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "Sample":
+        return cls(**json.loads(zlib.decompress(data)))
+
+    def body(self) -> dict[str, Any]:
+        """For a validator, and for `vllm validate check`."""
+        names = "request", "response", "draw", "model", "profile"
+        return {
+            name: value for name in names if (value := getattr(self, name)) is not None
+        }
+
+    def randomness(self, choice: int) -> bytes:
+        """Equal for answers that may share their random numbers, which count once."""
+        request, seed = self.request, self.request.get("seed")
+        is_greedy = request.get("temperature") == 0
+        if self.draw == "contract" and not is_greedy:
+            key = [request.get("inference_id"), str(seed or 0), choice]
+        elif type(seed) is int and seed != -1 and not is_greedy:
+            key = [seed + choice]
+        else:
+            key = [*map(request.get, _PROMPT_FIELDS), choice]
+        return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).digest()

@@ -1,0 +1,111 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Connects, migrates, and hides how the two databases differ."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from vllm_audit.config import ConfigError
+from vllm_audit.store.schema import REVISION
+
+DatabaseDown = sa.exc.DBAPIError, sa.exc.TimeoutError
+_MIGRATION_LOCK = 0x61756469
+
+
+class Database:
+    def __init__(self, address: str) -> None:
+        try:
+            url = sa.make_url(address)
+        except (sa.exc.ArgumentError, ValueError):
+            url = sa.URL.create("unknown")
+        self.is_sqlite = url.drivername == "sqlite" and bool(url.database)
+        if self.is_sqlite:
+            Path(str(url.database)).touch(0o600)  # It will hold prompts.
+            options = {"timeout": 30}
+        elif url.get_backend_name() in ("postgres", "postgresql"):
+            url = url.set(drivername="postgresql+psycopg")
+            options = {"connect_timeout": 3, "tcp_user_timeout": 10_000}
+        else:
+            raise ConfigError("--db must be sqlite:///FILE or postgresql://HOST/NAME.")
+        # An error's text would otherwise quote prompts.
+        self._engine = sa.create_engine(
+            url,
+            connect_args=options,
+            hide_parameters=True,
+            pool_pre_ping=not self.is_sqlite,
+        )
+        if self.is_sqlite:
+            sa.event.listen(self._engine, "connect", _set_up_sqlite)
+        # SQLite's own wait for a writer is a sleep.
+        self._one_writer: Any = threading.Lock() if self.is_sqlite else nullcontext()
+        self._migrating, self._is_migrated = threading.Lock(), False
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        self.migrate()
+        with self._engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        self.migrate()
+        with self._transaction() as connection:
+            yield connection
+
+    def insert(self, table: sa.Table) -> Any:
+        """One that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+        return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+
+    def migrate(self) -> None:
+        """On first use, since a gateway has to start while its database is down."""
+        if self._is_migrated:
+            return
+        with self._migrating, self._transaction() as connection:
+            if not self.is_sqlite:
+                connection.execute(
+                    sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK))
+                )
+            if _revision(connection) != REVISION:
+                _upgrade(connection)
+        self._is_migrated = True
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sa.Connection]:
+        with self._one_writer, self._engine.begin() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+
+def _set_up_sqlite(connection: Any, _: Any) -> None:
+    connection.isolation_level = None  # Transactions begin where we say.
+    for pragma in "journal_mode=WAL", "synchronous=NORMAL", "secure_delete=ON":
+        connection.execute(f"PRAGMA {pragma}")
+
+
+def _revision(connection: sa.Connection) -> str | None:
+    if not sa.inspect(connection).has_table("alembic_version"):
+        return None
+    return connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+
+
+def _upgrade(connection: sa.Connection) -> None:
+    from alembic import command, config, util  # Slow to load, and seldom needed.
+
+    settings = config.Config(attributes={"connection": connection})
+    folder = str(Path(__file__).with_name("migrations"))
+    settings.set_main_option("script_location", folder.replace("%", "%%"))
+    try:
+        command.upgrade(settings, "head")
+    except util.CommandError:
+        raise ConfigError(
+            "The database is of a newer vllm-audit, or of another program."
+        ) from None
