@@ -13,7 +13,7 @@ export VLLM_HOST_IP ?= 127.0.0.1
 unexport PYTHONDONTWRITEBYTECODE
 
 .NOTPARALLEL:
-.PHONY: help setup demo lint test test-all test-go test-upstream test-install \
+.PHONY: help setup demo demo-audit lint test test-all test-go test-upstream test-install \
 	gpu-check experiments evidence soak wheel check-wheel patches try-upstream \
 	move-upstream lock install-go
 
@@ -38,6 +38,9 @@ install-go: $(BIN)/pip
 
 demo: setup ## Serve a small model, then validate an honest and a tampered answer
 	@$(BIN)/python examples/demo.py
+
+demo-audit: setup ## Catch a provider that sells a smaller model, with vllm-audit
+	@$(BIN)/python examples/demo_audit.py
 
 lint: setup install-go ## Run ruff, mypy, import-linter, gofmt and go vet
 	$(BIN)/pre-commit run --all-files

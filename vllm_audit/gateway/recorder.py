@@ -58,10 +58,9 @@ class Recorder:
             task := asyncio.create_task(self._store(sample, size, first_try))
         )
         task.add_done_callback(self._saving.discard)
+        patience = PATIENCE_SECONDS / (10 if self._is_stalled else 1)
         try:
-            await asyncio.wait_for(
-                first_try.wait(), 0 if self._is_stalled else PATIENCE_SECONDS
-            )
+            await asyncio.wait_for(first_try.wait(), patience)
         except TimeoutError:
             self._is_stalled = True
 

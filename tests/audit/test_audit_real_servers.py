@@ -1,0 +1,140 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The auditor between the openai client and the real engine."""
+
+import gzip
+import json
+import re
+import subprocess
+import sys
+import venv
+
+import openai
+import pytest
+
+from tests.audit.asking import post
+from tests.support.answers import ask
+from tests.support.auditor import COMMAND, Auditor
+from tests.v1.validation.cli_runner import check, json_lines
+from tools.fork.project import AUDITOR, ROOT
+
+
+def addresses(server):
+    return "--provider", f"acme={server.url}/v1", "--validator", server.url
+
+
+def run(server, folder, *args, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", server.key)
+    return subprocess.run([*COMMAND, *args], cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("draw", ["contract", "vllm"])
+def test_every_route_is_audited_and_a_download_repeats_the_verdict(
+    server, tmp_path, draw
+):
+    fixed = f'[providers.acme]\nurl = "{server.url}/v1"\ndraw = "vllm"'
+    (tmp_path / "a.toml").write_text(fixed if draw == "vllm" else "")
+    options = "serve", *addresses(server), "--sample-rate", "1", "--config", "a.toml"
+    with Auditor(tmp_path, *options, env={"VLLM_API_KEY": server.key}) as auditor:
+        client = openai.OpenAI(base_url=f"{auditor.url}/acme/v1", api_key=server.key)
+        model, messages = client.models.list().data[0].id, ask()["messages"]
+        for stream in False, True:
+            common = {"model": model, "stream": stream, "temperature": 0.5}
+            for reply in (
+                client.chat.completions.create(
+                    messages=messages, max_tokens=6, n=2, **common
+                ),
+                client.completions.create(
+                    prompt="Hi", echo=True, max_tokens=6, **common
+                ),
+                client.responses.create(input="Hi", max_output_tokens=6, **common),
+            ):
+                parts = list(reply) if stream else [reply]
+                seen = "".join(part.model_dump_json(warnings=False) for part in parts)
+                assert '"artifact' not in seen and '"token_ids":[' not in seen
+        found = auditor.checked("acme", 6)
+        assert (found["state"], found["honest"], found["reasons"]) == ("ok", 6, {})
+
+        listing = auditor.get("/answers?provider=acme&verdict=honest").text
+        downloads = (
+            auditor.get(f"{p}.json") for p in re.findall(r"/answers/\w+", listing)
+        )
+        (path := tmp_path / "all.json").write_text("".join(d.text for d in downloads))
+    repeated = check(path, "--url", server.url, "--api-key", server.key)
+    assert [(o["verdict"], o["draw"]) for o in repeated.objects[:-1]] == [
+        ("honest", draw)
+    ] * 6
+
+
+def test_probe(server, tmp_path, monkeypatch):
+    key = f'[providers.acme]\nurl = "{server.url}/v1"\napi_key_env = "VLLM_API_KEY"'
+    (tmp_path / "a.toml").write_text(key)
+    options = "probe", "--config", "a.toml", "--validator", server.url, "--budget", "20"
+    done = run(server, tmp_path, *options, monkeypatch=monkeypatch)
+    assert done.returncode == 0, done.stderr
+    assert "acme: ok" in done.stdout and "over 20 tokens" in done.stdout
+
+
+def test_a_probe_stops_at_its_verdict(stand_in, tmp_path):
+    stand_in.verdict = {"evidence": 1.5}
+    options = "probe", *addresses(stand_in), "--model", "m"
+    done = subprocess.run(
+        [*COMMAND, *options], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "acme: fraud" in done.stdout
+    assert 4 < len(stand_in.requests) <= 16
+    assert len({str(request["messages"]) for request in stand_in.requests}) > 4
+
+
+def test_import(server, tmp_path, monkeypatch):
+    requests = (
+        ask("é"),
+        ask(inference_id=None, return_token_ids=True),
+        ask(inference_id="b"),
+    )
+    records = [{"request": r, "response": server.chat(r)} for r in requests]
+    records[2]["response"]["choices"][0]["message"]["content"] = "Buy now."
+    lines = json_lines(*records[:2]).replace("\n", "\r\n")
+    (tmp_path / "acme.jsonl.gz").write_bytes(gzip.compress(lines.encode("utf-16")))
+    (tmp_path / "more.json").write_text(
+        json.dumps([*records, {"request": 1}], indent=1)
+    )
+
+    def importing(name):
+        options = "import", name, "--provider", "acme", "--validator", server.url
+        return run(server, tmp_path, *options, monkeypatch=monkeypatch)
+
+    first, second = importing("acme.jsonl.gz"), importing("more.json")
+    assert first.returncode == 0 and "2 honest" in first.stdout, first
+    assert "1 queued, 2 known already, 1 unreadable" in second.stdout
+    assert second.returncode == 1 and "text_mismatch" in second.stdout
+    assert re.search(r"more.json:\d+: The record needs", second.stderr)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_alone_and_audits(source, stand_in, tmp_path):
+    venv.create(home := tmp_path / "venv", symlinks=True)
+    pip = sys.executable, "-m", "pip", "--python", home / "bin/python"
+    wanted = f"git+{ROOT.as_uri()}#subdirectory={AUDITOR.name}"  # The last commit.
+    if source == "wheel":
+        subprocess.run(
+            [*pip, "wheel", "-q", "--no-deps", "-w", tmp_path, AUDITOR], check=True
+        )
+        (wanted,) = tmp_path.glob("vllm_audit-*-py3-none-any.whl")
+    subprocess.run([*pip, "install", "-q", wanted], check=True)
+    assert not [p for name in ("torch", "vllm") for p in home.glob(f"lib/*/*/{name}")]
+
+    options = "serve", *addresses(stand_in), "--sample-rate", "1"
+    with Auditor(tmp_path, *options, command=[home / "bin/vllm-audit"]) as auditor:
+        post(auditor)
+        assert auditor.checked("acme", 1)["honest"] == 1
+        assert "Nothing that was checked" in auditor.get("/").text
+
+
+@pytest.mark.slow
+def test_the_demo():
+    demo = sys.executable, ROOT / "examples/demo_audit.py"
+    done = subprocess.run(
+        demo, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "bargain: fraud" in done.stdout, done
