@@ -27,7 +27,7 @@ def ask(auditor: Auditor, provider: str, number: int) -> dict:
     client.chat.completions.create(
         model=LARGER_MODEL,
         messages=[{"role": "user", "content": question}],
-        max_tokens=8,
+        max_tokens=16,
     )
     return auditor.checked(provider, number)
 

@@ -64,7 +64,7 @@ class Setting:
             text.logits[name][: self.length].float() for name in ("writer", "real")
         )
         theirs, ours = with_noise(next(logits), next(logits), self.nats, rng)
-        keys = torch.from_numpy(noise_keys(rng.integers(2**53), 1, self.length))
+        keys = torch.from_numpy(noise_keys(int(rng.integers(2**53)), 1, self.length))
         logprobs, rule = theirs.log_softmax(1), job.rule
         if not rule.greedy:
             edge = FilterEdges(logprobs, rule).edge(float(rule.top_p or 1))

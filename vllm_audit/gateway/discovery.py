@@ -46,9 +46,8 @@ class Discovery:
         """What the operator has fixed, over what has been seen."""
         provider, offer = self._providers[key[0]], self._offers.get(key)
         if provider.draw in _FIXED_LEVELS:
-            offer = Offer(
-                level=_FIXED_LEVELS[provider.draw], profile=offer and offer.profile
-            )
+            profile = offer.profile if offer else None
+            offer = Offer(level=_FIXED_LEVELS[provider.draw], profile=profile)
         elif provider.draw == "any" and offer:  # It may refuse even a seed.
             offer = Offer(level=min(offer.level, Level.TOKEN_IDS))
         if offer and provider.profile is not None:

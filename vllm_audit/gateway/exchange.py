@@ -61,7 +61,7 @@ class Exchange:
         levels = [offer.level, Level.NOTHING] if offer else reversed(Level)
         tried = []
         for level in levels:
-            ask = Ask(fields, self.route, level, offer and offer.profile)
+            ask = Ask(fields, self.route, level, offer.profile if offer else None)
             if ask.added.keys() in tried:
                 continue
             tried.append(ask.added.keys())

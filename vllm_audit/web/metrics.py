@@ -2,7 +2,7 @@
 """Prometheus metrics, read from the database, so that every gateway gives the same."""
 
 from collections.abc import Iterator
-from typing import get_args
+from typing import Any, get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -42,7 +42,7 @@ class ProviderMetrics(Collector):
             for summary in self._summaries:
                 standing = summary.standing
                 states = {s: s == standing.state for s in get_args(StateName)}
-                values = summary.as_json() | {
+                values: dict[str, Any] = summary.as_json() | {
                     "states": states,
                     "verdicts": standing.verdicts,
                 }

@@ -32,6 +32,8 @@ def describe(standing: Standing) -> str:
         )
     if not standing.checked:
         return "Nothing has been checked yet."
+    if standing.state == "ok" and standing.verdicts["fraud"]:
+        return "Some answers failed their check, but the evidence in all is no proof."
     return {
         "fraud": "It delivered or billed something that its own tokens contradict.",
         "unverifiable": "Too many answers cannot be checked. That proves no fraud.",

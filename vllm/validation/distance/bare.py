@@ -134,7 +134,7 @@ def _usable(
     """With NaN at each position that nobody may bet on."""
     table = np.array(measured.standings[index], dtype=np.float64)
     is_free = reported.is_seen & view.frees_seen
-    table[:, measured.token == -np.inf] = [[np.inf], [np.inf], [0]]
+    table[:, measured.token == -np.inf] = np.array([[np.inf], [np.inf], [0]])
     if np.isnan(table[:, ~is_free]).any():
         raise ArithmeticError("a token's standing is not a number")
     table[:, is_free] = np.nan

@@ -46,7 +46,7 @@ class Bet(Strict):
         """One value per position; NaN where the score does not apply."""
         if self.score == "steering":
             # Otherwise an executor could spend both allowances, a position each.
-            values = np.maximum(scores.draw_gap, scores.support_error)
+            values = np.array([scores.draw_gap, scores.support_error], float).max(0)
         else:
             values = np.array(getattr(scores, self.score), dtype=float)
         return (values - self.floor).clip(0, self.clip)

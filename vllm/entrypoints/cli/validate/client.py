@@ -2,6 +2,7 @@
 """Asks a server for verdicts, and waits for it while it is busy."""
 
 import argparse
+import json
 import math
 import os
 import random
@@ -92,7 +93,7 @@ class Client:
         """One try, for a figure that a verdict can do without."""
         try:
             reply = self._http.post(
-                self._url_of(Route.CHAT), content=encode_body(request)
+                self._url_of(Route.CHAT), content=json.dumps(request)
             )
             if reply.status_code == 200:
                 return reply.json()

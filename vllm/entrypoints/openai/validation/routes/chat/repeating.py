@@ -8,7 +8,7 @@ the response is the one that decoding them would give.
 import asyncio
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -81,7 +81,10 @@ class Repetition:
             rendered.params,
             rendered.engine.model_config,
         )
-        limits = {"max_tokens": count, "min_tokens": min(params.min_tokens, count)}
+        limits: dict[str, Any] = {
+            "max_tokens": count,
+            "min_tokens": min(params.min_tokens, count),
+        }
         retelling = await validator.off_loop(retell, rendered, tokens)
         stop_reason = retelling.stop_reason
         if len(retelling.tokens) < count:

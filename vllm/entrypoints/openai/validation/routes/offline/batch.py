@@ -90,7 +90,7 @@ class _Batch:
         return await asyncio.gather(*map(validate, cases, renderings))
 
     async def _render(self, prompt: EngineInput, sent: SamplingParams) -> Rendered:
-        one_choice = {"n": 1, "inference_id": None}
+        one_choice: dict[str, Any] = {"n": 1, "inference_id": None}
         params = SamplingParams(**msgspec.structs.asdict(sent) | one_choice)
         resolved = await resolve(self._engine, prompt, params, self._lora)
         assert resolved.sampling_params is not None

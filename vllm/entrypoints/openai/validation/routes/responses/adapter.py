@@ -122,7 +122,7 @@ class RenderedResponse(RenderedOnRoute):
         )
 
     def parse_stream(self, retelling: Retelling, sizes: tuple[int, ...]) -> Message:
-        context = SimpleContext(response_parser=self._parser())
+        context: Any = SimpleContext(response_parser=self._parser())
 
         async def steps() -> AsyncIterator[SimpleContext]:
             for step in retelling.in_steps(sizes):
