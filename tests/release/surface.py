@@ -206,7 +206,9 @@ def _shape(value):
 def _fields(schema, definitions):
     """A JSON schema with the same economy. Null is left out of a choice."""
     if "$ref" in schema:
-        return _fields(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+        name = schema["$ref"].rpartition("/")[2]
+        # A result holds its choices' results, which would never end.
+        return _fields(definitions[name], definitions | {name: {"type": name}})
     if "anyOf" in schema:
         return _fields(schema["anyOf"][0], definitions)
     if "properties" in schema:
