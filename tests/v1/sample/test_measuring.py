@@ -75,7 +75,8 @@ def prefill(answers, logits):
     for slot, params in enumerate(answers):
         measurer.add_request(slot, params)
     slots = np.arange(len(answers))
-    step = Step(list(map(str, slots)), slots, 0 * slots, slots >= 0)
+    ids, rows = list(map(str, slots)), np.arange(len(answers) + 1)
+    step = Step(ids, slots, 0 * slots, slots >= 0, 0 * slots + 1, rows)
     starts = np.cumsum([0, *(len(params._given_tokens.tokens) for params in answers)])
 
     def logits_fn(rows, slots):
