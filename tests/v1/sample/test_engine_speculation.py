@@ -20,6 +20,8 @@ from tests.support.logprob_modes import check_mixed_modes
 from tests.support.servers import GPU_RUNNER, SMALL_MODEL, serve
 from tests.v1.sample.test_engine_modes import HOST_READS
 
+pytestmark = pytest.mark.slow
+
 PROPOSERS = {
     "ngram": {"method": "ngram", "prompt_lookup_max": 2, "prompt_lookup_min": 1},
     "draft model": {"method": "draft_model", "model": SMALL_MODEL},
@@ -44,10 +46,7 @@ REQUESTS = [
 SEEDED = LOOP | {"inference_id": None, "top_k": 9, "return_token_ids": True}
 
 
-@pytest.fixture(
-    scope="module",
-    params=["ngram", pytest.param("draft model", marks=pytest.mark.slow)],
-)
+@pytest.fixture(scope="module", params=list(PROPOSERS))
 def speculating(request):
     config = PROPOSERS[request.param] | {"num_speculative_tokens": 3}
     with serve(
@@ -96,6 +95,5 @@ def test_it_validates_too(speculating, server):
     check_honest(speculating, [forced], [server.chat(forced)])
 
 
-@pytest.mark.slow
 def test_logprob_modes(speculating):
     check_mixed_modes(speculating)

@@ -17,8 +17,6 @@ from tests.support.answers import (
 from tests.support.servers import GPU_RUNNER, LARGER_MODEL, save_tokenizer, serve
 from tests.v1.validation.cli_runner import check, save
 
-pytestmark = pytest.mark.xdist_group("servers")
-
 CONTEXT = 96
 MODES = "raw_logprobs", "processed_logprobs"
 REQUEST = {
@@ -66,12 +64,14 @@ def check_honest(engine, request):
     return stored
 
 
+@pytest.mark.xdist_group("node")
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_honest_answers(engine, kind, mode):
     check_honest(engine, node.as_sent(REQUEST | KINDS[kind], mode))
 
 
+@pytest.mark.xdist_group("node")
 @pytest.mark.parametrize("mode", MODES)
 def test_a_full_context(engine, mode):
     request = REQUEST | {"messages": [{"role": "user", "content": " fox" * 80}]}
@@ -81,6 +81,7 @@ def test_a_full_context(engine, mode):
     assert stored["usage"]["total_tokens"] == CONTEXT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_cheats(engine, parser_server, mode, tmp_path):
     request = node.as_sent(REQUEST | {"max_tokens": 64, "ignore_eos": True}, mode)
