@@ -26,11 +26,12 @@ PROPOSERS = {
     "ngram": {"method": "ngram", "prompt_lookup_max": 2, "prompt_lookup_min": 1},
     "draft model": {"method": "draft_model", "model": SMALL_MODEL},
 }
-# It repeats itself, so that even an n-gram is often right.
+# It repeats itself, so that even an n-gram is often right. With a draft model's
+# lookahead it just fits one block, so that requests outgrow the cache midway.
 LOOP = ask(
     messages=[
         {"role": "system", "content": "Hi"},
-        {"role": "assistant", "content": "red, green, blue, " * 3 + "red,"},
+        {"role": "assistant", "content": " ".join(["green, blue, red,"] * 3)},
     ],
     continue_final_message=True,
     add_generation_prompt=False,
