@@ -23,6 +23,7 @@ from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.request import read_request
 
 
+@pytest.mark.slow
 def test_2000_positions_in_mixed_batches_replay(server):
     requests = mixed_requests("replay", 52, 40)
     stock = ask(inference_id=None, seed=None, max_tokens=40, top_p=0.9)
@@ -118,6 +119,7 @@ def test_chunked_prefill_and_prefix_caching(server):
     check_honest(server, [request, request], [cold, warm])
 
 
+@pytest.mark.slow
 def test_preemption_under_async_scheduling(parser_server):
     before = parser_server.metric("vllm:num_preemptions_total")
     requests = mixed_requests("preempt", 10, 64)

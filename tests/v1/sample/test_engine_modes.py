@@ -135,6 +135,7 @@ def assert_same_as_stock(stock, server):
         assert message_of(response) == message_of(stock.chat(request))
 
 
+@pytest.mark.slow
 def test_without_the_flag(server):
     with serve("--max-model-len", "512", env=NO_FLAG) as plain:
         assert_same_as_stock(plain, server)

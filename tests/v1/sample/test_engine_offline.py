@@ -77,6 +77,7 @@ def test_generate_refuses(llm, fields, cause):
         llm.generate(PROMPT, SamplingParams(**{"inference_id": "a", **fields}))
 
 
+@pytest.mark.slow
 def test_prefill_agrees_with_forced_decode_on_every_processor(llm):
     prompt = llm.get_tokenizer().encode(PROMPT)
     length = CHUNK_POSITIONS + 6

@@ -98,6 +98,7 @@ def test_other_routes(server, route, body):
     assert f"only on {CHAT}" in reply.text
 
 
+@pytest.mark.slow
 def test_numbers_at_their_extremes(server):
     check_extremes(server, extreme_fields())
 

@@ -124,7 +124,7 @@ def delivered(text, stream):
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
-@pytest.mark.parametrize("count", [300, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(2000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stream", [False, True])
 def test_under_a_pin_no_change_has_an_excuse_or_misleads(front_ends, stream, count):
     server = front_ends.parsing("hermes")

@@ -190,7 +190,7 @@ def rewritten(rng, request):
     return rng.choice([dict, dict, narrowed, with_sorted_keys])(request)
 
 
-@pytest.mark.parametrize("count", [200, pytest.param(800, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [50, pytest.param(800, marks=pytest.mark.slow)])
 def test_no_rewrite_gets_an_honest_executor_blamed(front_ends, count):
     server, rng, seen = front_ends.parsing("hermes"), random.Random(count), Counter()
     for _ in range(count):

@@ -105,6 +105,7 @@ def test_another_inferences_answer(server, real):
     assert result["distance"]["draw_gap"] > 0.05
 
 
+@pytest.mark.slow
 def test_a_chosen_tail_token(server, real):
     (job,) = make_jobs("q", 1, ({"temperature": 1.8},), LENGTH)
     (text,) = real.generate([job], LENGTH, executors.choose_in_tail)
