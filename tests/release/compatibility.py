@@ -3,6 +3,9 @@
 
 import ast
 
+ANY_VALUE = "any value"
+TYPE_ALIAS = "a type alias"
+
 
 def breaks(old, new, path=""):
     """Yields a sentence for each removal or change."""
@@ -17,6 +20,8 @@ def breaks(old, new, path=""):
 
 
 def _keeps(old, new):
+    if old == ANY_VALUE or (old == TYPE_ALIAS and isinstance(new, dict)):
+        return True
     if isinstance(old, list) and isinstance(new, list):
         rest = iter(new)
         return all(any(not any(breaks(a, b)) for b in rest) for a in old)

@@ -21,12 +21,15 @@ from unittest import mock
 from fastapi import FastAPI
 from prometheus_client.metrics import MetricWrapperBase
 
-from tests.release import python_names
+from tests.release import auditor_surface, python_names
+from tests.release.shapes import flags_of, shape
 from tests.support import saved_answers
 from tests.v1.validation.go_command import run_go_tool
 from vllm import CompletionOutput, SamplingParams, envs
 from vllm.entrypoints.cli import validate
 from vllm.entrypoints.openai.chat_completion import protocol as chat
+from vllm.entrypoints.openai.completion import protocol as completion
+from vllm.entrypoints.openai.responses import protocol as responses
 
 FIXTURES = Path(__file__).parents[1] / "v1/validation/fixtures"
 STORED = ("1.0.0", "1.1.0", "greedy", "stream")
@@ -35,15 +38,7 @@ _SERVER = "vllm.entrypoints.openai.validation"
 
 def command_flags():
     subparsers = argparse.ArgumentParser().add_subparsers()
-    parser = validate.cmd_init()[0].subparser_init(subparsers)
-    return {
-        name: {
-            flag: "switch" if action.nargs == 0 else f"default {action.default}"
-            for action in command._actions
-            for flag in action.option_strings
-        }
-        for name, command in parser._subparsers._group_actions[0].choices.items()
-    }
+    return flags_of(validate.cmd_init()[0].subparser_init(subparsers))
 
 
 def command_runs():
@@ -65,7 +60,7 @@ def command_runs():
             with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()):
                 status = validate.main([command, str(path), "--json", *options])
             printed = map(json.loads, out.getvalue().splitlines())
-            return {"exit": status} | {o["object"]: _shape(o) for o in printed}
+            return {"exit": status} | {o["object"]: shape(o) for o in printed}
 
         with saved_answers.stand_in_server(answer) as url:
             calibrate = partial(
@@ -92,38 +87,57 @@ def exit_statuses():
     return python_names.describe(resolve_name(f"{validate.__name__}.exits:Exit"))
 
 
-def validate_route():
+def routes():
     app = FastAPI()
     resolve_name(f"{_SERVER}.api_router:attach_router")(app)
     api = app.openapi()
-    route = api["paths"]["/v1/chat/completions/validate"]["post"]
-    body = route["requestBody"]["content"]["application/json"]["schema"]
-    result = route["responses"]["200"]["content"]["application/json"]["schema"]
     return {
-        "body": sorted(body["properties"]),
-        "required": " ".join(body["required"]),
-        "statuses": sorted(route["responses"]),
-        "response": _fields(result, api["components"]["schemas"]),
+        f"{method.upper()} {path}": _route(route, api["components"]["schemas"])
+        for path, methods in api["paths"].items()
+        for method, route in methods.items()
     }
+
+
+def validate_route():
+    return routes()["POST /v1/chat/completions/validate"]
+
+
+def _route(route, definitions):
+    result = route["responses"]["200"]["content"]["application/json"]["schema"]
+    described = {
+        "statuses": sorted(route["responses"]),
+        "response": _fields(result, definitions),
+    }
+    if "requestBody" in route:
+        body = route["requestBody"]["content"]["application/json"]["schema"]
+        described["body"] = sorted(body["properties"])
+        described["required"] = " ".join(body["required"])
+    return described
 
 
 def added_fields():
     """The fork's fields on upstream's classes."""
     ours = {"inference_id", "enforced_tokens", "validation"}
-    ours |= {"artifact", "artifact_offset"}
+    ours |= {"artifact", "artifact_offset", "profile", "logprobs_mode"}
     models = (
         chat.ChatCompletionRequest,
         chat.ChatCompletionResponse,
         chat.ChatCompletionResponseChoice,
         chat.ChatCompletionResponseStreamChoice,
+        completion.CompletionRequest,
+        completion.CompletionResponseChoice,
+        responses.ResponsesRequest,
+        responses.ResponsesResponse,
     )
     fields = {model.__name__: model.model_fields for model in models} | {
         "SamplingParams": SamplingParams.__struct_fields__,
         "CompletionOutput": [f.name for f in dataclasses.fields(CompletionOutput)],
     }
     enforced = resolve_name(f"{_SERVER}.chat_fields:EnforcedTokens").model_json_schema()
+    choice = chat.ChatCompletionResponseChoice.model_json_schema()
     return {name: sorted(ours.intersection(f)) for name, f in fields.items()} | {
-        "enforced_tokens": _fields(enforced, enforced["$defs"])
+        "enforced_tokens": _fields(enforced, enforced["$defs"]),
+        "artifact": _fields(choice["properties"]["artifact"], {}),
     }
 
 
@@ -150,7 +164,7 @@ def environment():
     return {
         name: {"unset": read(name), "set to 1": read(name, **{name: "1"})}
         for name in envs.environment_variables
-        if re.match("VLLM_(DETERMINISTIC|VALIDATION)_", name)
+        if re.match("VLLM_(DETERMINISTIC|VALIDATION|GONKA)_", name)
     }
 
 
@@ -181,26 +195,37 @@ def stored_policy():
     return judgements
 
 
+def stored_scores():
+    """What each stored policy says of a real honest answer, and of a real fraud."""
+    lines = (FIXTURES / "scores.jsonl").read_text().splitlines()
+    judgements = {}
+    for name in "format-1", "format-2":
+        load = resolve_name("vllm.validation.distance.policy:Policy").load
+        policy = load(FIXTURES / f"policy/{name}.json")
+        for line in lines:
+            model = resolve_name("vllm.validation.result:ValidationResponse")
+            result = model.model_validate_json(line)
+            judged = resolve_name("vllm.validation.distance.evidence:judge")(
+                result.distance.positions, policy
+            )
+            judgements[f"{name}, {result.verdict}"] = (
+                f"{judged.verdict}, {judged.log10_evidence:.6f}"
+            )
+    return judgements
+
+
 SECTIONS = {
     section.__name__: section
     for section in (
         *(command_flags, command_runs, exit_statuses, validate_route, added_fields),
         *(reasons, metrics, environment, go_exports, stored_answers, stored_policy),
+        *(routes, stored_scores, *auditor_surface.SECTIONS),
     )
 }
 
 
 def _stored(name):
     return json.loads((FIXTURES / f"artifact-{name}.json").read_text())
-
-
-def _shape(value):
-    """JSON with types in place of values, and a list's first item for the list."""
-    if isinstance(value, dict):
-        return {key: _shape(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_shape(item) for item in value[:1]]
-    return {int: "number", float: "number"}.get(type(value), type(value).__name__)
 
 
 def _fields(schema, definitions):
@@ -229,16 +254,9 @@ def _to_text(value, indent=""):
 
 
 def main(output):
-    paths = [
-        f"{module}:{name}"
-        for module in python_names.WHOLE_MODULES
-        for name in python_names.public_names(module)
-    ]
-    python = {}
-    for path in (*paths, *python_names.MENTIONED):
-        module, _, name = path.partition(":")
-        python.setdefault(module, {})[name] = python_names.describe_name(path)
+    python = python_names.describe_checkout()
     sections = {name: describe() for name, describe in SECTIONS.items()}
+    del sections["validate_route"]  # It is one of `routes`.
     Path(output).write_text(_to_text({"python": python} | sections) + "\n")
 
 

@@ -2,6 +2,7 @@
 """The comparison with the release passes additions, and nothing else."""
 
 from dataclasses import make_dataclass
+from typing import Literal
 
 import pytest
 
@@ -47,6 +48,14 @@ def test_classes(fields, methods, is_kept):
         return describe(make_dataclass("Made", fields, namespace=namespace))
 
     assert any(breaks(made(["a", "b"], ["run"]), made(fields, methods))) != is_kept
+
+
+@pytest.mark.parametrize(
+    ("now", "is_kept"),
+    [(Literal["c", "b", "a"], True), (Literal["a", "b"], False), (list[str], False)],
+)
+def test_literals(now, is_kept):
+    assert any(breaks(describe(Literal["a", "c"]), describe(now))) != is_kept
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A program written against the release c939923 keeps working.
+"""A program written against a release keeps working.
 
-c939923.json describes that commit, and is never edited or made again from a later
-one. To make it, c939923 was cloned and built, its tests/ was replaced by that of the
-commit that added this file, and this ran in the clone, on the clone's `vllm`:
+Each JSON file here describes the commit that it is named for, and is never edited or
+made again from a later one. To make it, that commit was cloned and built, its tests/
+was replaced by that of the commit that added the file, and this ran in the clone:
 
-    python -m tests.release.surface c939923.json
+    python -m tests.release.surface COMMIT.json
 
 To keep a moved or renamed name, add it to vllm/validation/moved.py.
 """
@@ -21,21 +21,34 @@ from tests.release.python_names import describe_name
 from tests.release.surface import SECTIONS
 from vllm.validation.moved import MOVED
 
-RELEASED = json.loads(Path(__file__).with_name("c939923.json").read_text())
-PYTHON = RELEASED.pop("python")
+RELEASES = {
+    path.stem: json.loads(path.read_text())
+    for path in sorted(Path(__file__).parent.glob("*.json"))
+}
 
 
 @pytest.mark.parametrize(
-    ("module", "name"),
-    [(module, name) for module, names in PYTHON.items() for name in names],
+    ("release", "module"),
+    [
+        (release, module)
+        for release in RELEASES
+        for module in RELEASES[release]["python"]
+    ],
 )
-def test_a_python_name_is_kept(module, name):
-    assert not list(breaks(PYTHON[module][name], describe_name(f"{module}:{name}")))
+def test_a_module_and_its_names_are_kept(release, module):
+    importlib.import_module(module)
+    released = RELEASES[release]["python"][module]
+    now = {name: describe_name(f"{module}:{name}") for name in released}
+    assert not list(breaks(released, now))
 
 
-@pytest.mark.parametrize("section", RELEASED)
+@pytest.mark.parametrize(
+    "section",
+    sorted({name for each in RELEASES.values() for name in each} - {"python"}),
+)
 def test_an_interface_is_kept(section):
-    assert not list(breaks(RELEASED[section], SECTIONS[section]()))
+    released = {name: r[section] for name, r in RELEASES.items() if section in r}
+    assert not list(breaks(released, dict.fromkeys(released, SECTIONS[section]())))
 
 
 @pytest.mark.parametrize("path", MOVED)
