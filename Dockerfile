@@ -3,7 +3,7 @@
 # This file has not been built yet. See docs/building.md.
 
 # Keep the tag at the release in requirements/upstream.json.
-ARG BASE_IMAGE=vllm/vllm-openai:v0.35.0
+ARG BASE_IMAGE=vllm/vllm-openai:v0.36.0
 
 FROM ${BASE_IMAGE} AS wheel
 WORKDIR /src

@@ -5,6 +5,7 @@ Parsers and templates belong to the API server, so another one costs no new engi
 model is a tiny Idefics3 with random weights: it is quick, and it takes images.
 """
 
+import copy
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -64,6 +65,16 @@ class FrontEnd(Server):
     app: Any = None
 
 
+class _WithOwnRenderer:
+    """An API server keeps its chat template in its engine client's renderer."""
+
+    def __init__(self, engine: AsyncLLM) -> None:
+        self._engine, self.renderer = engine, copy.copy(engine.renderer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+
 class FrontEnds:
     def __init__(self, folder: Path, portal: BlockingPortal, stack: ExitStack) -> None:
         self.portal, self._folder, self._stack = portal, folder, stack
@@ -89,7 +100,8 @@ class FrontEnds:
 
     def _start(self, args: Any) -> FrontEnd:
         app = build_app(args, ("generate",), self.engine.model_config)
-        self.portal.call(init_app_state, self.engine, app.state, args, ("generate",))
+        engine: Any = _WithOwnRenderer(self.engine)
+        self.portal.call(init_app_state, engine, app.state, args, ("generate",))
         listener = socket.create_server(("127.0.0.1", 0), backlog=256)
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
         serving = self.portal.start_task_soon(server.serve, [listener])

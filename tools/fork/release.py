@@ -47,7 +47,7 @@ class Release:
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\d[\w.]*", self.version):
-            raise BuildError(f"{self.version!r} is not a version like 0.35.0.")
+            raise BuildError(f"{self.version!r} is not a version like 0.36.0.")
 
     @classmethod
     def pinned(cls) -> "Release":
@@ -66,7 +66,7 @@ class Release:
     def wheel_name(self, machine: str = MACHINE) -> str:
         if machine not in WHEEL_MACHINES:
             raise BuildError(f"vLLM has no CUDA wheel for {machine}.")
-        return f"vllm-{self.version}-cp38-abi3-manylinux_2_28_{machine}.whl"
+        return f"vllm-{self.version}-cp311-abi3-manylinux_2_28_{machine}.whl"
 
     def wheel(self, machine: str = MACHINE) -> Path:
         return self._fetch(self.wheel_name(machine))

@@ -19,6 +19,7 @@ from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.exceptions import GracefulHTTPError
 from vllm.inputs import EngineInput
 from vllm.lora.request import LoRARequest
+from vllm.renderers.inputs.preprocess import extract_prompt_len
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.executing.admission import (
     check_inference_id,
@@ -122,7 +123,7 @@ class ServedRoute(RouteAdapter):
         limit = get_max_tokens(
             self.context,
             max_tokens,
-            handler._extract_prompt_len(engine_input),
+            extract_prompt_len(handler.model_config, engine_input),
             handler.default_sampling_params,
             handler.override_max_tokens,
             truncate_prompt_tokens=truncate_prompt_tokens,

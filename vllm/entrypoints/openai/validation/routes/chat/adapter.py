@@ -47,7 +47,7 @@ class ChatAdapter(ServedRoute):
     async def render_text(self, prompt: str) -> "RenderedChat":
         chat, message = self.chat, {"role": "user", "content": prompt}
         request = ChatCompletionRequest.model_validate({"messages": [message]})
-        if chat.online_renderer.trust_request_chat_template:
+        if chat.renderer.chat_template_config.trust_request_chat_template:
             # The server may have no template, and leave it to each request.
             request.chat_template = "{{ messages[0].content }}"
         return await self.render(request)
@@ -132,7 +132,8 @@ class RenderedChat(RenderedOnRoute):
         return join_deltas(deltas)
 
     def template_kwargs(self) -> dict[str, Any]:
-        return self.adapter.chat._effective_chat_template_kwargs(self.request)
+        renderer = self.adapter.chat.online_renderer
+        return renderer.effective_chat_template_kwargs(self.request)
 
     def new_parser(self) -> Parser | None:
         chat = self.adapter.chat

@@ -7,7 +7,7 @@ from typing import Any
 import vllm.envs as envs
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.validation.profile import Profile, engine_fields, hash_json
-from vllm.renderers.hf import HfRenderer, resolve_chat_template
+from vllm.renderers.hf import HfRenderer
 
 
 class LazyProfile:
@@ -25,6 +25,7 @@ class LazyProfile:
 
 def chat_profile(chat: OpenAIServingChat, tool_strict_level: str | None) -> Profile:
     renderer, templates = chat.online_renderer, chat_templates(chat)
+    config = chat.renderer.chat_template_config
     tool_parser = chat.parser_cls and chat.parser_cls.tool_parser_cls
     fields = engine_fields(chat.engine_client)
     fields["defaults"]["max_tokens_limit"] = chat.override_max_tokens
@@ -32,9 +33,9 @@ def chat_profile(chat: OpenAIServingChat, tool_strict_level: str | None) -> Prof
         "renderer": type(chat.renderer).__name__,
         "sha256": hash_json(templates),
         "reads_clock": renderer.use_harmony or "strftime_now" in str(templates),
-        "content_format": renderer.chat_template_content_format,
-        "kwargs": renderer.default_chat_template_kwargs,
-        "reasoning_efforts": renderer.reasoning_effort_map,
+        "content_format": config.chat_template_content_format,
+        "kwargs": config.default_chat_template_kwargs or {},
+        "reasoning_efforts": config.reasoning_effort_map or {},
         "hides_unused_tools": renderer.exclude_tools_when_tool_choice_none,
         "response_role": chat.response_role,
     }
@@ -51,11 +52,5 @@ def chat_templates(chat: OpenAIServingChat) -> list[str | None]:
     """For a request without tools, and with. None, if the renderer is not Jinja's."""
     if not isinstance(chat.renderer, HfRenderer):
         return []
-    tokenizer = chat.renderer.get_tokenizer()
     cases: tuple[Any, ...] = None, [{}]
-    return [
-        resolve_chat_template(
-            tokenizer, chat.chat_template, tools, model_config=chat.model_config
-        )
-        for tools in cases
-    ]
+    return list(map(chat.renderer.resolve_chat_template, cases))

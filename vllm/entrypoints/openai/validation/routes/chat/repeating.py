@@ -20,6 +20,7 @@ from vllm.entrypoints.openai.validation.routes.chat.fields import EnforcedTokens
 from vllm.entrypoints.openai.validation.validator import Validator
 from vllm.exceptions import GenerationError, VLLMValidationError
 from vllm.outputs import RequestOutput
+from vllm.renderers.inputs.preprocess import extract_prompt_components
 from vllm.v1.deterministic.params import LogprobsQuery, pad_ids
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor
@@ -116,11 +117,14 @@ class Repetition:
         processor = OutputProcessor(
             rendered.engine.renderer.tokenizer, collect_stats=False
         )
-        prompt = rendered.adapter.chat._extract_prompt_text(rendered.engine_input)
-        processor.add_request(request, prompt)
+        model = rendered.engine.model_config
+        prompt = extract_prompt_components(model, rendered.engine_input)
+        processor.add_request(request, prompt.text)
         for index in range(len(self.tokens)):
+            logprobs = self.logprobs.slice_request(index, 1)
             for output in processor.process_outputs(
-                [self._step(index)]
+                [self._step(index)],
+                packed_logprobs=logprobs._replace(cu_num_generated_tokens=[0]),
             ).request_outputs:
                 assert isinstance(output, RequestOutput)
                 self._add_prompts_share(output)
@@ -130,8 +134,6 @@ class Repetition:
     def _step(self, index: int) -> EngineCoreOutput:
         params, token = self.rendered.resolved_params, self.tokens[index]
         step = EngineCoreOutput(self.rendered.resolved.request_id, [token])
-        if params.num_logprobs is not None:
-            step.new_logprobs = self.logprobs.slice_request(index, 1)
         if index < len(self.tokens) - 1:
             return step
         step.routed_experts = self.measured.outputs[0].routed_experts

@@ -7,6 +7,7 @@ from vllm.entrypoints.openai.validation.routes.served import (
     ServedRoute,
     or_raise,
 )
+from vllm.renderers.inputs.preprocess import extract_prompt_components
 from vllm.validation.wire.routes import Route
 
 
@@ -39,11 +40,12 @@ class CompletionAdapter(ServedRoute):
         params = self.sampling_params(
             request, engine_input, request.max_tokens, request.truncate_prompt_tokens
         )
+        prompt = extract_prompt_components(self.handler.model_config, engine_input)
         echoes = request.echo and not request.return_token_ids
         return RenderedOnRoute(
             **await self.common_fields(request, engine_input, params, lora),
             role="assistant",
-            echo=self.handler._extract_prompt_text(engine_input) if echoes else "",
+            echo=(prompt.text or "") if echoes else "",
             uses_tools=False,
             hides_reasoning=False,
         )

@@ -58,16 +58,10 @@ class ResponsesAdapter(ServedRoute):
         self, request: ResponsesRequest, model: str | None = None
     ) -> "RenderedResponse":
         handler, lora = self.handler, await self.find_model(request, model)
-        renderer = handler.online_renderer
-        or_raise(
-            renderer.validate_chat_template(
-                None, request.chat_template_kwargs, renderer.trust_request_chat_template
-            )
-        )
         request.include = None  # A retelling has no logprobs to give.
         engine_input = or_raise(
-            await handler._render_resolved_response_inputs(
-                request, None, skip_mm_cache=True
+            await handler.online_renderer.render_responses(
+                request, tool_server=handler.tool_server, skip_mm_cache=True
             )
         ).engine_input
         truncate = None if request.truncation == "disabled" else -1
@@ -91,7 +85,7 @@ class ResponsesAdapter(ServedRoute):
 
     def new_parser(self, request: ResponsesRequest) -> Parser | None:
         handler = self.handler
-        kwargs = handler._effective_chat_template_kwargs(request)
+        kwargs = handler.online_renderer.effective_chat_template_kwargs(request)
         tokenizer = handler.renderer.get_tokenizer()
         return handler._make_response_parser(request, tokenizer, kwargs)
 
@@ -106,9 +100,8 @@ class RenderedResponse(RenderedOnRoute):
             "reasoning_ended": self.request._grammar_from_parser or None
         }
         if (parser := self._parser()) and parser.reasoning_parser is not None:
-            template = self.adapter.handler._effective_chat_template_kwargs(
-                self.request
-            )
+            renderer = self.adapter.handler.online_renderer
+            template = renderer.effective_chat_template_kwargs(self.request)
             kwargs["reasoning_parser_kwargs"] = {"chat_template_kwargs": template}
         return kwargs
 
