@@ -18,7 +18,7 @@ repos:
         name: mypy
         entry: .venv/bin/mypy
         language: system
-        files: ^((vllm|vllm_audit|tools|benchmarks|examples)/.*\.pyi?|setup\.py)$
+        files: ^((vllm|vllm_audit|vllm_verify|tools|benchmarks|examples)/.*\.pyi?|setup\.py)$
         require_serial: true
       - id: import-linter
         name: import-linter

@@ -16,9 +16,9 @@ import psutil
 from benchmarks.tables import print_table
 from tests.support.auditor import Auditor
 from tests.support.servers import running
+from vllm_audit.standing import Standing
 from vllm_audit.store import schema
 from vllm_audit.store.database import Database
-from vllm_audit.verdicts.standing import Standing
 
 _MESSAGES = [{"role": "user", "content": "Tell me about tides. " * 40}]
 

@@ -87,7 +87,7 @@ def main() -> int:
     parser.add_argument("--listed", type=int, default=20)
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
-    importlib.import_module("vllm.entrypoints.cli.validate.check")
+    importlib.import_module("vllm.entrypoints.cli.validate.commands")
 
     # Few but long answers for the positions, so that fixed costs hide nothing.
     few, long = max(args.records // 25, 1), 25 * args.positions

@@ -13,7 +13,7 @@ import psutil
 from benchmarks.tables import print_table
 from tests.support.servers import VALIDATE, Server, serve
 from tests.support.traffic import COMMON_SAMPLING, Json, chat_request
-from vllm.validation.wire.document import MAX_BODY_BYTES
+from vllm_verify.wire.document import MAX_BODY_BYTES
 
 
 def size_row(server: Server, sampling: Json) -> tuple[object, ...]:

@@ -17,9 +17,9 @@ from functools import partial
 from tests.support.documents import UNLISTED, honest_body, streamed
 from vllm.v1.sample.deterministic_utils import TAIL, DrawRule
 from vllm.v1.sample.exact_draw import draw_tokens
+from vllm.validation.cases import read_contract_request
 from vllm.validation.replay import validate_offline
-from vllm.validation.wire import document
-from vllm.validation.wire.request import read_request
+from vllm_verify.wire import document
 
 _job: Callable[[], object]  # Forked children inherit it, so no body is copied.
 
@@ -33,7 +33,7 @@ def long_stream(tokens: int) -> bytes:
     ]
     lists = rng.choices(listings, k=tokens)
     body = streamed(honest_body(temperature=1.0), pieces=1)
-    base_seed = read_request(body["request"]).base_seed
+    base_seed = read_contract_request(body["request"]).base_seed
     drawn = draw_tokens(lists, DrawRule("1.0"), base_seed, 0, allow_tail=True)
     first, last = body["response"]
     header = first["choices"][0]["artifact"]

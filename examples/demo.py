@@ -3,15 +3,18 @@
 
 import copy
 import sys
-from pathlib import Path
 
+import requests
+from local_servers import API_KEY, HEADERS, SMALL_MODEL, serve
 from openai import OpenAI
 
-sys.path.append(str(Path(__file__).resolve().parents[1]))
-
-from tests.support.servers import API_KEY, SMALL_MODEL, serve  # noqa: E402
-
 TAMPERED_POSITION = 5
+
+
+def validate(url: str, request: dict, response: dict) -> dict:
+    body = {"request": request, "response": response}
+    route = f"{url}/v1/chat/completions/validate"
+    return requests.post(route, json=body, headers=HEADERS, timeout=600).json()
 
 
 def main() -> int:
@@ -32,7 +35,7 @@ def main() -> int:
 
         print("==> Validating the answer", flush=True)
         request, response = request | verifiable, completion.model_dump()
-        honest = server.validate(request, response)
+        honest = validate(server.url, request, response)
         print(f"As delivered: {honest['verdict']}", end=" ")
         print(f"({honest['replay']['n_honest']} draws replayed)")
 
@@ -41,7 +44,7 @@ def main() -> int:
         position["token"] = next(
             t for t in position["logprobs"] if t != position["token"]
         )
-        fraud = server.validate(request, tampered)
+        fraud = validate(server.url, request, tampered)
         print(f"One token swapped: {fraud['verdict']}", end=" ")
         print(f"at position {fraud['replay']['fraud_position']}")
     print("\nThe server has stopped.")

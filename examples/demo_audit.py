@@ -2,71 +2,84 @@
 """Buy SmolLM2-360M from two providers, one of which runs 135M, and find out which."""
 
 import argparse
+import os
+import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
+import requests
+from local_servers import API_KEY, LARGER_MODEL, SMALL_MODEL, running, serve
 from openai import OpenAI
-
-sys.path.append(str(Path(__file__).resolve().parents[1]))
-
-from tests.support.auditor import Auditor  # noqa: E402
-from tests.support.browser import chromium  # noqa: E402
-from tests.support.servers import API_KEY, LARGER_MODEL, SMALL_MODEL, serve  # noqa: E402
 
 MOST_ANSWERS = 20
 TOPICS = "tides", "bees", "chess", "bread", "comets", "jazz", "maps"
 
 
-def ask(auditor: Auditor, provider: str, number: int) -> dict:
+def ask(auditor: str, provider: str, number: int) -> None:
     """All that the app knows of the auditor is this base URL."""
-    client = OpenAI(base_url=f"{auditor.url}/{provider}/v1", api_key=API_KEY)
+    client = OpenAI(base_url=f"{auditor}/{provider}/v1", api_key=API_KEY)
     question = f"Tell me about {TOPICS[number % len(TOPICS)]}."
     client.chat.completions.create(
         model=LARGER_MODEL,
         messages=[{"role": "user", "content": question}],
         max_tokens=16,
     )
-    return auditor.checked(provider, number)
+
+
+def once_checked(auditor: str) -> dict[str, dict]:
+    while True:
+        listed = requests.get(f"{auditor}/api/providers", timeout=60).json()
+        if not any(provider["pending"] for provider in listed["providers"]):
+            return {provider["name"]: provider for provider in listed["providers"]}
+        time.sleep(0.2)
+
+
+def save_picture(url: str, path: str) -> None:
+    quiet = "--disable-background-networking", "--disable-component-update"
+    as_root = ["--no-sandbox"] * (os.geteuid() == 0)
+    picture = f"--screenshot={path}", "--window-size=1000,1000"
+    subprocess.run(
+        ["chromium", "--headless", *quiet, *as_root, *picture, url], check=True
+    )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--screenshot", type=Path, help="Save a picture of the page.")
+    parser.add_argument(
+        "--screenshot", help="Save a picture of the page, with Chromium."
+    )
     args = parser.parse_args()
-
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
         print("==> Starting two providers (about a minute)", flush=True)
         models = LARGER_MODEL, SMALL_MODEL
         servers = (serve("--served-model-name", LARGER_MODEL, model=m) for m in models)
         honest, cheat = pool.map(stack.enter_context, servers)
-        auditor = stack.enter_context(
-            Auditor(
-                Path(stack.enter_context(tempfile.TemporaryDirectory())),
-                *("serve", "--sample-rate", "1"),
-                *("--provider", f"steady={honest.url}/v1"),
-                *("--provider", f"bargain={cheat.url}/v1"),
-                # To save memory. In earnest, a validator is a server of your own.
-                *("--validator", honest.url),
-                env={"VLLM_API_KEY": API_KEY},
-            )
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        command = [
+            *(sys.executable, "-m", "vllm_audit", "serve", "--sample-rate", "1"),
+            *("--db", f"sqlite:///{folder}/audit.db"),
+            *("--provider", f"steady={honest.url}/v1"),
+            *("--provider", f"bargain={cheat.url}/v1"),
+            # To save memory. In earnest, a validator is a server of your own.
+            *("--validator", honest.url),
+        ]
+        auditor, _ = stack.enter_context(
+            running(command, {"VLLM_API_KEY": API_KEY}, "/")
         )
         for number in range(1, MOST_ANSWERS + 1):
-            states = {
-                n: ask(auditor, n, number)["state"] for n in ("steady", "bargain")
-            }
+            for name in "steady", "bargain":
+                ask(auditor, name, number)
+            states = {name: p["state"] for name, p in once_checked(auditor).items()}
             shown = ", ".join(f"{name}: {state}" for name, state in states.items())
             print(f"After answer {number}: {shown}", flush=True)
             if "fraud" in states.values():
                 break
-        print(f"\nThe page: {auditor.url}/", flush=True)
+        print(f"\nThe page: {auditor}/", flush=True)
         if args.screenshot:
-            with chromium() as browser:
-                page = browser.new_page(viewport={"width": 1000, "height": 600})
-                page.goto(auditor.url)
-                page.screenshot(path=args.screenshot, full_page=True)
+            save_picture(auditor, args.screenshot)
         if sys.stdin.isatty():
             input("Press Enter to stop.")
     return int(states != {"steady": "ok", "bargain": "fraud"})

@@ -8,21 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_audit.config import DrawName
+from vllm_verify.wire.routes import Route
 
 CHAT, COMPLETIONS, RESPONSES = ROUTES = "chat/completions", "completions", "responses"
 _PROMPT_FIELDS = "messages", "prompt", "input"
 
 
 def route_of(request: dict[str, Any]) -> str:
-    """For a saved request, as `vllm validate` tells it."""
-    for name, route in (
-        ("messages", CHAT),
-        ("input", RESPONSES),
-        ("prompt", COMPLETIONS),
-    ):
-        if request.get(name) is not None:
-            return route
-    return CHAT
+    return Route.of(request).removeprefix("/v1/")
 
 
 @dataclass(frozen=True)

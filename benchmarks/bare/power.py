@@ -21,16 +21,15 @@ from tests.support.cheats.noise import RECORDED_NATS, with_noise
 from tests.support.cheats.recording import Recording
 from vllm.v1.deterministic.filters import FilterEdges
 from vllm.v1.deterministic.measuring.bare import BareRows, measure_bare
-from vllm.v1.sample.measurements import BareMeasurements
 from vllm.v1.sample.ops.stock_noise import noise_keys, stock_noise
-from vllm.validation.contracts import Draw
-from vllm.validation.distance.bare import Reported, report_bare, score_bare
-from vllm.validation.distance.built_in import DEFAULT, PRODUCTION
-from vllm.validation.distance.policy import NoisePolicy
-from vllm.validation.distance.pool import Pool
-from vllm.validation.distance.views import as_any_engine_may, as_asked
-from vllm.validation.result import DistanceReport
-from vllm.validation.verdicts import Finding, Reason
+from vllm_verify.evidence.bare import Reported, report_bare, score_bare
+from vllm_verify.evidence.pool import Pool
+from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
+from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.result import DistanceReport
+from vllm_verify.scores.measurements import BareMeasurements
+from vllm_verify.scores.views import as_any_engine_may, as_asked
+from vllm_verify.verdicts import Draw, Finding, Reason
 
 _SEEDS_A_TEXT = 4
 _NUM_POOLS = 200

@@ -13,9 +13,9 @@ from benchmarks.cheats.recordings import Recordings
 from benchmarks.cheats.trials import Fleet, Groups
 from tests.support.cheats.executors import Scene, as_drawn
 from tests.support.cheats.noise import RECORDED_NATS
-from vllm.validation.distance.built_in import DEFAULT, PRODUCTION
-from vllm.validation.distance.fitting import fit_noise, policy_for
-from vllm.validation.distance.policy import NoisePolicy
+from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
+from vllm_verify.policies.fitting import fit_noise, policy_for
+from vllm_verify.policies.policy import NoisePolicy
 
 _HONEST_ANSWERS = 2000
 

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.cheats.report import print_honest
 from tests.support.cheats.executors import Scene, as_drawn, make_jobs
-from vllm.validation.distance.built_in import PRODUCTION
+from vllm_verify.policies.built_in import PRODUCTION
 
 _LENGTH = 2048
 _COLUMNS = 128

@@ -10,14 +10,12 @@ from matplotlib.figure import Figure
 
 from benchmarks.cheats.trials import Groups
 from benchmarks.tables import print_table
-from vllm.entrypoints.openai.validation_sampling import (
-    STAGE2_MAE_FRAUD_THRESHOLD,
-    Verdict,
-)
-from vllm.validation.distance.evidence import judge, running_evidence
-from vllm.validation.distance.policy import NoisePolicy
-from vllm.validation.distance.pool import Pool, fraud_threshold
-from vllm.validation.distance.scores import ScoreArrays, Scored
+from vllm.entrypoints.openai.validation_sampling import STAGE2_MAE_FRAUD_THRESHOLD
+from vllm_verify.evidence.betting import judge, running_evidence
+from vllm_verify.evidence.pool import Pool, fraud_threshold
+from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.scores.arrays import ScoreArrays, Scored
+from vllm_verify.verdicts import Verdict
 
 _VERDICTS = Verdict.HONEST, Verdict.INCONCLUSIVE, Verdict.FRAUD
 _LENGTHS = 16, 32, 64, 128, 256

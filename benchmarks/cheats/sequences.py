@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from benchmarks.tables import print_table
-from vllm.validation.distance.evidence import judge
-from vllm.validation.distance.ledger import Ledger
-from vllm.validation.distance.policy import NoisePolicy
-from vllm.validation.distance.pool import fraud_threshold
-from vllm.validation.distance.scores import ScoreArrays
+from vllm_verify.evidence.betting import judge
+from vllm_verify.evidence.ledger import Ledger
+from vllm_verify.evidence.pool import fraud_threshold
+from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.scores.arrays import ScoreArrays
 
 Answers = Sequence[ScoreArrays]
 

@@ -12,8 +12,8 @@ from benchmarks.cheats.honest import honest_requests
 from benchmarks.cheats.report import print_honest
 from tests.support.servers import SMALL_MODEL, Server, serve
 from tests.support.traffic import Json
-from vllm.validation.distance.built_in import BUILT_IN
-from vllm.validation.result import PositionScores, ValidationResponse
+from vllm_verify.policies.built_in import BUILT_IN
+from vllm_verify.result import PositionScores, ValidationResponse
 
 
 def own_answers(server: Server, count: int, longest: int) -> Iterator[Json]:

@@ -12,8 +12,8 @@ from tests.support.cheats import executors
 from tests.support.cheats.executors import Scene, as_drawn
 from tests.support.cheats.recording import Recording
 from tests.support.cheats.trial import Trial
-from vllm.validation.distance.policy import NoisePolicy
-from vllm.validation.distance.scores import ScoreArrays
+from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.scores.arrays import ScoreArrays
 
 Groups = dict[str, list[ScoreArrays]]
 Named = Iterable[tuple[str, Trial]]

@@ -24,11 +24,10 @@ from vllm.v1.engine import (
     FinishReason,
 )
 from vllm.v1.metrics.stats import PrefillStats, SchedulerStats
-from vllm.v1.sample.deterministic_utils import TAIL, WEIGHT_SCALE
+from vllm.v1.sample.deterministic_utils import TAIL, WEIGHT_SCALE, choose_contract
 from vllm.v1.sample.measurements import Measurements
 from vllm.v1.sample.ops.deterministic import UNUSED_ID, deterministic_sample
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
-from vllm.validation.contracts import choose_contract
 from vllm.validation.draws import lay_out_draws
 from vllm.validation.wire.positions import Position
 

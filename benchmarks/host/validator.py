@@ -43,8 +43,8 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.validation import replay
-from vllm.validation.wire.document import BodyMeter
-from vllm.validation.wire.request import read_request
+from vllm.validation.cases import read_contract_request
+from vllm_verify.wire.document import BodyMeter
 
 _STEPS: dict[str, tuple[Any, ...]] = {
     "meter": (BodyMeter, "add"),
@@ -75,7 +75,9 @@ class Host:
         )
         route = self.app.state.openai_serving_chat.adapter
         rendered = await route.render(route.read_request(request))
-        answer = RecordedAnswer(rendered, read_request(request).base_seed, length)
+        answer = RecordedAnswer(
+            rendered, read_contract_request(request).base_seed, length
+        )
         assert answer.entries == entries, answer.entries
         self.engine.load(answer)
         body = answer.body(request)

@@ -23,7 +23,7 @@ from vllm_audit.store import schema
 from vllm_audit.store.database import Database
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.standings import summaries
-from vllm_audit.verdicts.result import Result
+from vllm_verify.result import ValidationResponse
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -62,7 +62,13 @@ def test_the_migrations_give_the_schema_and_a_verdict_counts_once(database):
         job = queue.claim()
         assert queue.claim() is None
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(queue.conclude, [job] * 4, [Result(verdict="honest")] * 4))
+            list(
+                pool.map(
+                    queue.conclude,
+                    [job] * 4,
+                    [ValidationResponse(verdict="honest")] * 4,
+                )
+            )
         (summary,) = summaries(db, ())
         assert (summary.standing.checked, summary.pending) == (1, 0)
 

@@ -15,7 +15,7 @@ from tests.audit.asking import post
 from tests.support.answers import ask
 from tests.support.auditor import COMMAND, Auditor
 from tests.v1.validation.cli_runner import check, json_lines
-from tools.fork.project import AUDITOR, ROOT
+from tools.fork.project import ROOT
 
 
 def addresses(server):
@@ -107,7 +107,27 @@ def test_import(server, tmp_path, monkeypatch):
     assert first.returncode == 0 and "2 honest" in first.stdout, first
     assert "1 queued, 2 known already, 1 unreadable" in second.stdout
     assert second.returncode == 1 and "text_mismatch" in second.stdout
-    assert re.search(r"more.json:\d+: The record needs", second.stderr)
+    assert re.search(r"more.json:\d+: The record has no", second.stderr)
+
+
+FIXTURES = ROOT / "tests/v1/validation/fixtures"
+JUDGE_RECORDED_SCORES = """
+import json, sys
+from vllm_verify.evidence.betting import judge
+from vllm_verify.evidence.ledger import Ledger
+from vllm_verify.policies.built_in import DEFAULT
+from vllm_verify.result import ValidationResponse
+
+ledger, states = Ledger(), []
+for line in open(sys.argv[1] + "/scores.jsonl"):
+    result = ValidationResponse(**json.loads(line)["result"])
+    judgement = judge(result.distance.positions, DEFAULT)
+    print(judgement.verdict)
+    for _ in range(3):
+        ledger.add_evidence(judgement.log10_evidence)
+    states.append("fraud" if ledger.evidence_convicts else "honest")
+print(*states)
+"""
 
 
 @pytest.mark.slow
@@ -115,14 +135,21 @@ def test_import(server, tmp_path, monkeypatch):
 def test_it_installs_alone_and_audits(source, stand_in, tmp_path):
     venv.create(home := tmp_path / "venv", symlinks=True)
     pip = sys.executable, "-m", "pip", "--python", home / "bin/python"
-    wanted = f"git+{ROOT.as_uri()}#subdirectory={AUDITOR.name}"  # The last commit.
+    wanted = f"git+{ROOT.as_uri()}#subdirectory=vllm_audit"  # The last commit.
     if source == "wheel":
         subprocess.run(
-            [*pip, "wheel", "-q", "--no-deps", "-w", tmp_path, AUDITOR], check=True
+            [*pip, "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT / "vllm_audit"],
+            check=True,
         )
         (wanted,) = tmp_path.glob("vllm_audit-*-py3-none-any.whl")
     subprocess.run([*pip, "install", "-q", wanted], check=True)
     assert not [p for name in ("torch", "vllm") for p in home.glob(f"lib/*/*/{name}")]
+
+    judging = home / "bin/python", "-c", JUDGE_RECORDED_SCORES, FIXTURES
+    assert (
+        subprocess.check_output(judging, cwd=tmp_path).split()
+        == [b"honest", b"fraud"] * 2
+    )
 
     options = "serve", *addresses(stand_in), "--sample-rate", "1"
     with Auditor(tmp_path, *options, command=[home / "bin/vllm-audit"]) as auditor:

@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 
 from tools.fork.project import ROOT, own_requirements
 
-CONTRACTS = ROOT / "vllm/validation/contracts.py"
+CONTRACTS = ROOT / "vllm/v1/sample/deterministic_utils.py"
 _VERSION = re.compile(
     r"""\b(contract_version|CONTRACT_\d\w*|CONTRACT_VERSIONS|(?i:contract)\.version)\b
     | _CONTRACT\.version\b | ['"]\d\.\d\.\d['"]""",

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A real `vllm-audit` process on loopback, for demos, tests and benchmarks."""
+"""A real `vllm-audit` process on loopback, for tests and benchmarks."""
 
 import os
 import subprocess

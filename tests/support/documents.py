@@ -15,12 +15,12 @@ from vllm.v1.sample.deterministic_utils import (
     TAIL,
     DrawRule,
     Sha256CounterRNG,
+    choose_contract,
     decimal_sample_from_logprobs,
     derive_chain_bound_seed,
     position_seed,
 )
-from vllm.validation.choices import preimage_of
-from vllm.validation.contracts import choose_contract
+from vllm.validation.cases import preimage_of
 from vllm.validation.seeds import derive_choice_seed
 
 Json = dict[str, Any]

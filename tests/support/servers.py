@@ -1,58 +1,37 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A real `vllm serve` on loopback, for the demo, the tests and the benchmarks."""
+"""A real `vllm serve` on loopback, for the tests and the benchmarks."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from http.client import HTTPConnection
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import psutil
 import requests
 import torch
 
-from vllm.validation.wire.routes import Route
+from examples import local_servers
+from examples.local_servers import API_KEY as API_KEY
+from examples.local_servers import DEFAULT_ARGS as DEFAULT_ARGS
+from examples.local_servers import LARGER_MODEL as LARGER_MODEL
+from examples.local_servers import LOCAL_ENV as LOCAL_ENV
+from examples.local_servers import NO_FLAG as NO_FLAG
+from examples.local_servers import SMALL_MODEL as SMALL_MODEL
+from vllm_verify.wire.routes import Route
 
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
 # For GPT-2, which has no chat template.
 PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
-API_KEY = "test-key"
 CHAT = "/v1/chat/completions"
 VALIDATE = f"{CHAT}/validate"
 
-LOCAL_ENV = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
-    "TORCHDYNAMO_DISABLE": "1",
-    "PYTHONDONTWRITEBYTECODE": "",
-    "VLLM_DETERMINISTIC_SAMPLING": "1",
-    "VLLM_VALIDATION_SELF_CHECK": "0",
-}
-NO_FLAG = {"VLLM_DETERMINISTIC_SAMPLING": "0"}
 # Without a GPU, Triton's interpreter runs the GPU runner.
 GPU_RUNNER = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
-# A later flag overrides an earlier one, so callers can change any of these.
-DEFAULT_ARGS = (
-    *("--api-key", API_KEY),
-    *("--dtype", "float32", "--enforce-eager", "--max-model-len", "1024"),
-    *("--max-num-seqs", "32", "--kv-cache-memory-bytes", "1G"),
-    *(("--gpu-memory-utilization", "0.2") if torch.cuda.is_available() else ()),
-)
 _TIMEOUT_SECONDS = 3600
 
 Json = dict[str, Any]
@@ -127,38 +106,17 @@ class Server:
 
 
 @contextmanager
-def serve(
-    *args: str, model: str = SMALL_MODEL, env: Mapping[str, str] | None = None
-) -> Iterator[Server]:
-    command = (sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model)
-    with running(
-        [*command, *DEFAULT_ARGS, *args], {**LOCAL_ENV, **(env or {})}, "/health"
-    ) as server:
-        yield server
+def serve(*args: str, **options: Any) -> Iterator[Server]:
+    with local_servers.serve(*args, **options) as started:
+        yield Server(*started)
 
 
 @contextmanager
 def running(
     command: Sequence[str], env: Mapping[str, str], health: str
 ) -> Iterator[Server]:
-    """Any server that takes --host and --port, on a free port of the loopback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
-            env={**os.environ, **env},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-        )
-        server = Server(f"http://127.0.0.1:{port}", process.pid)
-        try:
-            _wait_until_ready(server, health, process, log)
-            yield server
-        finally:
-            _stop(server, process)
+    with local_servers.running(command, env, health) as started:
+        yield Server(*started)
 
 
 def become_a_server(monkeypatch: Any) -> None:
@@ -184,31 +142,6 @@ def save_tokenizer(folder: Path, template: str, renamed: Mapping[str, str]) -> N
         for key in ("extra_special_tokens", "added_tokens_decoder"):
             content.pop(key, None)
         path.write_text(json.dumps(content))
-
-
-def _wait_until_ready(
-    server: Server, health: str, process: subprocess.Popen, log: IO[bytes]
-) -> None:
-    deadline = time.monotonic() + _TIMEOUT_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        with suppress(requests.ConnectionError):
-            if server.send("GET", health).ok:
-                return
-        time.sleep(0.5)
-    log.seek(0)
-    output = log.read().decode(errors="replace")
-    raise RuntimeError(f"The server did not start. Its log ends:\n{output[-30000:]}")
-
-
-def _stop(server: Server, process: subprocess.Popen) -> None:
-    if process.poll() is not None:
-        return
-    family = server.processes()
-    process.terminate()
-    for straggler in psutil.wait_procs(family, timeout=20)[1]:
-        with suppress(psutil.NoSuchProcess):
-            straggler.kill()
-    process.wait()
 
 
 def _checked(reply: requests.Response) -> requests.Response:

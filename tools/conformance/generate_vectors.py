@@ -17,11 +17,11 @@ from vllm.v1.sample import deterministic_utils as contract
 from vllm.v1.sample.deterministic_utils import DrawRule, Sha256CounterRNG
 from vllm.validation.replay import validate_offline
 from vllm.validation.seeds import choice_domain, derive_choice_seed, derive_stock_seed
-from vllm.validation.verdicts import BadRequest, Finding
 from vllm.validation.wire.answer import read_answer
+from vllm.validation.wire.answer_digest import answer_digest
 from vllm.validation.wire.artifact import Position
-from vllm.validation.wire.digest import answer_digest
-from vllm.validation.wire.document import decode_document
+from vllm_verify.verdicts import BadRequest, Finding
+from vllm_verify.wire.document import decode_document
 
 VECTOR_FILE = Path(__file__).parents[2] / "tests/v1/validation/conformance_vectors.json"
 REFERENCE_SEED = "reference_seed_v1"

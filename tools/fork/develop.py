@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import cache, cpu_kernels, locks, overlay, own_kernels, series, system
 from .distribution import Distribution
-from .project import AUDITOR, BUILD, ROOT, BuildError, pyproject
+from .project import BUILD, OWN_PACKAGES, ROOT, BuildError, pyproject
 from .work_tree import WorkTree
 
 SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
@@ -56,8 +56,8 @@ def _upstream_binaries(distribution: Distribution) -> Path:
 
 
 def _register(version: str, package: Path) -> None:
-    """Links the two packages: a .pth file would expose upstream's tests/ too."""
-    links = {SITE_PACKAGES / folder.name: folder for folder in (package, AUDITOR)}
+    """Links the packages: a .pth file would expose upstream's tests/ too."""
+    links = {SITE_PACKAGES / folder.name: folder for folder in (package, *OWN_PACKAGES)}
     info = SITE_PACKAGES / f"vllm-{version}.dist-info"
     for link, folder in links.items():
         if not link.is_symlink():

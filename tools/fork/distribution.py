@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import cpu_kernels, overlay, own_kernels, series, system
-from .project import AUDITOR, own_requirements, pyproject, read_requirements
+from .project import OWN_PACKAGES, own_requirements, pyproject, read_requirements
 from .release import Release, SourceFile
 from .repository import VERSION_FILE
 
@@ -63,7 +63,7 @@ class Distribution:
         return [cpu_kernels.torch_requirement()]
 
     def assemble(self, target: Path) -> None:
-        """Writes the whole package to target/vllm, and the auditor beside it."""
+        """Writes the whole package to target/vllm, and our own packages beside it."""
         system.require("git")
         patches = series.read()
         shutil.rmtree(target / "vllm", ignore_errors=True)
@@ -83,8 +83,9 @@ class Distribution:
         for name, source in added.items():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, target / name)
-        shutil.rmtree(target / AUDITOR.name, ignore_errors=True)
         unwanted = shutil.ignore_patterns("__pycache__", "pyproject.toml", "dist")
-        shutil.copytree(AUDITOR, target / AUDITOR.name, ignore=unwanted)
+        for package in OWN_PACKAGES:
+            shutil.rmtree(target / package.name, ignore_errors=True)
+            shutil.copytree(package, target / package.name, ignore=unwanted)
         with tempfile.TemporaryDirectory() as build_dir:
             own_kernels.build(self.device, Path(build_dir), target.resolve())

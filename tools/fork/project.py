@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
-AUDITOR = ROOT / "vllm_audit"
+# Installed beside vllm: the judge and the auditor.
+OWN_PACKAGES = ROOT / "vllm_verify", ROOT / "vllm_audit"
 BUILD = ROOT / "build"
 PATCHES = ROOT / "patches"
 REQUIREMENTS = ROOT / "requirements"

@@ -1,2 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What a verdict needs apart from a model: no torch, no engine and no HTTP."""
+"""The contract's wire and Stage 1: no torch, no engine and no HTTP."""
+
+from vllm.validation.moved import keep_old_paths
+
+keep_old_paths()

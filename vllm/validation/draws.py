@@ -11,13 +11,13 @@ from vllm.v1.sample import exact_draw
 from vllm.v1.sample.deterministic_utils import (
     TAIL,
     WEIGHT_SCALE,
+    Contract,
     DrawRule,
     Sha256CounterRNG,
     position_seed,
     uint64_below,
 )
 from vllm.v1.sample.ops.draw_layout import TAIL_ID, UNUSED_ID
-from vllm.validation.contracts import Contract
 from vllm.validation.wire.positions import PackedPositions, Position, pack_positions
 
 DROPPED = -1

@@ -1,87 +1,75 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Keeps released modules importable at the paths that they had."""
+"""Where each module of a release has gone."""
 
-import importlib
-import sys
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any, NamedTuple
+from vllm_verify.moved import Move as Move
+from vllm_verify.moved import OldPaths, each, to
 
-
-class Move(NamedTuple):
-    homes: tuple[str, ...]
-    """The modules that hold its names now."""
-    renamed: dict[str, str]
-
-
-def _to(*homes: str, **renamed: str) -> Move:
-    return Move(homes, renamed)
-
-
-_SERVER = "vllm.entrypoints.openai.validation"
-_CHAT = f"{_SERVER}.routes.chat"
-_ENGINE = "vllm.v1.deterministic"
-_CORE = "vllm.validation"
-_STAGE2 = f"{_CORE}.distance"
+_SERVER, _CLI = "vllm.entrypoints.openai.validation", "vllm.entrypoints.cli.validate"
+_ENGINE, _CORE, _NEW = "vllm.v1.deterministic", "vllm.validation", "vllm_verify"
+_CHAT, _WIRE, _OLD = f"{_SERVER}.routes.chat", f"{_CORE}.wire", f"{_CORE}.distance"
+_SCORING, _CASES, _RUN = f"{_CORE}.scoring", f"{_CORE}.cases", f"{_NEW}.commands"
+_READERS = "bare canonical choices events extras fields logprobs message routes shapes"
+_RESHAPING = "reshaping reshaping.choices reshaping.completions reshaping.responses"
+_POLICIES = "built_in fitting mean_bets mean_fitting noise policy power"
+_CONTRACTS_OWN = {"Case": "ContractCase", "SentRequest": "ContractRequest"} | {
+    f"read_{name}": f"read_contract_{name}" for name in ("case", "request")
+}
 
 MOVED = {
-    f"{_SERVER}.answer": _to(f"{_CORE}.wire.answer"),
-    f"{_SERVER}.artifact": _to(f"{_CORE}.wire.artifact"),
-    f"{_SERVER}.betting": _to(f"{_STAGE2}.evidence", f"{_STAGE2}.mean_bets"),
-    f"{_SERVER}.case": _to(f"{_CORE}.wire.request"),
-    f"{_SERVER}.digest": _to(f"{_CORE}.wire.digest"),
-    f"{_SERVER}.document": _to(f"{_CORE}.wire.document"),
-    f"{_SERVER}.gaps": _to(f"{_STAGE2}.gaps"),
-    f"{_SERVER}.policy": _to(
-        f"{_STAGE2}.policy", f"{_STAGE2}.mean_bets", f"{_STAGE2}.mean_fitting"
+    **each(_CORE, _NEW, "differences result verdicts"),
+    **each(_WIRE, f"{_NEW}.wire", f"{_READERS} {_RESHAPING} signature stored"),
+    **each(_OLD, _SCORING, "kept_set one_position own_list rows"),
+    **each(_OLD, f"{_NEW}.scores", "gaps similarity views"),
+    **each(_OLD, f"{_NEW}.policies", _POLICIES),
+    **each(_OLD, f"{_NEW}.evidence", "bare ledger pool rarity report"),
+    **each(_CLI, f"{_NEW}.saved", "executors pairs records"),
+    **each(_CLI, _RUN, "exits files interrupts outcomes progress similarity terminal"),
+    **each(_CLI, f"{_RUN}.check", "histogram listing report tally"),
+    **each(_CLI, f"{_RUN}.calibrate", "samples"),
+    **each(_CLI, f"{_CLI}.replaying", "draws shading vocabulary"),
+    **each(_CLI, f"{_NEW}.wire", "encoding"),
+    **each(_SERVER, _WIRE, "answer artifact"),
+    **each(_ENGINE, f"{_ENGINE}.executing", "admission header self_test"),
+    **each(_ENGINE, f"{_ENGINE}.measuring", "measure shaping"),
+    _OLD: to(),
+    f"{_OLD}.errors": to(f"{_NEW}.scores.errors", f"{_SCORING}.draw_errors"),
+    f"{_OLD}.evidence": to(f"{_NEW}.evidence.betting"),
+    f"{_OLD}.scores": to(f"{_SCORING}.scores", f"{_NEW}.scores.arrays"),
+    f"{_CORE}.choices": to(_CASES, f"{_NEW}.choices"),
+    f"{_CORE}.contracts": to("vllm.v1.sample.deterministic_utils", f"{_NEW}.verdicts"),
+    f"{_WIRE}.digest": to(f"{_WIRE}.answer_digest", f"{_NEW}.wire.digest"),
+    f"{_WIRE}.document": to(f"{_NEW}.wire.document", f"{_WIRE}.positions"),
+    f"{_WIRE}.request": to(f"{_NEW}.wire.request", _CASES, **_CONTRACTS_OWN),
+    f"{_CLI}.calibrate": to(
+        f"{_RUN}.calibrate", f"{_CLI}.commands", run="run_calibrate"
     ),
-    f"{_SERVER}.protocol": _to(f"{_CORE}.result"),
-    f"{_SERVER}.replay": _to(f"{_CORE}.replay", check_evidence="check_answer"),
-    f"{_SERVER}.scores": _to(f"{_STAGE2}.one_position", f"{_STAGE2}.scores"),
-    f"{_SERVER}.signature": _to(f"{_CORE}.wire.signature"),
-    f"{_SERVER}.support": _to(f"{_STAGE2}.one_position", f"{_STAGE2}.kept_set"),
-    f"{_SERVER}.verdicts": _to(f"{_CORE}.verdicts"),
-    f"{_SERVER}.api_router": _to(f"{_SERVER}.routes.api_router", f"{_SERVER}.endpoint"),
-    f"{_SERVER}.chat_fields": _to(f"{_CHAT}.fields", f"{_SERVER}.routes.fields"),
-    f"{_SERVER}.enforced": _to(f"{_CHAT}.enforced"),
-    f"{_SERVER}.rendering": _to(f"{_CHAT}.adapter"),
-    f"{_SERVER}.route_guard": _to(f"{_SERVER}.routes.guard"),
-    f"{_SERVER}.serving": _to(f"{_CHAT}.serving"),
-    f"{_ENGINE}.admission": _to(f"{_ENGINE}.executing.admission"),
-    f"{_ENGINE}.collector": _to(
+    f"{_CLI}.check": to(f"{_RUN}.check", f"{_CLI}.commands", run="run_check"),
+    f"{_CLI}.client": to(f"{_RUN}.retrying", Client="Retrying"),
+    f"{_SERVER}.api_router": to(f"{_SERVER}.routes.api_router", f"{_SERVER}.endpoint"),
+    f"{_SERVER}.betting": to(f"{_OLD}.evidence", f"{_OLD}.mean_bets"),
+    f"{_SERVER}.case": to(f"{_WIRE}.request"),
+    f"{_SERVER}.chat_fields": to(f"{_CHAT}.fields", f"{_SERVER}.routes.fields"),
+    **each(_SERVER, _WIRE, "digest document signature"),
+    **each(_SERVER, _CHAT, "enforced serving"),
+    f"{_SERVER}.gaps": to(f"{_OLD}.gaps"),
+    f"{_SERVER}.policy": to(
+        f"{_OLD}.policy", f"{_OLD}.mean_bets", f"{_OLD}.mean_fitting"
+    ),
+    f"{_SERVER}.protocol": to(f"{_NEW}.result"),
+    f"{_SERVER}.rendering": to(f"{_CHAT}.adapter"),
+    f"{_SERVER}.replay": to(f"{_CORE}.replay", check_evidence="check_answer"),
+    f"{_SERVER}.route_guard": to(f"{_SERVER}.routes.guard"),
+    f"{_SERVER}.scores": to(f"{_SCORING}.one_position", f"{_OLD}.scores"),
+    f"{_SERVER}.support": to(f"{_SCORING}.one_position", f"{_SCORING}.kept_set"),
+    f"{_SERVER}.verdicts": to(f"{_NEW}.verdicts"),
+    f"{_ENGINE}.collector": to(
         f"{_ENGINE}.transport.collector", EvidenceCollector="RecordCollector"
     ),
-    f"{_ENGINE}.evidence": _to(
+    f"{_ENGINE}.evidence": to(
         f"{_ENGINE}.transport.records",
         EvidenceTensors="RecordTensors",
         StepEvidence="StepRecords",
     ),
-    f"{_ENGINE}.header": _to(f"{_ENGINE}.executing.header"),
-    f"{_ENGINE}.measure": _to(f"{_ENGINE}.measuring.measure"),
-    f"{_ENGINE}.scorer": _to(f"{_ENGINE}.measuring.measurer"),
-    f"{_ENGINE}.self_test": _to(f"{_ENGINE}.executing.self_test"),
-    f"{_ENGINE}.shaping": _to(f"{_ENGINE}.measuring.shaping"),
+    f"{_ENGINE}.scorer": to(f"{_ENGINE}.measuring.measurer"),
 }
-
-
-class _OldPaths(MetaPathFinder, Loader):
-    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MOVED else None
-
-    def exec_module(self, module: ModuleType) -> None:
-        move = MOVED[module.__name__]
-        names: dict[str, Any] = {}
-        for home in reversed(move.homes):
-            names |= vars(importlib.import_module(home))
-        names |= {old: names[new] for old, new in move.renamed.items()}
-        vars(module).update({k: v for k, v in names.items() if not k.startswith("__")})
-
-
-_FINDER = _OldPaths()
-
-
-def keep_old_paths() -> None:
-    """Called by each package that has lost a module."""
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.append(_FINDER)
+keep_old_paths = OldPaths(MOVED).keep

@@ -4,47 +4,34 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from vllm.entrypoints.openai.validation_sampling import (
     CONFIRMED,
     Doubt,
     ReplayResult,
-    Verdict,
     has_bounded_support,
     verify_sequence,
 )
-from vllm.v1.sample.deterministic_utils import (
-    TAIL,
-    DrawRule,
-    is_decimal,
-    is_token_id,
-)
-from vllm.validation.choices import (
+from vllm.v1.sample.deterministic_utils import TAIL, DrawRule, is_decimal, is_token_id
+from vllm.validation.cases import read_contract_case, read_whole_answer
+from vllm.validation.draws import Standing, draw_natively, lay_out_draws
+from vllm.validation.rewrites import as_executed, contradicted, declared_sampling
+from vllm.validation.wire.answer import Answer, read_answer
+from vllm.validation.wire.answer_digest import answer_digest
+from vllm.validation.wire.artifact import Artifact
+from vllm_verify.choices import (
     accept_digest,
     join_results,
-    read_whole_answer,
+    read_bare_claim,
+    require_model,
     split_case,
 )
-from vllm.validation.contracts import Draw
-from vllm.validation.differences import Difference, Effect, raise_gravest
-from vllm.validation.draws import Standing, draw_natively, lay_out_draws
-from vllm.validation.result import (
-    ReplayReport,
-    ValidationResponse,
-)
-from vllm.validation.rewrites import as_executed, contradicted, declared_sampling
-from vllm.validation.verdicts import Finding, Reason
-from vllm.validation.wire.answer import Answer, Usage, read_answer
-from vllm.validation.wire.artifact import Artifact
-from vllm.validation.wire.bare import BareAnswer, read_bare_answer
-from vllm.validation.wire.digest import answer_digest, bare_digest
-from vllm.validation.wire.request import (
-    REPLAY,
-    Case,
-    SentRequest,
-    read_case,
-)
+from vllm_verify.differences import Difference, Effect, raise_gravest
+from vllm_verify.result import ReplayReport, ValidationResponse
+from vllm_verify.verdicts import Draw, Finding, Reason, Verdict
+from vllm_verify.wire.choices import Usage
+from vllm_verify.wire.request import REPLAY, Case, SentRequest
 
 
 @dataclass(frozen=True)
@@ -68,7 +55,7 @@ class Claim:
 
 def validate_offline(body: Any) -> ValidationResponse:
     """The Stage 1 verdict on a decoded body of the endpoint, or BadRequest."""
-    whole, cases = split_case(read_case(body))
+    whole, cases = split_case(read_contract_case(body))
     return join_results(whole, list(map(_validate_choice, cases)))
 
 
@@ -107,17 +94,6 @@ def read_claim(
     result.unchecked = sorted(extras.unchecked)
     doubts = (Difference(Reason.RESPONSE_REWRITTEN, d) for d in extras.doubts[:1])
     return replace(claim, answer=answer, differences=(*claim.differences, *doubts))
-
-
-def read_bare_claim(
-    case: Case,
-    result: ValidationResponse,
-    read: Callable[[Any], BareAnswer] = read_bare_answer,
-) -> BareAnswer:
-    """The same for an answer with no artifact, which has no draw to replay."""
-    answer = read(case.response)
-    accept_digest(case, bare_digest(answer, case.request.sha256), result)
-    return answer
 
 
 def check_artifact(
@@ -165,14 +141,6 @@ def require_draw(rule: DrawRule) -> None:
             Reason.GREEDY_NEEDS_DISTANCE,
             "A greedy answer has no draw to replay; only Stage 2 can decide it.",
         )
-
-
-def require_model() -> NoReturn:
-    """For a validation of a bare answer that ends before Stage 2."""
-    raise Finding(
-        Reason.DISTANCE_UNAVAILABLE,
-        "An answer with no artifact has no Stage 1. Only Stage 2 can decide it.",
-    )
 
 
 def draw_rule(request: SentRequest, artifact: Artifact) -> DrawRule:

@@ -11,11 +11,11 @@ from dataclasses import replace
 import numpy as np
 
 from vllm.v1.sample.deterministic_utils import is_decimal
-from vllm.validation.differences import Difference
-from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.artifact import Artifact
 from vllm.validation.wire.commitment import committed
-from vllm.validation.wire.request import SAMPLING_FIELDS, SentRequest
+from vllm_verify.differences import Difference
+from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.wire.request import SAMPLING_FIELDS, SentRequest
 
 _FILTERS = ("top_k", "top_p", "min_p")
 _SEED = re.compile(r"0|-?[1-9][0-9]{0,18}")

@@ -5,9 +5,9 @@ import hashlib
 import re
 
 from vllm.v1.sample.deterministic_utils import SEED_DOMAIN, derive_chain_bound_seed
+from vllm_verify.wire.routes import MAX_CHOICES as MAX_CHOICES
 
 STOCK_SEED_DOMAIN = "vllm-stock-seed-v1"
-MAX_CHOICES = 1024
 _CHOICE_DOMAIN = "vllm-choice-seed-v1/"
 
 

@@ -7,13 +7,15 @@ from asyncio import to_thread
 
 import aiohttp
 
-from vllm_audit.checking.validators import Failed, Refused, Unavailable, Validators
+from vllm_audit.checking.validators import REFUSALS, Validators
 from vllm_audit.config import Config
 from vllm_audit.repeat import repeat, warn
 from vllm_audit.store.database import Database
 from vllm_audit.store.notices import RETRY_SECONDS, claim_notice, finish_notice
 from vllm_audit.store.queue import LEASE_SECONDS, Job, Queue
-from vllm_audit.verdicts.result import Result
+from vllm_verify.client import Cause, Trouble
+from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Reason
 
 _IDLE_SECONDS = 0.5
 _MAX_ATTEMPTS = 5
@@ -46,26 +48,24 @@ class Worker:
             return False
         try:
             result = await self._validate(job)
-        except Unavailable as error:
-            warn("A validator is unavailable", error)
-            self.unavailable_since = self.unavailable_since or time.monotonic()
-            await to_thread(queue.postpone, job, 2)
-            return False
-        except Failed as error:
-            warn("A validation failed", error)
-            if job.attempts + 1 < _MAX_ATTEMPTS:
+        except Trouble as trouble:
+            warn(f"A validator gave no verdict ({trouble.cause})", trouble)
+            if trouble.cause in REFUSALS:
+                await to_thread(queue.skip, job, REFUSALS[trouble.cause])
+            elif trouble.cause not in (Cause.BROKEN, Cause.TIMED_OUT):
+                self.unavailable_since = self.unavailable_since or time.monotonic()
+                await to_thread(queue.postpone, job, 2)
+                return False
+            elif job.attempts + 1 < _MAX_ATTEMPTS:
                 await to_thread(queue.postpone, job, 4**job.attempts, True)
             else:
                 await to_thread(queue.skip, job, "validator_failed")
-        except Refused as cause:
-            warn(f"No validator takes an answer of {job.sample.provider}", cause)
-            await to_thread(queue.skip, job, str(cause))
         else:
             await to_thread(queue.conclude, job, _with_lapse(result, job.sample.lapse))
         self.unavailable_since = None
         return True
 
-    async def _validate(self, job: Job) -> Result:
+    async def _validate(self, job: Job) -> ValidationResponse:
         async def renew() -> None:
             await asyncio.sleep(LEASE_SECONDS / 3)
             await to_thread(self._queue.postpone, job, LEASE_SECONDS)
@@ -102,10 +102,11 @@ class Worker:
         return True
 
 
-def _with_lapse(result: Result, lapse: str | None) -> Result:
+def _with_lapse(result: ValidationResponse, lapse: str | None) -> ValidationResponse:
     """Its evidence still counts, but a provider gains no `honest` by offering less."""
     if lapse is None or result.verdict == "fraud":
         return result
     choices = result.choices and [_with_lapse(each, lapse) for each in result.choices]
-    changes = {"verdict": "inconclusive", "reason": "offers_less", "fault": "executor"}
+    reason = Reason.OFFERS_LESS
+    changes = {"verdict": reason.verdict, "reason": reason, "fault": reason.fault}
     return result.model_copy(update=changes | {"detail": lapse, "choices": choices})

@@ -7,18 +7,18 @@ import hashlib
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
 from vllm_audit.commands.waiting import report, until_checked
 from vllm_audit.config import Config, ConfigError, DrawName, check_name
-from vllm_audit.files.splitting import split_objects
-from vllm_audit.files.text import Unreadable, display_name, open_text
-from vllm_audit.rendering.text import printable
 from vllm_audit.sample import Sample, route_of
 from vllm_audit.service import running
 from vllm_audit.store.queue import Queue
+from vllm_verify.rendering.text import printable
+from vllm_verify.saved.records import Failure, Place, body_of, read_objects
+from vllm_verify.verdicts import BadRequest
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:
@@ -28,7 +28,11 @@ async def run(args: argparse.Namespace, config: Config) -> int:
         )
     async with running(config, needs_database=True) as service:
         queue, counts, names = Queue(service.db), Counter[str](), set()
-        for sample in _samples(args, config, counts):
+        for sample in read_objects(args.files, partial(_sample, args, config)):
+            if isinstance(sample, Failure):
+                counts["bad"] += 1
+                print(printable(f"{sample.place}: {sample.detail}"), file=sys.stderr)
+                continue
             identity = json.dumps(
                 [sample.provider, sample.request, sample.response], sort_keys=True
             )
@@ -48,58 +52,23 @@ async def run(args: argparse.Namespace, config: Config) -> int:
     return 2 if counts["bad"] and status != 1 else status
 
 
-def _samples(
-    args: argparse.Namespace, config: Config, counts: Counter[str]
-) -> Iterator[Sample]:
-    def complain(place: str, problem: object) -> None:
-        counts["bad"] += 1
-        print(printable(f"{place}: {problem}"), file=sys.stderr)
-
-    for path in args.files:
-        piece = None
-        try:
-            with open_text(path) as (text, _):
-                for piece in split_objects(text):
-                    try:
-                        yield _sample(
-                            _record(piece.text, piece.problem), path, args, config
-                        )
-                    except (ValueError, RecursionError) as error:
-                        complain(f"{display_name(path)}:{piece.line}", error)
-            if piece is None:
-                complain(display_name(path), "The file holds no record.")
-        except Unreadable as error:
-            complain(display_name(path), error)
-
-
-def _record(text: str, problem: str | None) -> dict[str, Any]:
-    if problem:
-        raise ValueError(problem)
-    try:
-        record = json.loads(text.encode())
-    except UnicodeEncodeError:
-        # A guess at the code page could change the answer's text, which is fraud.
-        raise ValueError(
-            "The record is not valid Unicode; save the file as UTF-8."
-        ) from None
-    if isinstance(record.get("request"), str):  # A proxy logs the bytes that it saw.
-        record["request"] = json.loads(record["request"])
-    if not isinstance(record.get("request"), dict) or "response" not in record:
-        raise ValueError("The record needs a `request` and a `response`.")
-    return record
-
-
 def _sample(
-    record: dict[str, Any], path: str, args: argparse.Namespace, config: Config
+    args: argparse.Namespace, config: Config, place: Place, record: dict[str, Any]
 ) -> Sample:
+    record |= body_of(record)
+    if not isinstance(record["request"], dict):
+        raise BadRequest("`request` must be the request as it was sent.")
     given = args.provider[0].partition("=")[0] if args.provider else None
-    name = check_name(given or str(record.get("executor") or Path(path).stem))
+    try:
+        name = check_name(given or str(record.get("executor") or Path(place.file).stem))
+    except ValueError as error:
+        raise BadRequest(str(error)) from None
     provider, request = config.providers.get(name), record["request"]
     draw = (
         args.draw or record.get("draw") or (provider and provider.draw) or _draw(record)
     )
     if draw not in get_args(DrawName):
-        raise ValueError("`draw` must be `contract`, `vllm` or `any`.")
+        raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
     model = provider and provider.models.get(str(request.get("model")))
     return Sample(
         *(name, route_of(request), request, record["response"], draw),

@@ -6,10 +6,10 @@ import time
 from collections.abc import Collection
 
 from vllm_audit.config import ConfigError
-from vllm_audit.rendering.text import counted, printable
 from vllm_audit.service import Service
 from vllm_audit.store.standings import Summary
 from vllm_audit.web.wording import SKIPPED, describe
+from vllm_verify.rendering.text import counted, printable
 
 _PATIENCE_SECONDS = 20
 

@@ -8,11 +8,12 @@ import time
 
 import aiohttp
 
-from vllm_audit.checking.validators import Validators, fetch_profile
+from vllm_audit.checking.validators import Validators
 from vllm_audit.config import Config
 from vllm_audit.gateway.asking import Ask, Json
 from vllm_audit.store.database import Database
 from vllm_audit.store.offers import Level, Offer, all_offers, raise_offer
+from vllm_verify.client import Client
 
 Key = tuple[str, str]
 
@@ -81,8 +82,7 @@ class Discovery:
 
     async def _pin(self, key: Key, authorization: dict[str, str]) -> None:
         """Only a profile that a validator has is of any use."""
-        theirs = await fetch_profile(
-            self._http, self._providers[key[0]].url, authorization
-        )
+        url = self._providers[key[0]].url
+        theirs = await Client(self._http, url, authorization).profile()
         if theirs and theirs in await self._validators.profiles():
             self._unsaved[key] = Offer(level=Level.INFERENCE_ID, profile=theirs)

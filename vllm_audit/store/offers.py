@@ -10,7 +10,7 @@ from vllm_audit.config import DrawName
 from vllm_audit.sample import Sample
 from vllm_audit.store.database import Database
 from vllm_audit.store.schema import offers
-from vllm_audit.verdicts.result import Result
+from vllm_verify.result import ValidationResponse
 
 # This many answers that ignore stock vLLM's noise, before any that follows it.
 _MISSES_TO_SETTLE = 3
@@ -57,7 +57,7 @@ def raise_offer(db: Database, provider: str, subject: str, offer: Offer) -> None
             _save(tx, provider, subject, known)
 
 
-def learn_from(tx: sa.Connection, sample: Sample, result: Result) -> None:
+def learn_from(tx: sa.Connection, sample: Sample, result: ValidationResponse) -> None:
     """Token ids do not show that an engine draws as stock vLLM does. Verdicts do."""
     is_sampled = sample.request.get("temperature") != 0
     if not (sample.subject and sample.draw == "vllm" and is_sampled):
@@ -66,7 +66,7 @@ def learn_from(tx: sa.Connection, sample: Sample, result: Result) -> None:
     if offer and offer.draw == "vllm" and not offer.follows_stock_noise:
         offer.misses += result.reason == "draw_differs"
         # A short or a dull answer is honest under any seed, and shows nothing.
-        evidence = getattr(result.distance, "log10_evidence_as_asked", 0)
+        evidence = getattr(result.distance, "log10_evidence_as_asked", None) or 0
         offer.follows_stock_noise = result.verdict == "honest" and evidence < -1
         _save(tx, sample.provider, sample.subject, offer)
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from vllm_audit.sample import Sample
+from vllm_audit.standing import Standing
 from vllm_audit.store.database import Database
 from vllm_audit.store.offers import learn_from
 from vllm_audit.store.schema import answers, contents, notices, providers, seen
 from vllm_audit.store.standings import add_counts
-from vllm_audit.verdicts.result import Result
-from vllm_audit.verdicts.standing import Standing
+from vllm_verify.result import ValidationResponse
 
 LEASE_SECONDS = 12
 
@@ -73,7 +73,7 @@ class Queue:
                 tx.execute(contents.delete().where(contents.c.id == job.id))
                 add_counts(self._db, tx, {(job.sample.provider, cause): 1})
 
-    def conclude(self, job: Job, result: Result) -> None:
+    def conclude(self, job: Job, result: ValidationResponse) -> None:
         """One transaction, so an answer counts once, whoever else has checked it."""
         sample, name = job.sample, job.sample.provider
         own = providers.c.name == name
@@ -113,7 +113,11 @@ class Queue:
             tx.execute(contents.delete().where(contents.c.honest_at < older_than))
 
     def _add(
-        self, tx: sa.Connection, standing: Standing, sample: Sample, result: Result
+        self,
+        tx: sa.Connection,
+        standing: Standing,
+        sample: Sample,
+        result: ValidationResponse,
     ) -> None:
         def is_new(randomness: bytes, alarm: str) -> bool:
             key = hashlib.sha256(randomness + f"{alarm} {sample.provider}".encode())
@@ -122,7 +126,7 @@ class Queue:
         for index, choice in enumerate(result.choices or [result]):
             standing.ledger.add(choice, partial(is_new, sample.randomness(index)))
             if choice.distance and choice.distance.positions:
-                standing.tokens += len(choice.distance.positions["text"])
+                standing.tokens += len(choice.distance.positions.text)
         standing.verdicts[result.verdict] += 1
         standing.last_verdict = result.verdict
         if result.reason:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from vllm_audit.sample import Sample
+from vllm_audit.standing import Standing
 from vllm_audit.store.database import Database
 from vllm_audit.store.schema import answers, contents, counters, providers
-from vllm_audit.verdicts.result import Result
-from vllm_audit.verdicts.standing import Standing
+from vllm_verify.result import ValidationResponse
 
 # Every other counter is a cause of skipping.
 ANSWERS = "answers"
@@ -48,7 +48,7 @@ class Kept(NamedTuple):
     row: Any
     sample: Sample | None
     """None once an honest answer has been dropped."""
-    result: Result | None
+    result: ValidationResponse | None
 
 
 def add_counts(
@@ -119,5 +119,7 @@ def find_answer(db: Database, answer_id: str) -> Kept | None:
         row = tx.execute(query.where(answers.c.id == answer_id)).first()
     if row is None:
         return None
-    result = row.result and Result.model_validate_json(zlib.decompress(row.result))
+    result = row.result and ValidationResponse.model_validate_json(
+        zlib.decompress(row.result)
+    )
     return Kept(row, row.sample and Sample.unpack(row.sample), result)

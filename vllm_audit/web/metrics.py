@@ -8,8 +8,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from vllm_audit.standing import StateName
 from vllm_audit.store.standings import Summary
-from vllm_audit.verdicts.standing import StateName
 
 
 class ProviderMetrics(Collector):

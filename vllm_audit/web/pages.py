@@ -13,13 +13,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from vllm_audit.config import Config
 from vllm_audit.gateway.forwarding import error_reply
-from vllm_audit.rendering.html import templates_in
-from vllm_audit.rendering.shading import by_scores
 from vllm_audit.store import standings
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.web import wording
 from vllm_audit.web.chart import Chart
 from vllm_audit.web.metrics import ProviderMetrics
+from vllm_verify.rendering.html import templates_in
+from vllm_verify.rendering.shading import by_scores
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; "
@@ -98,7 +98,7 @@ class Pages:
             return error_reply(404, "No answer has this id.")
         results = kept.result and (kept.result.choices or [kept.result])
         shaded = [
-            by_scores(result.distance.positions)
+            by_scores(dict(result.distance.positions))
             for result in results or ()
             if result.distance and result.distance.positions
         ]

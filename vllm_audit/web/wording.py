@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_audit.verdicts.standing import Standing
+from vllm_audit.standing import Standing
 
 SKIPPED = {
     "client_left": "the app left before the end",

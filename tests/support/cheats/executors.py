@@ -22,10 +22,9 @@ from tests.support.cheats.noise import with_noise
 from tests.support.cheats.recording import Recording
 from tests.support.cheats.trial import Trial
 from tests.support.traffic import COMMON_SAMPLING, Json, chat_request
-from vllm.v1.sample.deterministic_utils import TAIL
-from vllm.validation.contracts import choose_contract
-from vllm.validation.distance.policy import NoisePolicy
+from vllm.v1.sample.deterministic_utils import TAIL, choose_contract
 from vllm.validation.wire.artifact import Position
+from vllm_verify.policies.policy import NoisePolicy
 
 ADVERT = " casino"
 SHORT_STRETCH = 16

@@ -8,11 +8,12 @@ import torch
 
 from tests.support.cheats.models import Job
 from vllm.v1.deterministic.measuring.measure import measure
+from vllm.v1.sample.deterministic_utils import choose_contract
 from vllm.v1.sample.measurements import Measurements
-from vllm.validation.contracts import choose_contract
-from vllm.validation.distance.scores import ScoreArrays, score_draws
 from vllm.validation.draws import lay_out_draws
+from vllm.validation.scoring.scores import score_draws
 from vllm.validation.wire.artifact import Position
+from vllm_verify.scores.arrays import ScoreArrays
 
 
 @dataclass(frozen=True)

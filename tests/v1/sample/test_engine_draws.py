@@ -18,9 +18,9 @@ from tests.support.answers import (
 from tests.support.servers import CHAT
 from vllm.entrypoints.openai.validation_sampling import verify_position
 from vllm.v1.sample.deterministic_utils import position_seed
+from vllm.validation.cases import read_contract_request
 from vllm.validation.replay import draw_rule
 from vllm.validation.wire.answer import read_answer
-from vllm.validation.wire.request import read_request
 
 
 @pytest.mark.slow
@@ -35,7 +35,7 @@ def test_2000_positions_in_mixed_batches_replay(server):
     # Again by the decimal specification, which shares no code with the engine's draw.
     seen = set()
     for request, response in zip(requests, responses, strict=True):
-        sent, artifact = read_request(request), read_answer(response).artifact
+        sent, artifact = read_contract_request(request), read_answer(response).artifact
         rule = draw_rule(sent, artifact)
         for index, (token, logprobs) in enumerate(artifact.positions):
             result = verify_position(

@@ -15,7 +15,7 @@ from vllm.v1.deterministic.params import GivenTokens, Purpose, pad_ids
 from vllm.v1.deterministic.step import Step
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
 from vllm.v1.sample.measurements import Measurements
-from vllm.validation.distance.one_position import listed_ids
+from vllm.validation.scoring.one_position import listed_ids
 from vllm.validation.wire.artifact import read_artifact
 
 PROMPT = "The cat sat on the mat. The cat sat on the mat. The cat"

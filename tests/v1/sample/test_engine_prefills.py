@@ -20,7 +20,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams as Grammar
 from vllm.v1.deterministic.measuring.share import MIN_TOKENS_A_STEP
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.validation.verdicts import Finding, Reason
+from vllm_verify.verdicts import Finding, Reason
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("prefills")]
 

@@ -15,11 +15,12 @@ import pytest
 from tests.v1.sample.native_build import ROOT, needs_native
 from tools.conformance import corpus
 from vllm.entrypoints.openai import validation_sampling
-from vllm.entrypoints.openai.validation_sampling import Verdict, verify_sequence
+from vllm.entrypoints.openai.validation_sampling import verify_sequence
 from vllm.v1.sample import deterministic_utils as spec
 from vllm.v1.sample import exact_draw
 from vllm.v1.sample.deterministic_utils import TAIL, DrawRule
 from vllm.v1.sample.exact_draw import core, draw_tokens
+from vllm_verify.verdicts import Verdict
 
 pytestmark = needs_native
 

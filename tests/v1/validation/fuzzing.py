@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support.documents import honest_body, streamed
 from tools.conformance.document_vectors import DOCUMENTS
 from vllm.v1.sample.deterministic_utils import DrawRule
-from vllm.validation.wire.request import SAMPLING_FIELDS
+from vllm_verify.wire.request import SAMPLING_FIELDS
 
 FIXTURES = sorted(Path(__file__).with_name("fixtures").glob("artifact-*.json"))
 

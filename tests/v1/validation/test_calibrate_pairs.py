@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 from tests.support.answers import ask
 from tests.v1.validation.cli_runner import json_lines, save, validate
-from vllm.validation.distance.built_in import load_policy
+from vllm_verify.policies.built_in import load_policy
 
 NATS = 0.6
 

@@ -11,9 +11,9 @@ from tests.support.saved_answers import (
 )
 from tests.v1.validation.cli_runner import save, validate
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
-from vllm.validation.distance.mean_fitting import fit_policy
-from vllm.validation.distance.policy import Policy
-from vllm.validation.result import PositionScores
+from vllm_verify.policies.mean_fitting import fit_policy
+from vllm_verify.policies.policy import Policy
+from vllm_verify.result import PositionScores
 
 IDS = sorted(
     (f"id-{n}" for n in range(20)), key=lambda i: derive_chain_bound_seed(7, i)

@@ -22,7 +22,8 @@ from tests.v1.validation.cli_runner import (
     tampered,
     validate,
 )
-from vllm.entrypoints.cli.validate import cmd_init, main, outcomes
+from vllm.entrypoints.cli.validate import cmd_init, main
+from vllm.validation import replay
 from vllm.validation.replay import validate_offline
 
 HONEST, FRAUD, GREEDY, BAD = sample("1.0.0"), tampered(), sample("greedy"), {}
@@ -99,7 +100,7 @@ def test_a_crash_is_neither_honest_nor_fraud(tmp_path, monkeypatch, error):
     def crash(body):
         raise error
 
-    monkeypatch.setattr(outcomes, "validate_offline", crash)
+    monkeypatch.setattr(replay, "validate_offline", crash)
     run = check(save(tmp_path, HONEST))
     assert (run.status, run.out) == (70, "")
     assert type(error).__name__ in run.err
@@ -113,7 +114,7 @@ def test_logs_and_prints_stay_out_of_the_results(tmp_path, monkeypatch, capsys):
 
     handlers = [logging.StreamHandler(sys.stdout)]
     monkeypatch.setattr(logging.getLogger("vllm"), "handlers", handlers)
-    monkeypatch.setattr(outcomes, "validate_offline", noisy)
+    monkeypatch.setattr(replay, "validate_offline", noisy)
     assert main(["check", "--json", str(save(tmp_path, HONEST))]) == 0
     out, err = capsys.readouterr()
     kinds = [json.loads(line)["object"] for line in out.splitlines()]

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from tests.support.saved_answers import made_up_record
 from tests.v1.validation.cli_runner import check, json_lines, sample, save, tampered
 from tools.conformance.document_vectors import DOCUMENTS
-from vllm.entrypoints.cli.validate.encoding import encode_body
-from vllm.entrypoints.cli.validate.records import read_records
 from vllm.validation.replay import validate_offline
-from vllm.validation.wire import document
-from vllm.validation.wire.document import decode_document
-from vllm_audit.files import splitting
+from vllm_verify.saved import splitting
+from vllm_verify.saved.records import read_records
+from vllm_verify.wire import document
+from vllm_verify.wire.document import decode_document
+from vllm_verify.wire.encoding import encode_body
 
 AWKWARD = 'é 😀 \u2028 \x85 {"request": [\\ \\" ]}'
 GOOD = made_up_record("good")

@@ -7,7 +7,8 @@ import json
 import pytest
 
 from tests.v1.validation.cli_runner import check, sample, save, validate
-from vllm.validation.wire import artifact, document, events, stored
+from vllm.validation.wire import answer, artifact
+from vllm_verify.wire import document, events
 
 WHOLE, STREAM = sample("1.0.0"), sample("stream")
 
@@ -68,7 +69,7 @@ def test_a_half_that_is_saved_as_text_has_the_limits(tmp_path, monkeypatch, half
 
 
 def test_many_large_events_are_refused_before_they_are_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr(stored, "decode_packed", pytest.fail)
+    monkeypatch.setattr(answer, "decode_packed", pytest.fail)
     monkeypatch.setattr(document, "MAX_CONTAINERS", 120_000)
     response = tmp_path / "response.gz"
     response.write_bytes(gzip.compress(f"data: [{'[],' * 50_000}0]\n\n".encode() * 40))

@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 
-import httpx
+import aiohttp
 import pytest
 
 from tests.support.answers import message_of
@@ -17,14 +17,15 @@ from tests.support.saved_answers import (
 )
 from tests.support.servers import API_KEY
 from tests.v1.validation.cli_runner import check, sample, save, validate
-from vllm.entrypoints.cli.validate import client, outcomes
+from vllm_verify.client import retry_after
+from vllm_verify.commands import outcomes, retrying
 
 RECORDS = [made_up_record(f"id-{index}") for index in range(12)]
 
 
 @pytest.fixture(autouse=True)
 def short_delays(monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_DELAY", 0.001)
+    monkeypatch.setattr(retrying, "_FIRST_DELAY", 0.001)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
 
 
@@ -67,7 +68,7 @@ def test_api_key(tmp_path, monkeypatch):
     assert check_with(guarded, tmp_path, RECORDS).status == 0
 
 
-@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", client.ROUTE])
+@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", retrying.ROUTE])
 def test_url_forms_and_body(tmp_path, suffix):
     seen = []
 
@@ -79,7 +80,7 @@ def test_url_forms_and_body(tmp_path, suffix):
     with stand_in_server(answer) as url:
         path = save(tmp_path, {**body, "executor": "ours alone"})
         assert check(path, "--url", f"{url}/proxy{suffix}").status == 0
-    assert seen == [(f"/proxy{client.ROUTE}", body)]
+    assert seen == [(f"/proxy{retrying.ROUTE}", body)]
 
 
 def test_busy_server_is_retried_no_sooner_than_it_asks(tmp_path):
@@ -98,7 +99,7 @@ def test_busy_server_is_retried_no_sooner_than_it_asks(tmp_path):
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
-        (error(503, **{"Retry-After": "9999"}), "busy (503) for longer than"),
+        (error(503, **{"Retry-After": "9999"}), "503: no. It is busy for longer than"),
         (error(404, "Not Found"), "does not validate"),
         (Reply("", 307, {"Location": "/elsewhere"}), "does not validate"),
         (Reply({"verdict": "honest"}), "not a validation result"),
@@ -166,7 +167,7 @@ def test_input_is_read_only_a_little_ahead():
 
 
 def test_a_crash_in_a_thread_is_a_crash(tmp_path, monkeypatch):
-    monkeypatch.setattr(client.Client, "validate", lambda *_: 1 / 0)
+    monkeypatch.setattr(retrying.Retrying, "validate", lambda *_: 1 / 0)
     assert check_with(honest, tmp_path, RECORDS).status == 70
 
 
@@ -202,15 +203,16 @@ def test_lasting_validator_error_stays_the_verdict(tmp_path, options, tries):
 
 
 def test_server_that_dies_on_its_first_record_is_waited_for(tmp_path, monkeypatch):
-    troubles = [httpx.ReadError("reset"), *[httpx.ConnectError("refused")] * 4]
-    post = httpx.Client.post
+    refused = aiohttp.ClientConnectorError(None, ConnectionRefusedError())
+    troubles = [aiohttp.ServerDisconnectedError(), *[refused] * 4]
+    post = aiohttp.ClientSession.request
 
     def restarting(*args, **options):
         if troubles:
             raise troubles.pop(0)
         return post(*args, **options)
 
-    monkeypatch.setattr(httpx.Client, "post", restarting)
+    monkeypatch.setattr(aiohttp.ClientSession, "request", restarting)
     assert check_with(honest, tmp_path, RECORDS[:1]).status == 0
 
 
@@ -225,8 +227,7 @@ def test_retry_after_dates_are_utc(zone, form):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TZ", zone)
             time.tzset()
-            reply = httpx.Response(503, headers={"Retry-After": date})
-            assert 500 < client._retry_after(reply) <= 600
+            assert 500 < retry_after({"Retry-After": date}) <= 600
     finally:
         time.tzset()
 

@@ -19,7 +19,10 @@ from tests.support.saved_answers import (
     stand_in_server,
 )
 from tests.v1.validation.cli_runner import check, json_lines, save, tampered
-from vllm.entrypoints.cli.validate import interrupts, main, outcomes, report, tally
+from vllm.entrypoints.cli.validate import main
+from vllm.validation import replay
+from vllm_verify.commands import interrupts
+from vllm_verify.commands.check import report, tally
 
 HONEST = [made_up_record(f"id-{index}") for index in range(40)]
 FRAUD = tampered()
@@ -91,7 +94,7 @@ def test_real_command_on_a_quiet_pipe(page, number):
 @pytest.mark.parametrize(
     ("owner", "name", "counted"),
     [
-        (outcomes, "validate_offline", 1),
+        (replay, "validate_offline", 1),
         (tally.Tally, "add", 2),
         (report.Report, "add", 2),
     ],
@@ -111,7 +114,7 @@ def test_second_signal_ends_the_run_at_once_unless_it_is_an_echo(
     tmp_path, monkeypatch, page, is_echo
 ):
     monkeypatch.setattr(interrupts, "_ECHO_SECONDS", 1000 * is_echo)
-    before_call(monkeypatch, outcomes, "validate_offline", 2, ctrl_c)
+    before_call(monkeypatch, replay, "validate_offline", 2, ctrl_c)
     before_call(monkeypatch, os, "fsync", 1, ctrl_c)
     run = check(save(tmp_path, *HONEST[:3]), "--report", page)
     assert (run.status, run.summary["object"] == "summary") == (130, is_echo)
@@ -125,7 +128,7 @@ def test_runs_outside_the_main_thread(tmp_path):
 
 
 def test_crash_keeps_what_was_found(tmp_path, monkeypatch, page):
-    before_call(monkeypatch, outcomes, "validate_offline", 2, lambda: 1 / 0)
+    before_call(monkeypatch, replay, "validate_offline", 2, lambda: 1 / 0)
     run = check(save(tmp_path, FRAUD, HONEST[0]), "--report", page)
     assert (run.status, run.summary["exit_status"], run.summary["fraud"]) == (70, 70, 1)
     assert "it crashed" in page.read_text()

@@ -13,10 +13,10 @@ from tests.support.replayed_client import stream_of
 from tests.v1.validation import fuzzing
 from tests.v1.validation.verifiers import python_verify
 from tools.conformance.bodies import MESSAGE, PIN, PLAIN, WITH_CALLS
+from vllm.validation.cases import read_contract_case, read_contract_request
 from vllm.validation.replay import read_claim
-from vllm.validation.result import ValidationResponse
-from vllm.validation.verdicts import Reason
-from vllm.validation.wire.request import read_case, read_request
+from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Reason
 
 BODY = signed(labelled(streamed(WITH_CALLS))) | PIN
 for call in BODY["response"][0]["choices"][0]["delta"]["tool_calls"]:
@@ -55,7 +55,7 @@ def test_an_honest_stream_gives_the_client_what_was_signed():
 
 
 def test_a_doubt_leaves_a_claim_to_measure_and_excuses_nothing():
-    case = read_case(edited(PLAIN, {f"{MESSAGE}.annotations": [{"url": "x"}]}))
+    case = read_contract_case(edited(PLAIN, {f"{MESSAGE}.annotations": [{"url": "x"}]}))
     claim = read_claim(case, ValidationResponse())
     (doubt,) = claim.differences
     assert (doubt.reason, doubt.withholds_honest) == (Reason.RESPONSE_REWRITTEN, True)
@@ -73,7 +73,7 @@ def test_every_short_number_that_pydantic_takes_has_its_value(name, kind):
             except pydantic.ValidationError:
                 continue
             if kind is int or abs(value) <= 2:
-                sent = read_request({"inference_id": "a", name: text})
+                sent = read_contract_request({"inference_id": "a", name: text})
                 assert {"seed": sent.seed, **sent.sampling}[name] == value, text
                 taken += 1
     assert taken > 500

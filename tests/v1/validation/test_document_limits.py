@@ -12,8 +12,8 @@ from tests.v1.validation.fuzzing import FIXTURES
 from tests.v1.validation.go_command import GoRefusal, go_verify, run_detsample
 from tools.conformance.bodies import ARTIFACT, PLAIN
 from vllm.validation.replay import validate_offline
-from vllm.validation.wire import document
-from vllm.validation.wire.document import (
+from vllm_verify.wire import document
+from vllm_verify.wire.document import (
     MAX_BODY_BYTES,
     MAX_CONTAINERS,
     MAX_DEPTH,

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, utils
 from tests.support.answers import artifact_of, ask, mixed_requests, outcome, swap_token
 from tests.support.servers import VALIDATE
 from tests.v1.validation.go_command import go_verify
-from vllm.validation.wire.document import MAX_BODY_BYTES
+from vllm_verify.wire.document import MAX_BODY_BYTES
 
 REQUEST = ask(temperature=1.1)
 

@@ -8,11 +8,11 @@ import random
 import pytest
 
 from tests.support.saved_answers import made_up_record, made_up_result
-from vllm.validation.distance.ledger import Ledger, State
-from vllm.validation.distance.pool import Pool
-from vllm.validation.result import ValidationResponse
-from vllm.validation.verdicts import Reason
-from vllm_audit.verdicts.alarm import Alarm
+from vllm_verify.evidence.alarm import Alarm
+from vllm_verify.evidence.ledger import Ledger, State
+from vllm_verify.evidence.pool import Pool
+from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Reason
 
 HONEST = ValidationResponse(verdict="honest")
 

@@ -15,16 +15,20 @@ from tests.v1.validation import fuzzing
 from tools.conformance.bodies import ARTIFACT, PLAIN
 from tools.conformance.document_vectors import DOCUMENTS
 from vllm.v1.sample import exact_draw
-from vllm.v1.sample.deterministic_utils import DrawRule
-from vllm.validation.contracts import CONTRACTS
+from vllm.v1.sample.deterministic_utils import CONTRACTS, DrawRule
+from vllm.validation.cases import read_contract_case
 from vllm.validation.draws import Standing, draw_natively, lay_out_draws
 from vllm.validation.replay import check_answer
-from vllm.validation.result import ValidationResponse
-from vllm.validation.verdicts import BadRequest
 from vllm.validation.wire.answer import read_answer
-from vllm.validation.wire.document import decode_metered, decode_packed
-from vllm.validation.wire.positions import PackedPositions, Position, pack_positions
-from vllm.validation.wire.request import read_case
+from vllm.validation.wire.positions import (
+    PackedPositions,
+    Position,
+    decode_packed,
+    pack_positions,
+)
+from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.document import decode_metered
 
 pytestmark = needs_native
 
@@ -45,7 +49,7 @@ def outcome(decode, data):
     result, draws = ValidationResponse(), None
     try:
         body = decode(data)
-        case = read_case(body)
+        case = read_contract_case(body)
         with result.concluding():
             replayed = check_answer(case, result)
             artifact, seed = replayed.answer.artifact, case.request.base_seed
@@ -146,7 +150,7 @@ def test_packed_positions_are_a_sequence_of_position(decode):
 
 
 def test_stage_2_gets_the_arrays_of_the_replay():
-    case = read_case(PLAIN)
+    case = read_contract_case(PLAIN)
     replayed = check_answer(case, ValidationResponse())
     artifact = replayed.answer.artifact
     replay = artifact.positions.drawn.draws

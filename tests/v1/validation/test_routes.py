@@ -21,7 +21,7 @@ from tests.support.answers import (
 )
 from tests.v1.validation.cli_runner import check, save, validate
 from tests.v1.validation.go_command import go_verify
-from vllm.validation.wire.routes import Route
+from vllm_verify.wire.routes import Route
 
 DRAW = {"inference_id": "route-1", "seed": 7, "top_k": 20}
 CHOICES = ask(n=3, max_tokens=8)

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm.entrypoints.openai.validation_sampling import (
-    Verdict,
     mae_distance,
     verify_position,
     verify_sequence,
@@ -25,6 +24,7 @@ from vllm.v1.sample.deterministic_utils import (
     sample_categorical_weights,
     uint64_below,
 )
+from vllm_verify.verdicts import Verdict
 
 seeded = settings(derandomize=True, database=None, max_examples=60, deadline=None)
 listings = st.dictionaries(

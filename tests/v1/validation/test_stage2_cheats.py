@@ -14,8 +14,8 @@ from tests.support.cheats.models import Model
 from tests.support.cheats.recording import Recording
 from tests.support.servers import SMALL_MODEL
 from vllm.entrypoints.openai.validation_sampling import STAGE2_MAE_FRAUD_THRESHOLD
-from vllm.validation.distance.built_in import DEFAULT
-from vllm.validation.distance.evidence import judge
+from vllm_verify.evidence.betting import judge
+from vllm_verify.policies.built_in import DEFAULT
 
 LENGTH = 48
 TOP_K, UNFILTERED, GREEDY = (

@@ -14,13 +14,13 @@ from tests.support.cheats.executors import Scene, as_drawn
 from tests.support.cheats.models import Job
 from tests.support.cheats.noise import RECORDED_NATS, with_noise
 from tests.support.traffic import COMMON_SAMPLING, SAMPLING_GRID
-from vllm.validation.distance.built_in import DEFAULT, PRODUCTION, load_policy
-from vllm.validation.distance.errors import ErrorRange
-from vllm.validation.distance.evidence import judge, running_evidence
-from vllm.validation.distance.fitting import fit_noise, policy_for
-from vllm.validation.distance.power import tokens_to_convict_a_swap
-from vllm.validation.distance.scores import ScoreArrays
-from vllm.validation.result import PositionScores
+from vllm_verify.evidence.betting import judge, running_evidence
+from vllm_verify.policies.built_in import DEFAULT, PRODUCTION, load_policy
+from vllm_verify.policies.fitting import fit_noise, policy_for
+from vllm_verify.policies.power import tokens_to_convict_a_swap
+from vllm_verify.result import PositionScores
+from vllm_verify.scores.arrays import ScoreArrays
+from vllm_verify.scores.errors import ErrorRange
 
 BFLOAT16_NATS = 0.08
 SWAP_NATS = 1.6

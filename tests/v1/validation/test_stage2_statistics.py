@@ -13,13 +13,13 @@ from tests.support.traffic import SAMPLING_GRID
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.params import pad_ids
 from vllm.v1.sample.measurements import Measurements
-from vllm.validation.distance.evidence import judge
-from vllm.validation.distance.gaps import draw_gap
-from vllm.validation.distance.mean_bets import Bet
-from vllm.validation.distance.mean_fitting import DEFAULT_POLICY, fit_policy
-from vllm.validation.distance.one_position import listed_ids, score_answer
-from vllm.validation.distance.policy import Policy
-from vllm.validation.result import PositionScores
+from vllm.validation.scoring.one_position import listed_ids, score_answer
+from vllm_verify.evidence.betting import judge
+from vllm_verify.policies.mean_bets import Bet
+from vllm_verify.policies.mean_fitting import DEFAULT_POLICY, fit_policy
+from vllm_verify.policies.policy import Policy
+from vllm_verify.result import PositionScores
+from vllm_verify.scores.gaps import draw_gap
 
 
 def scores_of(length, **columns):

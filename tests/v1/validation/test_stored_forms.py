@@ -11,8 +11,8 @@ from tests.v1.validation.cli_runner import sample
 from tests.v1.validation.go_command import GoRefusal
 from tests.v1.validation.verifiers import verify as verify
 from tools.conformance.bodies import PIN
-from vllm.validation.wire.document import MAX_CONTAINERS, OverLimit
-from vllm.validation.wire.events import MAX_EVENT_LINES
+from vllm_verify.wire.document import MAX_CONTAINERS, OverLimit
+from vllm_verify.wire.events import MAX_EVENT_LINES
 
 STREAM, WHOLE = sample("stream"), sample("1.1.0")
 CHUNKS = STREAM["response"]

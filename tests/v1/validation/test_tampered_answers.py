@@ -20,7 +20,7 @@ from tests.support.answers import (
     swap_token,
 )
 from vllm.validation.wire.answer import read_answer
-from vllm.validation.wire.digest import answer_digest
+from vllm.validation.wire.answer_digest import answer_digest
 
 REQUEST = ask(temperature=0.9, top_k=20)
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.v1.validation.go_command import go_verify
 from vllm.validation.replay import validate_offline
-from vllm.validation.wire.document import decode_document
+from vllm_verify.wire.document import decode_document
 
 
 def python_verify(body):

@@ -4,22 +4,23 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Final, Literal, Protocol
 
 from vllm.v1.sample.deterministic_utils import (
     CONTRACT_1_0,
     SEED_DOMAIN,
     TAIL,
+    Contract,
     DrawRule,
     Sha256CounterRNG,
     decimal_sample_from_logprobs,
+    get_contract,
     is_token_id,
     parse_decimal,
     position_seed,
 )
 from vllm.v1.sample.exact_draw import draw_tokens
-from vllm.validation.contracts import Contract, get_contract
+from vllm_verify.verdicts import Verdict
 
 # Gonka's placeholder. An executor who adapts stays below it, so MAE is
 # reported and never decides a verdict.
@@ -30,12 +31,6 @@ MISSING_DISTANCE = 10.0
 _BATCH_SIZE = 256
 
 Logprobs = Mapping[str, str | float]
-
-
-class Verdict(StrEnum):
-    HONEST = "honest"
-    FRAUD = "fraud"
-    INCONCLUSIVE = "inconclusive"
 
 
 class ReportedToken(Protocol):

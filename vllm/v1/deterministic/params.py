@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from vllm.v1.sample.deterministic_utils import DrawRule
-from vllm.v1.sample.measurements import View
+from vllm_verify.scores.measurements import View
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The sampling contract: generator, seeds and the decimal pipeline.
+"""The sampling contract: its versions, generator, seeds and the decimal pipeline.
 
 This file is the specification that faster code is tested against, so it stays
 plain and needs only the standard library. See docs/contract.md.
@@ -76,24 +76,69 @@ class DrawRule:
     def greedy(self) -> bool:
         return self.temperature == "0"
 
-    # These two import late, so that the specification stands alone.
     @property
     def contract_version(self) -> str:
         """The version that our executor uses for this rule."""
-        from vllm.validation.contracts import choose_contract
-
         return choose_contract(self).version
 
     def replayed_under(self, contract_version: str) -> "DrawRule":
         """What is left of this rule to apply to a list of that version."""
-        from vllm.validation.contracts import find_contract
-
         contract = find_contract(contract_version)
         return contract.replay_rule(self) if contract else self
 
     def for_scoring(self) -> "DrawRule":
         """Stage 2 reads a greedy list as the top few tokens at temperature 1."""
         return DrawRule("1.0", top_k=NUM_GREEDY_LISTED) if self.greedy else self
+
+
+@dataclass(frozen=True)
+class Contract:
+    """One version's rules. No other module compares a version: it asks one of these."""
+
+    version: str
+    has_tail: bool
+    """One entry, `tail`, may stand for all the kept tokens that are not listed."""
+    is_prefiltered: bool
+    """The executor applies the filters before it lists, so the replay does not."""
+
+    @property
+    def needs_bounded_support(self) -> bool:
+        """With no tail, only `top_k` or `min_p` lets a list hold every kept token."""
+        return not self.has_tail
+
+    def is_key(self, key: object) -> bool:
+        """Whether a position's `logprobs` may have this key."""
+        return is_token_id(key) or (self.has_tail and key == TAIL)
+
+    def replay_rule(self, rule: DrawRule) -> DrawRule:
+        """What is left of the request's rule to apply to a reported list."""
+        return DrawRule(rule.temperature) if self.is_prefiltered else rule
+
+    def can_list(self, rule: DrawRule) -> bool:
+        """Whether our executor's lists are long enough for the rule."""
+        fits = rule.top_k is not None and rule.top_k <= MAX_LISTED
+        return self.has_tail or rule.greedy or fits
+
+
+GONKA_CONTRACT = Contract(CONTRACT_1_0, has_tail=False, is_prefiltered=False)
+TAIL_CONTRACT = Contract(CONTRACT_1_1, has_tail=True, is_prefiltered=True)
+# Oldest first.
+CONTRACTS = (GONKA_CONTRACT, TAIL_CONTRACT)
+
+
+def find_contract(version: object) -> Contract | None:
+    return next((c for c in CONTRACTS if c.version == version), None)
+
+
+def get_contract(version: str) -> Contract:
+    if (contract := find_contract(version)) is None:
+        raise ValueError("the contract version is unknown")
+    return contract
+
+
+def choose_contract(rule: DrawRule) -> Contract:
+    """The executor's choice: the oldest that serves, which most validators know."""
+    return next(contract for contract in CONTRACTS if contract.can_list(rule))
 
 
 class Sha256CounterRNG:

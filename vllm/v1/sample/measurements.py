@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm.v1.sample.deterministic_utils import MAX_LISTED, DrawRule
+from vllm.v1.sample.deterministic_utils import MAX_LISTED
+from vllm_verify.scores.measurements import NUM_BEST as NUM_BEST
+from vllm_verify.scores.measurements import BareMeasurements as BareMeasurements
+from vllm_verify.scores.measurements import Standings as Standings
+from vllm_verify.scores.measurements import View as View
 
 # Honest noise moves a filter's edge. Tokens this close to it count as in or out,
 # whichever suits the executor.
@@ -47,56 +51,6 @@ class Measurements(NamedTuple):
         scalars, head_ids, head, listed = np.split(packed, edges, 1)
         token, survivors, tail, low, high, edge = scalars.T
         return cls(token, survivors, tail, low, high, head_ids, head, listed, edge)
-
-
-class View(NamedTuple):
-    """One assumption about how a bare answer was drawn."""
-
-    filters: DrawRule
-    temperature: float
-    is_seeded: bool = False
-    """By stock vLLM's noise. Otherwise by any exact sampler."""
-    frees_seen: bool = False
-    """Unknown penalties may have moved every token that has come before."""
-
-    @property
-    def has_winner(self) -> bool:
-        """Whether the logits fix the token."""
-        return self.is_seeded or self.temperature == 0
-
-
-class Standings(NamedTuple):
-    """[n] each, in nats: where the reported token stands under one View."""
-
-    least: np.ndarray
-    most: np.ndarray
-    """With a winner, the range of errors under which it is this token. With none, the
-    tempered odds of the likelier tokens against the rest, without and with it."""
-    admission: np.ndarray
-    """With no winner, the error that gets it past the filters."""
-
-
-NUM_BEST = 4
-
-
-class BareMeasurements(NamedTuple):
-    """The same for an answer with no artifact. It has a few numbers a position."""
-
-    token: np.ndarray
-    best: np.ndarray
-    """[n, NUM_BEST] The highest logprobs."""
-    standings: tuple[Standings, ...]
-    """One for each View."""
-    listed: np.ndarray
-    listed_raw: np.ndarray
-    """[n, width] After penalties and bias, and before."""
-
-    @classmethod
-    def unpack(cls, packed: np.ndarray, num_views: int) -> "BareMeasurements":
-        edges = np.cumsum((1, NUM_BEST, len(Standings._fields) * num_views))
-        token, best, views, listed = np.split(packed, edges, 1)
-        standings = (Standings(*view.T) for view in np.split(views, num_views, 1))
-        return cls(token[:, 0], best, tuple(standings), listed[:, ::2], listed[:, 1::2])
 
 
 class ReportedLogprobs(NamedTuple):

@@ -1,2 +1,2 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Reads what travels between parties: requests, answers, artifacts and signatures."""
+"""Reads what only the contract's answers have: artifacts, and their digest."""

@@ -4,31 +4,29 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.artifact import Artifact, read_artifact
-from vllm.validation.wire.choices import Usage as Usage
-from vllm.validation.wire.choices import (
+from vllm.validation.wire.positions import (
+    PackedPositions,
+    decode_packed,
+    join_positions,
+)
+from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.wire.choices import Usage as Usage
+from vllm_verify.wire.choices import (
     doubt_more_text,
     incomplete,
     only_choice,
     read_last_usage,
     read_usage,
 )
-from vllm.validation.wire.extras import Extras, read_extras
-from vllm.validation.wire.fields import CHUNK, COMPLETION, MOVED, Survey
-from vllm.validation.wire.message import Message as Message
-from vllm.validation.wire.message import ToolCall as ToolCall
-from vllm.validation.wire.message import join_deltas as join_deltas
-from vllm.validation.wire.positions import PackedPositions, join_positions
-from vllm.validation.wire.request import as_integer
-from vllm.validation.wire.shapes import (
-    Json,
-    check_object,
-    column,
-    malformed,
-    member,
-)
-from vllm.validation.wire.stored import unwrap
+from vllm_verify.wire.extras import Extras, read_extras
+from vllm_verify.wire.fields import CHUNK, COMPLETION, MOVED, Survey
+from vllm_verify.wire.message import Message as Message
+from vllm_verify.wire.message import ToolCall as ToolCall
+from vllm_verify.wire.message import join_deltas as join_deltas
+from vllm_verify.wire.request import as_integer
+from vllm_verify.wire.shapes import Json, check_object, column, malformed, member
+from vllm_verify.wire.stored import unwrap
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class NoWholeArtifact(Finding):
 def read_answer(response: Any) -> Answer:
     """Read a chat completion or a stream, in any stored form, or raise a Finding."""
     survey = Survey()
-    response = unwrap(response, survey)
+    response = unwrap(response, survey, decode=decode_packed)
     if isinstance(response, list):
         survey.add(response, CHUNK)
         return _read_stream(response, survey)

@@ -7,18 +7,16 @@ from typing import Any
 
 from vllm.v1.sample.deterministic_utils import (
     MAX_ENTRIES,
+    Contract,
+    find_contract,
+    get_contract,
     is_decimal,
 )
-from vllm.validation.contracts import Contract, find_contract, get_contract
 from vllm.validation.seeds import choice_of
-from vllm.validation.verdicts import Finding, Reason
-from vllm.validation.wire.document import MAX_POSITIONS, check_limit
 from vllm.validation.wire.positions import PackedPositions, Position, pack_positions
-from vllm.validation.wire.request import (
-    SAMPLING_FIELDS,
-    as_binary64,
-    as_integer,
-)
+from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.wire.document import MAX_POSITIONS, check_limit
+from vllm_verify.wire.request import SAMPLING_FIELDS, as_binary64, as_integer
 
 HEADER_FIELDS = (
     "contract_version",

@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from vllm.validation.wire.request import SAMPLING_FIELDS, as_integer, clamped
+from vllm_verify.wire.request import SAMPLING_FIELDS, as_integer, clamped
 
 _PREFIX = "request."
 # An executor gains nothing from a collision, so a short hash is enough.

@@ -6,13 +6,16 @@ of them where it is not built, stay a list of Position.
 """
 
 from collections.abc import Sequence
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, overload
 
 import msgspec
 import numpy as np
 
 from vllm.v1.sample import exact_draw
+from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.document import decode_metered
 
 LOCATED = np.dtype([("begin", np.int64), ("end", np.int64), ("count", np.int64)])
 
@@ -89,3 +92,23 @@ def join_positions(pieces: Sequence[Any]) -> Sequence[Any]:
         for piece in pieces
         for item in piece
     ]
+
+
+def decode_packed(data: bytes) -> Any:
+    """Like `decode_metered`, but the response's `positions` may be PackedPositions."""
+    if not exact_draw.NATIVE:
+        return decode_metered(data)
+    envelope, located, ends = exact_draw.core.split_body(data)
+    if ends:
+        located = np.frombuffer(located, LOCATED)
+        bounds = pairwise([0, *memoryview(ends).cast("q")])
+
+        def read_constant(name: str) -> Any:
+            if name == "NaN":  # The scanner left one in place of each array.
+                return PackedPositions(data, located, range(*next(bounds)))
+            return float(name)
+
+        # An error has to name its place in the whole body.
+        with suppress(BadRequest):
+            return decode_metered(envelope, read_constant)
+    return decode_metered(data)

@@ -6,25 +6,23 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from vllm.entrypoints.cli.validate.draws import Draw, Entry, Replayer
-from vllm.entrypoints.cli.validate.exits import CommandError, Exit
-from vllm.entrypoints.cli.validate.listing import outcome_json, verdict_text
-from vllm.entrypoints.cli.validate.outcomes import Checked, check_offline
-from vllm.entrypoints.cli.validate.records import Failure, Record, read_records
-from vllm.entrypoints.cli.validate.tally import EXIT_FOR, OFFLINE_NOTE
-from vllm.entrypoints.cli.validate.terminal import json_line, printable, table
-from vllm.entrypoints.cli.validate.vocabulary import Vocabulary
-from vllm.entrypoints.openai.validation_sampling import Verdict
-from vllm.v1.sample.deterministic_utils import (
-    TAIL,
-    WEIGHT_SCALE,
-    is_decimal,
-)
-from vllm.validation.contracts import Draw as DrawKind
-from vllm.validation.result import ValidationResponse
-from vllm.validation.verdicts import Finding
+from vllm.entrypoints.cli.validate.replaying.draws import Draw, Entry, Replayer
+from vllm.entrypoints.cli.validate.replaying.vocabulary import Vocabulary
+from vllm.v1.sample.deterministic_utils import TAIL, WEIGHT_SCALE, is_decimal
+from vllm.validation.cases import ContractCase
+from vllm.validation.replay import validate_offline
 from vllm.validation.wire.answer import read_answer
-from vllm_audit.files.text import display_name
+from vllm_verify.commands.check.listing import outcome_json, verdict_text
+from vllm_verify.commands.check.tally import EXIT_FOR, OFFLINE_NOTE
+from vllm_verify.commands.exits import CommandError, Exit
+from vllm_verify.commands.outcomes import Checked, check_offline
+from vllm_verify.commands.terminal import json_line, table
+from vllm_verify.rendering.text import printable
+from vllm_verify.result import ValidationResponse
+from vllm_verify.saved.records import Failure, Record, read_records
+from vllm_verify.saved.text import display_name
+from vllm_verify.verdicts import Draw as DrawKind
+from vllm_verify.verdicts import Finding, Verdict
 
 
 def run(args: argparse.Namespace, out: TextIO) -> Exit:
@@ -35,7 +33,7 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
             "Use `check --url ... --report`."
         )
     vocabulary = Vocabulary(args.tokenizer) if args.tokenizer else None
-    (checked,) = check_offline([record])
+    (checked,) = check_offline([record], validate_offline)
     if not isinstance(checked, Checked):
         raise CommandError(f"{checked.place}: {checked.detail}")
     draws, draw = None, None
@@ -61,7 +59,7 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
 
 def _select(args: argparse.Namespace) -> Record:
     found: Record | Failure | None = None
-    for record in read_records([args.file], args.request):
+    for record in read_records([args.file], args.request, ContractCase):
         line = record.place.line
         if args.line and line and line > args.line:
             break

@@ -18,8 +18,9 @@ from vllm.inputs import EngineInput
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
-from vllm.validation.wire.answer import Answer, Message, read_answer
-from vllm.validation.wire.routes import Route
+from vllm.validation.wire.answer import Answer, read_answer
+from vllm_verify.wire.message import Message
+from vllm_verify.wire.routes import Route
 
 
 class Retelling(NamedTuple):

@@ -15,9 +15,11 @@ from vllm.entrypoints.openai.validation.adapter import (
     Retelling,
 )
 from vllm.entrypoints.openai.validation.retelling import retell
-from vllm.validation.differences import Effect, FailedCheck
-from vllm.validation.verdicts import Finding, Reason
-from vllm.validation.wire.answer import Answer, Message, Usage
+from vllm.validation.wire.answer import Answer
+from vllm_verify.differences import Effect, FailedCheck
+from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.wire.choices import Usage
+from vllm_verify.wire.message import Message
 
 
 class Delivered(Protocol):

@@ -9,12 +9,12 @@ from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.entrypoints.openai.validation.settings import Settings
 from vllm.exceptions import VLLMValidationError
-from vllm.validation.differences import Difference, Effect
 from vllm.validation.replay import Claim
 from vllm.validation.rewrites import contradicted, declared_sampling, rewritten
-from vllm.validation.verdicts import Finding, Reason
 from vllm.validation.wire.commitment import committed
-from vllm.validation.wire.request import SAMPLING_FIELDS
+from vllm_verify.differences import Difference, Effect
+from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.wire.request import SAMPLING_FIELDS
 
 # A request's parts that reach the tokens only through the prompt or the grammar,
 # which have hashes of their own. Any part that is not named here can change anything.

@@ -13,14 +13,15 @@ from vllm.entrypoints.openai.validation.measuring import measure_answer
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
 from vllm.entrypoints.openai.validation.policies import allow_for_precision
 from vllm.v1.sample.measurements import Measurements
-from vllm.validation.distance.policy import BasePolicy
-from vllm.validation.distance.report import report_distance
-from vllm.validation.distance.scores import ScoreArrays, score_draws
 from vllm.validation.draws import Draws, lay_out_draws
 from vllm.validation.replay import Claim, require_draw
-from vllm.validation.result import DistanceReport, ValidationResponse
-from vllm.validation.verdicts import Finding
-from vllm.validation.wire.request import Case
+from vllm.validation.scoring.scores import score_draws
+from vllm_verify.evidence.report import report_distance
+from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.result import DistanceReport, ValidationResponse
+from vllm_verify.scores.arrays import ScoreArrays
+from vllm_verify.verdicts import Finding
+from vllm_verify.wire.request import Case
 
 
 @dataclass

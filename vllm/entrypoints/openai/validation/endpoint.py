@@ -18,20 +18,13 @@ from vllm.entrypoints.openai.validation.validator import Validator
 from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
 )
-from vllm.entrypoints.serve.utils.api_utils import (
-    load_aware_call,
-    with_cancellation,
-)
+from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
-from vllm.validation.verdicts import BadRequest, Fault, Finding, Reason
-from vllm.validation.wire.document import (
-    MAX_BODY_BYTES,
-    BodyMeter,
-    OverLimit,
-    check_limit,
-    decode_packed,
-)
-from vllm.validation.wire.request import Case, read_case
+from vllm.validation.cases import read_contract_case
+from vllm.validation.wire.positions import decode_packed
+from vllm_verify.verdicts import BadRequest, Fault, Finding, Reason
+from vllm_verify.wire.document import MAX_BODY_BYTES, BodyMeter, OverLimit, check_limit
+from vllm_verify.wire.request import Case
 
 UPLOAD_TIMEOUT_SECONDS = 300
 _MAX_ERROR_LENGTH = 2000
@@ -83,7 +76,7 @@ async def _validate(
 
 def _decode(data: bytes, route: RouteAdapter) -> tuple[Case, Any]:
     body = decode_packed(data)
-    case = replace(read_case(body, route.route), owns_response=True)
+    case = replace(read_contract_case(body, route.route), owns_response=True)
     try:
         return case, route.read_request(body["request"])
     except Exception as error:

@@ -10,10 +10,10 @@ import numpy as np
 from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.binding import Delivered, failed_bindings
 from vllm.entrypoints.openai.validation.retelling import token_texts
-from vllm.validation.differences import Difference, Effect, FailedCheck, excuse_for
-from vllm.validation.result import DistanceReport, ValidationResponse
-from vllm.validation.verdicts import Fault, Finding, Reason
-from vllm.validation.wire.request import Case
+from vllm_verify.differences import Difference, Effect, FailedCheck, excuse_for
+from vllm_verify.result import DistanceReport, ValidationResponse
+from vllm_verify.verdicts import Fault, Finding, Reason
+from vllm_verify.wire.request import Case
 
 Measured = TypeVar("Measured")
 Scores = TypeVar("Scores")

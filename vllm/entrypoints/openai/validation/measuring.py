@@ -13,7 +13,7 @@ from vllm.utils import random_uuid
 from vllm.v1.deterministic.measuring.thinking import forced_ids
 from vllm.v1.deterministic.params import BareQuery, GivenTokens, LogprobsQuery, Purpose
 from vllm.v1.sample.measurements import Measurements
-from vllm.validation.verdicts import Finding, Reason
+from vllm_verify.verdicts import Finding, Reason
 
 
 def needs_decode(rendered: Rendered) -> bool:

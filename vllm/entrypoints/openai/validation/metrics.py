@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
-from vllm.validation.result import ValidationResponse
+from vllm_verify.result import ValidationResponse
 
 _SCORES = ("mae", "total_variation", "draw_gap", "support_error")
 _SCORE_BUCKETS = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.25, 0.5, 1, 3)

@@ -7,11 +7,11 @@ import vllm.envs as envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.deterministic.executing.precision import precision_of
-from vllm.validation.differences import Difference, Effect
-from vllm.validation.distance.built_in import DEFAULT, PRODUCTION, load_policy, widened
-from vllm.validation.distance.policy import BasePolicy, NoisePolicy
-from vllm.validation.verdicts import Reason
 from vllm.validation.wire.artifact import stated_precision_bits
+from vllm_verify.differences import Difference, Effect
+from vllm_verify.policies.built_in import DEFAULT, PRODUCTION, load_policy, widened
+from vllm_verify.policies.policy import BasePolicy, NoisePolicy
+from vllm_verify.verdicts import Reason
 
 logger = init_logger(__name__)
 

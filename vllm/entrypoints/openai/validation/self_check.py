@@ -12,18 +12,17 @@ from enum import Enum
 
 from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.measuring import measure_answer
-from vllm.entrypoints.openai.validation_sampling import Verdict
 from vllm.logger import init_logger
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
 from vllm.v1.deterministic.params import draw_rule_of
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
-from vllm.validation.distance.evidence import judge
-from vllm.validation.distance.policy import BasePolicy
-from vllm.validation.distance.scores import score_draws
 from vllm.validation.draws import lay_out_draws
-from vllm.validation.verdicts import Finding, Reason
+from vllm.validation.scoring.scores import score_draws
 from vllm.validation.wire.artifact import Artifact, read_artifact
+from vllm_verify.evidence.betting import judge
+from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.verdicts import Finding, Reason, Verdict
 
 logger = init_logger(__name__)
 

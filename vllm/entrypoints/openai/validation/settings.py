@@ -4,9 +4,9 @@
 from collections.abc import Iterator, Mapping
 
 from vllm.entrypoints.openai.validation.adapter import Rendered
-from vllm.validation.differences import Difference, Effect
-from vllm.validation.verdicts import Reason
 from vllm.validation.wire.commitment import committed
+from vllm_verify.differences import Difference, Effect
+from vllm_verify.verdicts import Reason
 
 _PARSERS = ("tool_parser", "reasoning_parser")
 _GRAMMAR_SETTINGS = (*_PARSERS, "tool_strict_level", "grammar")

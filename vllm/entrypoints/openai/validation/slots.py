@@ -9,7 +9,7 @@ from http import HTTPStatus
 import vllm.envs as envs
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
 from vllm.exceptions import GracefulHTTPError
-from vllm.validation.wire.document import MAX_BODY_BYTES
+from vllm_verify.wire.document import MAX_BODY_BYTES
 
 WAITING_PER_SLOT = 8
 # There is always room for this much, so huge uploads cannot shut out ordinary ones.

@@ -14,30 +14,19 @@ from vllm.entrypoints.openai.validation.bare.inquiry import BareInquiry
 from vllm.entrypoints.openai.validation.contract_inquiry import ContractInquiry
 from vllm.entrypoints.openai.validation.inquiry import Inquiry
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
-from vllm.entrypoints.openai.validation.policies import (
-    choose_policy,
-)
+from vllm.entrypoints.openai.validation.policies import choose_policy
 from vllm.entrypoints.openai.validation.self_check import RenderText, SelfCheck
 from vllm.entrypoints.openai.validation.slots import ValidationSlots
 from vllm.utils.async_utils import make_async
-from vllm.validation.choices import is_plain, join_results, split_case
-from vllm.validation.contracts import Draw
-from vllm.validation.differences import (
-    raise_gravest,
-    raise_if_fraud,
-)
-from vllm.validation.replay import (
-    Claim,
-    check_artifact,
-    read_bare_claim,
-    read_claim,
-)
-from vllm.validation.result import ValidationResponse
-from vllm.validation.verdicts import Finding, Reason
+from vllm.validation.replay import Claim, check_artifact, read_claim
 from vllm.validation.wire.answer import Answer, read_answer
 from vllm.validation.wire.artifact import read_artifact
-from vllm.validation.wire.bare import BareAnswer
-from vllm.validation.wire.request import DISTANCE, Case, SentRequest
+from vllm_verify.choices import is_plain, join_results, read_bare_claim, split_case
+from vllm_verify.differences import raise_gravest, raise_if_fraud
+from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Draw, Finding, Reason
+from vllm_verify.wire.bare import BareAnswer
+from vllm_verify.wire.request import DISTANCE, Case, SentRequest
 
 T = TypeVar("T")
 

@@ -10,8 +10,7 @@ import numpy as np
 from vllm.v1.deterministic.executing.precision import precision_of
 from vllm.v1.deterministic.executing.rope import long_rope_factors
 from vllm.v1.deterministic.params import draw_rule_of
-from vllm.v1.sample.deterministic_utils import SEED_DOMAIN
-from vllm.validation.contracts import choose_contract
+from vllm.v1.sample.deterministic_utils import SEED_DOMAIN, choose_contract
 from vllm.validation.wire.commitment import short_hash
 
 if TYPE_CHECKING:

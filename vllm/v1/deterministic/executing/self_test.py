@@ -10,6 +10,7 @@ from vllm.v1.sample.deterministic_utils import (
     TAIL,
     DrawRule,
     Sha256CounterRNG,
+    choose_contract,
     decimal_sample_from_logprobs,
     derive_chain_bound_seed,
     iter_u64,
@@ -17,7 +18,6 @@ from vllm.v1.sample.deterministic_utils import (
     position_seed,
 )
 from vllm.v1.sample.ops.deterministic import deterministic_sample, pack_draw_params
-from vllm.validation.contracts import choose_contract
 
 _RULES = (
     DrawRule("0.7", top_k=20),

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from vllm.v1.deterministic.filters import FilterEdges, set_logprob_
 from vllm.v1.deterministic.ranking import top
 from vllm.v1.sample.deterministic_utils import DrawRule
-from vllm.v1.sample.measurements import NUM_BEST, View
 from vllm.v1.sample.ops.stock_noise import stock_noise
+from vllm_verify.scores.measurements import NUM_BEST, Filters, View
 
 _NUM_CONTENDERS = 16
 # Stands for -inf, so that a difference of two is a number.
@@ -64,7 +64,8 @@ class _Filters:
         self.edge = self._edges.edge(float(rule.top_p or 1))
 
     @classmethod
-    def of(cls, logprobs: torch.Tensor, rule: DrawRule) -> "_Filters | None":
+    def of(cls, logprobs: torch.Tensor, filters: Filters) -> "_Filters | None":
+        rule = DrawRule.from_floats(**vars(filters))
         has_filter = not rule.greedy and (rule.top_k or rule.top_p or rule.min_p)
         return cls(logprobs, rule) if has_filter else None
 

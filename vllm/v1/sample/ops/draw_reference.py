@@ -16,6 +16,7 @@ from vllm.v1.sample.deterministic_utils import (
     TAIL,
     DrawRule,
     Sha256CounterRNG,
+    choose_contract,
     decimal_sample_from_logprobs,
     position_seed,
 )
@@ -27,7 +28,6 @@ from vllm.v1.sample.ops.draw_layout import (
     UNUSED_ID,
     unpack_draw_params,
 )
-from vllm.validation.contracts import choose_contract
 
 
 def reference_sample(

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.profile import Profile
-from vllm.validation.differences import Difference, Effect
-from vllm.validation.verdicts import Reason
-from vllm.validation.wire.bare import BareAnswer
-from vllm.validation.wire.request import SentRequest
+from vllm_verify.differences import Difference, Effect
+from vllm_verify.verdicts import Reason
+from vllm_verify.wire.bare import BareAnswer
+from vllm_verify.wire.request import SentRequest
 
 # Engines differ in what these do, or ignore them.
 _LOGIT_FIELDS = (

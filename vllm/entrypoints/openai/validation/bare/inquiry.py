@@ -17,18 +17,19 @@ from vllm.entrypoints.openai.validation.inquiry import Inquiry
 from vllm.entrypoints.openai.validation.measuring import measure_packed
 from vllm.entrypoints.openai.validation.policies import with_noise_model
 from vllm.v1.deterministic.params import BareQuery, draw_rule_of
-from vllm.v1.sample.measurements import BareMeasurements, View
 from vllm.v1.sample.ops.stock_noise import noise_keys
-from vllm.validation.differences import Difference, Effect
-from vllm.validation.distance.bare import BareScores, Reported, report_bare, score_bare
-from vllm.validation.distance.policy import BasePolicy, NoisePolicy
-from vllm.validation.distance.views import as_any_engine_may, as_asked
-from vllm.validation.replay import require_model
-from vllm.validation.result import DistanceReport, ValidationResponse
-from vllm.validation.verdicts import Finding, Reason
-from vllm.validation.wire.answer import Message, Usage
-from vllm.validation.wire.bare import BareAnswer
-from vllm.validation.wire.request import SAMPLING_FIELDS, Case
+from vllm_verify.choices import require_model
+from vllm_verify.differences import Difference, Effect
+from vllm_verify.evidence.bare import BareScores, Reported, report_bare, score_bare
+from vllm_verify.policies.policy import BasePolicy, NoisePolicy
+from vllm_verify.result import DistanceReport, ValidationResponse
+from vllm_verify.scores.measurements import BareMeasurements, View
+from vllm_verify.scores.views import as_any_engine_may, as_asked
+from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.wire.bare import BareAnswer
+from vllm_verify.wire.choices import Usage
+from vllm_verify.wire.message import Message
+from vllm_verify.wire.request import SAMPLING_FIELDS, Case
 
 # A text may be tokenised in other ways than ours. Up to this share of its count is put
 # down to that, and more to tokens that the answer hides.

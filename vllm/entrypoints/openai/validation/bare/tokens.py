@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from vllm.entrypoints.openai.validation.adapter import Rendered
-from vllm.validation.result import TokenSource
-from vllm.validation.verdicts import Finding, Reason
-from vllm.validation.wire.bare import BareAnswer
-from vllm.validation.wire.logprobs import Token
+from vllm_verify.result import TokenSource
+from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.wire.bare import BareAnswer
+from vllm_verify.wire.logprobs import Token
 
 _BROKEN = "\ufffd"
 # The most bytes of a character that the end of an answer can cut off.

@@ -9,10 +9,10 @@ from vllm.entrypoints.openai.validation.endpoint import serve_validation
 from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
-from vllm.validation.contracts import Draw
-from vllm.validation.result import ValidationResponse
-from vllm.validation.wire.request import DISTANCE, PROFILE_PATTERN, REPLAY
-from vllm.validation.wire.routes import Route
+from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Draw
+from vllm_verify.wire.request import DISTANCE, PROFILE_PATTERN, REPLAY
+from vllm_verify.wire.routes import Route
 
 router = APIRouter()
 

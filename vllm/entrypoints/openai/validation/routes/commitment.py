@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm.validation.wire.commitment import commit, short_hash
-from vllm.validation.wire.request import SAMPLING_FIELDS
-from vllm.validation.wire.routes import Route
+from vllm_verify.wire.request import SAMPLING_FIELDS
+from vllm_verify.wire.routes import Route
 
 # Every other field is committed to, and so is any that upstream adds.
 _UNCOMMITTED = {

@@ -10,7 +10,7 @@ from pydantic import Field, PrivateAttr, WithJsonSchema
 from vllm.entrypoints.serve.engine.protocol import OpenAIBaseModel
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.params import RequestLogprobsMode
-from vllm.validation.wire.request import PROFILE_PATTERN
+from vllm_verify.wire.request import PROFILE_PATTERN
 
 
 def omitted_if_none() -> Any:

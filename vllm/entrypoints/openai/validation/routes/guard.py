@@ -6,7 +6,7 @@ from fastapi.requests import HTTPConnection, Request
 
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.deterministic.executing.admission import named_in_errors
-from vllm.validation.wire.routes import Route
+from vllm_verify.wire.routes import Route
 
 CHAT_ROUTE = Route.CHAT.value
 _ROUTES_OF = {

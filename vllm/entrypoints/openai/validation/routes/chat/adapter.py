@@ -21,8 +21,8 @@ from vllm.entrypoints.openai.validation.routes.served import (
 from vllm.entrypoints.serve.utils.tool_calls_utils import resolve_finish_reason
 from vllm.parser.abstract_parser import Parser
 from vllm.renderers.chat_utils import ConversationMessage
-from vllm.validation.wire.answer import Message, join_deltas
-from vllm.validation.wire.routes import Route
+from vllm_verify.wire.message import Message, join_deltas
+from vllm_verify.wire.routes import Route
 
 
 class ChatAdapter(ServedRoute):

@@ -6,20 +6,18 @@ from typing import Any
 from vllm.entrypoints.openai.validation.routes.chat.adapter import RenderedChat
 from vllm.entrypoints.openai.validation.routes.chat.fields import EnforcedTokens
 from vllm.entrypoints.openai.validation.validator import Validator
-from vllm.entrypoints.openai.validation_sampling import Verdict
 from vllm.v1.deterministic.params import draw_rule_of
 from vllm.v1.sample.deterministic_utils import (
+    GONKA_CONTRACT,
     MAX_ENTRIES,
     TAIL,
     decimal_text,
+    get_contract,
 )
-from vllm.validation.contracts import GONKA_CONTRACT, get_contract
-from vllm.validation.result import ValidationResponse
-from vllm.validation.verdicts import Finding, Reason
-from vllm.validation.wire.request import (
-    SAMPLING_FIELDS,
-    read_request,
-)
+from vllm.validation.cases import read_contract_request
+from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Finding, Reason, Verdict
+from vllm_verify.wire.request import SAMPLING_FIELDS
 
 _REQUEST_FIELDS = {
     *SAMPLING_FIELDS,
@@ -44,7 +42,9 @@ async def validate_enforced(
     validator: Validator, rendered: RenderedChat, enforced: EnforcedTokens
 ) -> ValidationResponse:
     header = rendered.header()
-    request = read_request(rendered.request.model_dump(include=_REQUEST_FIELDS))
+    request = read_contract_request(
+        rendered.request.model_dump(include=_REQUEST_FIELDS)
+    )
     positions = await validator.off_loop(_positions, enforced)
 
     async def validate_as(version: str) -> ValidationResponse:

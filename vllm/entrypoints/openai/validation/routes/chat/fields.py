@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field
 
 from vllm.v1.sample.deterministic_utils import MAX_ENTRIES
-from vllm.validation.wire.logprobs import ID_PREFIX
+from vllm_verify.wire.logprobs import ID_PREFIX
 
 
 def _as_digits(value: Any) -> Any:

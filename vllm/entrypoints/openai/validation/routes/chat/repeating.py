@@ -26,7 +26,7 @@ from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.sample.measurements import ReportedLogprobs
-from vllm.validation.verdicts import Finding
+from vllm_verify.verdicts import Finding
 
 _NO_ENDING = {
     **{"ignore_eos": True, "stop": [], "stop_token_ids": []},

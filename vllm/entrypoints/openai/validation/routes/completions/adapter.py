@@ -8,7 +8,7 @@ from vllm.entrypoints.openai.validation.routes.served import (
     or_raise,
 )
 from vllm.renderers.inputs.preprocess import extract_prompt_components
-from vllm.validation.wire.routes import Route
+from vllm_verify.wire.routes import Route
 
 
 class CompletionAdapter(ServedRoute):

@@ -21,7 +21,7 @@ from vllm.entrypoints.openai.validation.routes.stream import ArtifactStream
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.inputs import EngineInput
 from vllm.outputs import RequestOutput
-from vllm.validation.wire.routes import Route
+from vllm_verify.wire.routes import Route
 
 
 class VerifiableCompletion(OpenAIServingCompletion):

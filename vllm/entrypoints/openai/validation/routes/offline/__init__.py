@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.outputs import RequestOutput
     from vllm.sampling_params import SamplingParams
-    from vllm.validation.result import ValidationResponse
+    from vllm_verify.result import ValidationResponse
 
 
 class ValidationOfflineMixin:

@@ -21,9 +21,10 @@ from vllm.renderers.inputs.preprocess import prompt_to_seq
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.executing.admission import require_flag
 from vllm.v1.deterministic.executing.header import artifact_header
-from vllm.validation.result import ValidationResponse
-from vllm.validation.wire.request import SAMPLING_FIELDS, Case, read_case
-from vllm.validation.wire.routes import Route
+from vllm.validation.cases import read_contract_case
+from vllm_verify.result import ValidationResponse
+from vllm_verify.wire.request import SAMPLING_FIELDS, Case
+from vllm_verify.wire.routes import Route
 
 _REQUEST_FIELDS = "inference_id", "seed", "n", "max_tokens", *SAMPLING_FIELDS
 # Each holds its measurements until it is judged.
@@ -139,4 +140,4 @@ def _case(
             "prompt_token_ids": output.prompt_token_ids,
         },
     }
-    return read_case(body | options, Route.COMPLETIONS)
+    return read_contract_case(body | options, Route.COMPLETIONS)

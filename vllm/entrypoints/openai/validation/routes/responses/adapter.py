@@ -17,10 +17,10 @@ from vllm.entrypoints.openai.validation.routes.served import (
 )
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.parser.abstract_parser import Parser
-from vllm.validation.wire.answer import Message
-from vllm.validation.wire.fields import Survey
-from vllm.validation.wire.reshaping.responses import message_of
-from vllm.validation.wire.routes import Route
+from vllm_verify.wire.fields import Survey
+from vllm_verify.wire.message import Message
+from vllm_verify.wire.reshaping.responses import message_of
+from vllm_verify.wire.routes import Route
 
 _NOT_FIXED = "the request does not hold all of the model's input"
 

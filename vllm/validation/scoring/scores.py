@@ -1,0 +1,127 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Stage 2's scores: how far each reported position is from the validator's model.
+
+Pure functions over whole arrays. docs/stage2.md says what each score catches.
+"""
+
+import numpy as np
+
+from vllm.entrypoints.openai.validation_sampling import MISSING_DISTANCE
+from vllm.v1.sample.deterministic_utils import (
+    MAX_LISTED,
+    WEIGHT_SCALE,
+    Contract,
+    DrawRule,
+)
+from vllm.v1.sample.measurements import Measurements
+from vllm.validation.draws import DROPPED, Draws
+from vllm.validation.scoring.draw_errors import draw_errors, tail_errors
+from vllm.validation.scoring.kept_set import kept_set_mismatch
+from vllm.validation.scoring.rows import Rows
+from vllm_verify.scores.arrays import (
+    LOGPROB_FLOOR,
+    LOWEST_COMPARED_TEMPERATURE,
+    ScoreArrays,
+    uncertainty,
+)
+from vllm_verify.scores.errors import logprob_errors
+from vllm_verify.scores.gaps import Values, greedy_gap, log_sum, tail_gap
+
+# Scoring a long answer in blocks bounds its memory, and stays in the cache.
+_BLOCK_POSITIONS = 2048
+_NOT_EVERYWHERE = ("tail_gap", "least_tail_error", "most_tail_error", "logprob_error")
+
+
+@np.errstate(all="ignore")
+def score_draws(
+    draws: Draws, measured: Measurements, rule: DrawRule, contract: Contract
+) -> ScoreArrays:
+    """`measured.listed` has the columns of `draws.ids`."""
+    table = np.empty((len(ScoreArrays._fields), len(draws.tokens)))
+    for start in range(0, table.shape[1], _BLOCK_POSITIONS):
+        block = slice(start, start + _BLOCK_POSITIONS)
+        own = Measurements(*(np.asarray(a)[block].astype(np.float32) for a in measured))
+        rows = Rows(Draws(*(array[block] for array in draws)), own, rule, contract)
+        table[:, block] = _score_rows(rows)
+    scores = ScoreArrays(*table)
+    for name, values in scores._asdict().items():
+        if name not in _NOT_EVERYWHERE and np.isnan(values).any():
+            raise ArithmeticError(f"{name} is not a number")
+    return scores
+
+
+def _score_rows(rows: Rows) -> ScoreArrays:
+    own, draws = rows.own, rows.draws
+    mismatch = kept_set_mismatch(rows)
+    is_drawable = rows.weight != DROPPED
+    in_tail = ~rows.is_listed
+    if rows.greedy:
+        gap, rank = greedy_gap(rows.best - own.token), 1
+    else:
+        gap = rows.split.gap(draws.numbers, rows.temperature)
+        rank = np.count_nonzero(rows.is_kept & rows.is_id, axis=1)
+    has_tail_draw = in_tail & is_drawable & (not rows.greedy)
+    in_tail_gap = tail_gap(own.tail_low, own.tail_high, draws.tail_numbers)
+    return ScoreArrays(
+        _mae(rows),
+        variation(rows, mismatch.probability),
+        np.where(is_drawable, gap, 1),
+        mismatch.probability,
+        np.where(has_tail_draw, in_tail_gap, np.nan),
+        overclaim(np.maximum(rows.weight, 0), in_tail, rank, own, rows.rule),
+        uncertainty(rows.head, rows.temperature),
+        *draw_errors(rows, mismatch.nats),
+        *tail_errors(rows),
+        logprob_errors(rows.listed, draws.logprobs),
+    )
+
+
+def variation(rows: Rows, left_out: Values) -> np.ndarray:
+    """The total variation between the executor's weights and the validator's
+    distribution, which puts `left_out` of its mass outside the executor's kept set."""
+    is_empty: Values = False
+    if rows.temperature < LOWEST_COMPARED_TEMPERATURE:
+        # The tail's value holds only at the request's own temperature.
+        scaled = rows.kept_ids / LOWEST_COMPARED_TEMPERATURE
+        kept = np.where(rows.is_kept & rows.is_id, rows.draws.logprobs, -np.inf)
+        is_empty = kept.max(1) == -np.inf
+        claimed = _softmax(kept.clip(max=-LOGPROB_FLOOR) / LOWEST_COMPARED_TEMPERATURE)
+    else:
+        scaled = rows.kept_scaled
+        claimed = np.maximum(rows.draws.weights, 0).astype(np.float32) / WEIGHT_SCALE
+    shares = _softmax(scaled) * np.asarray(1 - left_out, dtype=np.float32)[..., None]
+    return np.where(is_empty, 1, (np.abs(claimed - shares).sum(1) + left_out) / 2)
+
+
+@np.errstate(all="ignore")
+def overclaim(
+    weight: Values, in_tail: Values, rank: Values, own: Measurements, rule: DrawRule
+) -> Values:
+    """Nats by which the reported token is less likely than the executor made out:
+    than its weight says, or than the validator's token at the list's last rank."""
+    logprob = np.maximum(own.token, LOGPROB_FLOOR)
+    column = np.broadcast_to(np.minimum(rank, MAX_LISTED) - 1, np.shape(logprob))
+    by_rank = np.take_along_axis(own.head, column[..., None], -1)[..., 0]
+    # top_p renormalises, and raises a share by at most 1 / top_p.
+    log_share = np.log(weight / WEIGHT_SCALE) + np.log(float(rule.top_p or 1))
+    by_weight = float(rule.temperature) * log_share + own.survivors
+    excess = np.maximum(np.maximum(by_rank, by_weight) - logprob, 0)
+    return np.where(in_tail, (logprob == LOGPROB_FLOOR) * -LOGPROB_FLOOR, excess)[()]
+
+
+def _mae(rows: Rows) -> np.ndarray:
+    """Gonka's `mae_distance`, of each position."""
+    is_missing = rows.entries == -np.inf
+    # Noise at a filter's edge can leave the validator with no tail to compare.
+    counts = rows.is_used & ~(rows.is_tail & is_missing)
+    claimed = rows.draws.logprobs.clip(LOGPROB_FLOOR, -LOGPROB_FLOOR).astype(np.float32)
+    errors = np.abs(claimed - np.maximum(rows.entries, LOGPROB_FLOOR))
+    errors[is_missing] = MISSING_DISTANCE
+    return (errors * counts).sum(1) / np.maximum(np.count_nonzero(counts, axis=1), 1)
+
+
+def _softmax(scaled: np.ndarray) -> np.ndarray:
+    """All 0 for a row with no weight."""
+    return np.exp(
+        scaled - np.maximum(log_sum(scaled), np.finfo(scaled.dtype).min)[:, None]
+    )

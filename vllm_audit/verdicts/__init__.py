@@ -1,2 +1,0 @@
-# SPDX-License-Identifier: Apache-2.0
-"""What follows from many results of a validator."""

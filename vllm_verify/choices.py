@@ -1,0 +1,116 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A case of any route, with any `n`, as one chat case for each choice, and back."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Draw, Fault, Finding, Reason, Verdict
+from vllm_verify.wire.bare import BareAnswer, read_bare_answer
+from vllm_verify.wire.digest import bare_digest, bare_preimage, choices_preimage
+from vllm_verify.wire.request import Case
+from vllm_verify.wire.reshaping import reshape
+from vllm_verify.wire.routes import Route
+from vllm_verify.wire.signature import is_signed_by
+
+_GRAVEST_FIRST = Fault.EXECUTOR, Fault.UNKNOWN, Fault.VALIDATOR, None
+
+
+def is_plain(case: Case) -> bool:
+    return case.route is Route.CHAT and case.request.n == 1
+
+
+def cases_of(case: Case) -> list[Case]:
+    """Raises a Finding if the response does not have the request's choices."""
+    if is_plain(case):
+        return [case]
+    parts = reshape(case)
+    if len(parts) == 1:
+        return [replace(case, response=parts[0])]
+    unsigned = replace(case, signature=None, public_key=None)
+    return [
+        replace(unsigned, request=case.request.of_choice(i, case.draw), response=part)
+        for i, part in enumerate(parts)
+    ]
+
+
+def preimage_of_all(cases: list[Case]) -> bytes:
+    if len(cases) > 1:
+        digests = [hashlib.sha256(preimage_of_all([case])).digest() for case in cases]
+        return choices_preimage(digests)
+    (case,) = cases
+    if case.draw is Draw.CONTRACT:
+        return case.artifact_preimage()
+    return bare_preimage(read_bare_answer(case.response), case.request.sha256)
+
+
+def accept_digest(case: Case, digest: bytes, result: ValidationResponse) -> None:
+    if case.owns_response and isinstance(case.response, list | dict):
+        case.response.clear()  # A stream's chunks take as much memory as its body.
+    result.digest = digest.hex()
+    if case.signature is not None and case.public_key is not None:  # noqa: SIM102
+        if not is_signed_by(digest, case.signature, case.public_key):
+            raise Finding(
+                Reason.BAD_SIGNATURE, "The signature is not this key's, on this answer."
+            )
+
+
+def split_case(case: Case) -> tuple[ValidationResponse, list[Case]]:
+    """A result for the whole, and the cases to validate: none if that is final.
+
+    The choices share a `usage` and a signature, so all must be readable first.
+    """
+    whole = ValidationResponse(draw=case.draw)
+    with whole.concluding(is_pinned=case.request.profile is not None):
+        cases = cases_of(case)
+        if len(cases) > 1:
+            accept_digest(case, hashlib.sha256(preimage_of_all(cases)).digest(), whole)
+        return whole, cases
+    return whole, []
+
+
+def join_results(
+    whole: ValidationResponse, results: list[ValidationResponse]
+) -> ValidationResponse:
+    if len(results) <= 1:
+        return results[0] if results else whole
+    worst = results[index := worst_of(results)]
+    return worst.model_copy(
+        update={
+            "detail": worst.detail and f"Choice {index}: {worst.detail}",
+            "digest": whole.digest,
+            "text_checked": all(result.text_checked for result in results),
+            "unchecked": sorted({name for r in results for name in r.unchecked}),
+            "choices": results,
+        }
+    )
+
+
+def worst_of(results: list[ValidationResponse]) -> int:
+    """The index of the first of the gravest."""
+    ranks = [
+        (result.verdict is not Verdict.FRAUD, _GRAVEST_FIRST.index(result.fault))
+        for result in results
+    ]
+    return ranks.index(min(ranks))
+
+
+def read_bare_claim(
+    case: Case,
+    result: ValidationResponse,
+    read: Callable[[Any], BareAnswer] = read_bare_answer,
+) -> BareAnswer:
+    """Fill in `digest`. An answer with no artifact has no draw to replay."""
+    answer = read(case.response)
+    accept_digest(case, bare_digest(answer, case.request.sha256), result)
+    return answer
+
+
+def require_model() -> NoReturn:
+    """For a validation of a bare answer that ends before Stage 2."""
+    raise Finding(
+        Reason.DISTANCE_UNAVAILABLE,
+        "An answer with no artifact has no Stage 1. Only Stage 2 can decide it.",
+    )

@@ -1,0 +1,154 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Asks a validator for verdicts: the one client, for commands and the auditor."""
+
+import asyncio
+import io
+import json
+import math
+import time
+from collections.abc import Mapping
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from enum import StrEnum, auto
+from typing import Any
+
+import aiohttp
+from pydantic import ValidationError
+from yarl import URL
+
+from vllm_verify.result import ValidationResponse
+from vllm_verify.wire.encoding import encode_body
+from vllm_verify.wire.routes import Route
+
+_CONNECT_SECONDS = 10
+
+
+class Cause(StrEnum):
+    UNREACHABLE = auto()
+    BUSY = auto()
+    KEY_REFUSED = auto()
+    NOT_A_VALIDATOR = auto()
+    TIMED_OUT = auto()
+    BROKEN = auto()
+    UNKNOWN_MODEL = auto()
+    REFUSED = auto()
+
+
+_CAUSES = {
+    **dict.fromkeys((429, 503), Cause.BUSY),
+    **dict.fromkeys((401, 403), Cause.KEY_REFUSED),
+    **dict.fromkeys((408, 500, 502, 504), Cause.BROKEN),
+    **dict.fromkeys((400, 413, 422), Cause.REFUSED),
+}
+
+
+class Trouble(Exception):
+    """Why a server gave no answer. The message has no key in it."""
+
+    def __init__(self, cause: Cause, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.cause, self.retry_after = cause, retry_after
+
+
+class Client:
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        url: str,
+        headers: Mapping[str, str],
+        timeout: float = 900,
+    ) -> None:
+        """`url` is the server's root, its `/v1`, or a whole route."""
+        self._http, self._url, self._timeout = http, URL(url), timeout
+        self._headers = {"Content-Type": "application/json"}
+        self._headers |= {} if self._url.user else headers
+        self._root = self._url.path.rstrip("/").removesuffix("/validate")
+        for suffix in *Route, "/v1":
+            self._root = self._root.removesuffix(suffix)
+        self.address = str(self._url.with_user(None).with_path(self._root))
+
+    async def validate(
+        self, body: dict[str, Any], route: Route | None = None
+    ) -> ValidationResponse:
+        path = f"{route or Route.of(body['request'])}/validate"
+        content = await self.send(path, await asyncio.to_thread(encode_body, body))
+        try:
+            result = ValidationResponse.model_validate_json(content)
+        except ValidationError:
+            result = ValidationResponse()
+        # Every field has a default, so any JSON object would pass for a result.
+        given = result.model_fields_set
+        reports = (each.distance for each in (result, *(result.choices or ())))
+        if "verdict" in given and given & {"object", "distance"}:  # noqa: SIM102
+            if all(math.isfinite(each.log10_evidence) for each in reports if each):
+                return result
+        raise Trouble(
+            Cause.NOT_A_VALIDATOR,
+            f"The reply from {self.address} is not a validation result "
+            "that this version can read.",
+        )
+
+    async def profile(self) -> str | None:
+        """Its hash, if the server runs the fork."""
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                content = await self.send("/v1/validation/profile", most_bytes=2**20)
+            return str(json.loads(content)["sha256"])
+        except (Trouble, TimeoutError, ValueError, LookupError, TypeError):
+            return None
+
+    async def send(
+        self, path: str, data: bytes | None = None, most_bytes: float = math.inf
+    ) -> bytes:
+        """POST `data`, or else GET. Any status but 200 raises Trouble."""
+        timeout = aiohttp.ClientTimeout(self._timeout, sock_connect=_CONNECT_SECONDS)
+        try:
+            async with self._http.request(
+                "POST" if data else "GET",
+                self._url.with_path(self._root + path, keep_query=True),
+                data=data and io.BytesIO(data),
+                headers=self._headers,
+                timeout=timeout,
+                allow_redirects=False,
+            ) as reply:
+                content = bytearray()
+                while len(content) < most_bytes and not reply.content.at_eof():
+                    content += await reply.content.readany()
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            problem = getattr(error, "os_error", "it does not answer")
+            message = f"Cannot reach {self.address}: {problem}."
+            raise Trouble(Cause.UNREACHABLE, message) from None
+        except TimeoutError:
+            message = f"The server gave no answer in {self._timeout:g} s"
+            raise Trouble(Cause.TIMED_OUT, message) from None
+        except aiohttp.ClientError as error:
+            message = f"The connection to the server broke: {type(error).__name__}"
+            raise Trouble(Cause.BROKEN, message) from None
+        if reply.status != 200:
+            raise _refusal(reply, bytes(content))
+        return bytes(content)
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    value = headers.get("Retry-After", "0")
+    try:
+        return max(0.0, float(value))
+    except ValueError:
+        try:
+            date = parsedate_to_datetime(value)
+        except (ValueError, OverflowError):
+            return 0.0
+    # The asctime form names no zone, but every HTTP date is in UTC.
+    return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
+
+
+def _refusal(reply: aiohttp.ClientResponse, content: bytes) -> Trouble:
+    try:
+        said = str(json.loads(content)["error"]["message"])[:500]
+    except (ValueError, LookupError, TypeError):
+        said = str(reply.reason)
+    cause = _CAUSES.get(reply.status, Cause.NOT_A_VALIDATOR)
+    if reply.status == 404 and said != reply.reason:  # Else the route is missing.
+        cause = Cause.UNKNOWN_MODEL
+    message = f"The server answered {reply.status}: {said}"
+    return Trouble(cause, message, retry_after(reply.headers))

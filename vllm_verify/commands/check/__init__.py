@@ -1,0 +1,141 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`check`: a verdict for each saved answer, and for each executor."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import TextIO
+
+from vllm_verify.commands.check import listing
+from vllm_verify.commands.check.report import Report, ShowReplay
+from vllm_verify.commands.check.tally import OFFLINE_NOTE, Tally
+from vllm_verify.commands.exits import CommandError, Exit, Interrupted
+from vllm_verify.commands.files import check_output, check_replaceable
+from vllm_verify.commands.interrupts import Interrupts
+from vllm_verify.commands.outcomes import (
+    Checked,
+    Outcome,
+    Validate,
+    check_offline,
+    check_on_server,
+)
+from vllm_verify.commands.progress import Progress
+from vllm_verify.commands.retrying import Retrying
+from vllm_verify.commands.terminal import complain, discard_output, json_line
+from vllm_verify.saved.records import read_records
+from vllm_verify.verdicts import Draw
+from vllm_verify.wire.request import Case
+
+
+def run(
+    args: argparse.Namespace,
+    out: TextIO,
+    kind: type[Case],
+    validate_offline: Validate,
+    show_replay: ShowReplay | None = None,
+) -> Exit:
+    given = {"draw": args.draw, "model": args.model}
+    records = read_records(args.files, args.request, kind, **given)
+    if args.url is None and args.draw not in (None, Draw.CONTRACT):
+        raise CommandError(f"--draw {args.draw} has no Stage 1, so it needs --url.")
+    if args.url is None and args.similarity:
+        raise CommandError("--similarity replays each answer, so it needs --url.")
+    with ExitStack() as stack:
+        report = _start_report(args, show_replay)
+        if report:
+            stack.callback(report.close)
+        if args.url is None:
+            server, outcomes = None, check_offline(records, validate_offline)
+        else:
+            client = stack.enter_context(closing(Retrying(args)))
+            options = {"per_position": True} if report else {}
+            server = client.address
+            threshold = args.similarity_threshold if args.similarity else None
+            outcomes = check_on_server(
+                records, client, args.concurrency, options, threshold
+            )
+        tally = Tally(
+            args.false_fraud_bound, args.allowed_unverifiable, offline=server is None
+        )
+        stack.callback(tally.close)
+        interrupts = Interrupts(stack)
+
+        try:
+            with closing(outcomes):
+                _list(interrupts.allowed_between(outcomes), tally, report, args, out)
+        except Interrupted as interrupt:
+            tally.stop("it was interrupted", interrupt.status)
+        except BrokenPipeError:
+            tally.stop("its output was closed", Exit.BROKEN_PIPE)
+        except OSError as error:
+            tally.stop(f"a write failed ({error})")
+        except Exception:
+            tally.stop("it crashed", Exit.CRASH)
+            if tally.verdicts:
+                _conclude(tally, report, server, args, out)
+            raise
+        _conclude(tally, report, server, args, out)
+        return tally.exit_status()
+
+
+def _list(
+    outcomes: Iterator[Outcome],
+    tally: Tally,
+    report: Report | None,
+    args: argparse.Namespace,
+    out: TextIO,
+) -> None:
+    with Progress(args.files) as progress:
+        for index, outcome in enumerate(outcomes):
+            tally.add(outcome)
+            progress.advance(outcome)
+            if report:
+                report.add(outcome)
+            if index == 0 and tally.offline and not args.json:
+                progress.print(OFFLINE_NOTE, out)
+            if args.quiet and isinstance(outcome, Checked) and outcome.is_unremarkable:
+                continue
+            if args.json:
+                progress.print(json_line(listing.outcome_json(outcome)), out)
+            else:
+                progress.print(listing.outcome_line(outcome), out)
+
+
+def _conclude(
+    tally: Tally,
+    report: Report | None,
+    server: str | None,
+    args: argparse.Namespace,
+    out: TextIO,
+) -> None:
+    """Write the report and the summary. If one fails, the other is still written."""
+    if report:
+        try:
+            report.write(tally, args.files, server)
+        except OSError as error:
+            tally.failures.append(f"The report was not written: {error}.")
+            complain(tally.failures[-1])
+    if args.json:
+        lines = [json_line(listing.summary_json(tally))]
+    else:
+        lines = list(listing.summary_lines(tally))
+    try:
+        print(*lines, sep="\n", file=out, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        discard_output(out)
+        tally.failures.append(f"The output was not written: {error}.")
+        for line in [tally.failures[-1], *filter(None, lines)]:
+            complain(line)
+
+
+def _start_report(args: argparse.Namespace, show: ShowReplay | None) -> Report | None:
+    if args.report is None:
+        return None
+    # `--report *.jsonl` must not overwrite the first log.
+    if not args.report.lower().endswith((".html", ".htm")):
+        raise CommandError(f"--report needs a name that ends in .html: {args.report}")
+    path = check_output(args.report, args.files)
+    check_replaceable(path)
+    return Report(path, args.report_limit, show)

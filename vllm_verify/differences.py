@@ -1,0 +1,73 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The rule of blame: a difference between the two parties excuses only what it could
+have caused, and never stops the measurement."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import NamedTuple
+
+from vllm_verify.verdicts import Fault, Finding, Reason, Verdict
+
+
+class Effect(Flag):
+    """What a difference can change in an answer."""
+
+    NOTHING = 0
+    OMISSION = auto()
+    """Some of the tokens' text is left out, or punctuated in another way."""
+    WORDING = auto()
+    ENDING = auto()
+    TOKENS = auto()
+    """The model's distribution."""
+    VOCABULARY = auto()
+    """Which ids there are, and how many of them the prompt has."""
+
+    DELIVERY = OMISSION | WORDING | ENDING
+    ANYTHING = DELIVERY | TOKENS | VOCABULARY
+
+
+@dataclass(frozen=True)
+class Difference:
+    reason: Reason
+    detail: str
+    can_change: Effect = Effect.NOTHING
+    withholds_honest: bool = True
+    """Even if every check passes, because the executor ran another request."""
+
+
+class FailedCheck(NamedTuple):
+    finding: Finding
+    effect: Effect
+
+
+def excuse_for(effect: Effect, differences: Sequence[Difference]) -> Difference | None:
+    return next((d for d in differences if d.can_change & effect), None)
+
+
+def raise_if_fraud(
+    failures: Sequence[FailedCheck], differences: Sequence[Difference]
+) -> None:
+    for finding, effect in failures:
+        is_fraud = finding.reason.verdict is Verdict.FRAUD
+        if is_fraud and not excuse_for(effect, differences):
+            raise finding
+
+
+def raise_gravest(
+    failures: Sequence[FailedCheck], differences: Sequence[Difference]
+) -> None:
+    """Return only if the answer is honest."""
+    raise_if_fraud(failures, differences)
+    excuses = [excuse_for(failure.effect, differences) for failure in failures]
+    for (finding, _), excuse in zip(failures, excuses, strict=True):
+        if finding.fault is Fault.EXECUTOR and not excuse:
+            raise finding
+    for difference in differences:
+        if difference.withholds_honest:
+            raise Finding(difference.reason, difference.detail)
+    for (finding, _), excuse in zip(failures, excuses, strict=True):
+        if excuse:
+            raise Finding(excuse.reason, f"{finding.detail} {excuse.detail}")
+    if failures:
+        raise failures[0].finding

@@ -1,0 +1,163 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Stage 2 for an answer with no artifact: its scores under each View, and a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_verify.evidence.betting import Judgement, judge_gains
+from vllm_verify.evidence.rarity import BETS, Rarity
+from vllm_verify.evidence.report import finding_of, report_of
+from vllm_verify.policies.policy import NoisePolicy, is_outlier
+from vllm_verify.result import DistanceReport
+from vllm_verify.scores.arrays import LOGPROB_FLOOR, ScoreArrays, uncertainty
+from vllm_verify.scores.errors import LARGEST_ERROR, logprob_errors, rivalry
+from vllm_verify.scores.gaps import greedy_gap
+from vllm_verify.scores.measurements import BareMeasurements, Standings, View
+from vllm_verify.verdicts import Finding, Reason, Verdict
+
+
+class Reported(NamedTuple):
+    """What the executor says of each position."""
+
+    logprobs: np.ndarray
+    """[n, width] For the ids that were measured. NaN where there is none."""
+    is_seen: np.ndarray
+    """[n] Whether its token has come before."""
+    num_doubtful: int = 0
+    """How many positions may not hold the executor's own token."""
+
+
+@dataclass(frozen=True)
+class BareScores:
+    columns: ScoreArrays
+    rarity: Rarity | None
+    """For a View with no winner."""
+
+    def log_gains(self, policy: NoisePolicy) -> np.ndarray:
+        """[gambler, position], in the order of `gamblers`."""
+        gains = policy.log_gains(self.columns)[self._bets(policy)]
+        if self.rarity is None:
+            return gains
+        return np.concatenate((gains, policy.capped(self.rarity.log_gains())))
+
+    def judge(self, policy: NoisePolicy) -> Judgement:
+        gamblers: list[str] = [policy.bets[row].on for row in self._bets(policy)]
+        outlier = policy.outlier(self.columns)
+        if self.rarity is not None:
+            gamblers += ["rarity"] * len(BETS)
+            rarest = np.nanmin(self.rarity.high, initial=0)
+            outlier = "rarity" if is_outlier(rarest, len(self.rarity.high)) else None
+        return judge_gains(self.log_gains(policy), gamblers, outlier, policy)
+
+    def _bets(self, policy: NoisePolicy) -> list[int]:
+        """A gambler with nothing to bet on would only dilute the others."""
+        subjects = {"draws"} if self.rarity is None else set()
+        if not np.isnan(self.columns.logprob_error).all():
+            subjects.add("logprobs")
+        rows = [row for row, bet in enumerate(policy.bets) if bet.on in subjects]
+        return rows or [0] * (self.rarity is None)
+
+
+@np.errstate(all="ignore")
+def score_bare(
+    measured: BareMeasurements,
+    views: Sequence[View],
+    reported: Reported,
+    policy: NoisePolicy,
+) -> list[BareScores]:
+    """Only the first View is held to the reported logprobs."""
+    absent = np.full(len(measured.token), np.nan)
+    blank = ScoreArrays(*[absent] * len(ScoreArrays._fields))
+    scores = []
+    for index, view in enumerate(views):
+        columns, rarity = blank, None
+        standings = _usable(measured, index, view, reported)
+        if view.has_winner:
+            errors = np.array(standings[:2]) / rivalry(view.temperature)
+            least, most = errors.clip(-LARGEST_ERROR, LARGEST_ERROR)
+            columns = blank._replace(
+                draw_gap=greedy_gap(least.clip(min=0)),
+                least_error=least,
+                most_error=most,
+                centring_error=least * 0,
+            )
+        else:
+            rarity = Rarity.of(standings, view.temperature, policy.noise)
+        if index == 0:
+            columns = _with_logprobs(columns, measured, reported.logprobs, view)
+            columns = columns._replace(
+                uncertainty=uncertainty(measured.best, view.temperature)
+            )
+        scores.append(BareScores(columns, rarity))
+    return scores
+
+
+def report_bare(
+    scores: Sequence[BareScores],
+    policy: NoisePolicy,
+    counts: bool,
+    texts: list[str] | None,
+    unexplained: Finding,
+) -> tuple[DistanceReport, Finding | None]:
+    """The last of `scores` may convict. If the first fails alone, the result is
+    `unexplained`."""
+    asked, judgements = scores[0], [each.judge(policy) for each in scores]
+    first, last = judgements[0], judgements[-1]
+    report = report_of(asked.columns, last, policy, counts, texts)
+    if report.positions and asked.rarity is not None:
+        chances = np.exp(asked.rarity.high).tolist()
+        report.positions.rarity = [None if np.isnan(u) else u for u in chances]
+    if len(scores) == 1:
+        return report, finding_of(last, counts)
+
+    report.log10_evidence_as_asked = first.log10_evidence
+    if last.verdict is Verdict.FRAUD:
+        return report, finding_of(last, counts)
+    if first.verdict is not Verdict.HONEST:
+        report.verdict = Verdict.INCONCLUSIVE
+        if first.leading_score == "logprobs":
+            detail = "The reported logprobs are not this model's."
+            return report, Finding(Reason.DISTANCE_SUSPECT, detail)
+        return report, unexplained
+    # The stricter view has found the answer honest, so chance explains the other's.
+    report.verdict = Verdict.HONEST
+    return report, finding_of(first, counts)
+
+
+def _usable(
+    measured: BareMeasurements, index: int, view: View, reported: Reported
+) -> Standings:
+    """With NaN at each position that nobody may bet on."""
+    table = np.array(measured.standings[index], dtype=np.float64)
+    is_free = reported.is_seen & view.frees_seen
+    table[:, measured.token == -np.inf] = np.array([[np.inf], [np.inf], [0]])
+    if np.isnan(table[:, ~is_free]).any():
+        raise ArithmeticError("a token's standing is not a number")
+    table[:, is_free] = np.nan
+    if reported.num_doubtful:
+        worst = np.argsort(-(table[0] + table[2]))  # NaN goes last.
+        table[:, worst[: reported.num_doubtful]] = np.nan
+    return Standings(*table)
+
+
+def _with_logprobs(
+    columns: ScoreArrays, measured: BareMeasurements, claimed: np.ndarray, view: View
+) -> ScoreArrays:
+    """A server reports raw logprobs or processed ones, and does not say which. The
+    reading that fits better counts."""
+    readings = [(measured.listed_raw, 1.0), (measured.listed, view.temperature or 1.0)]
+    best = np.inf
+    for own, scale in readings if claimed.size else ():
+        usable = (claimed > LOGPROB_FLOOR) & (own > LOGPROB_FLOOR)
+        ours = np.where(usable, own, -np.inf)
+        errors = logprob_errors(ours, claimed * scale)
+        # Filters renormalise, so only the gaps to the likeliest entry compare.
+        offsets = np.where(usable, claimed * scale - own, np.nan)
+        offsets -= np.take_along_axis(offsets, ours.argmax(1)[:, None], 1)
+        mae = np.nansum(np.abs(offsets), 1) / np.maximum(usable.sum(1) - 1, 0)
+        if (total := np.nansum(mae)) < best:
+            best, columns = total, columns._replace(mae=mae, logprob_error=errors)
+    return columns

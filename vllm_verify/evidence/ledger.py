@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One executor's standing over all its answers: is it cheating, and can it be checked?
+
+Each question has its own Alarm, and each Alarm is ever raised in error with
+probability at most `false_fraud_bound`, however many answers come. That needs:
+
+- for `distance`, that every answer's evidence is an e-value given the earlier answers;
+- for `unverifiable`, that every answer is unverifiable with probability at most
+  `allowed_unverifiable`, given the earlier answers;
+- for both, that answers are chosen and ordered without a look at their results.
+"""
+
+import math
+from collections.abc import Callable
+from enum import StrEnum
+from functools import cache
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from vllm_verify.evidence.alarm import Alarm
+from vllm_verify.evidence.pool import counted_report, fraud_threshold
+from vllm_verify.result import ValidationResponse
+
+AlarmName = Literal["distance", "unverifiable"]
+
+
+class State(StrEnum):
+    """The gravest first."""
+
+    FRAUD = "fraud"
+    UNVERIFIABLE = "unverifiable"
+    NOT_FLAGGED = "not_flagged"
+
+
+class Ledger(BaseModel):
+    """Its size is fixed. Store it with `model_dump_json` and `model_validate_json`."""
+
+    false_fraud_bound: float = Field(default=1e-6, gt=0, lt=1)
+    allowed_unverifiable: float = Field(default=0.05, gt=0, lt=1)
+    distance: Alarm = Field(default_factory=Alarm)
+    unverifiable: Alarm = Field(default_factory=Alarm)
+    reasons: dict[str, int] = Field(default_factory=dict)
+    """How many answers were unverifiable, for each reason."""
+    contradictions: int = 0
+    """Frauds that chance cannot explain, such as a failed replay."""
+
+    def add(
+        self,
+        result: ValidationResponse,
+        is_new: Callable[[AlarmName], bool] = lambda _: True,
+    ) -> None:
+        """Answers with one base seed share their random numbers, so must count once.
+
+
+        `is_new` says whether this is the first with its seed to reach that alarm. A
+        retry may bring the evidence that a broken first try did not.
+        """
+        if result.choices:
+            for_all = cache(is_new)
+            for choice in result.choices:
+                self.add(choice, for_all)
+            return
+        # Stage 2's verdict has a bound for one answer, not for a lifetime of them.
+        if result.verdict == "fraud":
+            self.contradictions += result.reason != "distance_exceeded"
+        if (report := counted_report(result)) and is_new("distance"):
+            self.add_evidence(report.log10_evidence)
+        if is_new("unverifiable"):
+            self._add_verdict(result)
+
+    def add_evidence(self, log10_evidence: float) -> None:
+        """The part of `add` that needs only Stage 2's number."""
+        self.distance.add(log10_evidence, self.threshold)
+
+    def _add_verdict(self, result: ValidationResponse) -> None:
+        # The validator's own faults count as verifiable. If they were left out, only
+        # the bad answers would remain while it is in trouble.
+        log10_e_value = -math.inf
+        if (
+            result.verdict == "inconclusive"
+            and result.reason is not None
+            and result.fault in ("executor", "unknown")
+        ):
+            self.reasons[result.reason] = self.reasons.get(result.reason, 0) + 1
+            log10_e_value = -math.log10(self.allowed_unverifiable)
+        self.unverifiable.add(log10_e_value, self.threshold)
+
+    @property
+    def threshold(self) -> float:
+        return fraud_threshold(self.false_fraud_bound)
+
+    @property
+    def num_unverifiable(self) -> int:
+        return sum(self.reasons.values())
+
+    @property
+    def evidence_convicts(self) -> bool:
+        return self.distance.raised_at is not None
+
+    @property
+    def state(self) -> State:
+        """Fraud is final. Unverifiable passes, since an outage can cause it."""
+        if self.contradictions or self.evidence_convicts:
+            return State.FRAUD
+        if self.unverifiable.is_raised:
+            return State.UNVERIFIABLE
+        return State.NOT_FLAGGED

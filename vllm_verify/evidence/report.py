@@ -1,0 +1,63 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Stage 2's report on one answer, and what it holds against the executor."""
+
+import numpy as np
+
+from vllm_verify.evidence.betting import Judgement, judge
+from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.result import DistanceReport
+from vllm_verify.scores.arrays import ScoreArrays
+from vllm_verify.verdicts import Finding, Reason, Verdict
+
+
+def report_distance(
+    scores: ScoreArrays, policy: BasePolicy, counts: bool, texts: list[str] | None
+) -> tuple[DistanceReport, Finding | None]:
+    """With `texts`, the report has each position's scores."""
+    judgement = judge(scores, policy)
+    report = report_of(scores, judgement, policy, counts, texts)
+    return report, finding_of(judgement, counts)
+
+
+def report_of(
+    scores: ScoreArrays,
+    judgement: Judgement,
+    policy: BasePolicy,
+    counts: bool,
+    texts: list[str] | None,
+) -> DistanceReport:
+    return DistanceReport(
+        verdict=judgement.verdict,
+        mae=_mean(scores.mae),
+        total_variation=_mean(scores.total_variation),
+        draw_gap=_mean(scores.draw_gap),
+        support_error=_mean(scores.support_error),
+        log10_evidence=judgement.log10_evidence,
+        policy=policy.name,
+        counts=counts,
+        positions=None if texts is None else scores.report(texts),
+    )
+
+
+def finding_of(judgement: Judgement, counts: bool) -> Finding | None:
+    score = f"`{judgement.leading_score}`"
+    if judgement.verdict is Verdict.FRAUD:
+        return Finding(
+            Reason.DISTANCE_EXCEEDED,
+            f"The evidence that this is not the model's answer is "
+            f"10^{judgement.log10_evidence:.1f}, most of it from {score}.",
+        )
+    if judgement.verdict is Verdict.INCONCLUSIVE:
+        return Finding(
+            Reason.DISTANCE_SUSPECT,
+            f"The score {score} is above honest noise, but too little to prove fraud.",
+        )
+    if not counts and judgement.log10_evidence > 0:
+        # No ledger will see it, so it must not pass in silence.
+        return Finding(Reason.DISTANCE_SUSPECT, "Stage 2 found some evidence.")
+    return None
+
+
+def _mean(values: np.ndarray) -> float | None:
+    known = values[~np.isnan(values)]
+    return known.mean() if len(known) else None

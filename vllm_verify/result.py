@@ -1,0 +1,157 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The validation result, as the endpoint and the command line return it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from vllm_verify.verdicts import BadRequest, Draw, Fault, Finding, Reason, Verdict
+
+TokenSource = Literal["token_ids", "logprobs", "text"]
+
+logger = logging.getLogger(__name__)
+
+
+class ReplayReport(BaseModel):
+    verdict: Verdict
+    fraud_position: int
+    n_honest: int
+    n_inconclusive: int
+
+
+class _Open(BaseModel):
+    """It keeps the fields that a newer validator adds."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class PositionScores(BaseModel):
+    """Unclipped scores, one value per completion token. Under the contract's draw, a
+    score is null only where its description says so."""
+
+    text: list[str]
+    mae: list[float | None] = []
+    total_variation: list[float | None] = []
+    draw_gap: list[float | None] = []
+    support_error: list[float | None] = []
+    tail_gap: list[float | None] = Field(
+        default=[], description="Null outside the tail."
+    )
+    overclaim: list[float | None] = []
+    uncertainty: list[float] = Field(
+        default=[],
+        description="The chance that two draws from the validator's model differ.",
+    )
+    least_error: list[float | None] = Field(
+        default=[],
+        description="From this error in the logits, in nats, up to `most_error`, the "
+        "draw gives the reported token. At most 0 if it does so with no error.",
+    )
+    most_error: list[float | None] = []
+    centring_error: list[float | None] = Field(
+        default=[],
+        description="The error that has the same effect as a random number of 1/2.",
+    )
+    least_tail_error: list[float | None] = Field(
+        default=[], description="The same for the draw inside the tail, or null."
+    )
+    most_tail_error: list[float | None] = []
+    logprob_error: list[float | None] = Field(
+        default=[],
+        description="The reported error in the gap between the two likeliest listed "
+        "tokens. Null if the second is too unlikely to compare.",
+    )
+    rarity: list[float | None] = Field(
+        default=[],
+        exclude_if=lambda value: not value,
+        description="Where no seed fixes the token: the chance of one this unlikely.",
+    )
+
+    def __getitem__(self, name: str) -> list[Any]:
+        return getattr(self, name)
+
+
+class DistanceReport(_Open):
+    verdict: Verdict = Verdict.INCONCLUSIVE
+    mae: float | None = None
+    total_variation: float | None = None
+    draw_gap: float | None = None
+    support_error: float | None = None
+    """Null where an answer with no artifact does not report enough."""
+    log10_evidence: float
+    policy: str = ""
+    counts: bool = Field(
+        default=True,
+        description="False if a difference between the two parties could have "
+        "caused the evidence. Add up only evidence that counts.",
+    )
+    log10_evidence_as_asked: float | None = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="For a bare answer with no pin: the evidence if the executor had "
+        "this server's defaults and the named draw. It convicts nobody.",
+    )
+    positions: PositionScores | None = Field(
+        default=None, exclude_if=lambda value: value is None
+    )
+
+
+class ValidationResponse(_Open):
+    object: Literal["validation"] = "validation"
+    verdict: Verdict = Verdict.INCONCLUSIVE
+    reason: Reason | None = None
+    detail: str | None = None
+    fault: Fault | None = None
+    digest: str | None = None
+    text_checked: bool = Field(
+        default=False,
+        description="Whether the delivered text was shown to follow from the "
+        "tokens. That takes a tokenizer, so only a server does it.",
+    )
+    unchecked: list[str] = Field(
+        default=[],
+        description="What nothing vouches for: fields of the response and, with no "
+        "artifact, parts of the request. Empty if Stage 1 did not pass.",
+    )
+    draw: Draw = Draw.CONTRACT
+    token_source: TokenSource | None = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="Where the tokens of an answer with no artifact came from.",
+    )
+    replay: ReplayReport | None = None
+    distance: DistanceReport | None = None
+    choices: list["ValidationResponse"] | None = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="With `n` above 1, each one's result. The rest is the worst's.",
+    )
+
+    @contextmanager
+    def concluding(self, is_pinned: bool = False) -> Iterator[None]:
+        """Set the verdict from how the block ends: honest only if nothing is raised."""
+        try:
+            yield
+        except BadRequest:
+            raise
+        except Finding as finding:
+            self._conclude(finding.reason, finding.detail)
+            self.fault = finding.fault_under_pin() if is_pinned else finding.fault
+        except Exception as error:
+            # The message may quote the answer, which stays out of logs.
+            name = type(error).__name__
+            logger.error(
+                "Validation failed with %s",
+                name,
+                exc_info=(Exception, Exception(name), error.__traceback__),
+            )
+            self._conclude(Reason.VALIDATOR_ERROR, f"The validator failed: {name}.")
+        else:
+            self.verdict = Verdict.HONEST
+
+    def _conclude(self, reason: Reason, detail: str) -> None:
+        self.verdict, self.fault = reason.verdict, reason.fault
+        self.reason, self.detail = reason, detail

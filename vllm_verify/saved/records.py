@@ -1,0 +1,164 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reads saved `{request, response}` records, one at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from vllm_verify.saved.executors import Executor, find_executor
+from vllm_verify.saved.splitting import Piece, split_objects
+from vllm_verify.saved.text import Unreadable, check_inputs, display_name, open_text
+from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.document import (
+    MAX_BODY_BYTES,
+    BodyMeter,
+    Decode,
+    decode_document,
+    decode_metered,
+)
+from vllm_verify.wire.request import Case
+
+_BODY_FIELDS = (
+    "request",
+    "response",
+    "signature",
+    "public_key",
+    "stages",
+    "per_position",
+    "profile",
+    "draw",
+    "model",
+)
+
+
+T = TypeVar("T")
+
+
+class Place(NamedTuple):
+    file: str
+    line: int | None = None
+    size: int = 0
+    """Stored bytes that were read since the place before, for the progress bar."""
+
+    def __str__(self) -> str:
+        return self.file if self.line is None else f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Record:
+    place: Place
+    executor: Executor
+    body: dict[str, Any]
+    """As the endpoint takes it."""
+    case: Case
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A record that got no verdict."""
+
+    place: Place
+    detail: str
+    stops_run: bool = False
+
+
+def read_records(
+    paths: Sequence[str],
+    request_path: str | None = None,
+    kind: type[Case] = Case,
+    **options: Any,
+) -> Iterator[Record | Failure]:
+    """With `request_path`, each file is one response to that request.
+    `options` that are not None replace those fields of each record."""
+    options = {name: value for name, value in options.items() if value is not None}
+
+    def read(place: Place, fields: dict[str, Any]) -> Record:
+        case = kind.read(body := body_of(fields | options))
+        executor = find_executor(fields.get("executor"), case.public_key, place.file)
+        return Record(place, executor, body, case)
+
+    check_inputs([*paths, request_path] if request_path else paths)
+    if request_path is None:
+        return read_objects(paths, read, kind.decode)
+    try:
+        request = decode_document(_encoded(_read_whole(request_path)[0]))
+    except (BadRequest, Unreadable) as error:
+        raise Unreadable(f"{display_name(request_path)}: {error}") from None
+    return (_read_response(path, request, read) for path in paths)
+
+
+def read_objects(
+    paths: Sequence[str],
+    read: Callable[[Place, dict[str, Any]], T],
+    decode: Decode = decode_metered,
+) -> Iterator[T | Failure]:
+    """What `read` makes of each JSON object. It may raise BadRequest."""
+    for path in paths:
+        name, line, done = display_name(path), None, 0
+        try:
+            with open_text(path) as (text, stored):
+                for piece in split_objects(text):
+                    place = Place(name, line := piece.line, stored.bytes_read - done)
+                    done = stored.bytes_read
+                    yield _read_piece(place, piece, read, decode)
+        except Unreadable as error:
+            lost = f" Nothing after the record on line {line} was read." if line else ""
+            yield Failure(Place(name), f"{error}{lost}")
+        else:
+            if line is None:
+                yield Failure(Place(name), "The file holds no record.")
+
+
+def body_of(fields: dict[str, Any]) -> dict[str, Any]:
+    """What a validator takes of a saved record."""
+    for name in ("request", "response"):
+        if name not in fields:
+            hint = " For a bare response, add --request." if "choices" in fields else ""
+            raise BadRequest(f"The record has no `{name}`.{hint}")
+    body = {name: fields[name] for name in _BODY_FIELDS if name in fields}
+    if isinstance(body["request"], str):  # A proxy logs the bytes that it saw.
+        body["request"] = decode_document(_encoded(body["request"]))
+    return body
+
+
+def _read_piece(
+    place: Place, piece: Piece, read: Callable[..., T], decode: Decode
+) -> T | Failure:
+    if piece.problem:
+        return Failure(place, piece.problem)
+    try:
+        BodyMeter().add(data := _encoded(piece.text))
+        return read(place, decode(data))
+    except BadRequest as error:
+        return Failure(place, str(error))
+
+
+def _read_response(path: str, request: Any, read: Callable[..., T]) -> T | Failure:
+    name = display_name(path)
+    try:
+        response, size = _read_whole(path)
+        _encoded(response)
+        return read(Place(name, 1, size), {"request": request, "response": response})
+    except (BadRequest, Unreadable) as error:
+        return Failure(Place(name), str(error))
+
+
+def _read_whole(path: str) -> tuple[str, int]:
+    with open_text(path) as (text, stored):
+        content = text.read(MAX_BODY_BYTES + 1)
+    if len(content) > MAX_BODY_BYTES:
+        raise BadRequest(f"The file is over the limit of {MAX_BODY_BYTES} bytes.")
+    if not content or content.isspace():
+        raise BadRequest("The file is empty.")
+    return content, stored.bytes_read
+
+
+def _encoded(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        # A guess at the code page could change the answer's text, which is fraud.
+        before = text[max(error.start - 20, 0) : error.start]
+        raise BadRequest(
+            f"The text after {before!r} is not valid Unicode; save the file as UTF-8."
+        ) from None

@@ -1,0 +1,30 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What may be assumed about how an answer with no artifact was drawn."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_verify.scores.measurements import Filters, View
+from vllm_verify.verdicts import Draw
+from vllm_verify.wire.request import SAMPLING_FIELDS
+
+_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
+
+
+def as_asked(rule: Any, draw: Draw) -> View:
+    """The request, with this server's defaults. It decides whether to say `honest`."""
+    filters = Filters.of(rule)
+    is_seeded = draw is Draw.VLLM and filters.temperature > 0
+    return View(filters, filters.temperature, is_seeded)
+
+
+def as_any_engine_may(stated: Mapping[str, float]) -> View:
+    """What holds for every exact sampler, whatever its defaults. It alone may convict
+    an executor that has promised no profile."""
+    _, _, hottest = SAMPLING_FIELDS["temperature"]
+    temperature = float(stated.get("temperature", hottest))
+    # Not every engine knows top_k or min_p, and llama.cpp filters before it tempers.
+    filters = Filters(temperature and max(temperature, 1.0), stated.get("top_p", 1.0))
+    # Nor do engines agree on what a penalty does, unless it is off.
+    are_off = all(stated.get(name) == SAMPLING_FIELDS[name][0] for name in _PENALTIES)
+    return View(filters, temperature, frees_seen=not are_off)

@@ -1,0 +1,89 @@
+# SPDX-License-Identifier: Apache-2.0
+"""An answer with no artifact: what any chat completion has, and maybe its tokens."""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, cast
+
+from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.wire.choices import (
+    Usage,
+    doubt_more_text,
+    incomplete,
+    only_choice,
+    read_last_usage,
+)
+from vllm_verify.wire.document import MAX_POSITIONS, check_limit
+from vllm_verify.wire.extras import Extras, prompt_ids, read_extras
+from vllm_verify.wire.fields import CHUNK, COMPLETION, Survey
+from vllm_verify.wire.logprobs import Logprobs, positions_of, read_logprobs
+from vllm_verify.wire.message import Message, join_deltas
+from vllm_verify.wire.shapes import Json, column, malformed, member
+from vllm_verify.wire.stored import unwrap
+
+
+@dataclass(frozen=True)
+class BareAnswer:
+    message: Message
+    finish_reason: str
+    usage: Usage | None
+    token_ids: list[int]
+    logprobs: Logprobs
+    prompt_token_ids: list[list[int | None]]
+    """Each list of them."""
+    chunk_sizes: tuple[int, ...] | None
+    """For a stream, how many tokens each chunk reports."""
+    extras: Extras
+    has_artifact: bool
+
+
+def read_bare_answer(response: Any) -> BareAnswer:
+    """Read a chat completion or a stream, in any stored form, or raise a Finding."""
+    survey = Survey(is_foreign=True)
+    response = unwrap(response, survey)
+    is_stream = isinstance(response, list)
+    chunks = response if is_stream else [response]
+    survey.add(chunks, CHUNK if is_stream else COMPLETION)
+    choices = [choice for choice in map(only_choice, chunks) if choice is not None]
+    counts = (len(chunks), len(choices)) if is_stream else None
+
+    reasons = [member(choice, "finish_reason", str) for choice in choices]
+    if not (finish_reason := next(filter(None, reasons), "")):
+        problem = incomplete if is_stream else malformed
+        raise problem("The response has no `finish_reason`.")
+    end = reasons.index(finish_reason) + 1
+    doubt_more_text(choices[end:], finish_reason, survey)
+    choices = choices[:end]
+    part = "delta" if is_stream else "message"
+    message = join_deltas([member(c, part, dict) for c in choices], indexed=is_stream)
+
+    usages = column(chunks, "usage")
+    usage = read_last_usage(usages, survey) if usages else None
+    positions = []
+    if "choices.logprobs" in survey.unchecked:
+        positions = list(map(positions_of, choices))
+    extras = read_extras(survey, None, message.reasoning, counts)
+    return BareAnswer(
+        message,
+        finish_reason,
+        usage,
+        _token_ids(extras),
+        read_logprobs(list(chain.from_iterable(positions)), message.content),
+        list(prompt_ids(survey.compared)),
+        _chunk_sizes(choices, positions) if is_stream else None,
+        extras,
+        has_artifact=bool(column(choices, "artifact")),
+    )
+
+
+def _token_ids(extras: Extras) -> list[int]:
+    ids = extras.token_ids[0][1] if extras.token_ids else []
+    check_limit(len(ids), MAX_POSITIONS, "positions")
+    tokens = cast(list[int], ids)
+    if None in ids or (ids and not 0 <= min(tokens) <= max(tokens) < 2**32):
+        raise Finding(Reason.MALFORMED_EVIDENCE, "`token_ids` must list token ids.")
+    return tokens
+
+
+def _chunk_sizes(choices: list[Json], positions: list[list[Any]]) -> tuple[int, ...]:
+    return tuple(map(len, column(choices, "token_ids") or positions))

@@ -1,0 +1,78 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The hash that is signed of a bare answer, and of several choices."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from vllm_verify.wire.bare import BareAnswer
+from vllm_verify.wire.canonical import binary64_hex, with_length
+from vllm_verify.wire.logprobs import Token
+
+BARE_DIGEST_DOMAIN = "vllm-verifiable-bare-answer-v1"
+CHOICES_DIGEST_DOMAIN = "vllm-verifiable-choices-v1"
+_SHORT_LENGTHS = [f"\0\0\0{length:c}" for length in range(128)]
+
+
+def bare_digest(answer: BareAnswer, request_sha256: str) -> bytes:
+    return hashlib.sha256(bare_preimage(answer, request_sha256)).digest()
+
+
+def bare_preimage(answer: BareAnswer, request_sha256: str) -> bytes:
+    """It covers the request, or a signed answer could be shown with another one."""
+    reported = answer.logprobs
+    ids = answer.token_ids or (reported.tokens if reported.has_ids else [])
+    values = (
+        binary64_hex(v) if math.isfinite(v) else "" for v in reported.top_logprobs
+    )
+    lists = (
+        list(map(_token_text, reported.tokens)),
+        list(map(str, reported.counts)),
+        list(map(_token_text, reported.top_tokens)),
+        list(values),
+    )
+    strings = [(str(len(items)), *items) for items in lists]
+    return b"".join(
+        (
+            length_prefixed((BARE_DIGEST_DOMAIN, request_sha256, str(len(ids)))),
+            np.array(ids, ">u8").tobytes(),
+            *map(length_prefixed, chain(strings, delivered_strings(answer))),
+        )
+    )
+
+
+def choices_preimage(digests: Sequence[bytes]) -> bytes:
+    """For a response with several choices, from the digest of each."""
+    texts = (digest.hex() for digest in digests)
+    return length_prefixed((CHOICES_DIGEST_DOMAIN, str(len(digests)), *texts))
+
+
+def _token_text(token: Token) -> str:
+    return str(token) if isinstance(token, int) else f"x{token.hex()}"
+
+
+def delivered_strings(answer: Any) -> Iterator[Sequence[str]]:
+    """Of an answer with an artifact or without."""
+    message = answer.message
+    yield message.content, message.reasoning, str(len(message.tool_calls))
+    yield from message.tool_calls
+    yield answer.finish_reason, *map(str, answer.usage or ("", "", ""))
+
+
+def length_prefixed(strings: Sequence[str]) -> bytes:
+    # Positions are short ASCII strings, and can be encoded in one go.
+    try:
+        lengths = [_SHORT_LENGTHS[len(text)] for text in strings]
+        return "".join(interleaved(lengths, strings)).encode("ascii")
+    except (IndexError, UnicodeEncodeError):
+        return b"".join(map(with_length, strings))
+
+
+def interleaved(first: Sequence[str], second: Sequence[str]) -> list[str]:
+    both = [""] * (2 * len(first))
+    both[::2], both[1::2] = first, second
+    return both
