@@ -11,7 +11,7 @@ MOVED = {
     **each("vllm_audit.verdicts", "vllm_verify.evidence", "alarm ledger"),
     **each("vllm_audit.verdicts", __name__, "standing"),
     "vllm_audit.files": to("vllm_verify.saved"),
-    "vllm_audit.verdicts": to(),
+    "vllm_audit.verdicts": to("vllm_verify.evidence"),
     "vllm_audit.verdicts.result": to(
         *("vllm_verify.result", "vllm_verify.evidence.pool"),
         Result="ValidationResponse",

@@ -31,13 +31,16 @@ class OldPaths(MetaPathFinder, Loader):
     def keep(self) -> None:
         """Called by each package that has lost a module."""
         if self not in sys.meta_path:
-            sys.meta_path.append(self)
+            sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if name in self._moved else None
 
     def exec_module(self, module: ModuleType) -> None:
         move = self._moved[module.__name__]
+        if len(move.homes) == 1 and not move.renamed:
+            sys.modules[module.__name__] = importlib.import_module(*move.homes)
+            return
         names: dict[str, Any] = {}
         for home in reversed(move.homes):
             names |= vars(importlib.import_module(home))

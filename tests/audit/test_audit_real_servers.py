@@ -120,7 +120,7 @@ from vllm_verify.result import ValidationResponse
 
 ledger, states = Ledger(), []
 for line in open(sys.argv[1] + "/scores.jsonl"):
-    result = ValidationResponse(**json.loads(line)["result"])
+    result = ValidationResponse(**json.loads(line))
     judgement = judge(result.distance.positions, DEFAULT)
     print(judgement.verdict)
     for _ in range(3):

@@ -16,10 +16,11 @@ from pathlib import Path
 
 import pytest
 
+import vllm_audit
 from tests.release.compatibility import breaks
 from tests.release.python_names import describe_name
 from tests.release.surface import SECTIONS
-from vllm.validation.moved import MOVED
+from vllm.validation import moved
 
 RELEASES = {
     path.stem: json.loads(path.read_text())
@@ -51,11 +52,14 @@ def test_an_interface_is_kept(section):
     assert not list(breaks(released, dict.fromkeys(released, SECTIONS[section]())))
 
 
+MOVED = moved.MOVED | vllm_audit.MOVED
+
+
 @pytest.mark.parametrize("path", MOVED)
 def test_a_moved_module_imports_at_its_old_path(path):
     old, move = vars(importlib.import_module(path)), MOVED[path]
     homes = [vars(importlib.import_module(home)) for home in move.homes]
     names = {name: name for home in homes for name in home if name[0] != "_"}
-    assert names
+    assert names or old is homes[0]
     for old_name, new_name in (names | move.renamed).items():
         assert any(old[old_name] is home.get(new_name, ...) for home in homes)

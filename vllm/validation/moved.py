@@ -31,7 +31,7 @@ MOVED = {
     **each(_SERVER, _WIRE, "answer artifact"),
     **each(_ENGINE, f"{_ENGINE}.executing", "admission header self_test"),
     **each(_ENGINE, f"{_ENGINE}.measuring", "measure shaping"),
-    _OLD: to(),
+    _OLD: to(_SCORING),
     f"{_OLD}.errors": to(f"{_NEW}.scores.errors", f"{_SCORING}.draw_errors"),
     f"{_OLD}.evidence": to(f"{_NEW}.evidence.betting"),
     f"{_OLD}.scores": to(f"{_SCORING}.scores", f"{_NEW}.scores.arrays"),

@@ -48,13 +48,9 @@ def _config(args: argparse.Namespace) -> Config:
         options["validators"] = [{"url": u, "api_key_env": key} for u in args.validator]
     config = load_config(args.config, options)
     uses_providers = args.command in ("serve", "probe")
-    for endpoint in (
-        *config.validators,
-        *(config.providers.values() if uses_providers else ()),
-    ):
-        secret(
-            endpoint.api_key_env
-        )  # A missing key is found now, and not in a request.
+    providers = config.providers.values() if uses_providers else ()
+    for endpoint in *config.validators, *providers:
+        secret(endpoint.api_key_env)  # A missing key is found now, not in a request.
     for name in args.provider if uses_providers else ():
         if name.partition("=")[0] not in config.providers:
             raise ConfigError("--provider must be NAME=URL, or a name in --config.")

@@ -20,13 +20,7 @@ _TASKS = (
 )
 _TOPICS = (
     *("tide pools", "a failing bakery", "orbital debris", "medieval trade", "insomnia"),
-    *(
-        "a chess prodigy",
-        "soil erosion",
-        "street markets",
-        "a broken elevator",
-        "radio",
-    ),
+    *("a chess prodigy", "soil erosion", "street markets", "a broken lift", "radio"),
     *("bird migration", "compound interest", "a flooded library", "folk music", "salt"),
     *("database indexes", "a mountain rescue", "tax reform", "glassblowing", "ferries"),
 )

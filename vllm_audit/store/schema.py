@@ -47,11 +47,7 @@ contents = sa.Table(
     sa.Index("contents_by_age", "honest_at"),
 )
 # Which random numbers have reached which alarm of which provider.
-seen = sa.Table(
-    "seen",
-    metadata,
-    sa.Column("key", sa.LargeBinary, primary_key=True),
-)
+seen = sa.Table("seen", metadata, sa.Column("key", sa.LargeBinary, primary_key=True))
 counters = sa.Table(
     "counters",
     metadata,

@@ -4,182 +4,18 @@
 import argparse
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 CHECK_EXITS = (
     "Exit status: 0 all honest; 1 any fraud; else 2 for a wrong call or a record "
     "that could not be checked; else 3 for any inconclusive."
 )
 FILE_HELP = (
-    "{request, response} records as JSON or JSON Lines, plain or gzip; "
-    "- is standard input."
+    "{request, response} records: JSON or JSON Lines, plain or gzip; - is stdin."
 )
 
 
-def add_check(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help=FILE_HELP)
-    add_request(parser)
-    _add_draw(parser)
-    add_json(parser)
-    parser.add_argument(
-        "--quiet", action="store_true", help="Print no line for an honest answer."
-    )
-    parser.add_argument(
-        "--false-fraud-bound",
-        type=_fraction,
-        default=1e-6,
-        metavar="P",
-        help="The chance that its ledger ever flags an honest executor "
-        "(default: %(default)s).",
-    )
-    parser.add_argument(
-        "--allowed-unverifiable",
-        type=_fraction,
-        default=0.05,
-        metavar="SHARE",
-        help="The share of an executor's answers that may be inconclusive, not "
-        "counting the validator's faults (default: %(default)s).",
-    )
-    parser.add_argument(
-        "--similarity",
-        action="store_true",
-        help="Also replay each answer, and show Gonka's similarity beside the verdict.",
-    )
-    parser.add_argument(
-        "--similarity-threshold",
-        type=_fraction,
-        default=0.9,
-        metavar="SCORE",
-        help="What Gonka's similarity must exceed (default: %(default)s).",
-    )
-    parser.add_argument(
-        "--report", metavar="FILE.html", help="Also write a self-contained page."
-    )
-    parser.add_argument(
-        "--report-limit",
-        type=whole,
-        default=500,
-        metavar="N",
-        help="Answers of each verdict that the page lists (default: %(default)s).",
-    )
-    add_tokenizer(parser)
-    _add_server(parser, "Without one, only Stage 1 runs.")
-
-
-def add_calibrate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help=FILE_HELP)
-    parser.add_argument(
-        "--output", required=True, metavar="POLICY.json", help="The policy to write."
-    )
-    parser.add_argument(
-        "--name", help="The policy's name in verdicts (default: the output's stem)."
-    )
-    parser.add_argument(
-        "--held-out",
-        type=_fraction,
-        default=0.3,
-        metavar="SHARE",
-        help="The share of answers kept back to count false alarms "
-        "(default: %(default)s).",
-    )
-    parser.add_argument(
-        "--margin",
-        type=_positive,
-        default=1.5,
-        help="What the honest noise is multiplied by, at least 1 "
-        "(default: %(default)s).",
-    )
-    parser.add_argument(
-        "--pairs",
-        action="store_true",
-        help="Each FILE holds {executor, validator} records of top logprobs. "
-        "No server is needed.",
-    )
-    parser.add_argument(
-        "--format",
-        type=int,
-        choices=(1, 2),
-        default=2,
-        help="1 is for validators that know no other (default: %(default)s).",
-    )
-    parser.add_argument(
-        "--false-fraud-bound",
-        type=_fraction,
-        default=1e-6,
-        metavar="P",
-        help="The chance that an honest answer is called fraud (default: %(default)s).",
-    )
-    _add_draw(parser)
-    add_json(parser)
-    _add_server(parser, "Needed unless --pairs is given.")
-
-
-def add_request(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--request",
-        metavar="REQUEST.json",
-        help="The request, when FILE holds only the response (JSON or raw events).",
-    )
-
-
-def _add_draw(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--draw",
-        choices=("contract", "vllm", "any"),
-        help="How the executor picked its tokens: by the contract, by stock vLLM's "
-        "seeded draw, or by any exact sampler (default: the record's, or contract).",
-    )
-    parser.add_argument(
-        "--model",
-        metavar="NAME",
-        help="The server's name for the model, if the requests have another.",
-    )
-
-
-def add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="Print JSON Lines.")
-
-
-def add_tokenizer(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--tokenizer",
-        metavar="MODEL",
-        help="Show token ids as text: a model's name or folder, or a tokenizer.json.",
-    )
-
-
-def _add_server(parser: argparse.ArgumentParser, without: str) -> None:
-    group = parser.add_argument_group("validating server")
-    group.add_argument(
-        "--url",
-        help=f"Its address, such as http://localhost:8000. {without}",
-    )
-    group.add_argument("--api-key", metavar="KEY", help="Default: $VLLM_API_KEY.")
-    group.add_argument(
-        "--concurrency",
-        type=count,
-        default=8,
-        metavar="N",
-        help="Requests in flight (default: %(default)s).",
-    )
-    group.add_argument(
-        "--timeout",
-        type=_positive,
-        default=600,
-        metavar="SECONDS",
-        help="How long to wait for one verdict (default: %(default)s).",
-    )
-    group.add_argument(
-        "--retry-for",
-        type=whole,
-        default=300,
-        metavar="SECONDS",
-        help="How long to retry a busy server (default: %(default)s).",
-    )
-
-
-def _number(
-    kind: type, lowest: float, highest: float, wanted: str
-) -> Callable[[str], float]:
+def _number(kind: type, low: float, high: float, wanted: str) -> Callable[[str], float]:
     """A parser for numbers strictly between two limits."""
 
     def parse(text: str) -> float:
@@ -187,7 +23,7 @@ def _number(
             value = kind(text)
         except ValueError:
             value = math.nan
-        if not lowest < value < highest:
+        if not low < value < high:
             raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
         return value
 
@@ -198,3 +34,80 @@ _fraction = _number(float, 0, 1, "a number between 0 and 1")
 _positive = _number(float, 0, 1e9, "a number above 0")
 count = _number(int, 0, math.inf, "a whole number above 0")
 whole = _number(int, -1, math.inf, "a whole number")
+
+
+class Options(NamedTuple):
+    parser: Any
+
+    def switch(self, flag: str, text: str) -> None:
+        self.parser.add_argument(flag, action="store_true", help=text)
+
+    def value(
+        self, usage: str, text: str, kind: Any = str, default: Any = None
+    ) -> None:
+        """`usage` is such as `--timeout SECONDS`."""
+        flag, name = usage.split()
+        text += "." if default is None else " (default: %(default)s)."
+        self.parser.add_argument(
+            flag, metavar=name, type=kind, default=default, help=text
+        )
+
+
+def add_check(parser: argparse.ArgumentParser) -> None:
+    add = _add_records(parser)
+    add_request(add)
+    add.switch("--quiet", "Print no line for an honest answer.")
+    text = "The chance that its ledger ever flags an honest executor"
+    add.value("--false-fraud-bound P", text, _fraction, 1e-6)
+    text = "The share of answers that may be inconclusive, validator's faults aside"
+    add.value("--allowed-unverifiable SHARE", text, _fraction, 0.05)
+    add.switch("--similarity", "Also show Gonka's similarity beside each verdict.")
+    text = "What Gonka's similarity must exceed"
+    add.value("--similarity-threshold SCORE", text, _fraction, 0.9)
+    add.value("--report FILE.html", "Also write a self-contained page")
+    add.value("--report-limit N", "Answers of each verdict that it lists", whole, 500)
+
+
+def add_calibrate(parser: argparse.ArgumentParser) -> None:
+    add = _add_records(parser)
+    text = "The policy to write."
+    parser.add_argument("--output", required=True, metavar="POLICY.json", help=text)
+    add.value("--name NAME", "The policy's name in verdicts, if not the output's stem")
+    text = "The share of answers kept back to count false alarms"
+    add.value("--held-out SHARE", text, _fraction, 0.3)
+    text = "What the honest noise is multiplied by, at least 1"
+    add.value("--margin FACTOR", text, _positive, 1.5)
+    text = "Each FILE holds {executor, validator} top logprobs, so no server is needed."
+    add.switch("--pairs", text)
+    text = "1 is for validators that know no other (default: %(default)s)."
+    parser.add_argument("--format", type=int, choices=(1, 2), default=2, help=text)
+    text = "The chance that an honest answer is called fraud"
+    add.value("--false-fraud-bound P", text, _fraction, 1e-6)
+
+
+def add_request(add: Options) -> None:
+    text = "The request, when FILE holds only the response (JSON or raw events)"
+    add.value("--request REQUEST.json", text)
+
+
+def add_server(parser: argparse.ArgumentParser, without: str) -> None:
+    add = Options(parser.add_argument_group("validating server"))
+    add.value("--url URL", f"Its address, such as http://localhost:8000. {without}")
+    add.value("--api-key KEY", "Default: $VLLM_API_KEY")
+    add.value("--concurrency N", "Requests in flight", count, 8)
+    add.value("--timeout SECONDS", "How long to wait for one verdict", _positive, 600)
+    add.value("--retry-for SECONDS", "How long to retry a busy server", whole, 300)
+
+
+def _add_records(parser: argparse.ArgumentParser) -> Options:
+    parser.add_argument("files", nargs="+", metavar="FILE", help=FILE_HELP)
+    parser.add_argument(
+        "--draw",
+        choices=("contract", "vllm", "any"),
+        help="How the executor picked its tokens: by the contract, by stock vLLM's "
+        "seeded draw, or by any exact sampler (default: the record's, or contract).",
+    )
+    add = Options(parser)
+    add.value("--model NAME", "The server's name for it, if the requests have another")
+    add.switch("--json", "Print JSON Lines.")
+    return add

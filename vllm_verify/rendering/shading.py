@@ -10,14 +10,7 @@ SCORE_STEPS = (0.01, 0.03, 0.1, 0.3)
 RARITY_STEPS = (2, 10, 30, 100)  # For a replayed token: one in so many.
 # Score -> the letter of its CSS classes.
 SHADED_SCORES = {"draw_gap": "g", "total_variation": "v", "support_error": "s"}
-_SHOWN_SCORES = {
-    "mae",
-    "tail_gap",
-    "overclaim",
-    "uncertainty",
-    "rarity",
-    *SHADED_SCORES,
-}
+_SHOWN = {"mae", "tail_gap", "overclaim", "uncertainty", "rarity", *SHADED_SCORES}
 # With no seed, a token is shaded in place of its draw gap: one in so many is as rare.
 _CHANCE_STEPS = (30, 100, 1000, 10000)
 
@@ -40,9 +33,7 @@ class Shown(NamedTuple):
 
 def by_scores(scores: Mapping[str, list[Any]]) -> Iterator[Token]:
     columns = {
-        name: values
-        for name, values in scores.items()
-        if name in _SHOWN_SCORES and values
+        name: values for name, values in scores.items() if name in _SHOWN and values
     }
     for index, (text, *values) in enumerate(
         zip(scores["text"], *columns.values(), strict=False)

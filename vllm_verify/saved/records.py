@@ -18,19 +18,8 @@ from vllm_verify.wire.document import (
 )
 from vllm_verify.wire.request import Case
 
-_BODY_FIELDS = (
-    "request",
-    "response",
-    "signature",
-    "public_key",
-    "stages",
-    "per_position",
-    "profile",
-    "draw",
-    "model",
-)
-
-
+_BODY_FIELDS = "request", "response", "signature", "public_key", "stages", "profile"
+_OPTIONS = "per_position", "draw", "model"
 T = TypeVar("T")
 
 
@@ -115,7 +104,7 @@ def body_of(fields: dict[str, Any]) -> dict[str, Any]:
         if name not in fields:
             hint = " For a bare response, add --request." if "choices" in fields else ""
             raise BadRequest(f"The record has no `{name}`.{hint}")
-    body = {name: fields[name] for name in _BODY_FIELDS if name in fields}
+    body = {name: fields[name] for name in _BODY_FIELDS + _OPTIONS if name in fields}
     if isinstance(body["request"], str):  # A proxy logs the bytes that it saw.
         body["request"] = decode_document(_encoded(body["request"]))
     return body

@@ -43,10 +43,7 @@ class Extras:
 
 
 def read_extras(
-    survey: Survey,
-    artifact: Any,
-    reasoning: str,
-    stream: tuple[int, int] | None,
+    survey: Survey, artifact: Any, reasoning: str, stream: tuple[int, int] | None
 ) -> Extras:
     """`artifact` may be None. `stream` counts its chunks, and their choices."""
     found = survey.compared

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from tests.v1.validation.cli_runner import FIXTURES
-from vllm.validation.choices import preimage_of
+from vllm.validation.cases import preimage_of
 
 RECORDS = list(map(json.loads, (FIXTURES / "digests.jsonl").read_text().splitlines()))
 NAMES = (

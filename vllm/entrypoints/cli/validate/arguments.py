@@ -4,8 +4,10 @@
 import argparse
 
 from vllm_verify.commands import arguments as shared
+from vllm_verify.commands.arguments import Options, count, whole
 
 DESCRIPTION = "Check saved answers of a verifiable-inference executor."
+_TOKENIZER = "Show token ids as text: a model's name or folder, or a tokenizer.json"
 
 
 def add_commands(parser: argparse.ArgumentParser) -> None:
@@ -14,36 +16,21 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     def command(name: str, text: str, epilog: str = "") -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, epilog=epilog)
 
-    shared.add_check(
-        command("check", "Give a verdict on each answer.", shared.CHECK_EXITS)
-    )
-    _add_explain(command("explain", "Show how one position's token is drawn."))
-    shared.add_calibrate(
-        command("calibrate", "Fit a Stage 2 policy to honest answers.")
-    )
+    check = command("check", "Give a verdict on each answer.", shared.CHECK_EXITS)
+    shared.add_check(check)
+    Options(check).value("--tokenizer MODEL", _TOKENIZER)
+    shared.add_server(check, "Without one, only Stage 1 runs")
 
+    add = Options(command("explain", "Show how one position's token is drawn."))
+    add.parser.add_argument("file", metavar="FILE", help=shared.FILE_HELP)
+    add.value("--line N", "The record that starts on this line", count)
+    add.value("--inference-id ID", "The record with this id")
+    add.value("--choice N", "From 0 (default: the one with the worst verdict)", whole)
+    add.value("--position N", "From 0 (default: the one that fails, or else 0)", whole)
+    shared.add_request(add)
+    add.switch("--json", "Print JSON Lines.")
+    add.value("--tokenizer MODEL", _TOKENIZER)
 
-def _add_explain(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help=shared.FILE_HELP)
-    parser.add_argument(
-        "--line",
-        type=shared.count,
-        metavar="N",
-        help="The record that starts on this line.",
-    )
-    parser.add_argument("--inference-id", metavar="ID", help="The record with this id.")
-    parser.add_argument(
-        "--choice",
-        type=shared.whole,
-        metavar="N",
-        help="Counted from 0 (default: the one with the worst verdict).",
-    )
-    parser.add_argument(
-        "--position",
-        type=shared.whole,
-        metavar="N",
-        help="Counted from 0 (default: the position that fails, or else 0).",
-    )
-    shared.add_request(parser)
-    shared.add_json(parser)
-    shared.add_tokenizer(parser)
+    calibrate = command("calibrate", "Fit a Stage 2 policy to honest answers.")
+    shared.add_calibrate(calibrate)
+    shared.add_server(calibrate, "Needed unless --pairs is given")

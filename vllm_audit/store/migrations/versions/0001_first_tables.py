@@ -42,10 +42,7 @@ def upgrade() -> None:
         sa.Column("honest_at", sa.Double),
         sa.Index("contents_by_age", "honest_at"),
     )
-    op.create_table(
-        "seen",
-        sa.Column("key", sa.LargeBinary, primary_key=True),
-    )
+    op.create_table("seen", sa.Column("key", sa.LargeBinary, primary_key=True))
     op.create_table(
         "counters",
         sa.Column("provider", sa.Text, primary_key=True),
