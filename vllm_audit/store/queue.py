@@ -6,7 +6,6 @@ import json
 import time
 import uuid
 import zlib
-from functools import partial
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -119,18 +118,11 @@ class Queue:
         sample: Sample,
         result: ValidationResponse,
     ) -> None:
-        def is_new(randomness: bytes, alarm: str) -> bool:
-            key = hashlib.sha256(randomness + f"{alarm} {sample.provider}".encode())
-            return self._insert(tx, seen, {"key": key.digest()[:16]})
+        def is_new(key: bytes) -> bool:
+            own = hashlib.sha256(key + f" {sample.provider}".encode()).digest()[:16]
+            return self._insert(tx, seen, {"key": own})
 
-        for index, choice in enumerate(result.choices or [result]):
-            standing.ledger.add(choice, partial(is_new, sample.randomness(index)))
-            if choice.distance and choice.distance.positions:
-                standing.tokens += len(choice.distance.positions.text)
-        standing.verdicts[result.verdict] += 1
-        standing.last_verdict = result.verdict
-        if result.reason:
-            standing.reasons[result.reason] = standing.reasons.get(result.reason, 0) + 1
+        standing.add(sample, result, is_new)
 
     def _insert(self, tx: sa.Connection, table: sa.Table, row: dict) -> bool:
         statement = self._db.insert(table).values(row).on_conflict_do_nothing()

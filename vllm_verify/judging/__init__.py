@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The one path from an answer and a reference to a verdict."""

@@ -1,0 +1,63 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A reference is whatever gives the real model's logprobs along an answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
+from vllm_verify.wire.request import Case
+
+
+class Vocabulary(ABC):
+    """The real model's tokenizer. A reference's failure raises a Finding."""
+
+    @abstractmethod
+    async def encode(self, text: str) -> list[int]:
+        """With no start token added."""
+
+    @abstractmethod
+    async def decode(self, tokens: Sequence[int]) -> str:
+        """With special tokens spelt out."""
+
+    @abstractmethod
+    async def texts(self, tokens: Sequence[int]) -> list[str]:
+        """Of each token by itself. A part of a character may be empty, or broken."""
+
+    @abstractmethod
+    async def ids_of(self, pieces: Sequence[bytes]) -> list[int]:
+        """The token that is just those bytes, or -1."""
+
+
+@dataclass(kw_only=True)
+class Rendering(ABC):
+    """One request, as a reference would run it."""
+
+    prompt: list[int] | None
+    """None if the reference cannot say, as a recorded replay may not."""
+    prompt_length: int | None
+    vocabulary: Vocabulary | None
+    vocab_size: int = LARGEST_VOCABULARY
+    context: int | None = None
+    """The most tokens that the prompt and the answer may have."""
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    """The model's own sampling values, for those that a request leaves out."""
+    end_ids: frozenset[int] = frozenset()
+    """The tokens that end an answer. Empty if they are not known."""
+    reads_clock: bool = False
+    """Whether the chat template may put today's date in the prompt."""
+
+    @abstractmethod
+    async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
+        """The lists along an answer. `listed` is [n, any] more ids whose logprobs
+        are of use, padded with -1. A reference need not give those."""
+
+
+class Reference(ABC):
+    @abstractmethod
+    async def render(self, case: Case, request: dict[str, Any]) -> Rendering:
+        """`request` is the case's, as it was sent. The caller's mistake raises
+        BadRequest, and the reference's own failure a Finding of fault `validator`."""
