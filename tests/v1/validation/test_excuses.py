@@ -4,6 +4,7 @@
 import pytest
 
 from tests.support.answers import (
+    THINK,
     artifact_of,
     ask,
     check_honest,
@@ -91,6 +92,21 @@ def test_a_false_claim_is_measured_and_a_pin_makes_it_count(
     result = server.validate(request, response, profile=profile_of(server))
     assert outcome(result) == CONVICTED
     assert result["distance"]["counts"]
+
+
+def test_another_release_may_start_a_grammar_elsewhere(parser_server):
+    """With hidden reasoning, 0.35 starts it at once. A bias stands in for that."""
+    grammar = {"structured_outputs": {"regex": "[a-z ]+"}, "thinking_token_budget": 12}
+    request = ask(**THINK, **grammar, include_reasoning=False, max_tokens=16)
+    (honest,) = check_honest(parser_server, [request])
+    setup = artifact_of(honest)["setup"]
+    other = parser_server.chat(request | {"logit_bias": {"9000": 100}})
+    other = edited(other, {f"{ARTIFACT}.setup": setup})
+    assert outcome(parser_server.validate(request, other)) == CONVICTED
+
+    older = with_setup(other, {"grammar": setup["grammar"].partition(",")[0]})
+    result = parser_server.validate(request, older)
+    assert outcome(result) == inconclusive("setup_differs", "unknown")
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from vllm.v1.deterministic.executing.rope import long_rope_factors
 from vllm.v1.deterministic.params import draw_rule_of
 from vllm.v1.sample.deterministic_utils import SEED_DOMAIN, choose_contract
 from vllm.validation.wire.commitment import short_hash
+from vllm.version import __version__
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -78,6 +79,9 @@ def _setup(params: "SamplingParams", config: "VllmConfig") -> dict[str, str]:
             "enable_in_reasoning",
         )
         enabled = [name for name in options if getattr(grammars, name)]
+        if grammars.reasoning_parser:
+            # Releases differ in where reasoning ends, and so where a grammar starts.
+            enabled.append(f"vllm-{__version__.partition('+')[0]}")
         setup["grammar"] = _join([params.structured_outputs._backend, *enabled])
         source = [getattr(params.structured_outputs, name) for name in _GRAMMAR_SOURCES]
         # A schema's grammar takes its properties in the order of their keys.
