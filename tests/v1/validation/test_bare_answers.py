@@ -183,6 +183,18 @@ def test_a_prompt_of_another_length(server):
     assert not result["distance"]["counts"]
 
 
+def test_releases_truncate_to_other_prompts_of_one_length(front_ends):
+    server = front_ends()
+    request = REQUEST | {"truncate_prompt_tokens": 6, "add_special_tokens": True}
+    request |= {"temperature": 0, "truncation_side": "left"}
+    other = server.chat(request | {"truncation_side": "right"})
+    del other["prompt_token_ids"]
+    result = server.validate(request, other, draw="vllm")
+    assert outcome(result) == inconclusive("prompt_differs", "unknown")
+    result = server.validate(request, other, draw="vllm", profile=profile_of(server))
+    assert outcome(result) == fraud("distance_exceeded")
+
+
 def test_the_digest_covers_the_request_and_the_text(server, response):
     def digest(request):
         return server.validate(request, response, draw="vllm", stages=["replay"])[

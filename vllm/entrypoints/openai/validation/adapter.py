@@ -78,6 +78,11 @@ class Rendered(ABC):
         return self.engine.model_config.max_model_len - len(self.prompt_token_ids)
 
     @property
+    def cuts_special_tokens(self) -> bool:
+        """Whether a truncation could reach the tokens that the tokenizer adds."""
+        return False
+
+    @property
     def resolved_params(self) -> SamplingParams:
         assert self.resolved.sampling_params is not None
         return self.resolved.sampling_params

@@ -70,6 +70,10 @@ def _unknown_setup(answer: BareAnswer, rendered: Rendered) -> Iterator[Differenc
     if answer.usage is None and not answer.prompt_token_ids:
         detail = "But with no `usage`, nothing shows that the prompts are alike."
         yield Difference(Reason.PROMPT_DIFFERS, detail, Effect.TOKENS, False)
+    if rendered.cuts_special_tokens and not answer.prompt_token_ids:
+        # vLLM keeps them from 0.36 on. The prompt is as long either way.
+        detail = "But the executor's truncation may have kept other tokens."
+        yield Difference(Reason.PROMPT_DIFFERS, detail, Effect.TOKENS, False)
     params = rendered.resolved_params
     if rendered.uses_tools:
         cause = "the executor may have another tool parser, or a grammar for its calls"

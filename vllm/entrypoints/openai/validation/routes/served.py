@@ -160,6 +160,11 @@ class RenderedOnRoute(Rendered):
     adapter: ServedRoute
     request: Any
 
+    @property
+    def cuts_special_tokens(self) -> bool:
+        names = "truncate_prompt_tokens", "truncation_side", "add_special_tokens"
+        return all(map(vars(self.request).get, names))
+
     async def profile(self) -> Profile:
         return await self.adapter.profile()
 
