@@ -35,6 +35,12 @@ def test_a_dense_model_gets_default_until_it_is_quantised(tmp_path, monkeypatch)
     assert choose_policy(config).name == "default"
 
 
+def test_a_quantised_recurrent_state_counts(tmp_path):
+    config = config_of(tmp_path)
+    config.cache_config.mamba_ssm_cache_dtype = "int8"
+    assert precision_of(config) == ("bfloat16,ssm:int8", 8)
+
+
 def test_a_mixture_of_experts_gets_production(tmp_path):
     model = GraniteMoeConfig(architectures=["GraniteMoeForCausalLM"])
     assert choose_policy(config_of(tmp_path, model)).name == "production"

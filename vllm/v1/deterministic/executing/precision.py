@@ -21,7 +21,7 @@ class Precision(NamedTuple):
     description: str
     """For people, as in "bfloat16,weights:fp8,kv:fp8_e4m3"."""
     bits: int
-    """The narrowest of the weights, the activations and the KV cache."""
+    """The narrowest of the weights, the activations and the caches."""
 
 
 def precision_of(config: "VllmConfig") -> Precision:
@@ -35,6 +35,9 @@ def precision_of(config: "VllmConfig") -> Precision:
     if cache_dtype != "auto":
         parts.append(f"kv:{cache_dtype}")
         widths.append(16 if "float16" in cache_dtype else quantised_bits(cache_dtype))
+    if (state := config.cache_config.mamba_ssm_cache_dtype) in ("int8", "fp8"):
+        parts.append(f"ssm:{state}")
+        widths.append(quantised_bits(state))
     return Precision(",".join(parts), min(widths))
 
 
