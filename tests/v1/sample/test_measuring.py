@@ -11,12 +11,15 @@ import torch
 
 from tests.support.logit_cases import RULES, logit_rows
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.measuring.measurer import Measurer
+from vllm.v1.deterministic.measuring.share import ValidationShare
 from vllm.v1.deterministic.measuring.thinking import forced_ids
 from vllm.v1.deterministic.params import GivenTokens, Purpose, draw_rule_of
 from vllm.v1.deterministic.ranking import top
 from vllm.v1.deterministic.step import Step
+from vllm.v1.request import Request
 from vllm.v1.sample.measurements import Measurements
 from vllm.v1.worker.cpu.sampler import CPUThinkingBudgetState
 
@@ -145,3 +148,23 @@ def test_a_thinking_budget_forces_what_upstream_does(seed):
         upstream.apply(logits, context)
         expected.append(int(logits.argmax()) if logits.any() else -1)
     assert forced_ids(prompt, answer, budget, config).tolist() == expected
+
+
+@pytest.mark.parametrize("alignment", [1, 64, 256])
+def test_a_share_lets_an_aligned_prefill_finish(alignment):
+    params = SamplingParams()
+    params._given_tokens = GivenTokens(Purpose.MEASURE_IN_PREFILL, [1], np.array([[1]]))
+    prefill = Request("validation", [1] * (2 * alignment + 1), params, None)
+    scheduler = SimpleNamespace(
+        requests={"other": Request("other", [1], SamplingParams(), None)},
+        scheduler_config=SimpleNamespace(enable_chunked_prefill=True),
+        max_num_scheduled_tokens=512,
+        need_mamba_block_aligned_split=False,
+        prefill_chunk_alignment=alignment,
+        num_prefill_lookahead=0,
+    )
+    share, done = ValidationShare(scheduler), 0
+    for scheduler.current_step in 1, 2:
+        size = share.take(prefill, prefill.num_tokens - done)
+        done += Scheduler._clip_prefill_chunk_end(scheduler, prefill, done, size)
+    assert done == prefill.num_tokens

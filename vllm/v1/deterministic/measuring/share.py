@@ -60,4 +60,6 @@ class ValidationShare:
         # A hybrid model's prefill cannot advance by less than a block.
         by_blocks = scheduler.need_mamba_block_aligned_split
         least = scheduler.block_size if by_blocks else MIN_TOKENS_A_STEP
+        # Nor by less than an aligned chunk, and a last token goes with its chunk.
+        least = max(least, scheduler.prefill_chunk_alignment + 1)
         return max(int(scheduler.max_num_scheduled_tokens * SHARE_OF_STEP), least)
