@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 # The official vLLM image with the fork's CUDA wheel in place of upstream's.
-# This file has not been built yet. See docs/building.md.
+# This file has not been built yet. See docs/reference/building.md.
 
 # Keep the tag at the release in requirements/upstream.json.
 ARG BASE_IMAGE=vllm/vllm-openai:v0.36.0

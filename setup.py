@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Builds the fork as the `vllm` distribution. See docs/building.md."""
+"""Builds the fork as the `vllm` distribution. See docs/reference/building.md."""
 
 import sys
 from pathlib import Path

@@ -7,7 +7,7 @@
 // sampling contract itself, versions 1.0.0 and 1.1.0. Everything is safe for
 // concurrent use, except a single Sha256CounterRNG.
 //
-// See docs/go.md for use and docs/contract.md for the specification.
+// See docs/reference/go.md for use and docs/reference/contract.md for the specification.
 package detsample
 
 import (

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Check the fork on this machine's GPU, and print the tables of docs/performance.md.
+"""Check the fork on this GPU, and print the tables of docs/design/performance.md.
 
 The kernel step needs only torch with CUDA, NumPy and nvcc. The rest need `make setup`.
 """

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Seeds that are derived from a request. docs/contract.md specifies them."""
+"""Seeds that are derived from a request. docs/reference/contract.md specifies them."""
 
 import hashlib
 import re

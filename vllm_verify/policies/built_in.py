@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The two policies that need no file. docs/results.md has what each one catches."""
+"""The two policies that need no file. docs/design/results.md has what they catch."""
 
 from vllm_verify.policies.noise import Noise, Spikes, Stretches
 from vllm_verify.policies.policy import BasePolicy, NoiseBet, NoisePolicy

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Decodes the bytes of a validation body, within the limits of docs/limits.md."""
+"""Decodes a validation body, within the limits of docs/reference/limits.md."""
 
 import json
 import math

@@ -2,7 +2,7 @@
 """The sampling contract: its versions, generator, seeds and the decimal pipeline.
 
 This file is the specification that faster code is tested against, so it stays
-plain and needs only the standard library. See docs/contract.md.
+plain and needs only the standard library. See docs/reference/contract.md.
 """
 
 import hashlib

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The hash that a node signs. docs/contract.md gives the encoding."""
+"""The hash that a node signs. docs/reference/contract.md gives the encoding."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence

@@ -14,7 +14,7 @@ import (
 // refused stands for an error, in what is compared.
 const refused = "an error"
 
-// vectorFile has the schema that docs/contract.md describes.
+// vectorFile has the schema that docs/reference/contract.md describes.
 type vectorFile struct {
 	ContractVersion string `json:"contract_version"`
 	Decimal         *struct {

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Checks of an executor's answer. See docs/architecture.md for the layers."""
+"""Checks of an executor's answer. See docs/design/architecture.md for the layers."""
 
 from vllm.validation.moved import keep_old_paths
 
