@@ -92,7 +92,11 @@ class Traffic:
                     self.delivered.add(text)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "database",
+    ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)],
+    indirect=True,
+)
 def test_nothing_delivered_is_lost_or_counted_twice(database, stand_in, tmp_path):
     url, outage = database
     count = 1 if url.startswith("sqlite") else 2
