@@ -3,15 +3,50 @@
 
 import sqlalchemy as sa
 
-REVISION = "0001"
+REVISION = "0002"
 
 metadata = sa.MetaData()
+
+
+def _sparse_index(name: str, *columns: str) -> sa.Index:
+    """Of the few rows in which the last column is set."""
+    is_set = sa.text(f"{columns[-1]} IS NOT NULL")
+    return sa.Index(name, *columns, sqlite_where=is_set, postgresql_where=is_set)
+
 
 providers = sa.Table(
     "providers",
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("standing", sa.Text, nullable=False),
+    sa.Column("notified", sa.Text),  # The state in its last notice.
+    # Verdicts up to this number have been weighed against `keep_verdicts`.
+    sa.Column("trimmed_to", sa.BigInteger, nullable=False, server_default="0"),
+)
+# What one validator alone has found of one provider.
+judgements = sa.Table(
+    "judgements",
+    metadata,
+    sa.Column("provider", sa.Text, primary_key=True),
+    sa.Column("validator", sa.Text, primary_key=True),
+    sa.Column("profile", sa.Text, primary_key=True),
+    sa.Column("standing", sa.Text, nullable=False),
+    sa.Column("opinion", sa.Text),
+    sa.Column("is_set_aside", sa.Boolean, nullable=False),
+)
+validators = sa.Table(
+    "validators",
+    metadata,
+    sa.Column("address", sa.Text, primary_key=True),
+    sa.Column("health", sa.Text, nullable=False),
+)
+# The tokens bought from each reference, on each day.
+spending = sa.Table(
+    "spending",
+    metadata,
+    sa.Column("reference", sa.Text, primary_key=True),
+    sa.Column("day", sa.Text, primary_key=True),
+    sa.Column("tokens", sa.BigInteger, nullable=False),
 )
 offers = sa.Table(
     "offers",
@@ -32,7 +67,15 @@ answers = sa.Table(
     sa.Column("verdict", sa.Text),
     sa.Column("reason", sa.Text),
     sa.Column("log10_total", sa.Double),  # The provider's evidence after it.
+    sa.Column("validator", sa.Text),  # The address that gave the verdict.
+    sa.Column("trouble", sa.Text),  # Why its last try gave none.
+    sa.Column("owner", sa.Text),  # The run of `import` or `probe` that waits for it.
+    sa.Column("model", sa.Text),  # A hash of the name.
+    sa.Column("size", sa.BigInteger),  # Of its contents, if it waits or is evidence.
     sa.Index("answers_due", "due_at"),
+    _sparse_index("answers_by_attempts", "attempts", "due_at"),
+    _sparse_index("answers_by_owner", "owner", "due_at"),
+    _sparse_index("answers_by_size", "provider", "size"),
     sa.Index("answers_in_order", "provider", "number"),
     sa.Index("answers_by_verdict", "provider", "verdict", "number"),
 )
@@ -44,10 +87,19 @@ contents = sa.Table(
     sa.Column("sample", sa.LargeBinary, nullable=False),
     sa.Column("result", sa.LargeBinary),
     sa.Column("honest_at", sa.Double),
+    sa.Column("drop_at", sa.Double),  # As its `import` or `probe` was told.
     sa.Index("contents_by_age", "honest_at"),
+    _sparse_index("contents_to_drop", "drop_at"),
 )
 # Which random numbers have reached which alarm of which provider.
-seen = sa.Table("seen", metadata, sa.Column("key", sa.LargeBinary, primary_key=True))
+seen = sa.Table(
+    "seen",
+    metadata,
+    sa.Column("key", sa.LargeBinary, primary_key=True),
+    sa.Column("provider", sa.Text),
+    sa.Column("number", sa.BigInteger),  # Of the last verdict that had it.
+    sa.Index("seen_in_order", "provider", "number"),
+)
 counters = sa.Table(
     "counters",
     metadata,
@@ -63,4 +115,5 @@ notices = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("due_at", sa.Double, nullable=False),
     sa.Column("body", sa.Text, nullable=False),
+    sa.Column("owner", sa.Text),
 )
