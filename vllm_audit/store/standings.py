@@ -77,7 +77,7 @@ def summaries(db: Database, configured: Iterable[str]) -> list[Summary]:
         # In this order, so that no answer is missing from both counts.
         for name, count in tx.execute(pending):
             of(name).pending = count
-        for name, text in tx.execute(sa.select(providers)):
+        for name, text, *_ in tx.execute(sa.select(providers)):
             of(name).standing = Standing.model_validate_json(text)
         for name, counter, value in tx.execute(sa.select(counters)):
             if counter == ANSWERS:
