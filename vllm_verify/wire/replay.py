@@ -1,0 +1,105 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reads a validator's recorded replay. It is trusted, so a flaw raises BadRequest."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from vllm_verify.scores.arrays import LOGPROB_FLOOR
+from vllm_verify.verdicts import BadRequest, Finding
+from vllm_verify.wire.document import MAX_POSITIONS, check_limit
+from vllm_verify.wire.fields import Survey
+from vllm_verify.wire.logprobs import ID_PREFIX, positions_of
+from vllm_verify.wire.request import Case
+from vllm_verify.wire.reshaping import reshape
+from vllm_verify.wire.shapes import Json, column, member, read_count
+from vllm_verify.wire.stored import unwrap
+
+# Entries past these are left unread. They would add little power.
+MAX_ENTRIES = 20
+
+_FORM = (
+    "Each position needs a `token` and `top_logprobs`, with tokens written as ids, "
+    'such as "791" or "token_id:791", and logprobs as numbers.'
+)
+
+
+@dataclass(frozen=True)
+class Replay:
+    tokens: np.ndarray
+    token_logprobs: np.ndarray
+    """[n] each. NaN if a logprob was not recorded."""
+    ids: np.ndarray
+    logprobs: np.ndarray
+    """[n, width] As recorded, with -9999 for a token that was cut. Padded with -1
+    and -inf."""
+    prompt: list[int] | None
+    prompt_length: int | None
+
+
+def read_replay(case: Case, reference: Any) -> Replay:
+    """That of the case's own choice."""
+    try:
+        stored = unwrap(reference, Survey())
+        if _is_positions(stored):
+            return _read(stored, [])
+        if case.request.n > 1:
+            stored = reshape(replace(case, response=stored))[case.request.choice]
+            stored = stored.response
+        chunks = stored if isinstance(stored, list) else [stored]
+        choices = (c for chunk in chunks for c in member(chunk, "choices", list))
+        return _read([p for choice in choices for p in positions_of(choice)], chunks)
+    except BadRequest:
+        raise
+    except Finding as finding:
+        problem = finding.detail
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        problem = _FORM
+    raise BadRequest(f"`reference` is not a recorded replay. {problem}")
+
+
+def _is_positions(stored: Any) -> bool:
+    return isinstance(stored, list) and bool(stored) and "token" in stored[0]
+
+
+def _read(positions: list[Json], chunks: list[Json]) -> Replay:
+    check_limit(len(positions), MAX_POSITIONS, "positions")
+    tops = [member(p, "top_logprobs", list)[:MAX_ENTRIES] for p in positions]
+    entries = [entry for top in tops for entry in top]
+    if not entries:
+        raise BadRequest("`reference` has no `top_logprobs`. " + _FORM)
+    counts = np.array(list(map(len, tops)))
+    is_entry = np.arange(counts.max()) < counts[:, None]
+    ids, logprobs = np.full(is_entry.shape, -1), np.full(is_entry.shape, -np.inf)
+    ids[is_entry] = _ids(entries)
+    logprobs[is_entry] = _logprobs([entry["logprob"] for entry in entries])
+    if np.isnan(logprobs).any():
+        raise ValueError
+
+    tokens = _ids(positions)
+    own = _logprobs([position.get("logprob") for position in positions])
+    listed = np.where(ids == tokens[:, None], logprobs, np.nan)
+    own = np.where(np.isnan(own), np.fmax.reduce(listed, 1), own)
+    return Replay(tokens, own, ids, logprobs, *_prompt(chunks))
+
+
+def _ids(entries: list[Json]) -> np.ndarray:
+    ids = np.array([int(str(e["token"]).removeprefix(ID_PREFIX)) for e in entries])
+    if not 0 <= ids.min() <= ids.max() < 2**32:
+        raise ValueError
+    return ids
+
+
+def _logprobs(values: list[Any]) -> np.ndarray:
+    logprobs = np.array(values, dtype=float).reshape(len(values))
+    if (logprobs > 1e-3).any():
+        raise BadRequest("`reference` has a logprob above 0. It cannot hold logits.")
+    return logprobs.clip(min=LOGPROB_FLOOR)
+
+
+def _prompt(chunks: list[Json]) -> tuple[list[int] | None, int | None]:
+    for ids in filter(None, column(chunks, "prompt_token_ids")):
+        return np.array(ids, dtype=np.int64).reshape(len(ids)).tolist(), len(ids)
+    usages = column(chunks, "usage")
+    return None, read_count(usages[-1], "prompt_tokens") if usages else None
