@@ -12,7 +12,7 @@ from importlib.util import find_spec
 import torch
 
 from benchmarks.tables import print_table
-from tools.gpu_check import kernel
+from tools.gpu_check import kernel, older_draw
 
 STEPS = ("kernel", "tests", "serving", "validation")
 _NO_GPU = (
@@ -53,7 +53,9 @@ def choose_steps(asked: list[str] | None, tiny: bool) -> list[str]:
 
 def check_kernel() -> bool:
     device = torch.device("cuda", 0)
-    agrees = kernel.agrees_with_the_cpu(device)
+    agrees = all(
+        [kernel.agrees_with_the_cpu(device), older_draw.agrees_with_the_card()]
+    )
     print(f"\nThe draw on {torch.cuda.get_device_name(device)}, in ms:\n")
     print_table(*kernel.time_steps(device))
     torch.cuda.empty_cache()
