@@ -32,6 +32,7 @@ var samplingFields = []struct {
 // request is the trusted half of a validation.
 type request struct {
 	inferenceID, baseSeed, model string
+	alias                        string // the validator's name for the model
 	seed                         int64
 	sampling                     map[string]float64 // what it set, with vLLM's clamps applied
 	maxTokens                    float64            // +Inf if it set none
@@ -69,7 +70,8 @@ func readCase(body jsondoc.Value) (c validationCase, err error) {
 	if flag := body.Get("per_position"); !flag.IsNull() && flag.Kind() != jsondoc.Bool {
 		return c, errors.New("`per_position` must be a bool.")
 	}
-	if _, err = optionalString(body, "model"); err != nil {
+	alias, err := optionalString(body, "model")
+	if err != nil {
 		return c, err
 	}
 	if err = checkDraw(body.Get("draw")); err != nil {
@@ -78,6 +80,7 @@ func readCase(body jsondoc.Value) (c validationCase, err error) {
 	if c.request, err = readRequest(body.Get("request")); err != nil {
 		return c, err
 	}
+	c.request.alias = alias
 	profile, err := readProfile(body)
 	if c.request.profile == "" {
 		c.request.profile = profile

@@ -142,7 +142,8 @@ func check(sent request, answer *answer, result *Result) error {
 	if difference != nil {
 		return difference
 	}
-	if request.model != "" && request.model != artifact.model {
+	isAlias := request.alias != "" && request.alias == artifact.model
+	if request.model != "" && request.model != artifact.model && !isAlias {
 		return ModelDiffers.because("The artifact names another model.")
 	}
 	if answer.doubt != "" {

@@ -89,7 +89,9 @@ def read_claim(
     answer = read_whole_answer(case, read)
     accept_digest(case, answer_digest(answer), result)
     replay = replay or REPLAY in case.stages
-    claim = check_artifact(case.request, answer.artifact, result, replay, answer.usage)
+    claim = check_artifact(
+        case.request, answer.artifact, result, replay, answer.usage, case.model
+    )
     extras = answer.extras.held_to(case.request.roles, partial(_tokens, claim))
     result.unchecked = sorted(extras.unchecked)
     doubts = (Difference(Reason.RESPONSE_REWRITTEN, d) for d in extras.doubts[:1])
@@ -102,7 +104,9 @@ def check_artifact(
     result: ValidationResponse,
     replay: bool = True,
     usage: Usage | None = None,
+    model: str | None = None,
 ) -> Claim:
+    """`model` is another name for the request's, which a router may have put in."""
     request, differences = as_executed(request, artifact)
     rule = draw_rule(request, artifact)
     outcome = _replay(request, artifact, rule, result) if replay else None
@@ -127,7 +131,7 @@ def check_artifact(
         raise Finding(Reason.MALFORMED_EVIDENCE, f"At {outcome.reason}.")
     if outcome is None or rule.greedy:
         _check_unreplayed(request, artifact, rule)
-    if request.model not in (None, artifact.model):
+    if request.model is not None and artifact.model not in (request.model, model):
         effect = Effect.NOTHING if request.profile else Effect.ANYTHING
         detail = "The artifact names another model."
         differences.append(Difference(Reason.MODEL_DIFFERS, detail, effect))

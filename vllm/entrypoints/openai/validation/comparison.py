@@ -35,10 +35,18 @@ _LOGIT_PARTS = {"logit_bias", "allowed_token_ids", "bad_words", "thinking_token_
 
 
 class Comparison:
-    def __init__(self, claim: Claim, rendered: Rendered, own: Profile | None) -> None:
-        """`own` is this server's profile, if the request pins one."""
+    def __init__(
+        self,
+        claim: Claim,
+        rendered: Rendered,
+        own: Profile | None,
+        model: str | None = None,
+    ) -> None:
+        """`own` is this server's profile, if the request pins one. `model` is its
+        name for the request's model."""
         self._claim, self._rendered, self._own = claim, rendered, own
         self._header = rendered.header()
+        self._model_names = self._header["model"], model
         self.setup: dict[str, str] = self._header["setup"]
         self._their_setup = claim.artifact.setup
         self._their_request = committed(self._their_setup)
@@ -165,7 +173,7 @@ class Comparison:
         if name in ("max_tokens", "n"):
             return Effect.NOTHING  # The checks go by the executor's.
         if name == "model":
-            is_same = self._claim.artifact.model == self._header["model"]
+            is_same = self._claim.artifact.model in self._model_names
             return Effect.NOTHING if is_same else Effect.ANYTHING
         if name in _LOGIT_PARTS:
             return Effect.TOKENS

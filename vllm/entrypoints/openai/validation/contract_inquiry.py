@@ -41,7 +41,7 @@ class ContractInquiry(Inquiry[Measurements, ScoreArrays]):
     ) -> Self:
         is_pinned = case.request.profile is not None
         own = await rendered.profile() if is_pinned else None
-        comparison = Comparison(claim, rendered, own)
+        comparison = Comparison(claim, rendered, own, case.model)
         differences = comparison.differences()
         policy, coarser = allow_for_precision(
             policy, claim.artifact.setup, comparison.setup, is_pinned
