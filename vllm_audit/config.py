@@ -71,6 +71,8 @@ class Provider(Endpoint):
     """Empty never pins. None pins where the provider's is a validator's."""
     models: dict[str, str] = {}
     """The provider's name for a model -> the validators' name."""
+    logprobs: bool | None = None
+    """None goes by the setting for all providers."""
 
 
 class Config(_Strict):
@@ -82,6 +84,11 @@ class Config(_Strict):
     max_pending: int = Field(default=100_000, ge=1)
     concurrency: int = Field(default=4, ge=0, le=256)
     webhook: Annotated[str, AfterValidator(_address)] | None = None
+    logprobs: bool = True
+
+    @property
+    def asks_for_artifacts(self) -> bool:
+        return True
 
 
 def load_config(path: Path | None, options: dict[str, Any]) -> Config:

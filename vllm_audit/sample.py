@@ -30,9 +30,11 @@ class Sample:
     """The validators' name for it, if that is not the request's."""
     profile: str | None = None
     lapse: str | None = None
-    """How the provider gave less than it is known to offer."""
+    """How the provider gave less than the operator holds it to."""
     subject: str | None = None
-    """The Offer that it was asked under."""
+    """Stands for its route and model."""
+    is_draw_fixed: bool = False
+    """By the operator. If not, an answer may follow a seed in its own way."""
 
     def pack(self) -> bytes:
         return zlib.compress(json.dumps(vars(self)).encode(), 1)
@@ -44,9 +46,10 @@ class Sample:
     def body(self) -> dict[str, Any]:
         """For a validator, and for `vllm validate check`."""
         names = "request", "response", "draw", "model", "profile"
-        return {
-            name: value for name in names if (value := getattr(self, name)) is not None
-        }
+        body = {n: value for n in names if (value := getattr(self, n)) is not None}
+        if self.draw == "vllm" and not self.is_draw_fixed:
+            body["fallback"] = "any"
+        return body
 
     def randomness(self, choice: int) -> bytes:
         """Equal for answers that may share their random numbers, which count once."""

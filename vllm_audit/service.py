@@ -3,6 +3,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from vllm_audit.web.access import guard
 from vllm_audit.web.pages import Pages
 
 _DRAIN_SECONDS = 10
+_MOST_THREADS = 2048
 
 
 @dataclass
@@ -69,6 +71,9 @@ async def running(
     config: Config, needs_database: bool = False
 ) -> AsyncIterator[Service]:
     """With the worker started."""
+    # Looking up a provider's host takes one of these, and must not wait behind those
+    # that a locked database holds. They start only as they are needed.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
     async with AsyncExitStack() as stack:
         stack.callback((db := Database(config.db)).close)
         try:

@@ -26,7 +26,7 @@ def direct(stand_in, **fields):
     [
         ("fork", "contract", "inference_id"),
         ("stock", "vllm", "seed"),
-        ("strict", "any", "seed"),
+        ("strict", "vllm", "seed"),
         ("strictest", "any", None),
     ],
 )
@@ -35,12 +35,14 @@ def test_it_finds_the_draw_and_the_app_sees_no_difference(
 ):
     stand_in.kind, auditor = kind, watch()
     usage = {"stream": True, "stream_options": {"include_usage": True}}
-    for fields in {}, {"stream": True}, usage:
-        assert decoded(post(auditor, **fields)) == direct(stand_in, **fields)
-    assert auditor.checked("acme", 3)["honest"] == 3
-    assert {body["draw"] for body in stand_in.validated} == {draw}
+    for text in *["Learning"] * 7, "Settled":
+        for fields in {}, {"stream": True}, usage:
+            assert decoded(post(auditor, text, **fields)) == direct(stand_in, **fields)
+    assert auditor.checked("acme", 24)["honest"] == 24
+    settled = [body for body in stand_in.validated if "Settled" in str(body)]
+    assert [body["draw"] for body in settled] == [draw] * 3
     if secret:
-        assert len({body["request"][secret] for body in stand_in.validated}) == 3
+        assert len({body["request"][secret] for body in settled}) == 3
     stand_in.requests.clear()
     post(auditor)
     assert len(stand_in.requests) == 1
@@ -63,31 +65,6 @@ def test_it_pins_a_profile_that_a_validator_has(watch, stand_in):
     eventually(
         lambda: post(auditor) and stand_in.requests[-1].get("profile") == PROFILE
     )
-
-
-@pytest.mark.parametrize(
-    ("before", "after"), [("fork", "strict"), ("stock", "strictest")]
-)
-def test_offering_less_is_flagged_even_after_a_restart(watch, stand_in, before, after):
-    stand_in.kind, auditor = before, watch()
-    post(auditor)
-    auditor.checked("acme", 1)
-    time.sleep(1)
-    auditor.kill()
-    stand_in.kind = after
-    auditor.start()
-    assert all(post(auditor, str(i)).ok for i in range(8))
-    found = auditor.checked("acme", 9)
-    assert (found["state"], found["reasons"]) == ("unverifiable", {"offers_less": 8})
-
-
-def test_ids_with_another_noise_settle_on_any(watch, stand_in):
-    stand_in.kind, auditor = "stock", watch()
-    stand_in.verdict = {"verdict": "inconclusive", "reason": "draw_differs"}
-    eventually(
-        lambda: post(auditor) and any(b["draw"] == "any" for b in stand_in.validated)
-    )
-    assert stand_in.requests[-1]["return_token_ids"]
 
 
 def test_the_file_fixes_the_draw_the_pin_the_names_and_the_keys(

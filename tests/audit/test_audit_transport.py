@@ -12,11 +12,11 @@ from aiohttp import web
 from tests.audit.asking import post
 from tests.support.auditor import Auditor, eventually
 from tests.support.stand_ins import standing_in
-from vllm_audit.gateway.asking import Ask
+from vllm_audit.gateway.asking import Ask, Extra
 from vllm_audit.gateway.events import EventFilter
 from vllm_audit.gateway.exchange import MAX_ANSWER_BYTES
+from vllm_audit.gateway.reading import Reading
 from vllm_audit.gateway.relay import MAX_REQUEST_BYTES
-from vllm_audit.store.offers import Level
 
 pytestmark = pytest.mark.xdist_group("auditor")
 
@@ -92,7 +92,7 @@ def test_errors_and_damage_pass_as_they_are(when, status, kind, body):
         body,
         "7",
     )
-    assert status == 400 or len(paths) == 1
+    assert len(paths) == (2 if status == 400 else 1)
 
 
 @pytest.mark.parametrize("kind", ["application/json", "text/event-stream"])
@@ -184,12 +184,12 @@ def test_it_serves_only_this_machine_and_only_under_the_base(
     assert (connection.getresponse().status, stand_in.notices) == (status, [])
 
 
-@pytest.mark.parametrize("end", [b"\n\n", b"\r\n\r\n"])
+@pytest.mark.parametrize("end", [b"\n\n", b"\r\n\r\n", b"\r\r", b"\n\r\n"])
 def test_events_may_be_cut_anywhere(end):
     events = b'data: {"choices":[{"token_ids":[1]}]}', b": ping", b"data: [DONE]", b""
     stream = end.join(events)
     for size in range(1, len(stream)):
-        events = EventFilter(Ask({}, "chat/completions", Level.TOKEN_IDS))
+        events = EventFilter(Reading(Ask({}, "chat/completions", {Extra.TOKEN_IDS})))
         parts = [events.feed(stream[i : i + size]) for i in range(0, len(stream), size)]
         assert b"".join(parts) == b'data: {"choices":[{}]}' + end + b": ping" + end
         assert events.rest() == b"data: [DONE]" + end

@@ -77,6 +77,9 @@ def auditor_replies():
             *("serve", "--provider", f"acme={stand_in.url}/v1", "--sample-rate", "1"),
             *("--validator", stand_in.url, "--webhook", f"{stand_in.url}/hook"),
         )
+        held = f'[providers.acme]\nurl = "{stand_in.url}/v1"\ndraw = "contract"'
+        Path(folder, "a.toml").write_text(held)
+        options += "--config", "a.toml"
         with Auditor(Path(folder), *options, env={"VLLM_AUDIT_KEY": "key"}) as auditor:
             _make_history(auditor, stand_in)
             notice = eventually(

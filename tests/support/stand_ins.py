@@ -19,10 +19,11 @@ Json = dict[str, Any]
 
 PROFILE = "ab" * 32
 WORDS = "One", " two", " three"
+_LOGPROBS = "logprobs", "top_logprobs"
 # What each kind of provider knows. A strict one refuses the rest.
 KNOWN = {
-    "fork": {"inference_id", "profile", "return_token_ids", "seed"},
-    "stock": {"return_token_ids", "seed"},
+    "fork": {"inference_id", "profile", "return_token_ids", "seed", *_LOGPROBS},
+    "stock": {"return_token_ids", "seed", *_LOGPROBS},
     "strict": {"seed"},
     "strictest": set(),
 }
@@ -41,6 +42,8 @@ class StandIn:
     """Fields that replace those of an honest result."""
     validator_is_up: bool = True
     url: str = ""
+    profile: str = PROFILE
+    """A fork refuses a pin of any other."""
 
     def app(self) -> web.Application:
         app = web.Application(client_max_size=2**28)
@@ -51,15 +54,16 @@ class StandIn:
         return app
 
     async def _profile(self, _: web.Request) -> web.Response:
-        return web.json_response({"sha256": PROFILE})
+        return web.json_response({"sha256": self.profile})
 
     async def _hook(self, request: web.Request) -> web.Response:
         self.notices.append(await request.json())
         return web.Response()
 
     async def _chat(self, http: web.Request) -> web.StreamResponse:
-        if self.misbehaviour:
-            return await self.misbehaviour(http)
+        return await (self.misbehaviour or self.answer)(http)
+
+    async def answer(self, http: web.Request) -> web.StreamResponse:
         request = await http.json()
         if self.keeps_requests:
             self.requests.append(request)
@@ -70,6 +74,8 @@ class StandIn:
                 {"error": {"message": "Unknown field"}}, status=400
             )
         known = {name: value for name, value in request.items() if name not in unknown}
+        if known.get("profile") not in (None, self.profile):
+            return web.json_response({"error": {"param": "profile"}}, status=409)
         usage = {"prompt_tokens": 5, "completion_tokens": len(WORDS)}
         if not request.get("stream"):
             choice = _choice(known, "stop", message={"content": "".join(WORDS)})
@@ -111,6 +117,8 @@ class StandIn:
 
 def _choice(request: Json, finish_reason: str | None, **text: Json) -> Json:
     choice: Json = {"index": 0, **text, "finish_reason": finish_reason}
+    listed = {"content": [{"token": "One", "logprob": -0.5, "top_logprobs": []}]}
+    choice["logprobs"] = listed if request.get("logprobs") else None
     if request.get("inference_id"):
         choice["artifact"] = {"positions": [{"token": "1", "logprobs": {"1": "0.0"}}]}
     if request.get("return_token_ids"):
@@ -125,20 +133,22 @@ def _event(chunk: Json) -> bytes:
 @contextmanager
 def standing_in() -> Iterator[StandIn]:
     stand_in = StandIn()
+    with serving(stand_in.app()) as stand_in.url:
+        yield stand_in
 
+
+@contextmanager
+def serving(app: web.Application) -> Iterator[str]:
     async def start() -> web.AppRunner:
-        runner = web.AppRunner(
-            stand_in.app(), handler_cancellation=True, shutdown_timeout=0.1
-        )
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         return runner
 
     with start_blocking_portal() as portal:
         runner = portal.call(start)
-        stand_in.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
         try:
-            yield stand_in
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
         finally:
             portal.call(runner.cleanup)
 

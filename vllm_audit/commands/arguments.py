@@ -29,12 +29,14 @@ def make_parser() -> argparse.ArgumentParser:
     add.value("--host HOST", text, str, "127.0.0.1")
     add.value("--port PORT", "The port", int, 8400)
     _add_setting(add, "--sample-rate SHARE", float, "The share of answers to check")
+    _add_no_logprobs(add)
 
     command("work", "Check the answers that gateways have queued.")
 
     add = command("probe", "Question one provider until there is a verdict.", _EXITS)
     add.value("--model NAME", "Default: the first that the provider lists")
     add.value("--budget TOKENS", "The most output tokens to buy", int, 20_000)
+    _add_no_logprobs(add)
 
     add = command("import", "Queue saved answers, and check them.", _EXITS)
     add.parser.add_argument("files", nargs="+", metavar="FILE", help=FILE_HELP)
@@ -55,6 +57,13 @@ def _add_common(add: Options) -> Options:
     _add_setting(add, "--keep-honest-hours H", float, "How long honest texts are kept")
     add.value("--webhook URL", "Gets each change of state")
     return add
+
+
+def _add_no_logprobs(add: Options) -> None:
+    text = "Do not ask providers for logprobs."
+    add.parser.add_argument(
+        "--no-logprobs", dest="logprobs", action="store_false", default=None, help=text
+    )
 
 
 def _add_setting(add: Options, usage: str, kind: type, text: str) -> None:

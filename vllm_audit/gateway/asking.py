@@ -1,19 +1,27 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Adds to a request what makes its answer checkable, and strips it from the answer."""
+"""Adds to a request what makes its answer checkable."""
 
 import secrets
+from collections.abc import Set
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Any
 
-from vllm_audit.config import DrawName
-from vllm_audit.sample import COMPLETIONS, RESPONSES
-from vllm_audit.store.offers import Level
+from vllm_audit.sample import CHAT, COMPLETIONS, RESPONSES
+from vllm_verify.wire.logprobs import MAX_TOP_LOGPROBS
 
 Json = dict[str, Any]
 
-_ID_FIELDS = "token_ids", "prompt_token_ids"
-_LAST_EVENTS = "response.completed", "response.incomplete"
-_MOVED = "provider_specific_fields"  # Where LiteLLM puts what it does not know.
+
+class Extra(StrEnum):
+    """What a request can be given. A provider may refuse each. The best come first."""
+
+    SEED = auto()
+    ARTIFACT = auto()
+    TOKEN_IDS = auto()
+    LOGPROBS = auto()
+    USAGE = auto()
+    PIN = auto()
 
 
 def why_uncheckable(request: Json, route: str) -> str | None:
@@ -35,114 +43,69 @@ def why_uncheckable(request: Json, route: str) -> str | None:
     return None
 
 
+def has_seed(request: Json) -> bool:
+    return request.get("seed") not in (None, -1)  # vLLM takes -1 for none.
+
+
+def shows_tokens(request: Json, route: str) -> bool:
+    """Whether asking for its tokens leaves the answer as it is."""
+    # An echo is dropped for ids, and makes logprobs cover the prompt.
+    echoes = route == COMPLETIONS and request.get("echo")
+    hides = request.get("include_reasoning") is False
+    return not (route == RESPONSES or echoes or hides)
+
+
+def room_in(request: Json, route: str) -> set[Extra]:
+    """Whatever the app has set itself stays as it is."""
+    room = set()
+    # An app that fixes the draw expects the same answer each time.
+    if not has_seed(request) and request.get("inference_id") is None:
+        room |= {Extra.SEED, Extra.ARTIFACT}
+    if request.get("profile") is None:
+        room.add(Extra.PIN)
+    if shows_tokens(request, route):
+        if not request.get("return_token_ids"):
+            room.add(Extra.TOKEN_IDS)
+        own = request.get("logprobs")  # On /completions, 0 asks for some.
+        if (own is None or own is False) and not request.get("top_logprobs"):
+            room.add(Extra.LOGPROBS)
+    options = request.get("stream_options") or {}
+    is_stream = request.get("stream") is True and route != RESPONSES
+    if is_stream and isinstance(options, dict) and not options.get("include_usage"):
+        room.add(Extra.USAGE)
+    return room
+
+
 @dataclass
 class Ask:
-    """One try at a request. Whatever the app has set itself stays as it is."""
+    """One try at a request."""
 
     original: Json
     route: str
-    level: Level
+    extras: Set[Extra] = frozenset()
     profile: str | None = None
-    added: Json = field(default_factory=dict)
-    has_artifact: bool = False
-    has_ids: bool = False
-    has_finished: bool = False
-    has_ended: bool = False
-    """These four are what its answer has shown so far."""
+    sent: Json = field(init=False)
 
     def __post_init__(self) -> None:
-        request, level, added = self.original, self.level, self.added
-        if level >= Level.SEED and not self._is_apps_own:
-            # 31 bits fit every provider. With an id, the id is the secret.
-            added["seed"] = secrets.randbits(31)
-            if level is Level.INFERENCE_ID:
-                added["inference_id"] = secrets.token_hex(16)
-        if (
-            level is Level.INFERENCE_ID
-            and self.profile
-            and request.get("profile") is None
-        ):
-            added["profile"] = self.profile
-        if (
-            level >= Level.TOKEN_IDS
-            and self.can_have_ids
-            and not request.get("return_token_ids")
-        ):
-            added["return_token_ids"] = True
-        options = request.get("stream_options") or {}
-        is_stream = request.get("stream") is True and self.route != RESPONSES
-        if level >= Level.SEED and is_stream and isinstance(options, dict):  # noqa: SIM102
-            if not options.get("include_usage"):
-                added["stream_options"] = options | {"include_usage": True}
+        self.sent = dict(self.original)
+        for extra in sorted(self.extras):
+            self.sent |= self._fields_of(extra)
 
-    @property
-    def sent(self) -> Json:
-        return self.original | self.added
-
-    @property
-    def _is_apps_own(self) -> bool:
-        """An app that fixes the draw expects the same answer each time."""
-        request = self.original
-        return (
-            request.get("seed") not in (None, -1)
-            or request.get("inference_id") is not None
-        )
-
-    @property
-    def can_have_ids(self) -> bool:
-        # A completion that has ids does not echo its prompt.
-        echoes = self.route == COMPLETIONS and self.original.get("echo")
-        hides = self.original.get("include_reasoning") is False
-        return not (self.route == RESPONSES or echoes or hides)
-
-    @property
-    def shows_the_offer(self) -> bool:
-        """Whether a provider could have given all it has, had it been asked."""
-        return not self._is_apps_own and (self.can_have_ids or self.route == RESPONSES)
-
-    @property
-    def level_shown(self) -> Level:
-        if self.has_artifact:
-            return Level.INFERENCE_ID
-        return Level.TOKEN_IDS if self.has_ids else min(self.level, Level.SEED)
-
-    def draw_under(self, offered: DrawName) -> DrawName:
-        sent = self.sent
-        if self.original.get("inference_id") is not None and self.has_artifact:
-            return "contract"
-        if offered == "contract" and sent.get("inference_id") is not None:
-            return "contract"
-        # Without an id, the fork draws as stock vLLM does.
-        return (
-            "vllm" if offered != "any" and sent.get("seed") not in (None, -1) else "any"
-        )
-
-    def strip(self, answer: Any) -> bool:
-        """Change a response or a chunk in place. False if none of it is the app's."""
-        if not isinstance(answer, dict):
-            return True
-        self.has_ended |= answer.get("type") in _LAST_EVENTS
-        choices = answer.get("choices")
-        parts = [
-            answer,
-            answer.get("response"),
-            *(choices if type(choices) is list else ()),
-        ]
-        parts += [part.get(_MOVED) for part in parts if type(part) is dict]
-        for part in parts:
-            if type(part) is dict:
-                self._strip_part(part)
-        if "stream_options" in self.added and "usage" in answer:
-            return answer.pop("usage") is None or choices != []
-        return True
-
-    def _strip_part(self, part: Json) -> None:
-        self.has_artifact |= bool(part.get("artifact"))
-        self.has_ids |= bool(part.get("token_ids"))
-        self.has_finished |= bool(part.get("finish_reason"))
-        if "inference_id" in self.added:
-            part.pop("artifact", None)
-            part.pop("artifact_offset", None)
-        if "return_token_ids" in self.added:
-            for name in _ID_FIELDS:
-                part.pop(name, None)
+    def _fields_of(self, extra: Extra) -> Json:
+        match extra:
+            case Extra.SEED:
+                # 31 bits fit every provider. With an id, the id is the secret.
+                return {"seed": secrets.randbits(31)}
+            case Extra.ARTIFACT:
+                return {"inference_id": secrets.token_hex(16)}
+            case Extra.TOKEN_IDS:
+                return {"return_token_ids": True}
+            case Extra.LOGPROBS:
+                if self.route == CHAT:
+                    return {"logprobs": True, "top_logprobs": MAX_TOP_LOGPROBS}
+                return {"logprobs": MAX_TOP_LOGPROBS}
+            case Extra.USAGE:
+                options = self.original.get("stream_options") or {}
+                return {"stream_options": options | {"include_usage": True}}
+            case Extra.PIN:
+                return {"profile": self.profile}

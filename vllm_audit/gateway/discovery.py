@@ -1,24 +1,29 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Finds out what each provider supports, from the app's own requests."""
+"""Decides what each request asks for, from how earlier ones have fared."""
 
-import asyncio
 import hashlib
 import json
-import time
+from dataclasses import dataclass, field
+from functools import lru_cache
+from http import HTTPStatus
 
 import aiohttp
 
 from vllm_audit.checking.validators import Validators
-from vllm_audit.config import Config
-from vllm_audit.gateway.asking import Ask, Json
+from vllm_audit.config import Config, Provider
+from vllm_audit.gateway.acceptance import Acceptance
+from vllm_audit.gateway.asking import Ask, Extra, Json, room_in
+from vllm_audit.gateway.pins import Key, Pins
+from vllm_audit.gateway.reading import Reading
 from vllm_audit.store.database import Database
-from vllm_audit.store.offers import Level, Offer, all_offers, raise_offer
-from vllm_verify.client import Client
 
-Key = tuple[str, str]
-
-_FIXED_LEVELS = {"contract": Level.INFERENCE_ID, "vllm": Level.TOKEN_IDS}
-_PIN_RETRY_SECONDS = 600
+# A provider may refuse an extra only beside one of these.
+_SHAPING_FIELDS = "stream", "tools", "response_format"
+# Its backends may differ, so one answer with no artifact outweighs this many with.
+_ARTIFACTS_IN_A_ROW = 100
+# One stream in this many shows again whether usage comes unasked.
+_STREAMS_WITH_USAGE = 100
+_MOST_REMEMBERED = 4096
 
 
 def subject_of(request: Json, route: str) -> str:
@@ -26,6 +31,67 @@ def subject_of(request: Json, route: str) -> str:
     return hashlib.sha256(
         json.dumps([route, request.get("model")]).encode()
     ).hexdigest()[:16]
+
+
+@dataclass
+class Habits:
+    """Of one provider, on one subject."""
+
+    by_shape: dict[tuple[bool, ...], Acceptance] = field(default_factory=dict)
+    artifacts_to_see: int = 1
+    """Before logprobs are no longer needed."""
+    streams_to_ask: int = 0
+    """For usage. Only a provider that sends none unasked is asked, since the app
+    must keep what it would have got."""
+
+    def acceptance_of(self, request: Json) -> Acceptance:
+        is_many = request.get("n") not in (None, 1)
+        shape = is_many, *(bool(request.get(name)) for name in _SHAPING_FIELDS)
+        if shape not in self.by_shape:
+            self.by_shape[shape] = Acceptance()
+        return self.by_shape[shape]
+
+
+@dataclass
+class Plan:
+    """The first try at one request, and what is to be learned from it."""
+
+    key: Key
+    provider: Provider
+    ask: Ask
+    required: set[Extra]
+    """By the operator. These are asked for however often they are refused."""
+    habits: Habits
+    acceptance: Acceptance
+    pins: Pins
+
+    @property
+    def has_learned_pin(self) -> bool:
+        return Extra.PIN in self.ask.extras and self.provider.profile is None
+
+    def note_refusal(self, status: int) -> None:
+        if status != HTTPStatus.CONFLICT or Extra.PIN not in self.ask.extras:
+            if optional := self.ask.extras - self.required:
+                self.acceptance.note_refused(optional)
+        elif self.has_learned_pin:  # The fork says so to another's profile.
+            self.pins.note_refused(self.key, self.ask.profile)
+
+    def note_answer(
+        self, reading: Reading, authorization: dict[str, str], is_whole: bool
+    ) -> None:
+        """Of an answer to the first try."""
+        ask, habits = self.ask, self.habits
+        self.acceptance.note_taken(ask.extras)
+        if reading.has_artifact:
+            habits.artifacts_to_see = max(habits.artifacts_to_see - 1, 0)
+            if self.provider.profile is None:
+                self.pins.review_when_due(self.key, authorization)
+        elif Extra.ARTIFACT in ask.extras:
+            habits.artifacts_to_see = _ARTIFACTS_IN_A_ROW
+        if Extra.USAGE in ask.extras:
+            habits.streams_to_ask -= 1
+        elif is_whole and ask.sent.get("stream") and not reading.has_usage:
+            habits.streams_to_ask = _STREAMS_WITH_USAGE
 
 
 class Discovery:
@@ -36,53 +102,41 @@ class Discovery:
         http: aiohttp.ClientSession,
         validators: Validators,
     ) -> None:
-        self._providers, self._db = config.providers, db
-        self._http, self._validators = http, validators
-        self._offers: dict[Key, Offer] = {}
-        self._unsaved: dict[Key, Offer] = {}
-        self._to_pin: dict[Key, dict[str, str]] = {}
-        self._pin_tried_at: dict[Key, float] = {}
-
-    def offer(self, key: Key) -> Offer | None:
-        """What the operator has fixed, over what has been seen."""
-        provider, offer = self._providers[key[0]], self._offers.get(key)
-        if provider.draw in _FIXED_LEVELS:
-            profile = offer.profile if offer else None
-            offer = Offer(level=_FIXED_LEVELS[provider.draw], profile=profile)
-        elif provider.draw == "any" and offer:  # It may refuse even a seed.
-            offer = Offer(level=min(offer.level, Level.TOKEN_IDS))
-        if offer and provider.profile is not None:
-            offer = offer.model_copy(update={"profile": provider.profile or None})
-        return offer
-
-    def observe(self, key: Key, ask: Ask, authorization: dict[str, str]) -> None:
-        """Of a whole answer."""
-        known = self._offers.get(key)
-        if ask.shows_the_offer and (known is None or ask.level_shown > known.level):
-            known = self._offers[key] = self._unsaved[key] = Offer(
-                level=ask.level_shown
-            )
-        can_pin = ask.has_artifact and self._providers[key[0]].profile is None
-        if can_pin and known and not known.profile:
-            last = self._pin_tried_at.get(key, -_PIN_RETRY_SECONDS)
-            if time.monotonic() - last >= _PIN_RETRY_SECONDS:
-                self._pin_tried_at[key], self._to_pin[key] = (
-                    time.monotonic(),
-                    authorization,
-                )
+        self._config, self._pins = config, Pins(config, db, http, validators)
+        self._habits_of = lru_cache(_MOST_REMEMBERED)(lambda key: Habits())
 
     async def sync(self) -> None:
-        while self._to_pin:
-            await self._pin(*self._to_pin.popitem())
-        for key, offer in list(self._unsaved.items()):
-            await asyncio.to_thread(raise_offer, self._db, *key, offer)
-            if self._unsaved[key] is offer:
-                del self._unsaved[key]
-        self._offers = await asyncio.to_thread(all_offers, self._db) | self._unsaved
+        await self._pins.sync()
 
-    async def _pin(self, key: Key, authorization: dict[str, str]) -> None:
-        """Only a profile that a validator has is of any use."""
-        url = self._providers[key[0]].url
-        theirs = await Client(self._http, url, authorization).profile()
-        if theirs and theirs in await self._validators.profiles():
-            self._unsaved[key] = Offer(level=Level.INFERENCE_ID, profile=theirs)
+    def plan(self, name: str, route: str, request: Json) -> Plan:
+        provider, key = self._config.providers[name], (name, subject_of(request, route))
+        habits = self._habits_of(key)
+        profile = self._pins.get(key) if provider.profile is None else provider.profile
+        wanted = room_in(request, route) - self._unwanted(provider)
+        if not profile:
+            wanted.discard(Extra.PIN)
+        if habits.streams_to_ask <= 0:
+            wanted.discard(Extra.USAGE)
+        acceptance = habits.acceptance_of(request)
+        has_id = request.get("inference_id") is not None or (
+            Extra.ARTIFACT in wanted and acceptance.is_sure_of({Extra.ARTIFACT})
+        )
+        if has_id and not habits.artifacts_to_see:
+            wanted.discard(Extra.LOGPROBS)
+        required = wanted & _required_by(provider)
+        ask = Ask(request, route, acceptance.choose(wanted, required), profile)
+        return Plan(key, provider, ask, required, habits, acceptance, self._pins)
+
+    def _unwanted(self, provider: Provider) -> set[Extra]:
+        config, unwanted = self._config, set()
+        if provider.draw in ("vllm", "any") or not config.asks_for_artifacts:
+            unwanted |= {Extra.ARTIFACT, Extra.PIN}
+        if not (config.logprobs if provider.logprobs is None else provider.logprobs):
+            unwanted.add(Extra.LOGPROBS)
+        return unwanted
+
+
+def _required_by(provider: Provider) -> set[Extra]:
+    if provider.draw == "contract":
+        return {Extra.ARTIFACT, Extra.PIN} if provider.profile else {Extra.ARTIFACT}
+    return {Extra.SEED, Extra.TOKEN_IDS} if provider.draw == "vllm" else set()

@@ -3,54 +3,57 @@
 
 import re
 
-import orjson
+from vllm_audit.gateway.reading import Reading
 
-from vllm_audit.gateway.asking import Ask
-
-_EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
-_DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
-
-
-def stripped(data: bytes, ask: Ask) -> bytes | None:
-    """The JSON of a response or a chunk, for the app. None if it is to get none."""
-    try:
-        answer = orjson.loads(data)
-        return (
-            (orjson.dumps(answer) if ask.added else data) if ask.strip(answer) else None
-        )
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
-        return data
+_EVENT_END = re.compile(rb"\n\n|\n\r\n|\r\r")
+_DATA = re.compile(rb"(?<![^\r\n])(?:\xef\xbb\xbf)?data: ?([^\r\n]*)(?:\r\n|[\r\n])?")
+# Blank lines and comments, which keep a connection alive.
+_IDLE_LINES = re.compile(rb"(?:(?::[^\r\n]{0,1024})?[\r\n])++")
 
 
 class EventFilter:
-    def __init__(self, ask: Ask) -> None:
-        self._ask = ask
-        self._buffer = bytearray()
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self.unread = bytearray()
         self.ending = b""
         """The event that tells the app that it has everything. It is held back."""
 
     def feed(self, data: bytes) -> bytes:
         """What the app can be given now."""
-        buffer, ready, start = self._buffer, [], 0
-        searched = max(len(buffer) - 3, 0)
+        buffer, ready, start = self.unread, [], 0
+        searched = max(len(buffer) - 2, 0)
         buffer += data
-        while not self.ending and (
-            end := _EVENT_END.search(buffer, max(start, searched))
-        ):
-            event, start = bytes(buffer[start : end.end()]), end.end()
-            ready.append(self._rewritten(event))
+        while not self.ending and start < len(buffer):
+            if end := _IDLE_LINES.match(buffer, start):
+                ready.append(bytes(buffer[start : end.end()]))
+            elif end := _EVENT_END.search(buffer, max(start, searched)):
+                ready.append(self._rewritten(bytes(buffer[start : end.end()])))
+            else:
+                break
+            start = end.end()
         del buffer[:start]
         return b"".join(ready)
 
     def rest(self) -> bytes:
-        return self.ending + self._buffer
+        """Call it once. Some clients take a last event that has no end."""
+        last = bytes(self.unread)
+        if not self.ending:
+            last = self._rewritten(last)
+        return self.ending + last
 
     def _rewritten(self, event: bytes) -> bytes:
-        if (line := _DATA.search(event)) is None:
+        if not (lines := list(_DATA.finditer(event))):
             return event
-        if (data := stripped(line[1], self._ask)) is None:
+        data, last = b"\n".join([line[1] for line in lines]), lines[-1]
+        if data.startswith(b"[DONE]"):
+            self.ending = event
             return b""
-        event = event[: line.start(1)] + data + event[line.end(1) :]
-        if data.startswith(b"[DONE]") or self._ask.has_ended:
+        if (stripped := self._reading.stripped(data)) is None:
+            return b""
+        if stripped is not data:
+            before = _DATA.sub(b"", event[: last.start()])
+            name = event[last.start() : last.start(1)]
+            event = before + name + stripped + event[last.end(1) :]
+        if self._reading.has_ended:
             self.ending, event = event, b""
         return event

@@ -8,162 +8,165 @@ from dataclasses import dataclass
 import aiohttp
 from aiohttp import web
 
-from vllm_audit.config import Provider
-from vllm_audit.gateway.asking import Ask, Json
-from vllm_audit.gateway.discovery import Discovery, subject_of
-from vllm_audit.gateway.events import EventFilter, stripped
-from vllm_audit.gateway.forwarding import (
-    Upstream,
-    begin_reply,
-    break_off,
-    pass_rest,
-    passed_on,
-)
+from vllm_audit.gateway.asking import Ask
+from vllm_audit.gateway.discovery import Plan
+from vllm_audit.gateway.events import EventFilter
+from vllm_audit.gateway.evidence import sample_of
+from vllm_audit.gateway.forwarding import Downstream, Upstream
+from vllm_audit.gateway.reading import Reading
 from vllm_audit.gateway.recorder import Recorder
-from vllm_audit.sample import RESPONSES, Sample
-from vllm_audit.store.offers import Level, Offer
+from vllm_audit.sample import RESPONSES
 
 MAX_ANSWER_BYTES = 128 * 2**20
-# What a provider says to a field that it does not know, or to another's profile.
-_REFUSALS = 400, 409, 422
+# These are about the key, the bill or the load. Any other may be about a field.
+_NO_REFUSALS = 401, 402, 407, 408, 429, 504
+_PROVIDER_ERROR = "provider_error"
+_BLANKS = b" \t\r\n"
+_EVENT_STARTS = b"d", b"e", b"i", b"r", b":"
+
+
+class _Refused(Exception):
+    """Perhaps for what the gateway added. The app has seen none of it."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
 
 
 @dataclass
 class Exchange:
-    name: str
-    provider: Provider
-    route: str
+    plan: Plan
     request: web.Request
     upstream: Upstream
-    discovery: Discovery
     recorder: Recorder
 
-    async def run(self, fields: Json, body: bytes) -> web.StreamResponse:
-        self._key = self.name, subject_of(fields, self.route)
-        self._offer = self.discovery.offer(self._key)
-        self._ask, reply = await self._send(fields, body)
-        self._parts: list[bytes] = []
-        self._size = 0
-        async with reply:
-            if reply.status != 200:
-                return await pass_rest(
-                    self.request, reply, await begin_reply(self.request, reply)
-                )
-            if reply.content_type == "text/event-stream":
-                return await self._relay_stream(reply)
-            return await self._relay_whole(reply)
+    async def run(self, body: bytes) -> web.StreamResponse:
+        """What we add must never fail a request, so a second try adds nothing."""
+        ask, self._refusal = self.plan.ask, 0
+        try:
+            return await self._try(
+                ask, json.dumps(ask.sent).encode() if ask.extras else body
+            )
+        except _Refused as refused:
+            self._refusal = refused.status
+        return await self._try(Ask(ask.original, ask.route), body)
 
-    async def _send(
-        self, fields: Json, body: bytes
-    ) -> tuple[Ask, aiohttp.ClientResponse]:
-        """What we add must never fail a request, so the last try adds nothing."""
-        offer = self._offer
-        levels = [offer.level, Level.NOTHING] if offer else reversed(Level)
-        tried = []
-        for level in levels:
-            ask = Ask(fields, self.route, level, offer.profile if offer else None)
-            if ask.added.keys() in tried:
-                continue
-            tried.append(ask.added.keys())
-            data = json.dumps(ask.sent).encode() if ask.added else body
-            reply = await self.upstream.send(data)
-            if not ask.added or reply.status not in _REFUSALS:
-                break
-            reply.close()
-        return ask, reply
+    async def _try(self, ask: Ask, body: bytes) -> web.StreamResponse:
+        self._reading, self._size = Reading(ask), 0
+        self._parts: list[bytes] = []
+        try:
+            async with await self.upstream.send(body) as reply:
+                self._reply, self._app = reply, Downstream(self.request, reply)
+                return await self._relay()
+        except ConnectionResetError:  # The app has left.
+            raise
+        except (aiohttp.ClientError, TimeoutError):
+            self._skip(_PROVIDER_ERROR)
+            raise
+
+    async def _relay(self) -> web.StreamResponse:
+        reply, app = self._reply, self._app
+        if reply.status >= 300:
+            is_busy = reply.status >= 500 and "Retry-After" in reply.headers
+            if reply.status >= 400 and reply.status not in _NO_REFUSALS and not is_busy:
+                self._retry_if_possible()
+            self._skip(_PROVIDER_ERROR)
+            return await app.pass_rest()
+        is_stream = reply.content_type == "text/event-stream"
+        # Otherwise the headers wait, since the first event may be a refusal.
+        if is_stream and self.plan.acceptance.is_sure_of(self._reading.ask.extras):
+            await app.begin()
+        try:
+            while (data := await reply.content.readany()) and not data.strip(_BLANKS):
+                await app.write(data)  # It keeps the connection alive.
+            # An app reads what it expects, whatever the content type says.
+            start = data.lstrip(_BLANKS + b"\xef\xbb\xbf")[:1]
+            if start in _EVENT_STARTS or (is_stream and start != b"{"):
+                return await self._relay_stream(data)
+            return await self._relay_whole(data)
+        except aiohttp.ClientPayloadError:
+            if not app.has_begun:
+                raise
+            self._skip(_PROVIDER_ERROR)
+            return await app.break_off()
+
+    async def _relay_whole(self, data: bytes) -> web.StreamResponse:
+        while data:
+            if not self._keep(data):
+                return await self._give_up(self._parts)
+            data = await self._reply.content.readany()
+        self._parts = [body := b"".join(self._parts)]
+        body = self._reading.stripped(body) or body
+        if self._reading.is_error:
+            self._retry_if_possible()
+        await self._record(is_whole=True)
+        return await self._app.end_with(body)
+
+    async def _relay_stream(self, data: bytes) -> web.StreamResponse:
+        reading, app, events = self._reading, self._app, EventFilter(self._reading)
+        try:
+            while data:
+                if not self._keep(data):
+                    return await self._give_up([bytes(events.unread), data])
+                ready = events.feed(data)
+                if reading.is_error:
+                    self._retry_if_possible()
+                await app.write(ready)
+                data = b"" if events.ending else await self._reply.content.readany()
+        except (asyncio.CancelledError, ConnectionResetError):
+            # Many apps leave at the finish reason, or at an error.
+            is_one = reading.ask.sent.get("n") in (None, 1)
+            if reading.is_error or (reading.has_finished and is_one):
+                await self._record(is_whole=False)
+            else:
+                self._skip("client_left")
+            raise
+        except aiohttp.ClientError:
+            # Or a provider could dodge every check by breaking off at the very end.
+            rest = events.rest()
+            await self._record(is_whole=False)
+            await app.write(rest)
+            return await app.break_off()
+        rest = events.rest()
+        await self._record(is_whole=True)
+        await app.write(rest)
+        return await app.pass_rest()
+
+    def _retry_if_possible(self) -> None:
+        if self._reading.ask.extras and not self._app.has_begun:
+            raise _Refused(self._reply.status)
+
+    def _skip(self, cause: str) -> None:
+        self.recorder.skip(self.plan.key[0], cause)
 
     def _keep(self, data: bytes) -> bool:
         self._parts.append(data)
         self._size += len(data)
         return self._size <= MAX_ANSWER_BYTES
 
-    async def _relay_whole(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
-        async for data in reply.content.iter_any():
-            if not self._keep(data):
-                response = await begin_reply(self.request, reply)
-                return await self._give_up(reply, response, self._parts)
-        self._parts = [body := b"".join(self._parts)]
-        body = stripped(body, self._ask) or body
-        await self._record(is_whole=True)
-        return web.Response(body=body, headers=passed_on(reply.headers))
-
-    async def _relay_stream(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
-        response, events = (
-            await begin_reply(self.request, reply),
-            EventFilter(self._ask),
-        )
-        try:
-            while not events.ending and (data := await reply.content.readany()):
-                if not self._keep(data):
-                    return await self._give_up(reply, response, [events.rest(), data])
-                await response.write(events.feed(data))
-        except (asyncio.CancelledError, ConnectionResetError):
-            # Many apps leave at the finish reason.
-            if self._ask.has_finished and self._ask.sent.get("n") in (None, 1):
-                await self._record(is_whole=False)
-            else:
-                self.recorder.skip(self.name, "client_left")
-            raise
-        except aiohttp.ClientError:
-            # Or a provider could dodge every check by breaking off at the very end.
-            await self._record(is_whole=False)
-            await response.write(events.rest())
-            break_off(self.request)
-            return response
-        await self._record(is_whole=True)
-        await response.write(events.rest())
-        return await pass_rest(self.request, reply, response)
-
-    async def _give_up(
-        self,
-        reply: aiohttp.ClientResponse,
-        response: web.StreamResponse,
-        held: list[bytes],
-    ) -> web.StreamResponse:
-        self._parts, self._size = [], 0
-        self.recorder.skip(self.name, "too_large")
-        await self._record(is_whole=False, lapse="Its answer is too large to check.")
+    async def _give_up(self, held: list[bytes]) -> web.StreamResponse:
+        # No validator can read this, so it is held against the provider.
+        self._parts, self._size = [b"The answer was too large to keep."], 0
+        self._skip("too_large")
+        await self._sample(is_whole=False)
         while held:
-            await response.write(held.pop(0))
-        return await pass_rest(self.request, reply, response)
+            await self._app.write(held.pop(0))
+        return await self._app.pass_rest()
 
-    async def _record(self, is_whole: bool, lapse: str | None = None) -> None:
-        ask, offer, provider = self._ask, self._offer, self.provider
-        if is_whole and (ask.has_finished or ask.route == RESPONSES):
-            self.discovery.observe(self._key, ask, self.upstream.authorization)
-        if not self.recorder.picks(self.name):
-            return
-        draw = ask.draw_under(
-            provider.draw or (offer or Offer(level=ask.level_shown)).draw
-        )
-        model = ask.sent.get("model")
-        sample = Sample(
-            self.name,
-            self.route,
-            ask.sent,
-            b"".join(self._parts).decode(errors="replace"),
-            draw,
-            provider.models.get(model) if isinstance(model, str) else None,
-            # The operator has this promise from a provider that cannot refuse a pin.
-            provider.profile or None
-            if "profile" not in ask.sent and ask.level
-            else None,
-            lapse or self._lapse(is_whole),
-            self._key[1],
-        )
-        await self.recorder.save(
-            sample, self._size + (self.request.content_length or 0)
-        )
+    async def _record(self, is_whole: bool) -> None:
+        plan, reading = self.plan, self._reading
+        if reading.is_error:
+            if reading.ask.extras:  # It came too late for a second try.
+                plan.note_refusal(self._reply.status)
+            return self._skip(_PROVIDER_ERROR)
+        if self._refusal:  # Only now is it known not to be the app's own mistake.
+            plan.note_refusal(self._refusal)
+        elif reading.has_finished or reading.ask.route == RESPONSES:
+            plan.note_answer(reading, self.upstream.authorization, is_whole)
+        await self._sample(is_whole)
 
-    def _lapse(self, is_whole: bool) -> str | None:
-        ask, offer = self._ask, self._offer
-        if offer is None:
-            return None
-        if ask.level < offer.level:
-            return (
-                "It refused the seed, the id or the profile that it is known to take."
-            )
-        wants_ids = offer.level is Level.TOKEN_IDS and ask.can_have_ids
-        if is_whole and wants_ids and not ask.has_ids:
-            return "It left out the token ids that it is known to give."
-        return None
+    async def _sample(self, is_whole: bool) -> None:
+        if self.recorder.picks(self.plan.key[0]):
+            text = b"".join(self._parts).decode(errors="replace")
+            sample = sample_of(self.plan, self._reading, text, is_whole)
+            size = self._size + (self.request.content_length or 0)
+            await self.recorder.save(sample, size)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Plain HTTP between the app and a provider."""
 
+import re
 from collections.abc import Mapping
 from urllib.parse import unquote
 
@@ -14,8 +15,10 @@ from vllm_audit.config import Provider
 _OWN_HEADERS = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"),
     *("host", "expect", "content-length", "content-encoding", "accept-encoding"),
-    *("proxy-authorization", "proxy-authenticate", "cookie", "set-cookie"),
+    *("proxy-authorization", "proxy-authenticate", "proxy-connection"),
 }
+_DECODED_BY_AIOHTTP = "gzip", "deflate", "br", "zstd"
+_COOKIE_SCOPE = re.compile(r";\s*(?:domain|path|secure)\s*(?:=[^;]*)?(?=;|$)", re.I)
 # The app decides how long it waits, by leaving.
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
 
@@ -37,7 +40,29 @@ def stays_under_base(tail: str) -> bool:
 
 
 def passed_on(headers: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [pair for pair in headers.items() if pair[0].lower() not in _OWN_HEADERS]
+    """RFC 9110 keeps those that `Connection` names to one connection too."""
+    pairs = headers.items()
+    named = ",".join(value for name, value in pairs if name.lower() == "connection")
+    own = _OWN_HEADERS.union(map(str.strip, named.lower().split(",")))
+    return [pair for pair in pairs if pair[0].lower() not in own]
+
+
+def reply_headers(
+    request: web.Request, reply: aiohttp.ClientResponse
+) -> list[tuple[str, str]]:
+    headers = []
+    for name, value in passed_on(reply.headers):
+        if (lowered := name.lower()) == "set-cookie":
+            # To the app all providers are one host, and none may get another's cookie.
+            base = request.rel_url.raw_parts[1].replace(";", "%3B")
+            value = f"{_COOKIE_SCOPE.sub('', value)}; Path=/{base}/v1"
+        # The provider would let any site read what the gateway's key has bought.
+        if not lowered.startswith("access-control-"):
+            headers.append((name, value))
+    encoding = reply.headers.get("Content-Encoding")
+    if encoding and encoding.lower() not in _DECODED_BY_AIOHTTP:
+        headers.append(("Content-Encoding", encoding))
+    return headers
 
 
 class Upstream:
@@ -74,26 +99,48 @@ class Upstream:
         )
 
 
-async def begin_reply(
-    request: web.Request, reply: aiohttp.ClientResponse
-) -> web.StreamResponse:
-    response = web.StreamResponse(status=reply.status, headers=passed_on(reply.headers))
-    await response.prepare(request)
-    return response
+class Downstream:
+    """One reply of a provider, on its way to the app. It begins when it must."""
 
+    def __init__(self, request: web.Request, reply: aiohttp.ClientResponse) -> None:
+        self._request, self._reply = request, reply
+        self._headers = reply_headers(request, reply)
+        self._response: web.StreamResponse | None = None
 
-async def pass_rest(
-    request: web.Request, reply: aiohttp.ClientResponse, response: web.StreamResponse
-) -> web.StreamResponse:
-    try:
-        async for data in reply.content.iter_any():
-            await response.write(data)
-    except aiohttp.ClientError:
-        break_off(request)
-    return response
+    @property
+    def has_begun(self) -> bool:
+        return self._response is not None
 
+    async def begin(self) -> web.StreamResponse:
+        if self._response is None:
+            status = self._reply.status
+            self._response = web.StreamResponse(status=status, headers=self._headers)
+            await self._response.prepare(self._request)
+        return self._response
 
-def break_off(request: web.Request) -> None:
-    """A clean end would tell the app that it has the whole answer."""
-    if request.transport is not None:
-        request.transport.close()
+    async def write(self, data: bytes) -> None:
+        if data:
+            await (await self.begin()).write(data)
+
+    async def end_with(self, body: bytes) -> web.StreamResponse:
+        if self._response is None:
+            status = self._reply.status
+            return web.Response(status=status, body=body, headers=self._headers)
+        await self.write(body)
+        return self._response
+
+    async def pass_rest(self) -> web.StreamResponse:
+        response = await self.begin()
+        try:
+            async for data in self._reply.content.iter_any():
+                await response.write(data)
+        except aiohttp.ClientError:
+            return await self.break_off()
+        return response
+
+    async def break_off(self) -> web.StreamResponse:
+        """A clean end would tell the app that it has the whole answer."""
+        response = await self.begin()
+        if self._request.transport is not None:
+            self._request.transport.close()
+        return response

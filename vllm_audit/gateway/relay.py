@@ -14,10 +14,9 @@ from vllm_audit.gateway.asking import why_uncheckable
 from vllm_audit.gateway.discovery import Discovery
 from vllm_audit.gateway.exchange import Exchange
 from vllm_audit.gateway.forwarding import (
+    Downstream,
     Upstream,
-    begin_reply,
     error_reply,
-    pass_rest,
     stays_under_base,
 )
 from vllm_audit.gateway.recorder import Recorder
@@ -66,16 +65,12 @@ class Gateway:
                     else why_uncheckable(fields, route)
                 )
                 if cause is None:
-                    shared = self.discovery, self.recorder
-                    exchange = Exchange(
-                        name, provider, route, request, upstream, *shared
-                    )
-                    return await exchange.run(fields, body)
+                    plan = self.discovery.plan(name, route, fields)
+                    exchange = Exchange(plan, request, upstream, self.recorder)
+                    return await exchange.run(body)
                 self.recorder.skip(name, cause)
             async with await upstream.send(body) as reply:
-                return await pass_rest(
-                    request, reply, await begin_reply(request, reply)
-                )
+                return await Downstream(request, reply).pass_rest()
         except (aiohttp.ClientError, TimeoutError) as error:
             return error_reply(
                 502, f"The provider {name} failed: {type(error).__name__}."

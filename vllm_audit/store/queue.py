@@ -13,7 +13,6 @@ import sqlalchemy as sa
 from vllm_audit.sample import Sample
 from vllm_audit.standing import Standing
 from vllm_audit.store.database import Database
-from vllm_audit.store.offers import learn_from
 from vllm_audit.store.schema import answers, contents, notices, providers, seen
 from vllm_audit.store.standings import add_counts
 from vllm_verify.result import ValidationResponse
@@ -103,7 +102,6 @@ class Queue:
             honest_at = time.time() if result.verdict == "honest" else None
             content = contents.update().where(contents.c.id == job.id)
             tx.execute(content.values(result=packed, honest_at=honest_at))
-            learn_from(tx, sample, result)
             if standing.state != before:
                 _notify(tx, job, before, standing)
 

@@ -22,9 +22,8 @@ def guard(key: str | None) -> Any:
     @web.middleware
     async def check(request: web.Request, handler: Any) -> web.StreamResponse:
         # A site open in a browser here could otherwise spend the providers' keys.
-        if request.method != "GET" and request.headers.get(
-            "Sec-Fetch-Site", "none"
-        ) not in ("none", "same-origin"):
+        reads_page = request.method == "GET" and "route" not in request.match_info
+        if not reads_page and _is_from_another_site(request):
             return error_reply(403, "Requests from other sites are refused.")
         if key is None and not is_loopback(request.url.host):
             return error_reply(403, "Without a key, only a loopback address is served.")
@@ -35,6 +34,14 @@ def guard(key: str | None) -> Any:
         return await handler(request)
 
     return check
+
+
+def _is_from_another_site(request: web.Request) -> bool:
+    if site := request.headers.get("Sec-Fetch-Site"):
+        return site not in ("none", "same-origin")
+    # Over plain HTTP off loopback, a browser sends only this.
+    origin = request.headers.get("Origin")
+    return origin is not None and origin.partition("://")[2] != request.host
 
 
 def _offered(request: web.Request) -> bytes:
