@@ -10,6 +10,10 @@ import pytest
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+# Each xdist worker has one core. OpenMP's threads spin while they wait, and so do an
+# engine and its worker unless they share a process, as they do on a single GPU.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
 STORED_POLICY = Path(__file__).parent / "v1/validation/fixtures/policy/format-1.json"
 
@@ -33,7 +37,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"server", "parser_server"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("servers"))
-        elif "front_ends" in item.fixturenames:
+        elif "_front_ends" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("front ends"))
 
 
@@ -98,3 +102,13 @@ def front_ends(_front_ends, monkeypatch):
 
     become_a_server(monkeypatch)
     return _front_ends
+
+
+@pytest.fixture(scope="module")
+def tiny_server(_front_ends):
+    """In place of `server`, wherever it does not matter what the model says."""
+    from tests.support.servers import become_a_server
+
+    with pytest.MonkeyPatch.context() as patch:
+        become_a_server(patch)
+        yield _front_ends()

@@ -18,6 +18,8 @@ from vllm.v1.sample.measurements import Measurements
 from vllm.validation.scoring.one_position import listed_ids
 from vllm.validation.wire.artifact import read_artifact
 
+pytestmark = pytest.mark.xdist_group("offline")
+
 PROMPT = "The cat sat on the mat. The cat sat on the mat. The cat"
 MASKED = 30  # "."
 PROCESSORS = {
@@ -37,6 +39,8 @@ PROCESSORS["all"] = {k: v for fields in PROCESSORS.values() for k, v in fields.i
 def llm():
     with pytest.MonkeyPatch.context() as patch:
         become_a_server(patch)
+        # The default, under which a CPU's worker has a process of its own.
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
         engine = LLM(
             SMALL_MODEL,
             dtype="float32",
