@@ -38,6 +38,8 @@ LEFT_OUT_ON_CPU = (
     "test_single_nonzero_token_is_always_sampled",
     "test_vocab_size_not_multiple_of_block",
     "test_zero_count_tokens_are_never_sampled",
+    # Sorts batches of up to 262,143 tokens a row: minutes in all.
+    "(TestCpuExactTopkTopp and test_shapes)",
     # Uses Triton without asking whether there is one.
     "test_v2_batch_sharded_sampling_matches_unsharded",
 )
