@@ -106,6 +106,33 @@ class Lists:
     def __len__(self) -> int:
         return len(self.token)
 
+    def token_at_most(self) -> np.ndarray:
+        return np.where(np.isnan(self.token), self.ceiling, self.token)
+
+    def lowered(self, entries: np.ndarray, token: np.ndarray) -> Self:
+        """By penalties, which may have taken any share of the tail too."""
+        ids, logprobs = _in_order(self.ids, self.logprobs - entries)
+        empty = Tail(*np.full((2, len(self), 1), -np.inf))
+        return replace(
+            self,
+            ids=ids,
+            logprobs=logprobs,
+            token=self.token - token,
+            tails=(*self.tails, empty),
+        )
+
+    def without(self, is_free: np.ndarray) -> Self:
+        """The draw among the other entries. The tail stays as heavy as it may be."""
+        if not is_free.any():
+            return self
+        ids, logprobs = _in_order(self.ids, np.where(is_free, -np.inf, self.logprobs))
+        return replace(self, ids=ids, logprobs=logprobs)
+
+    def rows(self, block: slice) -> Self:
+        arrays = {k: v[block] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        tails = tuple(Tail(*(array[block] for array in tail)) for tail in self.tails)
+        return replace(self, tails=tails, **arrays)  # type: ignore[arg-type]
+
     def tail_range(self, temperature: float) -> tuple[np.ndarray, np.ndarray]:
         """[n] each: the least and the most log mass, at that temperature."""
         masses = np.array([tail.log_mass(temperature) for tail in self.tails])
