@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from typing import NamedTuple
 
+import numpy as np
+
 from vllm_verify.verdicts import Fault, Finding, Reason, Verdict
 
 
@@ -36,9 +38,26 @@ class Difference:
     """Even if every check passes, because the executor ran another request."""
 
 
+# What must have been different for a check to fail on an honest answer.
+_EFFECTS = {
+    Reason.MALFORMED_EVIDENCE: Effect.VOCABULARY,
+    Reason.FINISH_MISMATCH: Effect.ENDING,
+    Reason.TOKEN_NOT_ALLOWED: Effect.TOKENS,
+    Reason.DISTANCE_EXCEEDED: Effect.TOKENS,
+    Reason.DISTANCE_SUSPECT: Effect.TOKENS,
+    Reason.DRAW_DIFFERS: Effect.TOKENS,
+    Reason.DEFAULTS_DIFFER: Effect.TOKENS,
+    Reason.SETTING_IGNORED: Effect.TOKENS,
+}
+
+
 class FailedCheck(NamedTuple):
     finding: Finding
     effect: Effect
+
+    @classmethod
+    def of(cls, finding: Finding) -> "FailedCheck":
+        return cls(finding, _EFFECTS.get(finding.reason, Effect.NOTHING))
 
 
 def excuse_for(effect: Effect, differences: Sequence[Difference]) -> Difference | None:
@@ -71,3 +90,10 @@ def raise_gravest(
             raise Finding(excuse.reason, f"{finding.detail} {excuse.detail}")
     if failures:
         raise failures[0].finding
+
+
+def check_vocabulary(highest_ids: np.ndarray, vocab_size: int) -> None:
+    """Nothing but ids of this vocabulary may reach a tokenizer or an engine."""
+    if (is_outside := highest_ids >= vocab_size).any():
+        detail = f"Position {is_outside.argmax()} has an id outside the vocabulary."
+        raise Finding(Reason.MALFORMED_EVIDENCE, detail)

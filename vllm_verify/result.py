@@ -74,6 +74,27 @@ class PositionScores(BaseModel):
         return getattr(self, name)
 
 
+def _if_given(description: str) -> Any:
+    return Field(default=None, exclude_if=lambda v: v is None, description=description)
+
+
+class Fit(_Open):
+    """How a bare answer fits each account of how it was drawn. It convicts nobody."""
+
+    tokens: int
+    log10_evidence: dict[str, float] = Field(description="Against each account.")
+    temperature: float = Field(description="The request's, or else the default.")
+    log_likelihoods: list[float] = Field(description="Of each of a grid of them.")
+
+
+class Discrepancy(_Open):
+    """Something in the bill or the wording that the tokens do not explain."""
+
+    kind: str
+    size: int = Field(description="In tokens, or for `wording` in characters.")
+    detail: str
+
+
 class DistanceReport(_Open):
     verdict: Verdict = Verdict.INCONCLUSIVE
     mae: float | None = None
@@ -94,6 +115,15 @@ class DistanceReport(_Open):
         description="For a bare answer with no pin: the evidence if the executor had "
         "this server's defaults and the named draw. It convicts nobody.",
     )
+    log10_evidence_as_drawn: float | None = _if_given(
+        "For such an answer: the evidence that holds even if the executor ignored "
+        "`temperature`. A ledger adds up this one."
+    )
+    log10_evidence_of_logprobs: float | None = _if_given(
+        "The part of that which rests on reported logprobs, and on no random number."
+    )
+    opening: str | None = _if_given("Equal for answers to one prompt that begin alike.")
+    fit: Fit | None = _if_given("With `per_position`, for a bare answer.")
     positions: PositionScores | None = Field(
         default=None, exclude_if=lambda value: value is None
     )
@@ -122,6 +152,8 @@ class ValidationResponse(_Open):
         exclude_if=lambda value: value is None,
         description="Where the tokens of an answer with no artifact came from.",
     )
+    sampler: str | None = _if_given("Which of stock vLLM's seeded draws it follows.")
+    findings: list[Discrepancy] = Field(default=[], exclude_if=lambda value: not value)
     replay: ReplayReport | None = None
     distance: DistanceReport | None = None
     choices: list["ValidationResponse"] | None = Field(

@@ -81,6 +81,9 @@ class Reason(StrEnum):
     DISTANCE_SUSPECT = "distance_suspect", _UNKNOWN
     PARTIAL_EVIDENCE = "partial_evidence", _UNKNOWN
     DRAW_DIFFERS = "draw_differs", _UNKNOWN
+    SETTING_IGNORED = "setting_ignored", _UNKNOWN
+    BILL_DIFFERS = "bill_differs", _UNKNOWN
+    TEXT_DIFFERS = "text_differs", _UNKNOWN
 
 
 # No promise about the request can rule these out.

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Stage 2 for an answer with no artifact: its scores under each View, and a verdict."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,9 +15,13 @@ from vllm_verify.policies.policy import NoisePolicy, is_outlier
 from vllm_verify.result import DistanceReport
 from vllm_verify.scores.arrays import LOGPROB_FLOOR, ScoreArrays, uncertainty
 from vllm_verify.scores.errors import LARGEST_ERROR, logprob_errors, rivalry
-from vllm_verify.scores.gaps import greedy_gap
+from vllm_verify.scores.gaps import greedy_gap, log_sum
 from vllm_verify.scores.measurements import BareMeasurements, Standings, View
 from vllm_verify.verdicts import Finding, Reason, Verdict
+
+# The Standings of a token that the request's masks forbid.
+RULED_OUT = np.array([[np.inf], [np.inf], [0]])
+_SCALES = 0.05, 2.0
 
 
 class Reported(NamedTuple):
@@ -43,6 +48,40 @@ class BareScores:
             return gains
         return np.concatenate((gains, policy.capped(self.rarity.log_gains())))
 
+    @classmethod
+    def of(
+        cls,
+        standings: Standings,
+        view: View,
+        policy: NoisePolicy,
+        num_doubtful: int = 0,
+    ) -> "BareScores":
+        """Nobody bets where `standings` are NaN, or on the worst few."""
+        table = np.array(standings, dtype=np.float64)
+        if num_doubtful:
+            worst = np.argsort(-(table[0] + table[2]))  # NaN goes last.
+            table[:, worst[:num_doubtful]] = np.nan
+        blank = ScoreArrays(
+            *[np.full(table.shape[1], np.nan)] * len(ScoreArrays._fields)
+        )
+        if not view.has_winner:
+            return cls(
+                blank, Rarity.of(Standings(*table), view.temperature, policy.noise)
+            )
+        errors = table[:2] / rivalry(view.temperature)
+        least, most = errors.clip(-LARGEST_ERROR, LARGEST_ERROR)
+        columns = blank._replace(
+            draw_gap=greedy_gap(least.clip(min=0)),
+            least_error=least,
+            most_error=most,
+            centring_error=least * 0,
+        )
+        return cls(columns, None)
+
+    def log10_evidence(self, policy: NoisePolicy) -> float:
+        wealth = self.log_gains(policy).sum(1)
+        return float((log_sum(wealth) - math.log(len(wealth))) / math.log(10))
+
     def judge(self, policy: NoisePolicy) -> Judgement:
         gamblers: list[str] = [policy.bets[row].on for row in self._bets(policy)]
         outlier = policy.outlier(self.columns)
@@ -68,31 +107,19 @@ def score_bare(
     reported: Reported,
     policy: NoisePolicy,
 ) -> list[BareScores]:
-    """Only the first View is held to the reported logprobs."""
-    absent = np.full(len(measured.token), np.nan)
-    blank = ScoreArrays(*[absent] * len(ScoreArrays._fields))
+    """From standings that the caller has. Only the first View is held to logprobs."""
     scores = []
-    for index, view in enumerate(views):
-        columns, rarity = blank, None
-        standings = _usable(measured, index, view, reported)
-        if view.has_winner:
-            errors = np.array(standings[:2]) / rivalry(view.temperature)
-            least, most = errors.clip(-LARGEST_ERROR, LARGEST_ERROR)
-            columns = blank._replace(
-                draw_gap=greedy_gap(least.clip(min=0)),
-                least_error=least,
-                most_error=most,
-                centring_error=least * 0,
-            )
-        else:
-            rarity = Rarity.of(standings, view.temperature, policy.noise)
-        if index == 0:
-            columns = _with_logprobs(columns, measured, reported.logprobs, view)
-            columns = columns._replace(
-                uncertainty=uncertainty(measured.best, view.temperature)
-            )
-        scores.append(BareScores(columns, rarity))
-    return scores
+    for view, standings in zip(views, measured.standings, strict=True):
+        table = np.where(measured.token == -np.inf, RULED_OUT, standings)
+        table[:, reported.is_seen & view.frees_seen] = np.nan
+        scores.append(
+            BareScores.of(Standings(*table), view, policy, reported.num_doubtful)
+        )
+    temperature = views[0].temperature
+    readings = (measured.listed_raw, 1.0), (measured.listed, temperature or 1.0)
+    columns = with_logprobs(scores[0].columns, reported.logprobs, readings)
+    columns = columns._replace(uncertainty=uncertainty(measured.best, temperature))
+    return [BareScores(columns, scores[0].rarity), *scores[1:]]
 
 
 def report_bare(
@@ -127,37 +154,29 @@ def report_bare(
     return report, finding_of(first, counts)
 
 
-def _usable(
-    measured: BareMeasurements, index: int, view: View, reported: Reported
-) -> Standings:
-    """With NaN at each position that nobody may bet on."""
-    table = np.array(measured.standings[index], dtype=np.float64)
-    is_free = reported.is_seen & view.frees_seen
-    table[:, measured.token == -np.inf] = np.array([[np.inf], [np.inf], [0]])
-    if np.isnan(table[:, ~is_free]).any():
-        raise ArithmeticError("a token's standing is not a number")
-    table[:, is_free] = np.nan
-    if reported.num_doubtful:
-        worst = np.argsort(-(table[0] + table[2]))  # NaN goes last.
-        table[:, worst[: reported.num_doubtful]] = np.nan
-    return Standings(*table)
-
-
-def _with_logprobs(
-    columns: ScoreArrays, measured: BareMeasurements, claimed: np.ndarray, view: View
+def with_logprobs(
+    columns: ScoreArrays,
+    claimed: np.ndarray,
+    readings: Sequence[tuple[np.ndarray, float | None]],
 ) -> ScoreArrays:
-    """A server reports raw logprobs or processed ones, and does not say which. The
-    reading that fits better counts."""
-    readings = [(measured.listed_raw, 1.0), (measured.listed, view.temperature or 1.0)]
+    """A server reports raw logprobs or processed ones, and does not say which. Each
+    reading is our logprobs, and the temperature that theirs are at, or None for any.
+    The one that fits best counts."""
     best = np.inf
     for own, scale in readings if claimed.size else ():
         usable = (claimed > LOGPROB_FLOOR) & (own > LOGPROB_FLOOR)
         ours = np.where(usable, own, -np.inf)
-        errors = logprob_errors(ours, claimed * scale)
         # Filters renormalise, so only the gaps to the likeliest entry compare.
-        offsets = np.where(usable, claimed * scale - own, np.nan)
-        offsets -= np.take_along_axis(offsets, ours.argmax(1)[:, None], 1)
-        mae = np.nansum(np.abs(offsets), 1) / np.maximum(usable.sum(1) - 1, 0)
-        if (total := np.nansum(mae)) < best:
-            best, columns = total, columns._replace(mae=mae, logprob_error=errors)
+        first = ours.argmax(1)[:, None]
+        theirs, gaps = (
+            np.where(usable, values - np.take_along_axis(values, first, 1), 0)
+            for values in (claimed, own)
+        )
+        if scale is None:
+            scale = np.clip(np.abs(gaps).sum() / np.abs(theirs).sum(), *_SCALES)
+        compared = np.maximum(usable.sum(1) - 1, 0)
+        mae = np.abs(theirs * scale - gaps).sum(1) / compared
+        if (mean := np.nansum(mae) / np.count_nonzero(compared)) < best:
+            errors = logprob_errors(ours, claimed * scale)
+            best, columns = mean, columns._replace(mae=mae, logprob_error=errors)
     return columns

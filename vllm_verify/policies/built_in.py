@@ -50,3 +50,10 @@ def widened(policy: BasePolicy) -> BasePolicy:
         bound = {"false_fraud_bound": policy.false_fraud_bound}
         return PRODUCTION.model_copy(update=bound)
     return policy
+
+
+def with_noise_model(policy: BasePolicy) -> NoisePolicy:
+    """For bare answers. Format 1 states no noise, so the wider policy stands in."""
+    if isinstance(policy, NoisePolicy):
+        return policy
+    return PRODUCTION.model_copy(update={"false_fraud_bound": policy.false_fraud_bound})

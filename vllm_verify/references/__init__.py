@@ -4,12 +4,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_verify.differences import FailedCheck
 from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
+from vllm_verify.wire.choices import Usage
+from vllm_verify.wire.message import Message
 from vllm_verify.wire.request import Case
+
+
+class Delivery(NamedTuple):
+    """What a client was given."""
+
+    message: Message
+    finish_reason: str
+    usage: Usage
+    chunk_sizes: tuple[int, ...] | None
+    claims_own_limit: bool
 
 
 class Vocabulary(ABC):
@@ -49,6 +62,23 @@ class Rendering(ABC):
     """The tokens that end an answer. Empty if they are not known."""
     reads_clock: bool = False
     """Whether the chat template may put today's date in the prompt."""
+    profile: str | None = None
+    """The hash that a caller may pin. Only the fork has one."""
+    keeps_pins: bool = True
+    """Whether an executor with that profile must draw as stock vLLM does."""
+    has_remote_media: bool = False
+    cuts_special_tokens: bool = False
+    """Whether a truncation could reach the tokens that the tokenizer adds."""
+    echo: str = ""
+    """What the route puts before the answer's own text."""
+    reasoning_markers: tuple[str, str] | None = None
+    """What a parser takes out around the reasoning."""
+
+    async def failed_bindings(
+        self, delivered: Delivery, tokens: list[int]
+    ) -> list[FailedCheck] | None:
+        """By the executor's own stop rules and parsers, if the reference has them."""
+        return None
 
     @abstractmethod
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:

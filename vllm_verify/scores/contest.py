@@ -16,7 +16,9 @@ class Contest:
     """A margin against the listed rivals is at most the true one, so a short list
     loses power and never safety."""
 
-    def __init__(self, lists: Lists, tokens: np.ndarray, filters: Filters | None) -> None:
+    def __init__(
+        self, lists: Lists, tokens: np.ndarray, filters: Filters | None
+    ) -> None:
         """With no `filters`, any filter may have been on. Then a token need only beat
         those that are likelier, since no filter cuts them and keeps it."""
         self._values = lists.logprobs.clip(min=_RULED_OUT)
@@ -28,18 +30,23 @@ class Contest:
             edges = Edges(lists, filters)
             self._slack, self._admission = edges.slack(), edges.admission(self._token)
 
-    def standings(self, noise: np.ndarray | None = None) -> Standings:
-        """`noise` is [n, 1 + width] in nats: the token's, and then the list's."""
-        token, scores = self._token, self._values
-        if noise is not None:
-            token, scores = token + noise[:, 0], scores + noise[:, 1:]
-        slack = self._values - self._token[:, None] if self._slack is None else self._slack
+    def least(self, noise: np.ndarray) -> np.ndarray:
+        """[n] The error that the token needs to win. `noise` is [n, 1 + width] in nats:
+        the token's, and then the list's."""
+        gaps = self._values - self._token[:, None]
         # A rival gives way when it is overtaken, or is cut.
-        blocking = np.minimum(scores - token[:, None], slack)
+        slack = gaps if self._slack is None else self._slack
+        blocking = np.minimum(gaps + noise[:, 1:] - noise[:, :1], slack)
         least = np.where(self._is_token, _RULED_OUT, blocking).max(1)
-        least = np.where(self._admission > 0, np.maximum(least, self._admission), least)
+        return np.where(self._admission > 0, np.maximum(least, self._admission), least)
+
+    def standings(self, noise: np.ndarray | None = None) -> Standings:
+        if noise is None:
+            noise = np.zeros((len(self._token), 2), dtype=np.float32)
+        least = self.least(noise)
         most, lost = np.full(len(least), np.inf), np.flatnonzero(least > 0)
-        most[lost] = self._next_to_win(lost, scores[lost], least[lost])
+        scores = self._values[lost] + noise[lost, 1:]
+        most[lost] = self._next_to_win(lost, scores, least[lost])
         return Standings(least, most, np.zeros(len(least)))
 
     def _next_to_win(
@@ -47,7 +54,9 @@ class Contest:
     ) -> np.ndarray:
         """Each token wins from the error that it needs, up to the next token's."""
         values, is_token = self._values[rows], self._is_token[rows]
-        slack = np.full(scores.shape, np.inf) if self._slack is None else self._slack[rows]
+        slack = (
+            np.full(scores.shape, np.inf) if self._slack is None else self._slack[rows]
+        )
         winning = np.where(slack > 0, scores, _RULED_OUT).max(1, keepdims=True)
         nearness = np.fmin(scores - winning, np.where(slack > 0, 0, slack))
         nearest = np.argsort(-nearness, axis=1)[:, :_NUM_CONTENDERS]

@@ -64,13 +64,17 @@ class Edges:
         by_mass = self._temperature * (self._tail[1] - np.log(unlisted.clip(min=1)))
         in_tail = np.minimum(self._ceiling, by_mass)
         if top_k >= values.shape[1]:
-            return np.where((values < self._ceiling).any(1, keepdims=True), self._ceiling, in_tail)
+            return np.where(
+                (values < self._ceiling).any(1, keepdims=True), self._ceiling, in_tail
+            )
         return np.maximum(values[:, top_k, None], in_tail)
 
     def _shares(self, most: bool) -> np.ndarray:
         """Of what min_p and top_k keep, with the most or the least in the tail."""
         filters, values = self._filters, self._values
-        scaled = np.where(values >= self._min_p_edge, values / self._temperature, -np.inf)
+        scaled = np.where(
+            values >= self._min_p_edge, values / self._temperature, -np.inf
+        )
         tail = np.where(self._ceiling >= self._min_p_edge, self._tail[most], -np.inf)
         if filters.top_k:
             scaled[:, filters.top_k :] = -np.inf

@@ -129,7 +129,9 @@ class Lists:
         return replace(self, ids=ids, logprobs=logprobs)
 
     def rows(self, block: slice) -> Self:
-        arrays = {k: v[block] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        arrays = {
+            k: v[block] for k, v in vars(self).items() if isinstance(v, np.ndarray)
+        }
         tails = tuple(Tail(*(array[block] for array in tail)) for tail in self.tails)
         return replace(self, tails=tails, **arrays)  # type: ignore[arg-type]
 

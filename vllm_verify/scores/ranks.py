@@ -26,7 +26,9 @@ def rank_standings(
         tail = lists.tail_range(temperature)[1][:, None]
         tail_side = np.where(is_listed, -1, 0)
     scaled, side = np.hstack((values / temperature, tail)), np.hstack((side, tail_side))
-    above, at, below = (log_sum(np.where(side == s, scaled, -np.inf)) for s in (1, 0, -1))
+    above, at, below = (
+        log_sum(np.where(side == s, scaled, -np.inf)) for s in (1, 0, -1)
+    )
     at = np.maximum(at, token[:, 0] / temperature)
     least, most = above - np.logaddexp(at, below), np.logaddexp(above, at) - below
     admission = np.zeros(len(tokens))

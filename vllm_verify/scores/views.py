@@ -23,8 +23,6 @@ def as_any_engine_may(stated: Mapping[str, float]) -> View:
     an executor that has promised no profile."""
     _, _, hottest = SAMPLING_FIELDS["temperature"]
     temperature = float(stated.get("temperature", hottest))
-    # Not every engine knows top_k or min_p, and llama.cpp filters before it tempers.
-    filters = Filters(temperature and max(temperature, 1.0), stated.get("top_p", 1.0))
-    # Nor do engines agree on what a penalty does, unless it is off.
+    # Any filter may be ignored. Nor do engines agree on what a penalty does.
     are_off = all(stated.get(name) == SAMPLING_FIELDS[name][0] for name in _PENALTIES)
-    return View(filters, temperature, frees_seen=not are_off)
+    return View(Filters(temperature), temperature, frees_seen=not are_off)

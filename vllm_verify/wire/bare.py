@@ -55,7 +55,7 @@ def read_bare_answer(response: Any) -> BareAnswer:
     doubt_more_text(choices[end:], finish_reason, survey)
     choices = choices[:end]
     part = "delta" if is_stream else "message"
-    message = join_deltas([member(c, part, dict) for c in choices], indexed=is_stream)
+    message = join_deltas([_flat(member(c, part, dict)) for c in choices], is_stream)
 
     usages = column(chunks, "usage")
     usage = read_last_usage(usages, survey) if usages else None
@@ -87,3 +87,12 @@ def _token_ids(extras: Extras) -> list[int]:
 
 def _chunk_sizes(choices: list[Json], positions: list[list[Any]]) -> tuple[int, ...]:
     return tuple(map(len, column(choices, "token_ids") or positions))
+
+
+def _flat(delta: Json) -> Json:
+    """Some engines give `content` as a list of text parts."""
+    if not isinstance(parts := delta.get("content"), list):
+        return delta
+    if not all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
+        raise malformed("`content` has a part that is not text.")
+    return delta | {"content": "".join(member(part, "text", str) for part in parts)}

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vllm_verify.samplers import SAMPLERS
 from vllm_verify.verdicts import BadRequest, Draw
 from vllm_verify.wire.canonical import hash_value
 from vllm_verify.wire.document import decode_metered
@@ -88,6 +89,12 @@ class Case:
     model: str | None = None
     """The validator's name for the model, if that is not the request's."""
     route: Route = Route.CHAT
+    sampler: str | None = None
+    """The caller's promise that the executor draws this way, as the request asks."""
+    falls_back: bool = False
+    """Whether an answer that does not follow the seed is judged under `any`."""
+    reference: Any = None
+    """The validator's recorded replay of the same tokens. It is trusted."""
 
     # Only the fork reads artifacts. Its ContractCase has its own of these.
     @staticmethod
@@ -123,7 +130,18 @@ def read_case(body: Any, route: Route | None = None) -> Case:
     public_key = _optional(body, "public_key", str)
     if (signature is None) != (public_key is None):
         raise BadRequest("`signature` and `public_key` must be given together.")
-    draw = Draw.CONTRACT if body.get("draw") is None else body["draw"]
+    sampler, fallback = _optional(body, "sampler", str), body.get("fallback")
+    if sampler not in (None, *SAMPLERS):
+        raise BadRequest(f"`sampler` must be one of {', '.join(SAMPLERS)}.")
+    if fallback not in (None, Draw.ANY):
+        raise BadRequest("`fallback` must be `any`.")
+    draw = body.get("draw")
+    if draw is None:
+        draw = Draw.VLLM if sampler else Draw.CONTRACT
+    if sampler and draw != Draw.VLLM:
+        raise BadRequest("`sampler` is for the draw `vllm`.")
+    if draw == Draw.CONTRACT and body.get("reference") is not None:
+        raise BadRequest("`reference` is for the draws `vllm` and `any`.")
     if draw not in list(Draw):
         raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
     route = route or Route.of(body.get("request"))
@@ -142,6 +160,9 @@ def read_case(body: Any, route: Route | None = None) -> Case:
         draw=Draw(draw),
         model=_optional(body, "model", str) or None,
         route=route,
+        sampler=sampler,
+        falls_back=fallback is not None,
+        reference=body.get("reference"),
     )
 
 

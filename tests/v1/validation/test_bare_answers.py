@@ -3,6 +3,8 @@
 
 import copy
 import json
+from functools import reduce
+from operator import getitem
 
 import pytest
 
@@ -156,9 +158,6 @@ def test_reported_logprobs_are_scored(server):
 @pytest.mark.parametrize(
     ("path", "value", "expected"),
     [
-        (("choices", 0, "message", "content"), "Buy now.", fraud("text_mismatch")),
-        (("usage", "total_tokens"), 900, fraud("usage_mismatch")),
-        (("choices", 0, "finish_reason"), "stop", fraud("finish_mismatch")),
         (("prompt_token_ids", 3), 9, inconclusive("prompt_differs", "unknown")),
         (
             ("choices", 0, "token_ids", 0),
@@ -168,12 +167,34 @@ def test_reported_logprobs_are_scored(server):
     ],
 )
 def test_one_changed_field(server, response, path, value, expected):
-    parent = response
-    for name in path[:-1]:
-        parent = parent[name]
-    parent[path[-1]] = value
+    reduce(getitem, path[:-1], response)[path[-1]] = value
     result = server.validate(REQUEST, response, draw="vllm")
     assert outcome(result) == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "pinned", "free", "findings"),
+    [
+        (
+            ("choices", 0, "message", "content"),
+            "Buy now.",
+            "text_mismatch",
+            "text_differs",
+            ["wording"],
+        ),
+        (("usage", "total_tokens"), 900, "usage_mismatch", None, ["total"]),
+        (("choices", 0, "finish_reason"), "stop", "finish_mismatch", None, []),
+    ],
+)
+def test_only_a_pin_makes_a_mismatch_proof(
+    server, response, path, value, pinned, free, findings
+):
+    reduce(getitem, path[:-1], response)[path[-1]] = value
+    result = server.validate(REQUEST, response, draw="vllm", profile=profile_of(server))
+    assert outcome(result) == fraud(pinned)
+    result = server.validate(REQUEST, response, draw="vllm")
+    assert outcome(result) == (inconclusive(free, "unknown") if free else HONEST)
+    assert [each["kind"] for each in result.get("findings", ())] == findings
 
 
 def test_a_prompt_of_another_length(server):

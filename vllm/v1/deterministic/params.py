@@ -8,7 +8,6 @@ import msgspec
 import numpy as np
 
 from vllm.v1.sample.deterministic_utils import DrawRule
-from vllm_verify.scores.measurements import View
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
@@ -22,17 +21,6 @@ class Purpose(enum.Enum):
     """The prompt already ends with all the tokens but the last."""
     MEASURE_IN_DECODE = enum.auto()
     """The tokens are forced one by one, for state that only decoding builds."""
-
-
-class BareQuery(msgspec.Struct):
-    """What to measure of an answer that has no artifact."""
-
-    views: tuple[View, ...]
-    noise_keys: np.ndarray
-    """[len(tokens)] See `stock_noise.noise_keys`."""
-    first_seen: np.ndarray
-    """[2, m] Each id of the prompt and the answer, and the answer's position that
-    first has it. That is negative for the prompt's."""
 
 
 class LogprobsQuery(NamedTuple):
@@ -53,7 +41,8 @@ class GivenTokens(msgspec.Struct):
     """The answer's own, since a prefill generates too few tokens to carry it."""
     forced: np.ndarray | None = None
     """[len(tokens)] For a prefill: the id that a thinking budget forces, or -1."""
-    bare: BareQuery | None = None
+    bare: bool = False
+    """Whether to give the judge's lists, for an answer that has no artifact."""
     logprobs: LogprobsQuery | None = None
 
     def __deepcopy__(self, memo: dict) -> "GivenTokens":

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm.v1.sample.deterministic_utils import MAX_LISTED
+from vllm_verify.scores.lists import Lists, Tail
 from vllm_verify.scores.measurements import NUM_BEST as NUM_BEST
 from vllm_verify.scores.measurements import BareMeasurements as BareMeasurements
 from vllm_verify.scores.measurements import Standings as Standings
@@ -17,6 +18,8 @@ EDGE_SLACK_NATS = 0.25
 EDGE_SLACK_TOP_P = 0.02
 
 _NUM_SCALARS = 6
+# For an answer with no artifact: the list, and the crowds that its tail is counted in.
+LIST_WIDTH, NUM_CROWDS, CROWD_NATS = 64, 96, 0.25
 
 
 class Measurements(NamedTuple):
@@ -51,6 +54,23 @@ class Measurements(NamedTuple):
         scalars, head_ids, head, listed = np.split(packed, edges, 1)
         token, survivors, tail, low, high, edge = scalars.T
         return cls(token, survivors, tail, low, high, head_ids, head, listed, edge)
+
+
+@np.errstate(divide="ignore")
+def unpack_lists(packed: np.ndarray) -> Lists:
+    edges = np.cumsum((1, LIST_WIDTH, LIST_WIDTH, NUM_CROWDS))
+    token, ids, head, counts, listed = np.split(packed, edges, 1)
+    depths = CROWD_NATS * (np.arange(NUM_CROWDS, dtype=np.float32) + 0.5)
+    return Lists(
+        np.where(head > -np.inf, ids, -1).astype(np.int64),
+        np.ascontiguousarray(head),
+        token[:, 0],
+        head[:, -1],
+        (Tail(head[:, -1:] - depths, np.log(counts)),),
+        is_shaped=True,
+        listed=listed[:, ::2],
+        listed_raw=listed[:, 1::2],
+    )
 
 
 class ReportedLogprobs(NamedTuple):

@@ -22,6 +22,7 @@ from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancell
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.validation.cases import read_contract_case
 from vllm.validation.wire.positions import decode_packed
+from vllm_verify.judging.judge import Judge
 from vllm_verify.verdicts import BadRequest, Fault, Finding, Reason
 from vllm_verify.wire.document import MAX_BODY_BYTES, BodyMeter, OverLimit, check_limit
 from vllm_verify.wire.request import Case
@@ -63,9 +64,16 @@ async def _validate(
     try:
         async with validator.slots.hold():
             case, request = await validator.off_loop(_decode, data, route)
-            route.check_ready()
-            rendered = await _render(route, request, case)
-            result = await validator.validate(case, rendered, read=route.read_answer)
+            if case.reference is not None:
+                result = await Judge(None, validator.policy).validate_case(
+                    case, request
+                )
+            else:
+                route.check_ready()
+                rendered = await _render(route, request, case)
+                result = await validator.validate(
+                    case, rendered, read=route.read_answer
+                )
             validator.metrics.record(result)
             content = await validator.off_loop(result.model_dump_json)
     except asyncio.CancelledError:
@@ -77,6 +85,8 @@ async def _validate(
 def _decode(data: bytes, route: RouteAdapter) -> tuple[Case, Any]:
     body = decode_packed(data)
     case = replace(read_contract_case(body, route.route), owns_response=True)
+    if case.reference is not None:  # The request may be for any model.
+        return case, body["request"]
     try:
         return case, route.read_request(body["request"])
     except Exception as error:

@@ -10,24 +10,19 @@ import numpy as np
 from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.binding import Delivered, failed_bindings
 from vllm.entrypoints.openai.validation.retelling import token_texts
-from vllm_verify.differences import Difference, Effect, FailedCheck, excuse_for
+from vllm_verify.differences import (
+    Difference,
+    Effect,
+    FailedCheck,
+    check_vocabulary,
+    excuse_for,
+)
 from vllm_verify.result import DistanceReport, ValidationResponse
 from vllm_verify.verdicts import Fault, Finding, Reason
 from vllm_verify.wire.request import Case
 
 Measured = TypeVar("Measured")
 Scores = TypeVar("Scores")
-
-# What must have been different for a check to fail on an honest answer.
-_EFFECTS = {
-    Reason.MALFORMED_EVIDENCE: Effect.VOCABULARY,
-    Reason.FINISH_MISMATCH: Effect.ENDING,
-    Reason.TOKEN_NOT_ALLOWED: Effect.TOKENS,
-    Reason.DISTANCE_EXCEEDED: Effect.TOKENS,
-    Reason.DISTANCE_SUSPECT: Effect.TOKENS,
-    Reason.DRAW_DIFFERS: Effect.TOKENS,
-    Reason.DEFAULTS_DIFFER: Effect.TOKENS,
-}
 
 
 @dataclass
@@ -72,17 +67,12 @@ class Inquiry(ABC, Generic[Measured, Scores]):
         return excuse_for(Effect.TOKENS, self.differences) is None
 
     def fail(self, finding: Finding) -> None:
-        effect = _EFFECTS.get(finding.reason, Effect.NOTHING)
-        self.failures.append(FailedCheck(finding, effect))
+        self.failures.append(FailedCheck.of(finding))
 
     def check_vocabulary(self, highest_ids: np.ndarray) -> None:
-        """Nothing but ids of this vocabulary may reach the tokenizer or the engine."""
-        is_outside = highest_ids >= self.rendered.engine.model_config.get_vocab_size()
-        if is_outside.any():
-            raise Finding(
-                Reason.MALFORMED_EVIDENCE,
-                f"Position {is_outside.argmax()} has an id outside the vocabulary.",
-            )
+        check_vocabulary(
+            highest_ids, self.rendered.engine.model_config.get_vocab_size()
+        )
 
     def bind(self, answer: Delivered, tokens: list[int]) -> None:
         failures = list(failed_bindings(self.rendered, answer, tokens))

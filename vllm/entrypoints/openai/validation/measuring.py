@@ -11,7 +11,7 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
 from vllm.v1.deterministic.measuring.thinking import forced_ids
-from vllm.v1.deterministic.params import BareQuery, GivenTokens, LogprobsQuery, Purpose
+from vllm.v1.deterministic.params import GivenTokens, LogprobsQuery, Purpose
 from vllm.v1.sample.measurements import Measurements
 from vllm_verify.verdicts import Finding, Reason
 
@@ -43,7 +43,7 @@ async def measure_packed(
     tokens: list[int],
     listed: np.ndarray,
     decode: bool,
-    bare: BareQuery | None = None,
+    bare: bool = False,
 ) -> np.ndarray:
     """A row for each token, which begins with that token's logprob."""
     result = await run_given(rendered, tokens, listed, decode, bare)
@@ -55,7 +55,7 @@ async def run_given(
     tokens: list[int],
     listed: np.ndarray,
     decode: bool,
-    bare: BareQuery | None = None,
+    bare: bool = False,
     logprobs: LogprobsQuery | None = None,
 ) -> RequestOutput:
     params = copy.deepcopy(rendered.params)

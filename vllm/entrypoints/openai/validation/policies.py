@@ -10,7 +10,8 @@ from vllm.v1.deterministic.executing.precision import precision_of
 from vllm.validation.wire.artifact import stated_precision_bits
 from vllm_verify.differences import Difference, Effect
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION, load_policy, widened
-from vllm_verify.policies.policy import BasePolicy, NoisePolicy
+from vllm_verify.policies.built_in import with_noise_model as with_noise_model
+from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.verdicts import Reason
 
 logger = init_logger(__name__)
@@ -29,13 +30,6 @@ def choose_policy(config: VllmConfig | None) -> BasePolicy:
         policy, why = DEFAULT, "the model is dense and unquantised"
     logger.info("Validation uses the policy %r, because %s.", policy.name, why)
     return policy
-
-
-def with_noise_model(policy: BasePolicy) -> NoisePolicy:
-    """For bare answers. Format 1 states no noise, so the wider policy stands in."""
-    if isinstance(policy, NoisePolicy):
-        return policy
-    return PRODUCTION.model_copy(update={"false_fraud_bound": policy.false_fraud_bound})
 
 
 def allow_for_precision(

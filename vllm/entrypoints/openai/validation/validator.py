@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import vllm.envs as envs
 from vllm.config import VllmConfig
 from vllm.entrypoints.openai.validation.adapter import Rendered
-from vllm.entrypoints.openai.validation.bare.inquiry import BareInquiry
 from vllm.entrypoints.openai.validation.contract_inquiry import ContractInquiry
 from vllm.entrypoints.openai.validation.inquiry import Inquiry
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
 from vllm.entrypoints.openai.validation.policies import choose_policy
+from vllm.entrypoints.openai.validation.reference import EngineRendering
 from vllm.entrypoints.openai.validation.self_check import RenderText, SelfCheck
 from vllm.entrypoints.openai.validation.slots import ValidationSlots
 from vllm.utils.async_utils import make_async
@@ -23,6 +23,7 @@ from vllm.validation.wire.answer import Answer, read_answer
 from vllm.validation.wire.artifact import read_artifact
 from vllm_verify.choices import is_plain, join_results, read_bare_claim, split_case
 from vllm_verify.differences import raise_gravest, raise_if_fraud
+from vllm_verify.judging.bare import BareInquiry
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Draw, Finding, Reason
 from vllm_verify.wire.bare import BareAnswer
@@ -115,14 +116,43 @@ class Validator:
                 if isinstance(claim, Claim) and not is_pinned:
                     raise_gravest((), claim.differences)
                 raise rendered
-            kind: Any = ContractInquiry if isinstance(claim, Claim) else BareInquiry
-            inquiry = await kind.open(case, claim, rendered, self.policy, result)
-            try:
-                await self._check_tokens(inquiry)
-            except Finding as finding:
-                inquiry.fail(finding)
-            raise_gravest(inquiry.failures, inquiry.differences)
+            if isinstance(claim, Claim):
+                await self._inquire(case, claim, rendered, result)
+            else:
+                await self._judge_bare(case, claim, rendered, result)
         return result
+
+    async def _judge_bare(
+        self,
+        case: Case,
+        answer: BareAnswer,
+        rendered: Rendered,
+        result: ValidationResponse,
+    ) -> None:
+        own = await EngineRendering.of(
+            replace(rendered, is_streamed=answer.chunk_sizes is not None),
+            self.off_loop,
+            is_pinned=case.request.profile is not None,
+            must_decode=self._must_decode,
+        )
+        await BareInquiry(
+            case, answer, own.asks(), own, self.policy, result, self.off_loop
+        ).run()
+
+    async def _inquire(
+        self, case: Case, claim: Claim, rendered: Rendered, result: ValidationResponse
+    ) -> None:
+        inquiry = await ContractInquiry.open(case, claim, rendered, self.policy, result)
+        try:
+            await self._check_tokens(inquiry)
+        except Finding as finding:
+            inquiry.fail(finding)
+        raise_gravest(inquiry.failures, inquiry.differences)
+
+    async def _must_decode(self) -> bool:
+        """Raises a Finding if this server cannot run Stage 2."""
+        _require_flag()
+        return self._self_check is not None and await self._self_check.must_decode()
 
     async def _check_tokens(self, inquiry: Inquiry) -> None:
         tokens = await self.off_loop(inquiry.read_tokens)
@@ -134,8 +164,9 @@ class Validator:
             inquiry.end_without_distance()
             return
 
-        _check_measurable(inquiry, len(tokens))
-        decode = self._self_check is not None and await self._self_check.must_decode()
+        _require_flag()
+        _check_room(inquiry, len(tokens))
+        decode = await self._must_decode()
         with self.metrics.stage_seconds.labels("distance").time():
             measured = await _measure(inquiry, tokens, decode)
             scores = await self.off_loop(inquiry.score, measured)
@@ -143,18 +174,20 @@ class Validator:
             await self.off_loop(inquiry.judge, tokens, scores)
 
 
-def _check_measurable(inquiry: Inquiry, num_tokens: int) -> None:
+def _require_flag() -> None:
     if not envs.VLLM_DETERMINISTIC_SAMPLING:
         raise Finding(
             Reason.DISTANCE_UNAVAILABLE,
             "Stage 2 needs a server started with VLLM_DETERMINISTIC_SAMPLING=1.",
         )
+
+
+def _check_room(inquiry: Inquiry, num_tokens: int) -> None:
     if num_tokens > inquiry.rendered.room:
         limit = inquiry.rendered.engine.model_config.max_model_len
         # A profile fixes the context, so the executor's was no longer.
-        is_proved = inquiry.is_pinned and inquiry.result.token_source != "text"
         raise Finding(
-            Reason.FINISH_MISMATCH if is_proved else Reason.LIMIT_EXCEEDED,
+            Reason.FINISH_MISMATCH if inquiry.is_pinned else Reason.LIMIT_EXCEEDED,
             f"The prompt and answer are longer than this server's {limit} tokens.",
         )
 

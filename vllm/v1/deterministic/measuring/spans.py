@@ -11,7 +11,7 @@ import torch
 
 from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.deterministic.measuring.bare import BareRows, measure_bare
+from vllm.v1.deterministic.measuring.lists import measure_lists
 from vllm.v1.deterministic.measuring.logprobs import measure_logprobs
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.params import GivenTokens, draw_rule_of
@@ -30,7 +30,6 @@ class GivenAnswer:
         self.rule = draw_rule_of(self.params)
         if self.given.logprobs is None:
             self.rule = self.rule.for_scoring()
-        self.views = self.given.bare.views if self.given.bare else None
 
     def take_measured(self) -> torch.Tensor:
         pieces, self.measured = self.measured, []
@@ -55,7 +54,8 @@ def chunks(spans: Iterable[Span], size: int) -> Iterator[list[Span]]:
     by_rule: dict[Hashable, list[Span]] = defaultdict(list)
     for span in spans:
         answer = span.answer
-        by_rule[answer.rule, answer.views, answer.given.logprobs].append(span)
+        rule = None if answer.given.bare else answer.rule
+        by_rule[rule, answer.given.logprobs].append(span)
     for alike in by_rule.values():
         chunk, room = [], size
         for answer, start, row, left in alike:
@@ -91,44 +91,19 @@ def measure_chunk(
     if query := first.given.logprobs:
         ids = np.column_stack((tokens, listed))
         packed = measure_logprobs(logits, raw, first.rule, query, ids)
-    elif first.views:
-        rows = _bare_rows(chunk, tokens, listed, logits)
-        packed = measure_bare(logits, raw, first.views, rows)
+    elif first.given.bare:
+        ids = np.column_stack((tokens, listed.clip(min=0))).astype(np.int64)
+        packed = measure_lists(logits, raw, async_tensor_h2d(ids, logits.device))
     else:
         packed = measure(logits, first.rule, tokens, listed)
     for span, width, own in zip(chunk, widths, packed.split(sizes), strict=True):
-        padding = (max(widths) - width) * (2 if first.views else 1)
+        padding = (max(widths) - width) * (2 if first.given.bare else 1)
         span.answer.measured.append(own[:, : own.shape[1] - padding])
 
 
 def needs_raw(chunk: list[Span]) -> bool:
     if query := chunk[0].answer.given.logprobs:
         return query.mode.startswith("raw")
-    return any(span.answer.views and span.answer.given.listed.size for span in chunk)
-
-
-def _bare_rows(
-    chunk: list[Span], tokens: np.ndarray, listed: np.ndarray, logits: torch.Tensor
-) -> BareRows:
-    keys, seen = [], []
-    for span in chunk:
-        query = span.answer.given.bare
-        assert query is not None
-        keys.append(query.noise_keys[span.positions])
-        if any(view.frees_seen for view in query.views):
-            seen.append(_seen(span, query.first_seen, logits))
-    table = np.column_stack((tokens, np.concatenate(keys), listed.clip(min=0)))
-    uploaded = async_tensor_h2d(table.astype(np.int64), logits.device)
-    return BareRows(
-        uploaded[:, :1],
-        uploaded[:, 2:],
-        uploaded[:, 1].int(),
-        torch.cat(seen) if seen else None,
+    return any(
+        span.answer.given.bare and span.answer.given.listed.size for span in chunk
     )
-
-
-def _seen(span: Span, first_seen: np.ndarray, logits: torch.Tensor) -> torch.Tensor:
-    end, device = span.start + span.size, logits.device
-    ids, at = async_tensor_h2d(first_seen.astype(np.int64), device)
-    first = at.new_full(logits.shape[1:], end).scatter_(0, ids, at)
-    return first < torch.arange(span.start, end, device=device)[:, None]

@@ -10,6 +10,7 @@ from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm_verify.result import ValidationResponse
+from vllm_verify.samplers import SAMPLERS
 from vllm_verify.verdicts import Draw
 from vllm_verify.wire.request import DISTANCE, PROFILE_PATTERN, REPLAY
 from vllm_verify.wire.routes import Route
@@ -40,6 +41,9 @@ def _validate_route(route: Route, request: str, whole: Json, chunk: Json) -> Any
                 "items": {"type": "string", "enum": [REPLAY, DISTANCE]},
             },
             "draw": {"type": "string", "enum": list(Draw)},
+            "sampler": {"type": "string", "enum": list(SAMPLERS)},
+            "fallback": {"type": "string", "enum": [Draw.ANY]},
+            "reference": {"description": "A recorded replay of the same tokens."},
             "model": {"type": "string"},
             "signature": {"type": "string"},
             "public_key": {"type": "string"},

@@ -1,0 +1,46 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What an executor's own top logprobs say against it."""
+
+import math
+
+import numpy as np
+
+from vllm_verify.policies.fitting import SWAP_NATS
+from vllm_verify.policies.noise import Noise
+from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.scores.errors import ErrorRange
+from vllm_verify.scores.gaps import log_sum
+
+# Tokens that were drawn in another way win on a list with no more chance than this.
+_CHANCE_OF_WINNING = 1e-5
+_LEAST_GREEDY_POSITIONS = 8
+_ROUNDING = 1e-3
+
+
+def log10_evidence_of(errors: np.ndarray, noise: Noise) -> float:
+    """That these errors, with NaN for none, are a swapped model's."""
+    factors = np.array([1, math.hypot(SWAP_NATS, noise.rms) / noise.rms])
+    honest, swapped = noise.log_chances(ErrorRange(errors, errors), factors)
+    return float(NoisePolicy.capped(swapped - honest).sum() / math.log(10))
+
+
+def are_drawn_from(
+    ids: np.ndarray, scaled: np.ndarray, tokens: np.ndarray, noise: np.ndarray | None
+) -> bool:
+    """Whether the tokens win on the reported lists, under the seed's [n, width] noise
+    or greedily. That shows that these are the executor's real logprobs, and not a
+    gateway's rubbish. A filter may have cut any entry below the token."""
+    scaled = np.where(ids >= 0, np.nan_to_num(scaled, nan=-np.inf), -np.inf)
+    is_token = ids == tokens[:, None]
+    token = np.where(is_token, scaled, -np.inf).max(1, initial=-np.inf)
+    rows = token > -np.inf
+    scaled, is_token, token = scaled[rows], is_token[rows], token[rows, None]
+    if noise is None:
+        is_best = len(token) == len(tokens) and (scaled <= token + _ROUNDING).all()
+        return bool(is_best) and len(token) >= _LEAST_GREEDY_POSITIONS
+    rivals = np.where(scaled >= token, scaled, -np.inf)
+    scores = rivals + noise[rows]
+    own = np.where(is_token, scores, -np.inf).max(1, initial=-np.inf)
+    if not len(own) or (scores.max(1) > own + _ROUNDING).any():
+        return False
+    return bool((token[:, 0] - log_sum(rivals)).sum() < math.log(_CHANCE_OF_WINNING))

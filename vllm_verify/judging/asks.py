@@ -1,0 +1,55 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The parts of a request, beside its sampling values, that shape an answer."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from vllm_verify.verdicts import BadRequest
+
+_OLD_GRAMMARS = "json", "regex", "choice", "grammar"
+
+
+class Asks(BaseModel):
+    stop: list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] = []
+    bad_words: list[str] = []
+    thinking_token_budget: int | None = None
+    include_reasoning: bool = True
+    structured_outputs: dict[str, Any] = {}
+    """In vLLM's form, whichever field of the request asked for the grammar."""
+    uses_tools: bool = False
+
+    @classmethod
+    def of(cls, request: Mapping[str, Any]) -> Self:
+        fields = {name: value for name, value in request.items() if value is not None}
+        if isinstance(fields.get("stop"), str):
+            fields["stop"] = [fields["stop"]]
+        fields["uses_tools"] = bool(fields.get("tools") or fields.get("functions"))
+        fields["structured_outputs"] = _grammar_of(fields)
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise BadRequest(f"`{problem['loc'][0]}`: {problem['msg']}.") from None
+
+
+def _grammar_of(fields: dict[str, Any]) -> Any:
+    if fields.get("tool_choice") not in (None, "auto", "none"):
+        return {"tool_choice": fields["tool_choice"]}
+    text = fields.get("text")
+    form = text.get("format") if isinstance(text, dict) else None
+    form = fields.get("response_format") or form
+    if isinstance(form, dict) and form.get("type") != "text":
+        return {"json" if str(form.get("type")).startswith("json") else "other": form}
+    older = {
+        name: fields[f"guided_{name}"]
+        for name in _OLD_GRAMMARS
+        if f"guided_{name}" in fields
+    }
+    return fields.get("structured_outputs") or older

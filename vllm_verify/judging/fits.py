@@ -1,0 +1,80 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The evidence against each account of a bare answer, for those who pool it.
+
+One answer seldom tells a swapped model from another seed or temperature. Many do.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from vllm_verify.evidence import ending
+from vllm_verify.evidence.accounts import Account
+from vllm_verify.judging.accounts import Accounts
+from vllm_verify.result import Fit
+from vllm_verify.samplers import SAMPLERS
+from vllm_verify.scores import temperatures
+from vllm_verify.scores.filters import Edges
+
+_SEEDED_TEMPERATURES = 0.3, 0.5, 0.6, 0.7, 0.8, 1.0
+# A smaller model that is drawn cold looks about this cold.
+_COLDER = 0.72
+_LN10 = math.log(10)
+
+
+def fit_of(accounts: Accounts, evidence: dict[str, float]) -> Fit:
+    asked, temperature = accounts.asked, accounts.temperature
+    is_kept = asked.lists.ids >= 0
+    if asked.filters is not None:
+        is_kept &= Edges(asked.lists, asked.filters).slack() > 0
+    own = (temperature or 1, _COLDER * temperature or 1, *temperatures.GRID)
+    chances = temperatures.among_likeliest(asked.lists, accounts.tokens, is_kept, own)
+    as_asked, colder, *grid = chances[:, ~asked.is_free].sum(1).tolist()
+    if temperature:
+        evidence = evidence | {Account.NOT_COLDER: (colder - as_asked) / _LN10}
+    return Fit(
+        tokens=int(np.count_nonzero(~asked.is_free)),
+        log10_evidence={name: round(value, 4) for name, value in evidence.items()},
+        temperature=temperature,
+        log_likelihoods=np.round(grid, 3).tolist(),
+    )
+
+
+def unseeded_accounts(accounts: Accounts) -> Iterator[tuple[str, float]]:
+    asked = accounts.temperature
+    hot = max(asked, 1)
+    pairs = (
+        (Account.GREEDY, 0),
+        (Account.ANY_SAMPLER, asked),
+        (Account.ANY_TEMPERATURE, hot),
+    )
+    found = {
+        value: accounts.unseeded(accounts.lenient, value).log10_evidence(
+            accounts.policy
+        )
+        for value in {0, asked, hot}
+    }
+    return ((name, found[value]) for name, value in pairs)
+
+
+def seeded_at_other_temperatures(accounts: Accounts) -> Iterator[tuple[str, float]]:
+    for found in accounts.seeded(accounts.lenient, _SEEDED_TEMPERATURES, SAMPLERS):
+        for temperature, each in zip(_SEEDED_TEMPERATURES, found, strict=True):
+            yield Account.seeded(each.sampler, temperature), each.log10_evidence
+
+
+def log10_evidence_of_padding(accounts: Accounts, has_ended: bool) -> float:
+    """`has_ended` is whether an end token may have followed the last one."""
+    is_end = np.isin(accounts.ids, list(accounts.rendering.end_ids))
+    is_free, is_seen = accounts.freedom.is_free, accounts.is_seen
+    gains = ending.log_gains_of_going_on(
+        accounts.lists,
+        (is_end & ~is_free)[:, 1:],
+        is_seen[:, 1:],
+        max(accounts.temperature, 1),
+        accounts.policy.noise,
+    )
+    is_bet = ~np.isnan(gains) & ~is_free[:, 0] & (is_seen | is_end)[:, 0]
+    gains = np.where(is_end[:, 0], math.log(ending.HELD_BACK), gains)[is_bet]
+    return float(gains.sum() + has_ended * math.log(ending.HELD_BACK)) / _LN10

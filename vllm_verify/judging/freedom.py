@@ -1,0 +1,78 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A setting excuses only the tokens whose logits it could have changed."""
+
+import asyncio
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from vllm_verify.judging.asks import Asks
+from vllm_verify.judging.grammars import before_markup, surely_allowed
+from vllm_verify.references import Rendering
+
+# How long the words that close a thought may be, and how early they may come.
+_AROUND_A_BUDGET = -8, 64
+
+
+class Freedom(NamedTuple):
+    is_free: np.ndarray
+    """[n, 1 + width] The token, then the list's entries. A free entry is no rival, and
+    nobody bets on a free token."""
+    causes: tuple[str, ...]
+    """The request's fields that free something."""
+
+    @classmethod
+    async def of(cls, asks: Asks, rendering: Rendering, ids: np.ndarray) -> Self:
+        """Engines differ in these settings, and a list cannot follow them."""
+        rows, vocabulary = np.arange(len(ids))[:, None], rendering.vocabulary
+        everything = np.ones(ids.shape, dtype=bool)
+        is_end = everything
+        if rendering.end_ids:
+            is_end = np.isin(ids, [*rendering.end_ids, *asks.stop_token_ids])
+        freed = {}
+        if asks.ignore_eos:  # llama.cpp forbids the end token.
+            freed["ignore_eos"] = is_end
+        if asks.min_tokens:
+            freed["min_tokens"] = is_end & (rows < min(asks.min_tokens, len(ids)))
+        if asks.logit_bias:
+            freed["logit_bias"] = np.isin(ids, list(asks.logit_bias))
+        if asks.allowed_token_ids:
+            freed["allowed_token_ids"] = ~np.isin(ids, asks.allowed_token_ids)
+        if (budget := asks.thinking_token_budget) is not None:
+            first, last = (min(budget, 2**31) + n for n in _AROUND_A_BUDGET)
+            freed["thinking_token_budget"] = (
+                everything & (rows >= first) & (rows <= last)
+            )
+        needs_text = {
+            "bad_words": asks.bad_words,
+            "structured_outputs": asks.structured_outputs,
+            "tools": asks.uses_tools,
+        }
+        freed |= {name: everything for name, value in needs_text.items() if value}
+        if vocabulary and asks.bad_words:
+            words = (
+                start + word.lstrip() for word in asks.bad_words for start in ("", " ")
+            )
+            banned = [
+                token
+                for word in words
+                for token in (await vocabulary.encode(word))[-1:]
+            ]
+            freed["bad_words"] = np.isin(ids, banned)
+        if vocabulary and asks.uses_tools:
+            texts = await vocabulary.texts(ids[:, 0].tolist())
+            freed["tools"] = everything & ~before_markup(texts)[:, None]
+        if vocabulary and asks.structured_outputs:
+            known, places = np.unique(ids.clip(min=0), return_inverse=True)
+            texts = await vocabulary.texts(known.tolist())
+            table = np.array(texts, dtype=object)[places.reshape(ids.shape)]
+            allowed = await asyncio.to_thread(
+                surely_allowed,
+                asks.structured_outputs,
+                table[:, 0].tolist(),
+                table[:, 1:].tolist(),
+            )
+            freed["structured_outputs"] = ~allowed | np.isin(
+                ids, list(rendering.end_ids)
+            )
+        return cls(np.any([~everything, *freed.values()], axis=0), tuple(freed))

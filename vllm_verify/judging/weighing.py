@@ -1,0 +1,242 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Stage 2 for a bare answer: from its accounts to a report and a finding."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from vllm_verify.evidence import logprobs
+from vllm_verify.evidence.accounts import Account
+from vllm_verify.evidence.bare import BareScores, report_bare, with_logprobs
+from vllm_verify.evidence.pool import fraud_threshold
+from vllm_verify.judging import fits
+from vllm_verify.judging.accounts import Accounts, Seeded
+from vllm_verify.policies.built_in import widened
+from vllm_verify.result import DistanceReport, ValidationResponse
+from vllm_verify.samplers import SAMPLERS
+from vllm_verify.scores.arrays import ScoreArrays, uncertainty
+from vllm_verify.scores.temperatures import among_all
+from vllm_verify.scores.views import as_any_engine_may
+from vllm_verify.verdicts import BadRequest, Draw, Finding, Reason, Verdict
+from vllm_verify.wire.canonical import hash_value
+from vllm_verify.wire.request import Case
+
+# A swapped model that is drawn greedily looks like the real one at this temperature.
+_SWAP_TEMPERATURE = 0.68
+# The part of the stake that rides on logprobs which the tokens were drawn from.
+_STAKE_ON_LOGPROBS = 0.1
+_OPENING_TOKENS = 12
+
+_DRAW_DIFFERS = (
+    "Stock vLLM draws other tokens from this seed. The executor has another engine, "
+    "speculation or other defaults, or cheats."
+)
+_DEFAULTS_DIFFER = (
+    "These tokens are unlikely under this server's defaults and filters. The executor "
+    "has others, or cheats."
+)
+_SETTING_IGNORED = (
+    "These tokens are not drawn at the request's `temperature`. The executor ignores "
+    "it and samples at about 1, or cheats."
+)
+
+
+@dataclass
+class Weighing:
+    case: Case
+    accounts: Accounts
+    reported_ids: np.ndarray
+    reported: np.ndarray
+    """[n, width] The executor's own top logprobs."""
+    is_promised: bool
+    """By a pin or a named sampler. Then the draw as asked convicts."""
+    has_ended: bool
+    """Whether an end token may have followed the last token."""
+
+    @np.errstate(all="ignore")
+    def weigh(
+        self, result: ValidationResponse, counts: bool, texts: list[str] | None
+    ) -> Finding | None:
+        """Fills in `distance`, and `sampler` or `draw`."""
+        accounts = self.accounts
+        if accounts.asked.is_free.all():
+            causes = "`, `".join(accounts.freedom.causes or ["repetition_penalty"])
+            detail = (
+                f"`{causes}` could have changed every token, so none can be judged."
+            )
+            return Finding(Reason.SETUP_DIFFERS, detail)
+        best = min(self._seeded, key=lambda each: each.log10_evidence, default=None)
+        report, finding = self._report(best, counts, texts)
+        if best and best.scores.judge(accounts.policy).verdict is Verdict.HONEST:
+            result.sampler = best.sampler
+        elif best and self.case.falls_back and not self.is_promised:
+            seeded = report.log10_evidence_as_asked
+            report, finding = self._report(None, counts, texts)
+            report.log10_evidence_as_asked, result.draw = seeded, Draw.ANY
+        if not self.is_promised:
+            finding = self._add_logprobs(report) or finding
+            opening = accounts.tokens[:_OPENING_TOKENS].tolist()
+            report.opening = hash_value([accounts.rendering.prompt, opening])[:32]
+        if texts is not None:
+            report.fit = fits.fit_of(
+                accounts, self._evidence(result.sampler is not None)
+            )
+        result.distance = report
+        return finding
+
+    @cached_property
+    def _seeded(self) -> list[Seeded]:
+        accounts, named = self.accounts, self.case.sampler
+        if self.case.draw is not Draw.VLLM or not accounts.temperature:
+            return []
+        samplers = [named] if named else SAMPLERS
+        found = accounts.seeded(accounts.asked, [accounts.temperature], samplers)
+        if not (seeded := [each for (each,) in found]):
+            raise BadRequest(f"The sampler `{named}` needs the prompt's length.")
+        return seeded
+
+    def _report(
+        self, seeded: Seeded | None, counts: bool, texts: list[str] | None
+    ) -> tuple[DistanceReport, Finding | None]:
+        accounts = self.accounts
+        if seeded:
+            asked, unexplained = (
+                seeded.scores,
+                Finding(Reason.DRAW_DIFFERS, _DRAW_DIFFERS),
+            )
+        else:
+            asked = accounts.unseeded(accounts.asked, accounts.temperature)
+            unexplained = Finding(Reason.DEFAULTS_DIFFER, _DEFAULTS_DIFFER)
+        columns = asked.columns._replace(
+            mae=self._logprobs.mae,
+            logprob_error=self._logprobs.logprob_error,
+            uncertainty=uncertainty(
+                accounts.lists.logprobs[:, :4], accounts.temperature
+            ),
+        )
+        scores = [replace(asked, columns=columns)]
+        if not self.is_promised:
+            scores.append(self._as_drawn if self._seems_ignored else self._as_stated)
+            is_cold = (
+                self._seems_ignored
+                and self._as_stated.log10_evidence(accounts.policy) > 1
+            )
+            if is_cold and not seeded:
+                unexplained = Finding(Reason.SETTING_IGNORED, _SETTING_IGNORED)
+        return report_bare(scores, accounts.policy, counts, texts, unexplained)
+
+    @cached_property
+    def _stated_temperature(self) -> float:
+        return as_any_engine_may(self.case.request.sampling).temperature
+
+    @cached_property
+    def _as_stated(self) -> BareScores:
+        return self.accounts.unseeded(self.accounts.lenient, self._stated_temperature)
+
+    @cached_property
+    def _as_drawn(self) -> BareScores:
+        """Some providers ignore `temperature`, and say so."""
+        if self._stated_temperature >= 1:
+            return self._as_stated
+        return self.accounts.unseeded(self.accounts.lenient, 1)
+
+    @cached_property
+    def _seems_ignored(self) -> bool:
+        """Whether it is nearer a draw at 1 than a swapped model's as stated."""
+        if (stated := self._stated_temperature) >= 1:
+            return False
+        if self._evidence_of_logprobs is not None:
+            return self._evidence_of_logprobs < 0
+        lists, is_free, _ = self.accounts.lenient
+        swapped, ignored = (
+            among_all(lists, self.accounts.tokens, temperature)[~is_free].sum()
+            for temperature in (min(math.hypot(stated, _SWAP_TEMPERATURE), 1), 1)
+        )
+        return ignored >= swapped
+
+    @cached_property
+    def _logprobs(self) -> ScoreArrays:
+        accounts, ids = self.accounts, self.reported_ids
+        lists, blank = accounts.lists, np.full(len(ids), np.nan)
+        raw = lists.look_up(ids) if lists.listed_raw is None else lists.listed_raw
+        own = (
+            accounts.asked.lists.look_up(ids) if lists.listed is None else lists.listed
+        )
+        readings: list[tuple[np.ndarray, float | None]] = [(raw, 1.0)]
+        readings.append((own, accounts.temperature or 1.0))
+        if not self.is_promised:
+            readings.append(
+                (np.where(accounts.history.has_seen(ids), -np.inf, own), None)
+            )
+        columns = ScoreArrays(*[blank] * len(ScoreArrays._fields))
+        return with_logprobs(columns, self.reported, readings)
+
+    @cached_property
+    def _evidence_of_logprobs(self) -> float | None:
+        if np.isnan(errors := self._logprobs.logprob_error).all():
+            return None
+        return logprobs.log10_evidence_of(errors, self.accounts.policy.noise)
+
+    def _add_logprobs(self, report: DistanceReport) -> Finding | None:
+        """A provider may report rubbish in good faith, but does not draw from it."""
+        policy = self.accounts.policy
+        report.log10_evidence_as_drawn = self._as_drawn.log10_evidence(policy)
+        if self._evidence_of_logprobs is None:
+            return None
+        own = -math.inf
+        if self._is_drawn_from_logprobs():
+            # A bare answer cannot say that it is quantised, so any may be.
+            noise = widened(policy).noise  # type: ignore[attr-defined]
+            own = logprobs.log10_evidence_of(self._logprobs.logprob_error, noise)
+            report.log10_evidence_of_logprobs = own + math.log10(_STAKE_ON_LOGPROBS)
+        report.log10_evidence_as_drawn = _staked(report.log10_evidence_as_drawn, own)
+        if report.verdict is Verdict.FRAUD:
+            return None
+        report.log10_evidence = _staked(report.log10_evidence, own)
+        if report.log10_evidence < fraud_threshold(policy.false_fraud_bound):
+            return None
+        report.verdict = Verdict.FRAUD
+        return Finding(
+            Reason.DISTANCE_EXCEEDED,
+            "The tokens were drawn from the reported logprobs, and the evidence that "
+            f"those are not the model's is 10^{report.log10_evidence:.1f}.",
+        )
+
+    def _is_drawn_from_logprobs(self) -> bool:
+        accounts, ids, tokens = self.accounts, self.reported_ids, self.accounts.tokens
+        if not accounts.temperature:
+            is_ours = self._as_stated.log10_evidence(accounts.policy) <= 0
+            return not is_ours and logprobs.are_drawn_from(
+                ids, self.reported, tokens, None
+            )
+        if min((each.log10_evidence for each in self._seeded), default=0) <= 0:
+            return False
+        return any(
+            logprobs.are_drawn_from(ids, self.reported / scale, tokens, noise)
+            for sampler in SAMPLERS
+            for noise in accounts.noises(sampler, ids)
+            for scale in {accounts.temperature, 1}
+        )
+
+    def _evidence(self, follows_seed: bool) -> dict[str, float]:
+        accounts = self.accounts
+        found = {each.sampler: each.log10_evidence for each in self._seeded}
+        found.update(fits.unseeded_accounts(accounts))
+        is_settled = follows_seed or self.is_promised or found[Account.GREEDY] < 0
+        if self.case.draw is Draw.VLLM and not is_settled:
+            found.update(fits.seeded_at_other_temperatures(accounts))
+        if self._evidence_of_logprobs is not None:
+            found[Account.LOGPROBS] = self._evidence_of_logprobs
+        if accounts.rendering.end_ids:
+            padding = fits.log10_evidence_of_padding(accounts, self.has_ended)
+            found[Account.END_TOKEN] = padding
+        return found
+
+
+def _staked(of_tokens: float, of_logprobs: float) -> float:
+    """Two bets that share one stake are one e-value, whichever is placed."""
+    stakes = np.log([1 - _STAKE_ON_LOGPROBS, _STAKE_ON_LOGPROBS])
+    both = np.array([of_tokens, of_logprobs]) * math.log(10) + stakes
+    return float(np.logaddexp(*both) / math.log(10))
