@@ -62,3 +62,14 @@ class Sample:
         else:
             key = [*map(request.get, _PROMPT_FIELDS), choice]
         return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).digest()
+
+    def question(self, choice: int) -> bytes:
+        """Equal for answers that share their random numbers and their prompt."""
+        numbers, request = self.randomness(choice), self.request
+        if self.draw == "contract" or request.get("temperature") == 0:
+            return numbers
+        prompt = json.dumps(list(map(request.get, _PROMPT_FIELDS)), sort_keys=True)
+        has_seed = request.get("seed") not in (None, -1)
+        return (
+            hashlib.sha256(numbers + prompt.encode()).digest() if has_seed else numbers
+        )

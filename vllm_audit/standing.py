@@ -1,18 +1,31 @@
 # SPDX-License-Identifier: Apache-2.0
 """All that is known of one provider, and what to call it."""
 
+import math
+from collections import Counter
 from collections.abc import Callable
-from typing import Literal
+from functools import cache
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from vllm_audit import advice
+from vllm_audit.books import KEPT, Books, Remark
 from vllm_audit.sample import Sample
+from vllm_audit.tracks import CONTRACT, NEEDED_LOG10_SUPPORT, USUAL_RATE, Track
+from vllm_audit.tracks import SUSPECT_LOG10_EVIDENCE as SUSPECT_LOG10_EVIDENCE
+from vllm_verify.evidence.accounts import Account
 from vllm_verify.evidence.ledger import Ledger, State
-from vllm_verify.result import ValidationResponse
+from vllm_verify.evidence.pool import counted_report
+from vllm_verify.result import DistanceReport, ValidationResponse
+from vllm_verify.verdicts import Reason, Verdict
 
-StateName = Literal["ok", "suspect", "fraud", "unverifiable"]
-# An honest provider ever gets this far with a chance of at most 1 in 100.
-SUSPECT_LOG10_EVIDENCE = 2
+StateName = Literal["unchecked", "ok", "suspect", "fraud", "unverifiable"]
+IsNew = Callable[[bytes], bool]
+# The share of recent tokens that must be on tracks which are ok.
+_COVERED = 0.8
+_MOST_TRACKS = 32
+_OF_THE_LOGITS = CONTRACT, Account.LOGPROBS, Account.GREEDY
 
 
 class Standing(BaseModel):
@@ -21,33 +34,205 @@ class Standing(BaseModel):
     reasons: dict[str, int] = {}
     tokens: int = 0
     last_verdict: str | None = None
+    tracks: list[Track] = []
+    books: Books = Field(default_factory=Books)
 
-    def add(
-        self,
-        sample: Sample,
-        result: ValidationResponse,
-        is_new: Callable[[bytes], bool],
-    ) -> None:
+    def add(self, sample: Sample, result: ValidationResponse, is_new: IsNew) -> None:
         """`is_new` says whether this provider has had a key before, and keeps it."""
         for index, choice in enumerate(result.choices or [result]):
-            key = sample.randomness(index)
-            self.ledger.add(choice, lambda alarm: is_new(key + alarm.encode()))  # noqa: B023
-            if choice.distance and choice.distance.positions:
-                self.tokens += len(choice.distance.positions.text)
+            self._add_choice(sample, index, choice, cache(is_new))
         self.verdicts[result.verdict] += 1
         self.last_verdict = result.verdict
         if result.reason:
             self.reasons[result.reason] = self.reasons.get(result.reason, 0) + 1
+
+    def _add_choice(
+        self, sample: Sample, index: int, result: ValidationResponse, is_new: IsNew
+    ) -> None:
+        report, seed = result.distance, sample.randomness(index)
+        own = sample.question(index)
+        keys = {"distance": seed + b"distance", "unverifiable": own + b"unverifiable"}
+        pooled = result
+        if report and report.fit and result.verdict is Verdict.INCONCLUSIVE:  # noqa: SIM102
+            if result.reason is not Reason.RESPONSE_REWRITTEN:  # Its track judges it.
+                pooled = result.model_copy(update={"verdict": Verdict.HONEST})
+        self.ledger.add(
+            pooled, lambda alarm: is_new(keys[alarm]), lambda o: is_new(o.encode())
+        )
+
+        tokens = len(report.positions.text) if report and report.positions else 0
+        sizes = {finding.kind: finding.size for finding in result.findings}
+        if "prompt" in sizes and result.reason is Reason.BILL_DIFFERS:
+            sizes["prompt_billing"] = sizes.pop("prompt")
+        if report and (evidence := _evidence_of(sample, result, report)):
+            if not is_new(own + b"distance"):
+                evidence = {}
+            elif report.opening and not is_new(report.opening.encode()):
+                evidence, sizes["repetition"] = _of_seeds(evidence), 1
+            elif not is_new(keys["distance"]):
+                self._pool_given_the_seed(result)
+                evidence, sizes["fixed_seed"] = _of_seeds(evidence, *_OF_THE_LOGITS), 1
+            self._add_to_track(sample, result, evidence, tokens)
+        self.tokens += tokens
+        self.books.add(tokens, sizes)
+
+    def _pool_given_the_seed(self, result: ValidationResponse) -> None:
+        """Another prompt has had these random numbers, so only what rests on errors in
+        the logits is new."""
+        if report := counted_report(result):
+            if report.opening is None:  # Promised, so all of it rests on them.
+                self.ledger.add_evidence(report.log10_evidence)
+            elif (own := report.log10_evidence_of_logprobs) is not None:
+                self.ledger.add_evidence(own)
+
+    def _add_to_track(
+        self,
+        sample: Sample,
+        result: ValidationResponse,
+        evidence: dict[str, float],
+        tokens: int,
+    ) -> None:
+        temperature = sample.request.get("temperature")
+        kind = {
+            "model": str(sample.request.get("model") or "")[:200],
+            "path": result.token_source or "artifact",
+            "sampling": "left_out"
+            if temperature is None
+            else "stated"
+            if temperature
+            else "greedy",
+        }
+        is_own = (t for t in self.tracks if kind.items() <= vars(t).items())
+        if (own := next(is_own, None)) is None:
+            self.tracks.sort(key=lambda track: (track.doubt is None, -track.weight))
+            self.tracks[_MOST_TRACKS - 1 :] = [own := Track.model_validate(kind)]
+        for track in self.tracks:
+            track.weight *= KEPT
+        own.weight += tokens
+        if evidence:
+            own.add(evidence, tokens, result.distance.fit if result.distance else None)
 
     @property
     def checked(self) -> int:
         return sum(self.verdicts.values())
 
     @property
-    def state(self) -> StateName:
-        if self.ledger.state is State.FRAUD:
-            return "fraud"
-        if self.ledger.state is State.UNVERIFIABLE:
-            return "unverifiable"
+    def is_accused(self) -> bool:
+        """By the evidence on its model, which a wrong validator could have given."""
         is_high = self.ledger.distance.log10_total >= SUSPECT_LOG10_EVIDENCE
-        return "suspect" if is_high or self.last_verdict == "fraud" else "ok"
+        has_doubt = any(track.doubt for track in self.tracks)
+        return self.ledger.evidence_convicts or is_high or has_doubt
+
+    @property
+    def state(self) -> StateName:
+        return self._judged()[0]
+
+    @property
+    def why(self) -> str:
+        return self._judged()[1]
+
+    @property
+    def next_step(self) -> str:
+        return self._judged()[2]
+
+    @property
+    def tokens_needed(self) -> int:
+        """Until `ok`, if it is honest and its traffic stays as it is."""
+        if self._is_covered:
+            return 0
+        if (track := self._lagging) is None:
+            return round(NEEDED_LOG10_SUPPORT / USUAL_RATE)
+        return math.ceil(track.tokens_needed / max(self._share(track), 0.01))
+
+    @property
+    def findings(self) -> list[Remark]:
+        found = {remark.detail: remark for remark in self.books.remarks()}
+        for track in self.tracks:
+            if (
+                estimate := track.other_temperature
+            ) is not None and track.doubt != "logprobs":
+                remark = advice.of_temperature(track, estimate)
+                found[remark.detail] = remark
+            if track.doubt == "end_token":
+                detail = advice.of_doubt("end_token")[0]
+                found[detail] = Remark("end_token", track.tokens, detail, True)
+        return list(found.values())
+
+    def as_json(self) -> dict[str, Any]:
+        shares = Counter[str]()
+        for track in self.tracks:
+            shares[track.path] += self._share(track)  # type: ignore[assignment]
+        samplers = (Account.sampler_of(t.borne_out or "") for t in self._by_weight)
+        return {
+            "tokens_needed": self.tokens_needed,
+            "findings": [remark._asdict() for remark in self.findings],
+            "sampler": next(filter(None, samplers), None),
+            "token_sources": {path: round(share, 3) for path, share in shares.items()},
+        }
+
+    def _judged(self) -> tuple[StateName, str, str]:
+        if self.ledger.state is State.FRAUD:
+            return "fraud", *advice.of_fraud(self.ledger)
+        for track in self._by_weight:
+            if doubt := track.doubt:
+                return "suspect", *advice.of_doubt(doubt)
+        for remark in self.books.remarks():
+            if remark.is_real:
+                return "suspect", *advice.of_remark(remark)
+        if self.ledger.state is State.UNVERIFIABLE:
+            return "unverifiable", *advice.of_unverifiable(self.ledger)
+        if self.is_accused or self.last_verdict == "fraud":
+            return "suspect", *advice.of_evidence()
+        if self._is_covered:
+            return "ok", *advice.of_ok(next(t for t in self._by_weight if t.is_ok))
+        if self.ledger.reasons and not self.tracks:
+            return "unchecked", *advice.of_unverifiable(self.ledger)
+        has_fixed_seed = "fixed_seed" in self.books.entries
+        return "unchecked", *advice.of_unchecked(
+            self._lagging, self.tokens_needed, has_fixed_seed
+        )
+
+    @property
+    def _by_weight(self) -> list[Track]:
+        return sorted(self.tracks, key=lambda track: -track.weight)
+
+    @property
+    def _lagging(self) -> Track | None:
+        return next((track for track in self._by_weight if not track.is_ok), None)
+
+    @property
+    def _is_covered(self) -> bool:
+        return (
+            sum(self._share(track) for track in self.tracks if track.is_ok) >= _COVERED
+        )
+
+    def _share(self, track: Track) -> float:
+        return track.weight / (sum(each.weight for each in self.tracks) or 1)
+
+
+def _evidence_of(
+    sample: Sample, result: ValidationResponse, report: DistanceReport
+) -> dict[str, float]:
+    """Against each account. Tokens that are not the answer's vouch for nothing."""
+    if report.fit:
+        evidence = report.fit.log10_evidence
+    elif not counted_report(result):
+        return {}
+    elif sample.draw == "any" and sample.request.get("temperature") != 0:
+        # From an older validator, which cannot say that the draw is not a cold one.
+        evidence = {Account.ANY_SAMPLER: report.log10_evidence}
+    else:
+        as_asked = report.log10_evidence_as_asked
+        evidence = {CONTRACT: report.log10_evidence if as_asked is None else as_asked}
+    if result.reason in (
+        Reason.TEXT_DIFFERS,
+        Reason.RESPONSE_REWRITTEN,
+        Reason.OFFERS_LESS,
+    ):
+        return {account: max(value, 0) for account, value in evidence.items()}
+    return evidence
+
+
+def _of_seeds(evidence: dict[str, float], *others: str) -> dict[str, float]:
+    kept = Account.IGNORES_SEED, *others
+    return {a: e for a, e in evidence.items() if a in kept or Account.sampler_of(a)}

@@ -15,6 +15,8 @@ class Account(StrEnum):
     ANY_TEMPERATURE = "any_temperature"
     """The same, at any temperature up to 1."""
     NOT_COLDER = "not_colder"
+    IGNORES_SEED = "ignores_seed"
+    """The tokens have nothing to do with stock vLLM's noise for this seed."""
     LOGPROBS = "logprobs"
     """The reported logprobs are the real model's."""
     END_TOKEN = "end_token"

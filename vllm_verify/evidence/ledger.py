@@ -19,7 +19,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from vllm_verify.evidence.alarm import Alarm
-from vllm_verify.evidence.pool import counted_report, fraud_threshold
+from vllm_verify.evidence.pool import counted_report, fraud_threshold, pooled_evidence
 from vllm_verify.result import ValidationResponse
 
 AlarmName = Literal["distance", "unverifiable"]
@@ -49,23 +49,28 @@ class Ledger(BaseModel):
         self,
         result: ValidationResponse,
         is_new: Callable[[AlarmName], bool] = lambda _: True,
+        is_first: Callable[[str], bool] = lambda _: True,
     ) -> None:
         """Answers with one base seed share their random numbers, so must count once.
 
 
         `is_new` says whether this is the first with its seed to reach that alarm. A
-        retry may bring the evidence that a broken first try did not.
+        retry may bring the evidence that a broken first try did not. `is_first` says
+        the same of a report's `opening`.
         """
         if result.choices:
             for_all = cache(is_new)
             for choice in result.choices:
-                self.add(choice, for_all)
+                self.add(choice, for_all, is_first)
             return
         # Stage 2's verdict has a bound for one answer, not for a lifetime of them.
         if result.verdict == "fraud":
             self.contradictions += result.reason != "distance_exceeded"
         if (report := counted_report(result)) and is_new("distance"):
-            self.add_evidence(report.log10_evidence)
+            evidence = pooled_evidence(report)
+            # It may come from a cache. To drop it would leave only the rare answers.
+            is_repeat = report.opening and not is_first(report.opening)
+            self.add_evidence(min(evidence, 0) if is_repeat else evidence)
         if is_new("unverifiable"):
             self._add_verdict(result)
 

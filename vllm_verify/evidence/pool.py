@@ -28,6 +28,11 @@ def counted_report(result: ValidationResponse) -> DistanceReport | None:
     return report if report.counts else None
 
 
+def pooled_evidence(report: DistanceReport) -> float:
+    as_drawn = report.log10_evidence_as_drawn
+    return report.log10_evidence if as_drawn is None else as_drawn
+
+
 @dataclass
 class Pool:
     """Add an answer only if its base seed is new: a repeat is no new evidence."""

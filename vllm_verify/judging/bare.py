@@ -120,6 +120,11 @@ class BareInquiry:
         if finding := await self.off_loop(weighing.weigh, self.result, counts, texts):
             self._failures.insert(0, FailedCheck.of(finding))
         self._list_unjudged(accounts)
+        has_other_context = excuse_for(
+            Effect.TOKENS, [d for d in self._differences if d.withholds_honest]
+        )
+        if self.result.distance and has_other_context:
+            self.result.distance.fit = None
 
     def _is_promised(self, lists: Lists) -> bool:
         rendering, stated = self.rendering, self.case.request.sampling

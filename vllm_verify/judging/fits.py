@@ -16,6 +16,7 @@ from vllm_verify.result import Fit
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.scores import temperatures
 from vllm_verify.scores.filters import Edges
+from vllm_verify.scores.gaps import log_sum
 
 _SEEDED_TEMPERATURES = 0.3, 0.5, 0.6, 0.7, 0.8, 1.0
 # A smaller model that is drawn cold looks about this cold.
@@ -78,3 +79,15 @@ def log10_evidence_of_padding(accounts: Accounts, has_ended: bool) -> float:
     is_bet = ~np.isnan(gains) & ~is_free[:, 0] & (is_seen | is_end)[:, 0]
     gains = np.where(is_end[:, 0], math.log(ending.HELD_BACK), gains)[is_bet]
     return float(gains.sum() + has_ended * math.log(ending.HELD_BACK)) / _LN10
+
+
+def log10_evidence_of_seeding(accounts: Accounts) -> float:
+    """A seeded draw picks tokens whose noise is high, whichever model it is of."""
+    lists = accounts.lists
+    shift = (log_sum(lists.logprobs) - lists.token_at_most()).clip(0, 2) / 2
+    wealth = [
+        np.log1p(np.expm1(shift - np.exp(-noise[:, 0]) * np.expm1(shift)) / 2).sum()
+        for sampler in SAMPLERS
+        for noise in accounts.noises(sampler, accounts.tokens[:, None])
+    ]
+    return float(log_sum(np.array(wealth)) - math.log(len(wealth))) / _LN10

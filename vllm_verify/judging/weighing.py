@@ -27,7 +27,7 @@ from vllm_verify.wire.request import Case
 _SWAP_TEMPERATURE = 0.68
 # The part of the stake that rides on logprobs which the tokens were drawn from.
 _STAKE_ON_LOGPROBS = 0.1
-_OPENING_TOKENS = 12
+_OPENING_TOKENS = 24
 
 _DRAW_DIFFERS = (
     "Stock vLLM draws other tokens from this seed. The executor has another engine, "
@@ -227,6 +227,8 @@ class Weighing:
         is_settled = follows_seed or self.is_promised or found[Account.GREEDY] < 0
         if self.case.draw is Draw.VLLM and not is_settled:
             found.update(fits.seeded_at_other_temperatures(accounts))
+        if self._seeded:
+            found[Account.IGNORES_SEED] = fits.log10_evidence_of_seeding(accounts)
         if self._evidence_of_logprobs is not None:
             found[Account.LOGPROBS] = self._evidence_of_logprobs
         if accounts.rendering.end_ids:

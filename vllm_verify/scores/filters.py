@@ -24,7 +24,8 @@ class Edges:
             return
         best = np.maximum(self._values[:, :1], self._ceiling)
         self._min_p_edge = best + temperature * np.log(filters.min_p)
-        self._tail = tuple(mass[:, None] for mass in lists.tail_range(temperature))
+        (least, most), blur = lists.tail_range(temperature), lists.blur / temperature
+        self._tail = least[:, None] - blur, most[:, None] + blur
 
     def slack(self) -> np.ndarray:
         """[n, width] The least error that cuts each entry. Not above 0 if it may be."""

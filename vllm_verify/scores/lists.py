@@ -42,6 +42,8 @@ class Lists:
     """The extremes of what the tail may be, or only the one that it is."""
     is_shaped: bool = False
     """Whether the request's penalties, bias and masks have been applied."""
+    blur: float = 0.0
+    """How far a token of the tail may be from its crowd's level."""
     listed: np.ndarray | None = None
     listed_raw: np.ndarray | None = None
     """[n, any] For the ids that were asked for, if more is known than the list says:

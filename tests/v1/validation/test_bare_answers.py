@@ -197,9 +197,9 @@ def test_only_a_pin_makes_a_mismatch_proof(
     assert [each["kind"] for each in result.get("findings", ())] == findings
 
 
-def test_a_prompt_of_another_length(server):
-    other = server.chat({**REQUEST, "messages": ask("Hi")["messages"]})
-    result = server.validate(REQUEST, as_text(other), draw="any")
+def test_a_prompt_of_another_length(server, response):
+    other = {**REQUEST, "messages": ask("Hi")["messages"]}
+    result = server.validate(other, as_text(response), draw="any")
     assert outcome(result) == inconclusive("prompt_differs", "unknown")
     assert not result["distance"]["counts"]
 

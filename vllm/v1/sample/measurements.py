@@ -68,6 +68,7 @@ def unpack_lists(packed: np.ndarray) -> Lists:
         head[:, -1],
         (Tail(head[:, -1:] - depths, np.log(counts)),),
         is_shaped=True,
+        blur=CROWD_NATS / 2,
         listed=listed[:, ::2],
         listed_raw=listed[:, 1::2],
     )

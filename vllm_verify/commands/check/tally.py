@@ -9,7 +9,7 @@ from functools import partial
 
 from vllm_verify.commands.exits import Exit
 from vllm_verify.commands.outcomes import Checked, Outcome
-from vllm_verify.evidence.ledger import AlarmName, Ledger, State
+from vllm_verify.evidence.ledger import Ledger, State
 from vllm_verify.evidence.pool import counted_report, fraud_threshold
 from vllm_verify.rendering.text import counted
 from vllm_verify.result import ValidationResponse
@@ -95,7 +95,8 @@ class Tally:
 
     def _pool(self, account: Account, result: ValidationResponse, seed: str) -> None:
         pooled = account.ledger.distance.answers
-        account.ledger.add(result, partial(self._is_new, account, seed))
+        is_first = partial(self._is_new, account, alarm="opening")
+        account.ledger.add(result, partial(self._is_new, account, seed), is_first)
         if report := counted_report(result):
             if account.ledger.distance.answers > pooled:
                 account.log10_evidence_sum += report.log10_evidence
@@ -165,7 +166,7 @@ class Tally:
             self._accounts[identity] = Account(executor, len(self._accounts), ledger)
         return self._accounts[identity]
 
-    def _is_new(self, account: Account, base_seed: str, alarm: AlarmName) -> bool:
+    def _is_new(self, account: Account, base_seed: str, alarm: str) -> bool:
         """This covers equal digests too: a digest includes the artifact's id and seed,
         and Stage 2 runs only when those are the request's."""
         row = account.number, alarm, bytes.fromhex(base_seed)

@@ -20,9 +20,11 @@ def measure_lists(
     own = unshaped = logprobs.gather(1, ids)
     if raw is not logits:  # Only the gaps between them are used.
         unshaped = raw.gather(1, ids).float() - raw.amax(1, keepdim=True)
-    # The rest are counted by their depth below the head. The last crowd is dropped.
+    # The rest are counted by their depth below the head. Masked ones go to crowd 0.
     depths = logprobs.scatter_(1, head_ids, -math.inf).sub_(head[:, -1:])
-    crowds = depths.mul_(-1 / CROWD_NATS).nan_to_num_(NUM_CROWDS).clamp_(0, NUM_CROWDS)
+    crowds = (
+        depths.mul_(-1 / CROWD_NATS).add_(1).nan_to_num_(0, 0).clamp_(0, NUM_CROWDS)
+    )
     counts = head.new_zeros(len(head), NUM_CROWDS + 1)
     counts.scatter_add_(1, crowds.int(), head.new_ones(1, 1).expand_as(crowds))
     short = (0, LIST_WIDTH - head.shape[1])
@@ -30,7 +32,7 @@ def measure_lists(
         own[:, :1],
         F.pad(head_ids, short, value=-1).float(),
         F.pad(head, short, value=-math.inf),
-        counts[:, :-1],
+        counts[:, 1:],
         torch.stack((own[:, 1:], unshaped[:, 1:]), 2).flatten(1),
     )
     return torch.cat(columns, 1)

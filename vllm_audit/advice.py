@@ -1,0 +1,130 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Why a provider has its state, and what to do next, in a sentence each."""
+
+from vllm_audit.books import Remark
+from vllm_audit.tracks import CONTRACT, Doubt, Track
+from vllm_verify.evidence.accounts import Account
+from vllm_verify.evidence.ledger import Ledger
+from vllm_verify.rendering.text import counted
+
+Advice = tuple[str, str]
+_SHOW = "Stop sending it work, and show it the answers that failed."
+_PROBE = "Run `vllm-audit probe`, whose greedy prompts tell most."
+_DOUBTS: dict[Doubt, Advice] = {
+    "logprobs": (
+        "Its own logprobs are not the model's.",
+        (
+            "Ask which checkpoint and precision it serves. If it is quantised, use the "
+            "policy `production`. If it makes logprobs up, set `logprobs = false`."
+        ),
+    ),
+    "end_token": (
+        "It holds back the end token, so its answers run on and cost more.",
+        "Read a few long answers, and ask it why they do not end.",
+    ),
+    "tokens": (
+        "Its tokens are too unlikely for the model at any temperature up to 1.",
+        f"Set a temperature in your requests. {_PROBE}",
+    ),
+    "temperature": (
+        (
+            "Its tokens are too unlikely at the temperature that was asked for: it ignores "
+            "`temperature`, or runs another model."
+        ),
+        "Ask whether it honours `temperature`, and for `logprobs`, which would tell.",
+    ),
+    "seed": (
+        (
+            "It follows the seed, but draws other tokens from it than the model would: it "
+            "runs another model, or speculates, or has other defaults."
+        ),
+        "Keep sending requests: an honest one is cleared by more tokens.",
+    ),
+}
+_UNVERIFIABLE: dict[str, Advice] = {
+    "prompt_differs": (
+        (
+            "its prompt is not the real model's, most likely because of another chat "
+            "template or a hidden system prompt"
+        ),
+        "Ask for its chat template, and send a system message of your own.",
+    ),
+    "partial_evidence": (
+        "they hide tokens, most likely reasoning or tool calls",
+        "Ask it to support `return_token_ids` or `logprobs`.",
+    ),
+    "offers_less": (
+        "it gives less than the `draw` or `profile` that you have set",
+        "Ask what has changed, or remove that setting.",
+    ),
+}
+
+
+def of_fraud(ledger: Ledger) -> Advice:
+    if not ledger.evidence_convicts:
+        return "It delivered or billed something that its own tokens contradict.", _SHOW
+    return (
+        (
+            "It did not run the model as asked. An honest provider would ever be accused "
+            f"like this with a chance of at most 1 in {1 / ledger.false_fraud_bound:,.0f}."
+        ),
+        _SHOW,
+    )
+
+
+def of_doubt(doubt: Doubt) -> Advice:
+    return _DOUBTS[doubt]
+
+
+def of_remark(remark: Remark) -> Advice:
+    return (
+        remark.detail,
+        "Show it the answers with this finding, and ask for the cause.",
+    )
+
+
+def of_evidence() -> Advice:
+    return "There is evidence against it, but no proof yet.", f"Wait for more. {_PROBE}"
+
+
+def of_unverifiable(ledger: Ledger) -> Advice:
+    reason = max(ledger.reasons, key=ledger.reasons.__getitem__)
+    usual = f"most have the reason `{reason}`", "Open one of them to see the detail."
+    cause, step = _UNVERIFIABLE.get(reason, usual)
+    return f"Too many answers cannot be checked: {cause}. That proves no fraud.", step
+
+
+def of_unchecked(
+    track: Track | None, tokens_needed: int, has_fixed_seed: bool
+) -> Advice:
+    more = f"Send about {counted(tokens_needed, 'more token')} through the gateway."
+    if track and track.is_colder:
+        return (
+            "It draws colder than was asked, and a smaller model would look the same.",
+            f"Set a temperature in your requests. {_PROBE}",
+        )
+    if track and has_fixed_seed and not track.balances.get(Account.ANY_SAMPLER):
+        return "Answers that share a seed count once.", f"Leave `seed` out. {more}"
+    return "Too few recent tokens have been checked for a swap to have shown.", more
+
+
+def of_ok(track: Track) -> Advice:
+    account = track.borne_out or ""
+    if account == CONTRACT or Account.sampler_of(account):
+        how = "they are the ones that it draws from the seed"
+    elif account == Account.GREEDY:
+        how = "they are its likeliest"
+    else:
+        how = "they are likely for it, though no seed vouches for them"
+    return f"Enough recent tokens fit the model: {how}.", "Nothing needs doing."
+
+
+def of_temperature(track: Track, estimate: float) -> Remark:
+    drawn = f"samples at about {estimate:g}" if estimate else "decodes greedily"
+    if track.sampling == "left_out":
+        detail = f"Where `temperature` is left out, it {drawn}."
+    else:
+        detail = (
+            f"It ignores `temperature`: asked for {track.temperature:g}, it {drawn}."
+        )
+    return Remark("temperature", estimate, detail)

@@ -1,0 +1,174 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Pools the evidence on one kind of traffic, for each account of how it was drawn.
+
+One model's answers may take several paths, and a provider could cheat on only the
+weakest. So no track vouches for another. docs/design/states.md has the reasoning.
+"""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from vllm_verify.evidence.accounts import Account
+from vllm_verify.evidence.alarm import Alarm
+from vllm_verify.result import Fit
+from vllm_verify.samplers import SAMPLERS
+from vllm_verify.scores.temperatures import GRID
+
+# An account that is true ever gets this much against it with a chance of 1 in 100.
+SUSPECT_LOG10_EVIDENCE = 2
+# The odds for an account, against a swapped model, from which it is borne out.
+NEEDED_LOG10_SUPPORT = 3
+HALF_LIFE_SECONDS = 7 * 86400
+# So that an account can recover from a bad hour. To give up wealth raises no alarm.
+_MOST_LOG10_AN_ANSWER, _MOST_WEALTH = 4, 1e5
+# Support for each token, where too few have been seen to know.
+_LEAST_RATE, USUAL_RATE = 0.002, 0.01
+CONTRACT = "contract"
+"""Stands for any result whose own evidence is as strong as a seeded draw's."""
+
+Doubt = Literal["logprobs", "end_token", "tokens", "temperature", "seed"]
+
+
+class Balance(BaseModel):
+    """What speaks against one account, and what has lately spoken for it."""
+
+    alarm: Alarm = Field(default_factory=Alarm)
+    support: float = 0.0
+
+    def add(self, log10_evidence: float) -> None:
+        self.alarm.add(
+            min(log10_evidence, _MOST_LOG10_AN_ANSWER), SUSPECT_LOG10_EVIDENCE
+        )
+        self.alarm.wealth = [min(held, _MOST_WEALTH) for held in self.alarm.wealth]
+        self.support = min(
+            max(self.support - log10_evidence, 0), 2 * NEEDED_LOG10_SUPPORT
+        )
+
+
+class Track(BaseModel):
+    model: str
+    path: str
+    """Where the tokens came from."""
+    sampling: Literal["greedy", "stated", "left_out"]
+    balances: dict[str, Balance] = {}
+    tokens: int = 0
+    weight: float = 0.0
+    """Its recent tokens."""
+    checked_at: float = 0.0
+    log_likelihoods: list[float] = [0.0] * len(GRID)
+    temperature: float | None = None
+    """What was last asked for."""
+
+    def add(self, evidence: Mapping[str, float], tokens: int, fit: Fit | None) -> None:
+        had_failed, fading = self._fails_as_asked, self._fading
+        for balance in self.balances.values():
+            balance.support *= fading
+        for account, log10_evidence in evidence.items():
+            self.balances.setdefault(account, Balance()).add(log10_evidence)
+        if (
+            self._fails_as_asked
+            and not had_failed
+            and self._is_refuted(Account.IGNORES_SEED)
+        ):
+            for balance in self.balances.values():
+                balance.support = 0  # It was earned before the provider changed.
+        self.tokens, self.checked_at = self.tokens + tokens, time.time()
+        if fit and len(fit.log_likelihoods) == len(GRID):
+            total = 0.99 * np.array(self.log_likelihoods) + fit.log_likelihoods
+            self.log_likelihoods = (total - total.max()).round(3).tolist()
+            self.temperature = fit.temperature
+
+    @property
+    def doubt(self) -> Doubt | None:
+        if self._is_refuted(Account.LOGPROBS):
+            return "logprobs"
+        if self._is_refuted(Account.END_TOKEN):
+            return "end_token"
+        if self.borne_out:
+            return None
+        if self._is_refuted(Account.ANY_TEMPERATURE):
+            return "tokens"
+        if self._is_refuted(Account.ANY_SAMPLER) and not self._has_real_logprobs:
+            return "temperature"
+        return "seed" if self._fails_as_asked and self._follows_seed else None
+
+    @property
+    def borne_out(self) -> str | None:
+        """The strictest account that enough recent tokens fit."""
+        enough = (
+            a for a in self._candidates if self._support(a) >= NEEDED_LOG10_SUPPORT
+        )
+        for account in enough:
+            # A smaller model that is drawn cold gives likely tokens too.
+            is_warm = self._support(Account.NOT_COLDER) >= NEEDED_LOG10_SUPPORT - 1
+            if account != Account.ANY_SAMPLER or is_warm or self._has_real_logprobs:
+                return account
+        return None
+
+    @property
+    def is_ok(self) -> bool:
+        return self.doubt is None and self.borne_out is not None
+
+    @property
+    def is_colder(self) -> bool:
+        return self._is_refuted(Account.NOT_COLDER)
+
+    @property
+    def other_temperature(self) -> float | None:
+        """An estimate, if it was left out or is not the one that was asked for."""
+        is_other = self.is_colder or self._is_refuted(Account.ANY_SAMPLER)
+        is_known = min(self.log_likelihoods) < -20 and self.tokens >= 64
+        if is_known and (is_other or self.sampling == "left_out"):
+            best = GRID[int(np.argmax(self.log_likelihoods))]
+            return 0 if self._support(Account.GREEDY) >= NEEDED_LOG10_SUPPORT else best
+        return None
+
+    @property
+    def tokens_needed(self) -> int:
+        if self.is_ok:
+            return 0
+        support = max(map(self._support, self._candidates), default=0)
+        if support >= NEEDED_LOG10_SUPPORT:
+            support = self._support(Account.NOT_COLDER) + 1
+        rate = max(support / self.tokens, _LEAST_RATE) if self.tokens else USUAL_RATE
+        return max(math.ceil((NEEDED_LOG10_SUPPORT - support) / rate), 1)
+
+    @property
+    def _candidates(self) -> list[str]:
+        seeded = sorted(
+            (a for a in self.balances if Account.sampler_of(a)), key=lambda a: "@" in a
+        )
+        accounts = [CONTRACT, *seeded, Account.GREEDY, Account.ANY_SAMPLER]
+        # An engine that follows the seed at another temperature fits a seeded account.
+        if self._has_real_logprobs and not self._follows_seed:
+            accounts.append(Account.ANY_TEMPERATURE)
+        return [a for a in accounts if a in self.balances and not self._is_refuted(a)]
+
+    @property
+    def _fails_as_asked(self) -> bool:
+        tried = self.balances.keys() & SAMPLERS
+        return bool(tried) and all(map(self._is_refuted, tried))
+
+    @property
+    def _follows_seed(self) -> bool:
+        return self._is_refuted(Account.IGNORES_SEED)
+
+    @property
+    def _has_real_logprobs(self) -> bool:
+        return self._support(Account.LOGPROBS) >= NEEDED_LOG10_SUPPORT
+
+    @property
+    def _fading(self) -> float:
+        return 0.5 ** (max(time.time() - self.checked_at, 0) / HALF_LIFE_SECONDS)
+
+    def _support(self, account: str) -> float:
+        balance = self.balances.get(account)
+        return balance.support * self._fading if balance else 0
+
+    def _is_refuted(self, account: str) -> bool:
+        return account in self.balances and self.balances[account].alarm.is_raised
