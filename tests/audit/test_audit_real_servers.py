@@ -65,11 +65,21 @@ def test_every_route_is_audited_and_a_download_repeats_the_verdict(
     ] * 6
 
 
-def test_probe(server, tmp_path, monkeypatch):
-    key = f'[providers.acme]\nurl = "{server.url}/v1"\napi_key_env = "VLLM_API_KEY"'
+def test_probe(tiny_server, tmp_path, monkeypatch):
+    key = (
+        f'[providers.acme]\nurl = "{tiny_server.url}/v1"\napi_key_env = "VLLM_API_KEY"'
+    )
     (tmp_path / "a.toml").write_text(key)
-    options = "probe", "--config", "a.toml", "--validator", server.url, "--budget", "20"
-    done = run(server, tmp_path, *options, monkeypatch=monkeypatch)
+    options = (
+        "probe",
+        "--config",
+        "a.toml",
+        "--validator",
+        tiny_server.url,
+        "--budget",
+        "20",
+    )
+    done = run(tiny_server, tmp_path, *options, monkeypatch=monkeypatch)
     assert done.returncode == 0, done.stderr
     assert "acme: ok" in done.stdout and "over 20 tokens" in done.stdout
 
@@ -85,13 +95,13 @@ def test_a_probe_stops_at_its_verdict(stand_in, tmp_path):
     assert len({str(request["messages"]) for request in stand_in.requests}) > 4
 
 
-def test_import(server, tmp_path, monkeypatch):
+def test_import(tiny_server, tmp_path, monkeypatch):
     requests = (
         ask("é"),
         ask(inference_id=None, return_token_ids=True),
         ask(inference_id="b"),
     )
-    records = [{"request": r, "response": server.chat(r)} for r in requests]
+    records = [{"request": r, "response": tiny_server.chat(r)} for r in requests]
     records[2]["response"]["choices"][0]["message"]["content"] = "Buy now."
     lines = json_lines(*records[:2]).replace("\n", "\r\n")
     (tmp_path / "acme.jsonl.gz").write_bytes(gzip.compress(lines.encode("utf-16")))
@@ -100,8 +110,8 @@ def test_import(server, tmp_path, monkeypatch):
     )
 
     def importing(name):
-        options = "import", name, "--provider", "acme", "--validator", server.url
-        return run(server, tmp_path, *options, monkeypatch=monkeypatch)
+        options = "import", name, "--provider", "acme", "--validator", tiny_server.url
+        return run(tiny_server, tmp_path, *options, monkeypatch=monkeypatch)
 
     first, second = importing("acme.jsonl.gz"), importing("more.json")
     assert first.returncode == 0 and "2 honest" in first.stdout, first

@@ -51,9 +51,9 @@ def test_2000_positions_in_mixed_batches_replay(server):
     assert seen == {("1.0.0", True), ("1.1.0", True), ("1.1.0", False)}
 
 
-def test_the_artifact_holds_resolved_values(server):
+def test_the_artifact_holds_resolved_values(tiny_server):
     request = ask(temperature=0.001, top_k=20, top_p=1, presence_penalty=0.5)
-    (response,) = check_honest(server, [request])
+    (response,) = check_honest(tiny_server, [request])
     artifact = artifact_of(response)
     assert (artifact["inference_id"], artifact["seed"]) == ("test-1", "7")
     assert artifact["sampling"] == {
@@ -76,12 +76,12 @@ def test_a_greedy_answer_is_stock_and_lists_five(server):
     assert {len(position["logprobs"]) for position in artifact["positions"]} == {5}
 
 
-def test_seeds_at_the_edges(server):
+def test_seeds_at_the_edges(tiny_server):
     seeds = [0, None, -1, 2**53 + 1, 2**63 - 1, -(2**63)]
-    responses = check_honest(server, [ask(seed=seed) for seed in seeds])
+    responses = check_honest(tiny_server, [ask(seed=seed) for seed in seeds])
     assert [artifact_of(r)["seed"] for r in responses] == [str(s or 0) for s in seeds]
     assert tokens_of(responses[0]) == tokens_of(responses[1]) != tokens_of(responses[2])
-    assert server.post(CHAT, ask(seed=2**63)).status_code == 400
+    assert tiny_server.post(CHAT, ask(seed=2**63)).status_code == 400
 
 
 def test_the_id_changes_the_answer_and_neighbours_do_not(server):
@@ -94,18 +94,18 @@ def test_the_id_changes_the_answer_and_neighbours_do_not(server):
     assert tokens_of(alone) == tokens_of(crowded) != tokens_of(other)
 
 
-def test_a_stream_sends_the_same_artifact_in_pieces(server):
-    whole = server.chat(ask())
+def test_a_stream_sends_the_same_artifact_in_pieces(tiny_server):
+    whole = tiny_server.chat(ask())
     streams = [
         ask(stream=True),
         ask(stream=True, stream_interval=5, stream_options={"include_usage": True}),
     ]
-    digest = server.validate(ask(), whole)["digest"]
+    digest = tiny_server.validate(ask(), whole)["digest"]
     for request in streams:
-        chunks = server.chat(request)
-        check_honest(server, [request], [chunks])
+        chunks = tiny_server.chat(request)
+        check_honest(tiny_server, [request], [chunks])
         assert artifact_of(chunks) == artifact_of(whole)
-        assert server.validate(request, chunks)["digest"] == digest
+        assert tiny_server.validate(request, chunks)["digest"] == digest
         assert json.dumps(chunks).count("contract_version") == 1
 
 
@@ -151,10 +151,10 @@ def test_an_abort_harms_no_one(server):
         {"repetition_penalty": 1e-45},  # Logits overflow, so logprobs are NaN.
     ],
 )
-def test_a_row_that_cannot_be_drawn_fails_alone(server, fields):
+def test_a_row_that_cannot_be_drawn_fails_alone(tiny_server, fields):
     with ThreadPoolExecutor() as pool:
-        neighbour = pool.submit(check_honest, server, [ask()])
-        reply = server.post(CHAT, ask(**fields))
+        neighbour = pool.submit(check_honest, tiny_server, [ask()])
+        reply = tiny_server.post(CHAT, ask(**fields))
         neighbour.result()
     assert reply.status_code in (400, 500)
     assert "error" in reply.json()

@@ -8,6 +8,7 @@ import torch
 
 from tests.support.answers import EOS, ask
 from tests.support.extremes import check_extremes, extreme_fields
+from tests.support.front_ends import MODEL_NAME
 from tests.support.servers import CHAT, SMALL_MODEL, serve
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -78,8 +79,8 @@ def test_diffusion_models(flag, monkeypatch):
         ({"allowed_token_ids": [260], "bad_words": ["the"]}, "out by `bad_words`"),
     ],
 )
-def test_chat_fields(server, fields, cause, stream):
-    reply = server.post(CHAT, ask(**fields, stream=stream))
+def test_chat_fields(tiny_server, fields, cause, stream):
+    reply = tiny_server.post(CHAT, ask(**fields, stream=stream))
     assert reply.status_code == 400
     assert cause in reply.json()["error"]["message"]
 
@@ -87,20 +88,20 @@ def test_chat_fields(server, fields, cause, stream):
 @pytest.mark.parametrize(
     ("route", "body"),
     [
-        ("/v1/messages", {**ask(), "model": SMALL_MODEL}),
+        ("/v1/messages", {**ask(), "model": MODEL_NAME}),
         ("/v1/chat/completions/batch", {"messages": [ask()["messages"]]}),
         ("/invocations", ask()),
     ],
 )
-def test_other_routes(server, route, body):
-    reply = server.post(route, {**body, "inference_id": "a"})
+def test_other_routes(tiny_server, route, body):
+    reply = tiny_server.post(route, {**body, "inference_id": "a"})
     assert reply.status_code == 400
     assert f"only on {CHAT}" in reply.text
 
 
 @pytest.mark.slow
-def test_numbers_at_their_extremes(server):
-    check_extremes(server, extreme_fields())
+def test_numbers_at_their_extremes(tiny_server):
+    check_extremes(tiny_server, extreme_fields())
 
 
 def test_raw_sampling_params(parser_server):

@@ -9,8 +9,8 @@ from tests.support.answers import ask
 from tests.support.logprob_modes import check_mixed_modes, top_logprobs
 
 
-def test_modes_mix_in_one_batch(server):
-    check_mixed_modes(server)
+def test_modes_mix_in_one_batch(tiny_server):
+    check_mixed_modes(tiny_server)
 
 
 def test_raw_on_a_server_that_reports_processed(parser_server):

@@ -42,12 +42,12 @@ def test_a_stream_survives_the_loss_of_its_empty_chunks(request, name, fields):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_text_that_looks_like_an_artifact_stays_text(server, stream):
+def test_text_that_looks_like_an_artifact_stays_text(tiny_server, stream):
     text = '"artifact":{"positions":[]} \\"positions":[ é'
     sent = ask(stream=stream, request_id=text, echo=True, max_tokens=3)
     sent["messages"].append({"role": "assistant", "content": text})
     sent |= {"continue_final_message": True, "add_generation_prompt": False}
-    (response,) = check_honest(server, [sent])
+    (response,) = check_honest(tiny_server, [sent])
     parts = response if stream else [response]
     assert {part["id"] for part in parts} == {f"chatcmpl-{text}"}
     said = (part["choices"][0]["delta" if stream else "message"] for part in parts)

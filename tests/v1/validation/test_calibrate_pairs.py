@@ -75,14 +75,14 @@ def test_bad_and_repeated_records_are_named_and_left_out(tmp_path):
     assert "begin with different tokens" in run.err
 
 
-def test_it_reads_a_real_servers_responses(server, tmp_path):
+def test_it_reads_a_real_servers_responses(tiny_server, tmp_path):
     fields = {"logprobs": True, "top_logprobs": 5, "return_tokens_as_token_ids": True}
     requests = [
         ask(**fields, seed=seed, inference_id=None, max_tokens=32, ignore_eos=True)
         for seed in range(16)
     ]
-    answers = server.chat_all(requests)
-    replays = server.chat_all(
+    answers = tiny_server.chat_all(requests)
+    replays = tiny_server.chat_all(
         [
             {**request, "enforced_tokens": {"tokens": enforced(answer)}}
             for request, answer in zip(requests, answers, strict=True)

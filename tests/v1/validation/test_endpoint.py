@@ -23,12 +23,12 @@ REQUEST = ask(temperature=1.1)
 
 
 @pytest.fixture(scope="module")
-def body(server):
-    return {"request": REQUEST, "response": server.chat(REQUEST)}
+def body(tiny_server):
+    return {"request": REQUEST, "response": tiny_server.chat(REQUEST)}
 
 
-def test_the_schema_describes_real_bodies(server, body):
-    spec = server.send("GET", "/openapi.json").json()
+def test_the_schema_describes_real_bodies(tiny_server, body):
+    spec = tiny_server.send("GET", "/openapi.json").json()
     route = spec["paths"][VALIDATE]["post"]
 
     def check(part, document):
@@ -36,23 +36,23 @@ def test_the_schema_describes_real_bodies(server, body):
         jsonschema.validate(document, {**schema, "components": spec["components"]})
 
     check(route["requestBody"], body)
-    check(route["responses"]["200"], server.validate(**body, per_position=True))
+    check(route["responses"]["200"], tiny_server.validate(**body, per_position=True))
     damaged = copy.deepcopy(body)
     artifact_of(damaged["response"])["positions"][0]["token"] = 5
     with pytest.raises(jsonschema.ValidationError):
         check(route["requestBody"], damaged)
 
 
-def test_the_policy_is_the_servers(server, parser_server, body):
+def test_the_policy_is_the_servers(server, parser_server):
     claims = {"policy": "lenient"}
-    result = server.validate(REQUEST, {**body["response"], **claims}, **claims)
+    result = server.validate(REQUEST, {**server.chat(REQUEST), **claims}, **claims)
     assert result["distance"]["policy"] == "default"
     result = parser_server.validate(REQUEST, parser_server.chat(REQUEST))
     assert (result["verdict"], result["distance"]["policy"]) == ("honest", "format-1")
 
 
-def test_the_api_key_is_required(server, body):
-    assert requests.post(server.url + VALIDATE, json=body).status_code == 401
+def test_the_api_key_is_required(tiny_server, body):
+    assert requests.post(tiny_server.url + VALIDATE, json=body).status_code == 401
 
 
 @pytest.mark.parametrize(
@@ -68,15 +68,15 @@ def test_the_api_key_is_required(server, body):
         ({"model": "another"}, 404, "another"),
     ],
 )
-def test_a_bad_request_is_an_error(server, body, change, status, cause):
-    reply = server.post(VALIDATE, {**body, "request": {**REQUEST, **change}})
+def test_a_bad_request_is_an_error(tiny_server, body, change, status, cause):
+    reply = tiny_server.post(VALIDATE, {**body, "request": {**REQUEST, **change}})
     assert reply.status_code == status
     assert cause in reply.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("response", [None, "text", 3, {}, [[]], {"error": {}}])
-def test_a_bad_response_is_a_verdict(server, response):
-    result = server.validate(REQUEST, response)
+def test_a_bad_response_is_a_verdict(tiny_server, response):
+    result = tiny_server.validate(REQUEST, response)
     assert outcome(result) == ("inconclusive", "malformed_response", "executor")
 
 
@@ -101,7 +101,8 @@ def wait_for(condition):
     pytest.fail("the server never got there")
 
 
-def test_uploads_that_stall_hold_nobody_up(server, body):
+def test_uploads_that_stall_hold_nobody_up(server):
+    body = {"request": REQUEST, "response": server.chat(REQUEST)}
     stalled = [server.start_upload(VALIDATE, 10) for _ in range(8 * 9)]
     try:
         server.send("GET", "/health")  # By now the server has taken them all in.
@@ -149,20 +150,22 @@ def test_metrics_outlive_an_elastic_scale_up(front_ends):
     assert count() == before + 1
 
 
-def test_32_validations_beside_16_generations(server, body):
+def test_32_validations_beside_16_generations(tiny_server, body):
     with ThreadPoolExecutor(48) as pool:
-        checks = [pool.submit(server.validate, **body) for _ in range(32)]
-        answers = [pool.submit(server.chat, r) for r in mixed_requests("load", 16, 8)]
+        checks = [pool.submit(tiny_server.validate, **body) for _ in range(32)]
+        answers = [
+            pool.submit(tiny_server.chat, r) for r in mixed_requests("load", 16, 8)
+        ]
         health = []
         while not all(future.done() for future in checks + answers):
-            health.append(server.send("GET", "/health", timeout=30).status_code)
+            health.append(tiny_server.send("GET", "/health", timeout=30).status_code)
             time.sleep(0.1)
     assert set(health) == {200}
     assert {check.result()["verdict"] for check in checks} == {"honest"}
     assert {answer.result()["usage"]["completion_tokens"] for answer in answers} == {8}
 
 
-def test_metrics(server, body):
+def test_metrics(tiny_server, body):
     verdicts = "vllm:validation_verdicts_total"
     watched = [
         (verdicts, {"stage": "overall", "verdict": "honest"}),
@@ -175,28 +178,28 @@ def test_metrics(server, body):
         ("vllm:validation_tail_draws_total", {}),
     ]
     hot = ask(temperature=2)
-    response = server.chat(hot)
+    response = tiny_server.chat(hot)
     positions = artifact_of(response)["positions"]
     in_tail = sum(p["token"] not in p["logprobs"] for p in positions)
 
-    before = [server.metric(name, **labels) for name, labels in watched]
-    server.validate(hot, response)
+    before = [tiny_server.metric(name, **labels) for name, labels in watched]
+    tiny_server.validate(hot, response)
     swap_token(positions[0])
-    server.validate(hot, response)
-    after = [server.metric(name, **labels) for name, labels in watched]
+    tiny_server.validate(hot, response)
+    after = [tiny_server.metric(name, **labels) for name, labels in watched]
     assert [b - a for a, b in zip(before, after, strict=True)] == [1, 1, 1, 1, in_tail]
     assert in_tail
-    assert "fox" not in server.send("GET", "/metrics").text
+    assert "fox" not in tiny_server.send("GET", "/metrics").text
 
 
-def test_only_signed_evidence_convicts(server, body):
+def test_only_signed_evidence_convicts(tiny_server, body):
     key = ec.generate_private_key(ec.SECP256K1())
     public_key = key.public_key().public_bytes(
         serialization.Encoding.X962, serialization.PublicFormat.CompressedPoint
     )
 
     def signed(response):
-        digest = bytes.fromhex(server.validate(REQUEST, response)["digest"])
+        digest = bytes.fromhex(tiny_server.validate(REQUEST, response)["digest"])
         der = key.sign(digest, ec.ECDSA(utils.Prehashed(hashes.SHA256())))
         raw = b"".join(n.to_bytes(32) for n in utils.decode_dss_signature(der))
         return {
@@ -207,24 +210,27 @@ def test_only_signed_evidence_convicts(server, body):
     tampered = copy.deepcopy(body["response"])
     tampered["choices"][0]["message"]["content"] += "!"
     signature = signed(body["response"])
-    assert server.validate(**body, **signature)["verdict"] == "honest"
-    result = server.validate(REQUEST, tampered, **signature)
+    assert tiny_server.validate(**body, **signature)["verdict"] == "honest"
+    result = tiny_server.validate(REQUEST, tampered, **signature)
     assert outcome(result) == ("inconclusive", "bad_signature", "unknown")
-    assert server.validate(REQUEST, tampered, **signed(tampered))["verdict"] == "fraud"
+    assert (
+        tiny_server.validate(REQUEST, tampered, **signed(tampered))["verdict"]
+        == "fraud"
+    )
 
 
-def test_go_agrees_with_the_endpoint_on_real_answers(server):
+def test_go_agrees_with_the_endpoint_on_real_answers(tiny_server):
     batch = mixed_requests("go", 16, 12)
     for request in batch[::2]:
         request["stream"] = True
     frauds = 0
     for index, (request, response) in enumerate(
-        zip(batch, server.chat_all(batch), strict=True)
+        zip(batch, tiny_server.chat_all(batch), strict=True)
     ):
         for expected in "honest", "fraud":
             document = {"request": request, "response": response, "stages": ["replay"]}
             ours, go = (
-                server.validate(**document),
+                tiny_server.validate(**document),
                 go_verify(json.dumps(document).encode()),
             )
             assert ours["verdict"] == expected

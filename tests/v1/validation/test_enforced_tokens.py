@@ -32,11 +32,11 @@ def logprobs_of(response):
     return response["choices"][0]["logprobs"]["content"]
 
 
-def test_an_ordinary_completion_of_those_tokens(server):
+def test_an_ordinary_completion_of_those_tokens(tiny_server):
     request = ask(inference_id=None, logprobs=True, top_logprobs=3, **WITH_IDS)
-    stock = server.chat(request)
+    stock = tiny_server.chat(request)
     tokens = stock["choices"][0]["token_ids"]
-    repeated = server.chat(enforce(request, bare(tokens), seed=8))
+    repeated = tiny_server.chat(enforce(request, bare(tokens), seed=8))
     assert message_of(repeated) == message_of(stock)
     assert repeated["usage"] == stock["usage"]
     for ours, theirs in zip(*map(top_logprobs, (repeated, stock)), strict=True):
@@ -45,15 +45,15 @@ def test_an_ordinary_completion_of_those_tokens(server):
     assert "validation" not in repeated
 
 
-def test_top_tokens_choose_the_logprobs(server):
+def test_top_tokens_choose_the_logprobs(tiny_server):
     request = ask(logprobs=True, top_logprobs=5, top_k=20, max_tokens=3)
-    positions = artifact_of(server.chat(request))["positions"]
+    positions = artifact_of(tiny_server.chat(request))["positions"]
     wanted = [list(position["logprobs"])[-2:] for position in positions]
     tokens = [
         {"token": position["token"], "top_tokens": top}
         for position, top in zip(positions, wanted, strict=True)
     ]
-    reported = logprobs_of(server.chat(enforce(request, tokens)))
+    reported = logprobs_of(tiny_server.chat(enforce(request, tokens)))
     for position, top, entry in zip(positions, wanted, reported, strict=True):
         got = {
             t["token"].partition(":")[2]: t["logprob"] for t in entry["top_logprobs"]
@@ -73,35 +73,37 @@ def test_top_tokens_choose_the_logprobs(server):
         ([260, 260], {"structured_outputs": {"regex": "[0-9]+"}}, "length"),
     ],
 )
-def test_nothing_ends_them_early(server, tokens, fields, finish_reason):
-    (choice,) = server.chat(enforce(ask(**fields), bare(tokens)))["choices"]
+def test_nothing_ends_them_early(tiny_server, tokens, fields, finish_reason):
+    (choice,) = tiny_server.chat(enforce(ask(**fields), bare(tokens)))["choices"]
     assert (choice["token_ids"], choice["finish_reason"]) == (tokens, finish_reason)
 
 
-def test_the_other_kinds_of_logprobs(server):
+def test_the_other_kinds_of_logprobs(tiny_server):
     fields = {"prompt_logprobs": 1, "logprobs": True, "logprob_token_ids": [9, 5]}
     request = ask(inference_id=None, max_tokens=2, **fields, **WITH_IDS)
-    stock = server.chat(request)
-    repeated = server.chat(enforce(request, bare(stock["choices"][0]["token_ids"])))
+    stock = tiny_server.chat(request)
+    repeated = tiny_server.chat(
+        enforce(request, bare(stock["choices"][0]["token_ids"]))
+    )
     for ours, theirs in zip(*map(top_logprobs, (repeated, stock)), strict=True):
         assert ours == pytest.approx(theirs, abs=FLOAT_NOISE)
     ours, theirs = (list(map(set, r["prompt_logprobs"][1:])) for r in (repeated, stock))
     assert ours == theirs
 
 
-def test_messages_in_parts(server):
+def test_messages_in_parts(tiny_server):
     parts = [{"type": "text", "text": "Hi"}]
     messages = [{"role": role, "content": parts} for role in ("assistant", "user")]
     request = ask(messages=messages, max_tokens=2)
-    response = server.chat(request)
-    repeated = server.chat(enforce(request, artifact_of(response)["positions"]))
+    response = tiny_server.chat(request)
+    repeated = tiny_server.chat(enforce(request, artifact_of(response)["positions"]))
     assert repeated["usage"] == response["usage"]
     assert repeated["validation"]["verdict"] == "honest"
 
 
 @pytest.mark.parametrize("fields", [{}, {"structured_outputs": {"regex": "[0-9]+"}}])
-def test_they_can_be_streamed(server, fields):
-    chunks = server.chat(
+def test_they_can_be_streamed(tiny_server, fields):
+    chunks = tiny_server.chat(
         enforce(ask(stream=True, **fields), bare(["token_id:260", 335]))
     )
     ids = [t for chunk in chunks for t in chunk["choices"][0].get("token_ids") or ()]
@@ -111,28 +113,28 @@ def test_they_can_be_streamed(server, fields):
 @pytest.mark.parametrize(
     "fields", [{"top_k": 20, "top_p": 0.9}, {}, {"temperature": 0}]
 )
-def test_validation_is_the_endpoints(server, fields):
+def test_validation_is_the_endpoints(tiny_server, fields):
     request = ask(**fields)
-    response = server.chat(request)
+    response = tiny_server.chat(request)
     positions = artifact_of(response)["positions"]
     floats = [
         {**p, "logprobs": {k: float(v) for k, v in p["logprobs"].items()}}
         for p in positions
     ]
-    repeated = server.chat(enforce(request, floats))
+    repeated = tiny_server.chat(enforce(request, floats))
     assert repeated["choices"][0]["token_ids"] == tokens_of(response)
-    ours, endpoints = repeated["validation"], server.validate(request, response)
+    ours, endpoints = repeated["validation"], tiny_server.validate(request, response)
     assert outcome(ours) == outcome(endpoints) == ("honest", None, None)
     assert ours["replay"] == endpoints["replay"]
     assert ours["distance"] == pytest.approx(endpoints["distance"], abs=1e-4)
 
 
 @pytest.mark.parametrize("fields", [{"top_k": 20}, {}])
-def test_validation_sees_a_swapped_token(server, fields):
+def test_validation_sees_a_swapped_token(tiny_server, fields):
     request = ask(**fields)
-    positions = artifact_of(server.chat(request))["positions"]
+    positions = artifact_of(tiny_server.chat(request))["positions"]
     swap_token(positions[0])
-    validation = server.chat(enforce(request, positions))["validation"]
+    validation = tiny_server.chat(enforce(request, positions))["validation"]
     assert validation["verdict"] == "fraud"
     assert validation["replay"]["fraud_position"] == 0
 
@@ -156,8 +158,8 @@ def test_an_executor_that_cuts_its_list_at_64_is_not_fraud(server):
         bare([1] * 512),
     ],
 )
-def test_bad_tokens_are_refused(server, tokens):
-    reply = server.post(CHAT, enforce(ask(), tokens))
+def test_bad_tokens_are_refused(tiny_server, tokens):
+    reply = tiny_server.post(CHAT, enforce(ask(), tokens))
     assert reply.status_code == 400
     assert "enforced_tokens" in reply.text
 
@@ -173,7 +175,7 @@ def test_bad_tokens_are_refused(server, tokens):
     ],
 )
 def test_only_the_executors_fault_names_the_param(
-    server, tokens, fields, blames_executor
+    tiny_server, tokens, fields, blames_executor
 ):
-    error = server.post(CHAT, enforce(ask(**fields), bare(tokens))).json()["error"]
+    error = tiny_server.post(CHAT, enforce(ask(**fields), bare(tokens))).json()["error"]
     assert (error["param"] == "enforced_tokens") == blames_executor

@@ -110,19 +110,19 @@ def test_a_stop_string_inside_a_token(server, include):
     assert message_of(whole)["content"].endswith(stop) == include
 
 
-def test_ids_that_decode_alike_are_both_listed(server):
+def test_ids_that_decode_alike_are_both_listed(tiny_server):
     fragments = AutoTokenizer.from_pretrained(SMALL_MODEL).encode("🦊")
     assert len(set(fragments)) > 1
-    whole, _ = both_ways(server, ask(allowed_token_ids=fragments, top_k=20))
+    whole, _ = both_ways(tiny_server, ask(allowed_token_ids=fragments, top_k=20))
     assert artifact_of(whole)["positions"][0]["logprobs"].keys() == {
         *map(str, fragments)
     }
 
 
 @pytest.mark.parametrize("fields", [{}, {"structured_outputs": {"regex": "[a-z ]+"}}])
-def test_an_answer_that_fills_the_context(server, fields):
-    request = ask("a " * 470, max_tokens=None, ignore_eos=True, **fields)
-    (response,) = check_honest(server, [request])
+def test_an_answer_that_fills_the_context(tiny_server, fields):
+    request = ask("a " * 490, max_tokens=None, ignore_eos=True, **fields)
+    (response,) = check_honest(tiny_server, [request])
     assert response["usage"]["total_tokens"] == 512
 
 
@@ -167,17 +167,17 @@ def test_tool_calls(parser_server, fields):
     assert message_of(whole)["tool_calls"][0]["function"]["name"] == "weather"
 
 
-def test_a_conversation_is_not_prefilled_again_at_each_turn(server):
+def test_a_conversation_is_not_prefilled_again_at_each_turn(tiny_server):
     """The salt keeps the validator from the executor's blocks, as on another node."""
 
     def hits_in_validating(messages):
         request = ask(messages=messages, max_tokens=4)
-        response = server.chat(request)
-        before = server.metric("vllm:prefix_cache_hits_total")
-        check_honest(server, [{**request, "cache_salt": salt}], [response])
-        return server.metric("vllm:prefix_cache_hits_total") - before, response
+        response = tiny_server.chat(request)
+        before = tiny_server.metric("vllm:prefix_cache_hits_total")
+        check_honest(tiny_server, [{**request, "cache_salt": salt}], [response])
+        return tiny_server.metric("vllm:prefix_cache_hits_total") - before, response
 
-    salt, first = uuid.uuid4().hex, [{"role": "user", "content": "b " * 250}]
+    salt, first = uuid.uuid4().hex, [{"role": "user", "content": "b " * 275}]
     hits, response = hits_in_validating(first)
     assert hits == 0
     reply = {"role": "assistant", "content": message_of(response)["content"]}

@@ -62,12 +62,12 @@ def test_the_width_of_quantised_weights(method, described, bits):
 
 
 @pytest.mark.parametrize(("bits", "counts"), [("8", True), ("4", False)])
-def test_a_coarser_executor_is_measured_but_not_honest(server, bits, counts):
-    response = server.chat(request := ask())
+def test_a_coarser_executor_is_measured_but_not_honest(tiny_server, bits, counts):
+    response = tiny_server.chat(request := ask())
     setup = artifact_of(response)["setup"]
     assert (setup["precision"], setup["precision_bits"]) == ("float32", "32")
     setup["precision_bits"] = bits
-    result = server.validate(request, response)
+    result = tiny_server.validate(request, response)
     assert outcome(result) == ("inconclusive", "setup_differs", "unknown")
     distance = result["distance"]
     assert (distance["policy"], distance["counts"]) == ("production", counts)

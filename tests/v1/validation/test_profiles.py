@@ -24,8 +24,8 @@ from tests.support.servers import CHAT, VALIDATE
 from tests.v1.validation import fuzzing
 
 
-def test_the_hash_is_of_the_fields(server):
-    profile = server.send("GET", "/v1/validation/profile").json()
+def test_the_hash_is_of_the_fields(tiny_server):
+    profile = tiny_server.send("GET", "/v1/validation/profile").json()
     text = json.dumps(profile["fields"], sort_keys=True, separators=(",", ":"))
     assert hashlib.sha256(text.encode()).hexdigest() == profile["sha256"]
 

@@ -96,23 +96,23 @@ def test_reasoning_and_function_calls(parser_server, stream):
     assert parser_server.validate(request, response)["verdict"] != "honest"
 
 
-def test_choice_0_is_the_single_answer_and_no_stream_is_shared(server):
+def test_choice_0_is_the_single_answer_and_no_stream_is_shared(tiny_server):
     def tokens(response):
         lists = (choice["artifact"]["positions"] for choice in response["choices"])
         return [tuple(position["token"] for position in each) for each in lists]
 
     request = {**CHOICES, "temperature": 1.5}
-    several = tokens(server.chat(request))
-    assert several[:1] == tokens(server.chat({**request, "n": 1}))
-    assert len({*several, *tokens(server.chat({**request, "seed": 8}))}) == 6
+    several = tokens(tiny_server.chat(request))
+    assert several[:1] == tokens(tiny_server.chat({**request, "n": 1}))
+    assert len({*several, *tokens(tiny_server.chat({**request, "seed": 8}))}) == 6
 
 
-def test_a_copied_choice_is_caught(server):
-    response = server.chat(CHOICES)
+def test_a_copied_choice_is_caught(tiny_server):
+    response = tiny_server.chat(CHOICES)
     copied = response["choices"][2] = copy.deepcopy(response["choices"][1]) | {
         "index": 2
     }
-    result = server.validate(CHOICES, response)
+    result = tiny_server.validate(CHOICES, response)
     assert outcome(result) == fraud("parameter_mismatch")
     assert [each["verdict"] for each in result["choices"]] == [
         "honest",
@@ -120,7 +120,7 @@ def test_a_copied_choice_is_caught(server):
         "fraud",
     ]
     copied["artifact"]["seed_domain"] = "vllm-choice-seed-v1/2"
-    assert outcome(server.validate(CHOICES, response)) == fraud("replay_mismatch")
+    assert outcome(tiny_server.validate(CHOICES, response)) == fraud("replay_mismatch")
 
 
 def leaves(value, path=()):
@@ -149,9 +149,9 @@ DELIVERED = {
     ],
     ids=["choices", "completion", "response"],
 )
-def test_no_change_to_what_is_delivered_passes(server, request_, stream):
+def test_no_change_to_what_is_delivered_passes(tiny_server, request_, stream):
     request = {**request_, "stream": stream}
-    honest, changed = server.chat(request), []
+    honest, changed = tiny_server.chat(request), []
     for path, value in leaves(honest):
         # A piece's own count stands in only for a `usage` that is lost.
         if path[-1] in DELIVERED and path[-2:] != ("artifact", "prompt_tokens"):
@@ -162,24 +162,28 @@ def test_no_change_to_what_is_delivered_passes(server, request_, stream):
             changed.append((path, response))
     assert len(changed) >= 8
     for path, response in changed:
-        result = server.validate(request, response, stages=["replay"])
+        result = tiny_server.validate(request, response, stages=["replay"])
         assert result["verdict"] != "honest", path
 
 
-def test_a_response_that_lies_about_its_end(server):
-    response = server.chat(RESPONSE) | {"status": "completed"}
-    assert outcome(server.validate(RESPONSE, response)) == fraud("finish_mismatch")
+def test_a_response_that_lies_about_its_end(tiny_server):
+    response = tiny_server.chat(RESPONSE) | {"status": "completed"}
+    assert outcome(tiny_server.validate(RESPONSE, response)) == fraud("finish_mismatch")
 
 
 @pytest.mark.parametrize("request_", [COMPLETION, RESPONSE])
-def test_a_pin_holds_on_every_route(server, request_):
-    check_honest_everywhere(server, {**request_, "profile": profile_of(server)})
-    reply = server.post(Route.of(request_), {**request_, "profile": "0" * 64})
+def test_a_pin_holds_on_every_route(tiny_server, request_):
+    check_honest_everywhere(
+        tiny_server, {**request_, "profile": profile_of(tiny_server)}
+    )
+    reply = tiny_server.post(Route.of(request_), {**request_, "profile": "0" * 64})
     assert reply.status_code == 409
 
 
-def test_another_prompt(server):
-    result = server.validate({**COMPLETION, "prompt": "Twice"}, server.chat(COMPLETION))
+def test_another_prompt(tiny_server):
+    result = tiny_server.validate(
+        {**COMPLETION, "prompt": "Twice"}, tiny_server.chat(COMPLETION)
+    )
     assert outcome(result) == inconclusive("prompt_differs", "unknown")
 
 
@@ -208,16 +212,18 @@ def test_the_stock_draw_on_every_route(server, request_):
         ({**RESPONSE, "tools": [{"type": "web_search_preview"}]}, "built-in tools"),
     ],
 )
-def test_what_has_no_fixed_input_is_refused(server, request_, cause):
-    reply = server.post(Route.of(request_), {**request_, "stream": True})
+def test_what_has_no_fixed_input_is_refused(tiny_server, request_, cause):
+    reply = tiny_server.post(Route.of(request_), {**request_, "stream": True})
     assert reply.status_code == 400 and cause in reply.text
 
 
-def test_the_command(server, tmp_path):
+def test_the_command(tiny_server, tmp_path):
     requests = CHOICES, {**COMPLETION, "stream": True}, {**RESPONSE, "seed": 8}
-    records = [{"request": r, "response": server.chat(r)} for r in requests]
+    records = [{"request": r, "response": tiny_server.chat(r)} for r in requests]
     path, report = save(tmp_path, *records), tmp_path / "report.html"
-    run = check(path, "--url", server.url, "--api-key", server.key, "--report", report)
+    run = check(
+        path, "--url", tiny_server.url, "--api-key", tiny_server.key, "--report", report
+    )
     assert run.verdicts == [(1, "honest"), (2, "honest"), (3, "honest")]
     assert run.summary["executors"][0]["pooled"] == 5
     assert report.read_text().count("shaded by") == 3

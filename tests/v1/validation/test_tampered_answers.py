@@ -26,8 +26,8 @@ REQUEST = ask(temperature=0.9, top_k=20)
 
 
 @pytest.fixture(scope="module")
-def honest(server):
-    return server.chat(REQUEST)
+def honest(tiny_server):
+    return tiny_server.chat(REQUEST)
 
 
 @pytest.fixture
@@ -47,9 +47,9 @@ def claim_to_have_run(server, request, response):
     put(response, "artifact.setup", artifact_of(server.chat(request))["setup"])
 
 
-def test_a_swapped_token_skips_stage_2(server, response):
+def test_a_swapped_token_skips_stage_2(tiny_server, response):
     swap_token(artifact_of(response)["positions"][4])
-    result = server.validate(REQUEST, response)
+    result = tiny_server.validate(REQUEST, response)
     assert outcome(result) == fraud("replay_mismatch")
     assert (result["replay"]["fraud_position"], result["distance"]) == (4, None)
 
@@ -87,24 +87,24 @@ MALFORMED = inconclusive("malformed_evidence", "executor")
         ("artifact.positions.3.token", "-1", MALFORMED),
     ],
 )
-def test_one_changed_field(server, response, path, value, expected):
+def test_one_changed_field(tiny_server, response, path, value, expected):
     put(response, path, value)
-    assert outcome(server.validate(REQUEST, response)) == expected
+    assert outcome(tiny_server.validate(REQUEST, response)) == expected
 
 
 @pytest.mark.parametrize("stages", [["replay"], ["distance"], None])
 @pytest.mark.parametrize("token", ["hello", "-1", str(VOCAB_SIZE)])
 @pytest.mark.parametrize("temperature", [0, 0.9])
 def test_ids_that_are_not_ids_never_reach_the_engine(
-    server, response, token, stages, temperature
+    tiny_server, response, token, stages, temperature
 ):
     artifact = artifact_of(response)
     artifact["sampling"]["temperature"] = str(temperature)
     artifact["positions"][3] = {"token": token, "logprobs": {token: "0.0"}}
-    before = server.metric("vllm:prompt_tokens_total")
+    before = tiny_server.metric("vllm:prompt_tokens_total")
     request = {**REQUEST, "temperature": temperature}
-    assert outcome(server.validate(request, response, stages=stages)) == MALFORMED
-    assert server.metric("vllm:prompt_tokens_total") == before
+    assert outcome(tiny_server.validate(request, response, stages=stages)) == MALFORMED
+    assert tiny_server.metric("vllm:prompt_tokens_total") == before
 
 
 @pytest.mark.parametrize(
@@ -115,44 +115,44 @@ def test_ids_that_are_not_ids_never_reach_the_engine(
         ("length", "6", inconclusive("setup_differs", "unknown")),
     ],
 )
-def test_an_answer_cut_short(server, finish_reason, claimed_limit, expected):
-    short = server.chat({**REQUEST, "max_tokens": 6})
+def test_an_answer_cut_short(tiny_server, finish_reason, claimed_limit, expected):
+    short = tiny_server.chat({**REQUEST, "max_tokens": 6})
     put(short, "finish_reason", finish_reason)
     artifact_of(short)["setup"] |= {
         "max_tokens": claimed_limit,
         "request.max_tokens": "12",
     }
-    assert outcome(server.validate(REQUEST, short)) == expected
+    assert outcome(tiny_server.validate(REQUEST, short)) == expected
 
 
-def test_an_answer_that_runs_past_its_end(server, response):
+def test_an_answer_that_runs_past_its_end(tiny_server, response):
     request = {**REQUEST, "stop": [message_of(response)["content"][5:9]]}
-    claim_to_have_run(server, request, response)
-    result = server.validate(request, response)
+    claim_to_have_run(tiny_server, request, response)
+    result = tiny_server.validate(request, response)
     assert outcome(result) == fraud("finish_mismatch")
 
 
-def test_another_inferences_answer(server, response):
+def test_another_inferences_answer(tiny_server, response):
     put(response, "artifact.inference_id", "test-2")
-    result = server.validate({**REQUEST, "inference_id": "test-2"}, response)
+    result = tiny_server.validate({**REQUEST, "inference_id": "test-2"}, response)
     assert outcome(result) == fraud("replay_mismatch")
 
 
-def test_greedy_is_left_to_stage_2(server):
+def test_greedy_is_left_to_stage_2(tiny_server):
     request = ask(temperature=0)
-    result = server.validate(request, server.chat(request), stages=["replay"])
+    result = tiny_server.validate(request, tiny_server.chat(request), stages=["replay"])
     assert outcome(result) == inconclusive("greedy_needs_distance", "validator")
 
 
-def test_a_token_that_the_grammar_forbids(server, response):
+def test_a_token_that_the_grammar_forbids(tiny_server, response):
     request = {**REQUEST, "structured_outputs": {"regex": "[0-9]+"}}
-    claim_to_have_run(server, request, response)
-    result = server.validate(request, response)
+    claim_to_have_run(tiny_server, request, response)
+    result = tiny_server.validate(request, response)
     assert outcome(result) == inconclusive("token_not_allowed", "executor")
 
 
-def test_a_request_beyond_the_validators_context(server, response):
-    result = server.validate({**REQUEST, "max_tokens": 10_000}, response)
+def test_a_request_beyond_the_validators_context(tiny_server, response):
+    result = tiny_server.validate({**REQUEST, "max_tokens": 10_000}, response)
     assert outcome(result) == inconclusive("limit_exceeded", "validator")
 
 
