@@ -59,7 +59,7 @@ class Acceptance:
     def note_refused(self, extras: Set[Extra]) -> None:
         if self._is_searching and (new := extras - self._taken):
             if len(new) == 1:  # Any other was sent before the search began.
-                self._pauses.setdefault(*new, _Pause())
+                self._pauses.setdefault(min(new), _Pause())
         elif self._is_in_doubt:
             self._taken, self._pauses = set(), {}
             self._is_searching, self._is_in_doubt = True, False

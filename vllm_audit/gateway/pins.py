@@ -73,8 +73,9 @@ class Pins:
         """A server that does not answer changes nothing."""
         url, pin = self._providers[key[0]].url, self.get(key)
         theirs = await Client(self._http, url, authorization).profile() or pin
-        ours = await self._validators.profiles() or {pin}
-        self._set(key, theirs if theirs in ours else None)
+        ours = await self._validators.profiles()
+        is_shared = theirs in ours if ours else theirs == pin
+        self._set(key, theirs if is_shared else None)
 
     def _set(self, key: Key, profile: str | None) -> None:
         if profile != self.get(key):
