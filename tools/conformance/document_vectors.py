@@ -93,6 +93,7 @@ _TABLE: Table = {
         "seed_minus_one": (honest_body(seed=-1), ""),
         "null_seed_is_zero": (edited(honest_body(seed=0), {"request.seed": None}), ""),
         "server_default": (_plain("request.top_k", ...), ""),
+        "model_by_the_callers_name": (edited(PLAIN, {"request.model": "n", "model": "m"}), ""),
         "number_as_string": (_plain("request.temperature", "0.70"), ""),
         "top_k_minus_one": (edited(WITH_TAIL, {"request.top_k": -1}), ""),
         "clamped_temperature": (edited(honest_body(temperature=0.01, top_k=5), {"request.temperature": 1e-6}), ""),
@@ -203,6 +204,7 @@ _TABLE: Table = {
     },
     "model_differs": {
         "other_model": (_plain("request.model", "n"), "another model"),
+        "other_model_than_the_callers": (edited(PLAIN, {"request.model": "n", "model": "o"}), "another model"),
     },
     REFUSED: {
         "empty": (b"", "not valid JSON"),
