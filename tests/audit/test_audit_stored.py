@@ -84,6 +84,7 @@ def test_a_released_database_shows_all_that_it_held(reopen):
 
 def test_its_notices_are_delivered_and_its_pin_is_sent(reopen, stand_in):
     provider = "--provider", f"acme={stand_in.url}/v1"
+    stand_in.profile = SHOWN["pin"]
     with reopen(*provider, "--webhook", f"{stand_in.url}/hook") as auditor:
         eventually(lambda: len(stand_in.notices) >= len(SHOWN["notices"]), 30)
         assert stand_in.notices == SHOWN["notices"]
