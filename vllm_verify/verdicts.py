@@ -112,3 +112,7 @@ class Finding(Exception):
 
 class BadRequest(ValueError):
     """The caller's own input is wrong, so there is no verdict."""
+
+
+class UnknownModel(BadRequest):
+    """The request is for a model that the validator does not have."""

@@ -91,3 +91,7 @@ class Reference(ABC):
     async def render(self, case: Case, request: dict[str, Any]) -> Rendering:
         """`request` is the case's, as it was sent. The caller's mistake raises
         BadRequest, and the reference's own failure a Finding of fault `validator`."""
+
+    async def confirm(self) -> None:  # noqa: B027
+        """Called before anyone is blamed. It raises a Finding of fault `validator` if
+        the reference is no longer what it was."""

@@ -1,0 +1,207 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Any server that gives the logprobs of a prompt, as a reference."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from vllm_verify.client import Cause
+from vllm_verify.references import Reference, Rendering
+from vllm_verify.references.served import canary, discovery
+from vllm_verify.references.served.backoff import Backoff
+from vllm_verify.references.served.chats import prompt_fields
+from vllm_verify.references.served.connection import (
+    Connection,
+    Failed,
+    NotServed,
+    Refused,
+)
+from vllm_verify.references.served.listing import Model, find_model
+from vllm_verify.references.served.remote_tokenizer import SAMPLE, RemoteTokenizer
+from vllm_verify.references.served.replies import Rows
+from vllm_verify.references.served.scorer import Passage, Scorer
+from vllm_verify.references.served.tokenizer import Tokenizer
+from vllm_verify.scores.lists import Lists
+from vllm_verify.verdicts import BadRequest, Fault, Finding, Reason, UnknownModel
+from vllm_verify.wire.request import Case
+
+EXAMINED_EVERY_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a reference was found to have."""
+
+    model: Model
+    context: int | None
+    prompts: Tokenizer
+    scorer: Scorer
+    canary: canary.Canary
+
+
+class ServedReference(Reference):
+    def __init__(
+        self,
+        connection: Connection,
+        *,
+        model: str | None = None,
+        own_name: str | None = None,
+        tokenizer: Tokenizer | None = None,
+        tolerance: float = 0.3,
+    ) -> None:
+        """`model` is the name in requests, and `own_name` the reference's, if it has
+        another. With only that, every request is taken to be for it. `tolerance` is
+        by how many nats, on average, the reference may differ from itself."""
+        self._connection, self._named = connection, tokenizer
+        self._model, self._own_name, self._tolerance = model, own_name, tolerance
+        self.address = connection.address
+        self._offer: Offer | None = None
+        self._examining = asyncio.Lock()
+        self._due, self._identity = 0.0, None
+        self._examinations, self._passages = Backoff(60), Backoff(3600, (NotServed,))
+
+    @property
+    def model(self) -> str | None:
+        """The name that requests have, once that is known."""
+        return self._model or (self._offer.model.name if self._offer else None)
+
+    async def ready(self) -> Offer:
+        """Raises a Finding that says what the reference lacks."""
+        async with self._examining:
+            if self._offer is None or time.monotonic() >= self._due:
+                with self._examinations.trying():
+                    offer = self._offer or await self._discover()
+                    await offer.prompts.check()
+                    await offer.canary.examine()
+                self._offer, self._identity = offer, offer.scorer.identity
+                self._due = time.monotonic() + EXAMINED_EVERY_SECONDS
+            return self._offer
+
+    async def confirm(self) -> None:
+        try:
+            await (await self.ready()).prompts.check()
+        except Failed:
+            self._due = 0
+            raise
+
+    async def render(self, case: Case, request: dict[str, Any]) -> Rendering:
+        name = case.model or case.request.model
+        if self._model and name not in (None, self._model):
+            raise _unknown(name, self._model)
+        fields = prompt_fields(case.route, request)
+        offer = await self.ready()
+        names = None, offer.model.name, *offer.model.aliases
+        if not (self._model or self._own_name or name in names):
+            raise _unknown(name, offer.model.name)
+        prompt = fields.get("prompt")
+        if not isinstance(prompt, list):
+            prompt = await offer.prompts.prompt(fields)
+        if not prompt:
+            raise BadRequest("The prompt is empty.")
+        tokenizer = offer.scorer.tokenizer
+        return _Rendering(
+            reference=self,
+            prompt=prompt,
+            prompt_length=len(prompt),
+            vocabulary=tokenizer,
+            vocab_size=tokenizer.size,
+            context=offer.context,
+            defaults=tokenizer.defaults,
+            end_ids=tokenizer.end_ids | offer.prompts.end_ids,
+            reads_clock=offer.prompts.reads_clock,
+        )
+
+    async def score(self, prompt: list[int], tokens: list[int]) -> Lists:
+        """Rows are empty from the first token that cannot be sent."""
+        offer, whole = await self.ready(), prompt + tokens
+        scorer = offer.scorer
+        if offer.context and len(whole) > offer.context:
+            raise Finding(
+                Reason.LIMIT_EXCEEDED,
+                "The prompt and answer are longer than the reference's "
+                f"{offer.context:,} tokens.",
+            )
+        if offer.context:  # It has to generate one.
+            whole = whole[: offer.context - 1]
+        count = await scorer.sendable(whole)
+        if count < len(prompt):
+            raise Finding(
+                Reason.DISTANCE_UNAVAILABLE,
+                "The reference takes only text, and would split this prompt otherwise.",
+            )
+        rows = Rows.empty(0, scorer.dialect.width)
+        if count > len(prompt):
+            with self._passages.trying(hash(tuple(whole))):
+                rows = await self._score(offer, Passage(whole[:count], len(prompt)))
+        scorer.tokenizer.notice(rows.ids)
+        rows = rows.padded(len(tokens))
+        return await asyncio.to_thread(Lists.of_raw, *rows, scorer.tokenizer.size)
+
+    async def _score(self, offer: Offer, passage: Passage) -> Rows:
+        """The canary goes with every answer, so no score of another model gets out."""
+        try:
+            rows, control = await offer.scorer.score(passage, offer.canary.passage)
+            offer.canary.compare(control)
+        except NotServed:
+            raise
+        except Failed as failure:
+            if isinstance(failure, Refused) and failure.cause is Cause.REFUSED:
+                offer.canary.compare(*await offer.scorer.score(offer.canary.passage))
+                raise _refusal_of_one(failure) from None
+            self._due = 0
+            raise
+        if offer.scorer.identity != self._identity:
+            self._due = 0
+            await self.ready()
+        return rows
+
+    async def _discover(self) -> Offer:
+        connection, named = self._connection, self._named
+        model = await find_model(connection, self._own_name or self._model)
+        remote = await RemoteTokenizer.find(connection, model.name)
+        # The reference's own template is likelier to be right, and ours is quicker.
+        prompts, tokenizer = remote or named, named or remote
+        if prompts is None or tokenizer is None:
+            raise Failed(
+                f"gives no /tokenize and /detokenize for {model.name}. Check its key "
+                "and the model's name, or name the tokenizer with --tokenizer."
+            )
+        if await prompts.encode(SAMPLE) != await tokenizer.encode(SAMPLE):
+            raise Failed("has another tokenizer than --tokenizer names.")
+
+        async def started(text: str) -> list[int]:
+            return await prompts.prompt({"prompt": text, "add_special_tokens": True})
+
+        trial = await started(discovery.TRIAL_TEXT)
+        has_start = trial[0] != (await tokenizer.encode(discovery.TRIAL_TEXT))[0]
+        speaking = partial(Scorer, connection, model.name, tokenizer)
+        start = trial[0] if has_start else None
+        scorer = await discovery.find_scorer(speaking, trial, start)
+        own = canary.Canary(scorer, await started(canary.TEXT), self._tolerance)
+        return Offer(model, model.context or prompts.context, prompts, scorer, own)
+
+
+@dataclass(kw_only=True)
+class _Rendering(Rendering):
+    reference: ServedReference
+    prompt: list[int]
+
+    async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
+        return await self.reference.score(self.prompt, tokens)
+
+
+def _unknown(name: str | None, own: str) -> UnknownModel:
+    return UnknownModel(f"The request is for `{name}`, and the reference for `{own}`.")
+
+
+def _refusal_of_one(refusal: Refused) -> Finding:
+    """The reference scores other tokens, so to wait would not help."""
+    if refusal.is_for_length:
+        return Finding(Reason.LIMIT_EXCEEDED, refusal.detail)
+    if "vocabulary" in refusal.said:
+        return Finding(Reason.MALFORMED_EVIDENCE, refusal.detail, Fault.UNKNOWN)
+    return Finding(Reason.DISTANCE_UNAVAILABLE, refusal.detail)

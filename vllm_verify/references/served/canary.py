@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A fixed text whose scores show that a reference is sound, and still the same."""
+
+import numpy as np
+
+from vllm_verify.references.served.connection import Failed
+from vllm_verify.references.served.replies import Rows
+from vllm_verify.references.served.scorer import Passage, Scorer
+from vllm_verify.references.served.tokenizer import is_whole
+from vllm_verify.scores.arrays import LOGPROB_FLOOR
+
+# It is odd on purpose: models differ most where they are unsure.
+TEXT = (
+    "The harbour master kept a ledger of walnut storms, and every ninth page said "
+    "def tide(x): return x % 7. Nobody knew why Lisbon hummed"
+)
+_CONTINUED_AT = 4, 7, 11, 16
+# How far below the top of the list a greedy token may be, by noise or a penalty.
+_NEAR_TOP = 1.0
+
+
+class Canary:
+    def __init__(self, scorer: Scorer, tokens: list[int], tolerance: float) -> None:
+        """`tolerance` is the mean error, in nats, that two scorings may have."""
+        self._scorer, self._tolerance = scorer, tolerance
+        self.passage = Passage(tokens)
+        self._first: Rows | None = None
+
+    async def examine(self) -> None:
+        """The first time that it passes, its scores are kept for `compare`."""
+        (rows,) = await self._scorer.score(self.passage)
+        if self._first is not None:
+            self.compare(rows)
+        masses = np.exp(rows.logprobs).sum(1)
+        if rows.token.min() <= LOGPROB_FLOOR or masses.min() > 0.999:
+            raise Failed("does not give raw logprobs: it has cut the unlikely tokens.")
+        (cooler,) = await self._scorer.score(self.passage, temperature=0.5)
+        if _error(rows, cooler) > self._tolerance:
+            (again,) = await self._scorer.score(self.passage)
+            if (error := _error(rows, again)) > self._tolerance:
+                raise Failed(f"does not agree with itself: {self._by(error)}.")
+            raise Failed("does not give raw logprobs: they change with `temperature`.")
+        await self._check_continuations(rows)
+        self._first = self._first or rows
+
+    def compare(self, rows: Rows) -> None:
+        assert self._first is not None
+        if (error := _error(self._first, rows)) > self._tolerance:
+            raise Failed(f"has changed its model since the start: {self._by(error)}.")
+
+    def _by(self, error: float) -> str:
+        return (
+            f"its logprobs of one text differ by {error:.2f} nats, "
+            f"and {self._tolerance:.2f} are allowed"
+        )
+
+    async def _check_continuations(self, rows: Rows) -> None:
+        """Lists that belong to the neighbouring position fail this."""
+        agreements = []
+        for end in _CONTINUED_AT:
+            ids, logprobs = rows.ids[end - 1], rows.logprobs[end - 1]
+            likeliest = ids[(ids >= 0) & (logprobs >= logprobs[0] - _NEAR_TOP)]
+            texts = await self._scorer.tokenizer.texts(likeliest.tolist())
+            text = await self._scorer.next_text(self.passage.tokens[:end])
+            if texts and is_whole(text):
+                agreements.append(text.strip() in map(str.strip, texts))
+        if 2 * sum(agreements) <= len(agreements):
+            raise Failed(
+                "does not generate the tokens that it lists first. Its logprobs may be "
+                "off by one position, or the tokenizer may be another model's."
+            )
+
+
+def _error(first: Rows, second: Rows) -> float:
+    """Of the tokens' own logprobs, or of those that both list, whichever is more."""
+    is_same = (first.ids[:, :, None] == second.ids[:, None]) & (
+        second.ids[:, None] >= 0
+    )
+    row, ours, theirs = np.nonzero(is_same)
+    if 2 * len(row) < (first.ids >= 0).sum():
+        return max(1.0, float(np.abs(first.token - second.token).mean()))
+    listed = first.logprobs[row, ours] - second.logprobs[row, theirs]
+    errors = first.token - second.token, listed
+    return max(float(np.abs(each).mean()) for each in errors if len(each))

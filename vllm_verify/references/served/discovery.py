@@ -1,0 +1,59 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Finds out how a reference scores a prompt, by trying."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from vllm_verify.client import Cause
+from vllm_verify.references.served.connection import Failed, Refused, Unusable
+from vllm_verify.references.served.scorer import Dialect, Passage, Scorer
+from vllm_verify.wire.routes import Route
+
+TRIAL_TEXT = "Once upon a time, there was"
+_DIALECTS = (
+    Dialect(echoes=False, takes_ids=True),
+    Dialect(echoes=True, takes_ids=True),
+    Dialect(echoes=True, takes_ids=True, takes_extras=False),
+    Dialect(echoes=True, takes_ids=False),
+    Dialect(echoes=True, takes_ids=False, takes_extras=False),
+)
+_WIDTHS = 20, 10, 5, 4, 3, 2
+
+
+async def find_scorer(
+    speaking: Callable[[Dialect], Scorer], trial: list[int], start: int | None
+) -> Scorer:
+    """`trial` begins with `start`, if the tokenizer has such a token."""
+
+    async def problem_with(dialect: Dialect) -> Unusable | None:
+        passages = [Passage(trial), Passage(trial[:-1])][: 1 + dialect.takes_batches]
+        try:
+            await speaking(dialect).score(*passages)
+        except Refused as refusal:
+            if refusal.cause is not Cause.REFUSED:  # No other dialect would help.
+                raise
+            return refusal
+        except Unusable as problem:
+            return problem
+        return None
+
+    with_start = [replace(_DIALECTS[-1], start=start)] * (start is not None)
+    problems: dict[str, Unusable] = {}
+    for dialect in *_DIALECTS, *with_start:
+        if (problem := await problem_with(dialect)) is None:
+            break
+        # A reply says more than a refusal does.
+        if isinstance(problems.get(str(dialect)), Refused | None):
+            problems[str(dialect)] = problem
+    else:
+        tried = (f"With {name}: {each.detail}" for name, each in problems.items())
+        raise Failed(
+            f"does not give the logprobs of a prompt on {Route.COMPLETIONS}. "
+            + " ".join(tried)
+        )
+    for width in _WIDTHS:
+        if not await problem_with(wider := replace(dialect, width=width)):
+            dialect = wider
+            break
+    batched = replace(dialect, takes_batches=True)
+    return speaking(dialect if await problem_with(batched) else batched)

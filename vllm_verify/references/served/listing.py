@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Which model a reference serves, by its /v1/models."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from vllm_verify.client import Cause
+from vllm_verify.references.served.connection import (
+    Connection,
+    Failed,
+    Refused,
+    Unusable,
+)
+
+
+class _Card(msgspec.Struct):
+    id: str
+    root: str | None = None
+    max_model_len: int | None = None
+    context_length: int | None = None
+    context_window: int | None = None
+
+
+class _Cards(msgspec.Struct):
+    data: list[_Card]
+
+
+class Model(NamedTuple):
+    name: str
+    aliases: frozenset[str] = frozenset()
+    context: int | None = None
+
+
+async def find_model(connection: Connection, name: str | None) -> Model:
+    try:
+        cards = (await connection.call("/v1/models", None, _Cards)).data
+    except Unusable as error:
+        if name is not None:
+            return Model(name)
+        if isinstance(error, Refused) and error.cause is Cause.KEY_REFUSED:
+            raise
+        cards = []
+    if name is None:
+        if (count := len({card.root or card.id for card in cards})) != 1:
+            raise Failed(f"lists {count} models, so name one with --model.")
+        name = cards[0].id
+    # A hosted API may serve more than it lists.
+    own = next((card for card in cards if card.id == name), _Card(name))
+    return Model(
+        name,
+        frozenset(card.id for card in cards if own.root and card.root == own.root),
+        own.max_model_len or own.context_length or own.context_window,
+    )

@@ -1,0 +1,155 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A named tokenizer and its chat template, run by Hugging Face's own library."""
+
+import json
+import os
+import re
+from asyncio import to_thread
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vllm_verify.references.served.chats import Json, cannot_follow
+from vllm_verify.references.served.connection import Failed
+from vllm_verify.references.served.tokenizer import Tokenizer, is_whole
+from vllm_verify.verdicts import BadRequest
+
+# Those that vLLM takes from a generation_config.json.
+_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_LOOPS_OVER_PARTS = re.compile(r"\bfor\s+\w+\s+in\s+\w+(\.content|\[.content.\])")
+
+
+class LocalTokenizer(Tokenizer):
+    def __init__(self, name: str) -> None:
+        """Slow. It raises ValueError if there is no such tokenizer."""
+        # Or it warns that there is no torch.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        from transformers import AutoTokenizer
+
+        try:
+            own = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            generation = _read_json(name, "generation_config.json")
+            config = _read_json(name, "config.json")
+        except Exception as error:
+            problem = str(error).partition("\n")[0]
+            raise ValueError(f"Cannot load the tokenizer {name}: {problem}") from None
+        self._own, self._template = own, str(own.chat_template or "")
+        self.reads_clock = "strftime_now" in self._template
+        self.defaults = {
+            n: generation[n] for n in _DEFAULTS if generation.get(n) is not None
+        }
+        ends = (generation or config).get("eos_token_id")
+        ends = ends if isinstance(ends, list) else [ends]
+        self.end_ids = frozenset(t for t in (*ends, own.eos_token_id) if t is not None)
+        count = max(own.get_vocab().values()) + 1
+        if size := config.get("text_config", config).get("vocab_size"):
+            self.size = max(size, count)
+        self._texts = self._texts_of_all(count)
+        self._ids = self._ids_by_bytes()
+
+    async def encode(self, text: str) -> list[int]:
+        return await to_thread(self._encode, text, False)
+
+    async def decode(self, tokens: Sequence[int]) -> str:
+        known = [token for token in tokens if 0 <= token < len(self._texts)]
+        return await to_thread(self._decode, known)
+
+    async def texts(self, tokens: Sequence[int]) -> list[str]:
+        texts = self._texts
+        return [texts[token] if 0 <= token < len(texts) else "" for token in tokens]
+
+    async def ids_of(self, pieces: Sequence[bytes]) -> list[int]:
+        return [self._ids.get(piece, -1) for piece in pieces]
+
+    async def prompt(self, fields: Json) -> list[int]:
+        if "messages" not in fields:
+            text = fields["prompt"]
+        elif "chat_template" in fields:
+            raise cannot_follow("a `chat_template` of its own")
+        elif not self._template:
+            raise Failed("needs a --tokenizer that has a chat template.")
+        else:
+            try:
+                text = await to_thread(self._render, fields)
+            except Exception as error:
+                raise BadRequest(f"The chat template refuses it: {error}") from None
+        return await to_thread(self._encode, text, fields.get("add_special_tokens"))
+
+    def _encode(self, text: str, adds_start: Any) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise BadRequest("The text is not valid Unicode.") from None
+        adds = bool(adds_start)
+        return self._own.encode(text, add_special_tokens=adds, verbose=False)
+
+    def _decode(self, tokens: Any) -> Any:
+        return self._own.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def _texts_of_all(self, count: int) -> list[str]:
+        # After another token, since a decoder may drop a space that starts a text.
+        lead = self._encode("a", False)
+        skipped = len(self._decode(lead))
+        return [self._decode([*lead, token])[skipped:] for token in range(count)]
+
+    def _ids_by_bytes(self) -> dict[bytes, int]:
+        """-1 for a text that two tokens have."""
+        names = self._own.convert_ids_to_tokens(list(range(len(self._texts))))
+        ids: dict[bytes, int] = {}
+        single_bytes: dict[bytes, int] = {}  # Used only where there is no token.
+        for token, (name, text) in enumerate(zip(names, self._texts, strict=True)):
+            if is_whole(text):
+                own = single_bytes if _BYTE.fullmatch(name) else ids
+                own[text.encode()] = -1 if text.encode() in own else token
+        return single_bytes | ids
+
+    def _render(self, fields: Json) -> Any:
+        """As vLLM calls the template."""
+        options = dict(fields.get("chat_template_kwargs") or {})
+        if "chat_template" in options:
+            raise ValueError("`chat_template_kwargs` may not hold a template.")
+        options |= {
+            "tools": fields.get("tools") or None,
+            "add_generation_prompt": fields.get("add_generation_prompt", True),
+            "continue_final_message": fields.get("continue_final_message", False),
+            "tokenize": False,
+        }
+        options |= {
+            n: fields[n] for n in ("documents", "reasoning_effort") if n in fields
+        }
+        messages = list(map(self._for_template, fields["messages"]))
+        return self._own.apply_chat_template(messages, **options)
+
+    def _for_template(self, message: Json) -> Json:
+        content = message.get("content")
+        parts = content if isinstance(content, list) else [content] * bool(content)
+        texts = [
+            part if isinstance(part, str) else part.get("text", part.get(part["type"]))
+            for part in parts
+        ]
+        if _LOOPS_OVER_PARTS.search(self._template):
+            content = [{"type": "text", "text": text} for text in texts]
+        else:
+            content = "\n".join(texts)
+        message = message | {"content": content}
+        if message["role"] == "developer" and "developer" not in self._template:
+            message["role"] = "system"
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = list(map(_with_parsed_arguments, calls))
+        return message
+
+
+def _with_parsed_arguments(call: Json) -> Json:
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _read_json(name: str, file: str) -> Json:
+    """Empty if the folder or repository has no such file."""
+    from transformers.utils import cached_file
+
+    path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    return json.loads(Path(path).read_bytes()) if path else {}

@@ -1,0 +1,190 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reads the logprobs of a prompt out of a reply, and trusts none of it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from vllm_verify.references.served.connection import Unusable, decode
+from vllm_verify.wire.logprobs import ID_PREFIX
+from vllm_verify.wire.routes import Route
+
+# bfloat16 rounds a logprob by less than this.
+_ROUNDING = 0.02
+_PATH = Route.COMPLETIONS
+
+
+class _Entry(msgspec.Struct, gc=False):
+    logprob: float
+
+
+# A row is decoded at a time, so that no call holds the GIL for long.
+class _Echo(msgspec.Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[msgspec.Raw]
+
+
+class Choice(msgspec.Struct):
+    index: int = 0
+    text: str = ""
+    prompt_logprobs: list[msgspec.Raw] | None = None
+    logprobs: _Echo | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+
+
+class Reply(msgspec.Struct):
+    choices: list[Choice]
+    model: Any = None
+    system_fingerprint: Any = None
+    usage: _Usage | None = None
+
+
+class Rows(NamedTuple):
+    """One for each token that is scored."""
+
+    ids: np.ndarray
+    logprobs: np.ndarray
+    """[n, width] The likeliest tokens, in order and with none left out between them.
+    Padded with -1 and -inf."""
+    token: np.ndarray
+    """[n] NaN where it is not known."""
+
+    @classmethod
+    def empty(cls, count: int, width: int) -> "Rows":
+        shape = count, width
+        return cls(np.full(shape, -1), np.full(shape, -np.inf), np.full(count, np.nan))
+
+    def padded(self, count: int) -> "Rows":
+        """With rows that say nothing after its own."""
+        rest = Rows.empty(count - len(self.token), self.ids.shape[1])
+        return Rows(*map(np.concatenate, zip(self, rest, strict=True)))
+
+
+class Read(NamedTuple):
+    """Rows as the reply has them, where an id is the place of a name in `names`."""
+
+    rows: Rows
+    names: list[Any]
+
+
+def read_reply(content: bytes, prompts: int) -> Reply:
+    reply = decode(content, Reply, _PATH)
+    reply.choices.sort(key=lambda choice: choice.index)
+    if [choice.index for choice in reply.choices] != list(range(prompts)):
+        raise Unusable("did not give one choice for each prompt.")
+    return reply
+
+
+def echoed_names(choice: Choice) -> list[str]:
+    if choice.logprobs is None:
+        raise Unusable("gave no `logprobs` for `echo`.")
+    return choice.logprobs.tokens
+
+
+def name_of(token: int) -> str:
+    return f"{ID_PREFIX}{token}"
+
+
+def read_prompt_logprobs(
+    choice: Choice, tokens: Sequence[int], start: int, width: int
+) -> Read:
+    """Of the tokens from `start` on."""
+    if choice.prompt_logprobs is None:
+        raise Unusable("gave no `prompt_logprobs`.")
+    _check_length(len(choice.prompt_logprobs), len(tokens))
+    decoder = msgspec.json.Decoder(dict[int, _Entry])
+
+    def rows() -> Iterator[dict[int, float]]:
+        # The prompt's too: they show that it is the prompt that was sent.
+        for place, raw in enumerate((choice.prompt_logprobs or ())[1:], 1):
+            if tokens[place] not in (row := decoder.decode(raw)):
+                raise other_token(place)
+            if place >= start:
+                yield {token: entry.logprob for token, entry in row.items()}
+
+    return _tabulate(rows(), tokens[start:], None, width)
+
+
+def read_echo(choice: Choice, count: int, start: int, width: int) -> Read:
+    """Of the tokens from `start` up to `count`. A generated one may follow."""
+    assert (echo := choice.logprobs) is not None
+    for column in echo.tokens, echo.token_logprobs, echo.top_logprobs:
+        _check_length(len(column) - (len(column) == count + 1), count)
+    decoder = msgspec.json.Decoder(dict[str, float])
+    rows = map(decoder.decode, echo.top_logprobs[start:count])
+    own = np.array(echo.token_logprobs[start:count], float)
+    return _tabulate(rows, echo.tokens[start:count], own, width)
+
+
+def other_token(place: int) -> Unusable:
+    return Unusable(f"scored another token than it was sent, at position {place}.")
+
+
+def _check_length(given: int, sent: int) -> None:
+    if given != sent:
+        why = "it truncates" if given < sent else "it adds some, such as a start token"
+        raise Unusable(f"scored {given:,} tokens of {sent:,}: {why}.")
+
+
+def _tabulate(
+    entries: Iterator[dict[Any, float]],
+    own_names: Sequence[Any],
+    own_logprobs: np.ndarray | None,
+    width: int,
+) -> Read:
+    rows = Rows.empty(len(own_names), width + 1)
+    places: dict[Any, int] = {}
+    try:
+        for at, row in enumerate(entries):
+            if not 0 < len(row) <= width + 1:
+                raise Unusable(
+                    f"lists {len(row)} entries where {width} were asked for."
+                )
+            rows.ids[at, : len(row)] = [places.setdefault(n, len(places)) for n in row]
+            rows.logprobs[at, : len(row)] = list(row.values())
+            rows.token[at] = row.get(own_names[at], np.nan)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Unusable(f"gave logprobs that are unreadable: {error}.") from None
+    if own_logprobs is not None:
+        # Tokens with one text share an entry, which is that of the likeliest.
+        if (rows.token < own_logprobs - _ROUNDING).any():
+            raise Unusable("gave one token two logprobs.")
+        rows = rows._replace(token=own_logprobs)
+    _check_numbers(rows)
+    own = np.array([places.get(name, -2) for name in own_names], int)
+    return Read(_in_order(rows, own, width), list(places))
+
+
+def _check_numbers(rows: Rows) -> None:
+    if np.isnan(rows.token).any():
+        raise Unusable("gave no logprob for a token.")
+    if max(rows.token.max(initial=0), rows.logprobs.max(initial=0)) > _ROUNDING or (
+        np.exp(rows.logprobs).sum(1).max(initial=0) > 1 + _ROUNDING
+    ):
+        raise Unusable("gave probabilities that add up to more than 1.")
+
+
+def _in_order(rows: Rows, own: np.ndarray, width: int) -> Rows:
+    order = np.argsort(-rows.logprobs, axis=1, kind="stable")
+    ids, logprobs = (np.take_along_axis(a, order, 1) for a in (rows.ids, rows.logprobs))
+    # A server adds the token's own entry, whatever its rank. If that is the last one,
+    # likelier tokens may have been left out before it.
+    counts = (ids >= 0).sum(1)
+    each, last = np.arange(len(ids)), counts - 1
+    is_added = (ids[each, last] == own) & (logprobs[each, last] < np.log(0.5))
+    is_added &= (counts > 1) | (width > 1)
+    ids[each[is_added], last[is_added]] = -1
+    return cut_at_unknown(Rows(ids[:, :width], logprobs[:, :width], rows.token))
+
+
+def cut_at_unknown(rows: Rows) -> Rows:
+    """Leave an entry with no id to the tail, and so all that are less likely too."""
+    is_kept = np.logical_and.accumulate(rows.ids >= 0, axis=1)
+    ids, logprobs = np.where(is_kept, rows.ids, -1), rows.logprobs
+    return Rows(ids, np.where(is_kept, logprobs, -np.inf), rows.token)

@@ -1,0 +1,153 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Has a reference score tokens, in the dialect of /v1/completions that it speaks."""
+
+from asyncio import to_thread
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vllm_verify.references.served import replies
+from vllm_verify.references.served.connection import Connection, Unusable
+from vllm_verify.references.served.replies import Choice, Read, Reply, Rows
+from vllm_verify.references.served.tokenizer import Tokenizer, is_whole
+from vllm_verify.scores.lists import LARGEST_VOCABULARY
+from vllm_verify.wire.logprobs import ID_PREFIX
+from vllm_verify.wire.routes import Route
+
+_BYTES_AN_ENTRY = 1024
+
+
+@dataclass(frozen=True)
+class Dialect:
+    echoes: bool
+    """It has `echo` and `logprobs`, in place of `prompt_logprobs`."""
+    takes_ids: bool
+    takes_extras: bool = True
+    """It lets vLLM's own fields pass."""
+    start: int | None = None
+    """The token that it puts before a text, which is then not sent."""
+    width: int = 1
+    takes_batches: bool = False
+
+    def __str__(self) -> str:
+        field = "`echo`" if self.echoes else "`prompt_logprobs`"
+        return f"{field} on a prompt of {'ids' if self.takes_ids else 'text'}"
+
+
+class Passage(NamedTuple):
+    tokens: list[int]
+    start: int = 1
+    """The first that is scored."""
+
+
+class Scorer:
+    def __init__(
+        self, connection: Connection, model: str, tokenizer: Tokenizer, dialect: Dialect
+    ) -> None:
+        self._connection, self._model = connection, model
+        self.tokenizer, self.dialect = tokenizer, dialect
+        self.identity: Any = None
+        """What the last reply said of its model."""
+
+    async def score(self, *passages: Passage, temperature: float = 1) -> list[Rows]:
+        """In one request where it can be, so that one replica scores them all."""
+        if len(passages) > 1 and not self.dialect.takes_batches:
+            return [(await self.score(p, temperature=temperature))[0] for p in passages]
+        dialect = self.dialect
+        options: dict[str, Any] = {"temperature": temperature, "top_p": 1}
+        if not dialect.echoes:
+            options |= {"prompt_logprobs": dialect.width}
+        else:
+            options |= {"echo": True, "logprobs": dialect.width}
+            options |= (
+                {"return_tokens_as_token_ids": True} if dialect.takes_extras else {}
+            )
+        reply = await self._complete([passage.tokens for passage in passages], options)
+        pairs = zip(reply.choices, passages, strict=True)
+        scored = [await self._read(choice, passage) for choice, passage in pairs]
+        # Only now, because reading names the cause better. A server may hide a token.
+        sent = sum(len(passage.tokens) for passage in passages)
+        if reply.usage and reply.usage.prompt_tokens not in (None, 0, sent):
+            billed = reply.usage.prompt_tokens
+            raise Unusable(f"counted {billed:,} tokens where {sent:,} were sent.")
+        return scored
+
+    async def next_text(self, tokens: list[int]) -> str:
+        """That of the token which it generates at temperature 0."""
+        return (await self._complete([tokens], {"temperature": 0})).choices[0].text
+
+    async def sendable(self, tokens: list[int]) -> int:
+        """How many of them, from the start, can be sent as they are. A text can carry
+        only the one way in which the tokenizer splits it."""
+        if self.dialect.takes_ids:
+            return len(tokens)
+        if self.dialect.start not in (None, tokens[0]):
+            return 0
+        while tokens:
+            again = await self.tokenizer.encode(await self.tokenizer.decode(tokens))
+            if again == tokens:
+                break
+            pairs = enumerate(zip(tokens, again, strict=False))
+            shared = next((at for at, (a, b) in pairs if a != b), len(again))
+            tokens = tokens[: min(shared, len(tokens) - 1)]
+        return len(tokens)
+
+    async def _complete(self, batch: list[list[int]], options: dict[str, Any]) -> Reply:
+        dialect, prompts = self.dialect, list[Any](batch)
+        if not dialect.takes_ids:
+            skipped = dialect.start is not None
+            prompts = [await self.tokenizer.decode(each[skipped:]) for each in batch]
+            options |= {"add_special_tokens": False} if dialect.takes_extras else {}
+        prompt = prompts if len(prompts) > 1 else prompts[0]
+        body = {"model": self._model, "prompt": prompt, "max_tokens": 1, **options}
+        count = sum(map(len, batch))
+        most_bytes = 2**16 + count * (dialect.width + 2) * _BYTES_AN_ENTRY
+        content = await self._connection.buy(Route.COMPLETIONS, body, count, most_bytes)
+        reply = await to_thread(replies.read_reply, content, len(batch))
+        self.identity = reply.model, reply.system_fingerprint
+        return reply
+
+    async def _read(self, choice: Choice, passage: Passage) -> Rows:
+        (tokens, start), width = passage, self.dialect.width
+        if not self.dialect.echoes:
+            read = await to_thread(
+                replies.read_prompt_logprobs, choice, *passage, width
+            )
+            return _with_ids(read, read.names)
+        names = replies.echoed_names(choice)
+        read = await to_thread(replies.read_echo, choice, len(tokens), start, width)
+        if all(name.startswith(ID_PREFIX) for name in names):
+            _check_echo(names, list(map(replies.name_of, tokens)))
+            return _with_ids(read, list(map(_id_in, read.names)))
+
+        texts = await self.tokenizer.texts(tokens)
+        # A server may show a part of a character joined to the parts before it.
+        is_plain = list(map(is_whole, texts))
+        # And it may drop the space that starts a text.
+        names = [texts[0] if names[0] == texts[0].lstrip() else names[0], *names[1:]]
+        _check_echo(names, [t if is_whole(t) else None for t in texts])
+        ids = np.array(await self.tokenizer.ids_of([n.encode() for n in read.names]))
+        rows = _with_ids(read, ids.tolist())
+        rows.ids[~np.array(is_plain[start - 1 : -1], bool)] = -1
+        return replies.cut_at_unknown(rows)
+
+
+def _check_echo(names: list[str], expected: Sequence[str | None]) -> None:
+    for place, (name, own) in enumerate(zip(names, expected, strict=False)):
+        if own is not None and name != own:
+            raise replies.other_token(place)
+
+
+def _id_in(name: str) -> int:
+    digits = name.removeprefix(ID_PREFIX)
+    is_id = name != digits and digits.isascii() and digits.isdigit() and len(digits) < 9
+    return int(digits) if is_id else -1
+
+
+def _with_ids(read: Read, ids: list[int]) -> Rows:
+    if not all(-1 <= token < LARGEST_VOCABULARY for token in ids):
+        raise Unusable("lists a token that no model has.")
+    rows = read.rows._replace(ids=np.array([*ids, -1])[read.rows.ids])
+    return replies.cut_at_unknown(rows)
