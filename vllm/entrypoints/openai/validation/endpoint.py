@@ -2,10 +2,7 @@
 """A validate endpoint, for any route: a body in, and a verdict or a refusal out."""
 
 import asyncio
-import io
-from collections.abc import Callable
 from dataclasses import replace
-from http import HTTPStatus
 from typing import Any
 
 from fastapi import Request, Response
@@ -13,7 +10,6 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter
-from vllm.entrypoints.openai.validation.slots import ValidatorBusy
 from vllm.entrypoints.openai.validation.validator import Validator
 from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
@@ -22,13 +18,10 @@ from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancell
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.validation.cases import read_contract_case
 from vllm.validation.wire.positions import decode_packed
+from vllm_verify.admission import refusal
 from vllm_verify.judging.judge import Judge
 from vllm_verify.verdicts import BadRequest, Fault, Finding, Reason
-from vllm_verify.wire.document import MAX_BODY_BYTES, BodyMeter, OverLimit, check_limit
 from vllm_verify.wire.request import Case
-
-UPLOAD_TIMEOUT_SECONDS = 300
-_MAX_ERROR_LENGTH = 2000
 
 # How the renderer names a request that is too long for this server's context.
 _CONTEXT_PARAMETERS = (
@@ -45,15 +38,16 @@ async def serve_validation(
 ) -> Response:
     try:
         declared = int(raw_request.headers.get("content-length", 0))
-        check_limit(declared, MAX_BODY_BYTES, "bytes")
-        with validator.slots.hold_body() as take:
-            data = await _read_body(raw_request, take)
+        async with validator.slots.hold_body(raw_request.stream(), declared) as data:
             return await _validate(data, raw_request, validator, route)
     except ClientDisconnect:
         return Response()
     except (BadRequest, GracefulHTTPError) as error:
+        status = error.http_status if isinstance(error, GracefulHTTPError) else None
         # Its frames hold the body, in a cycle with the task that raised it.
-        return _refusal(error.with_traceback(None))
+        message, kind, status, headers = refusal(error.with_traceback(None), status)
+        body = create_error_response(message, kind, status)
+        return JSONResponse(body.model_dump(), status, headers)
 
 
 @with_cancellation
@@ -120,35 +114,3 @@ def _invalid(route: RouteAdapter, error: Exception) -> BadRequest:
     return BadRequest(
         f"`request` is not a valid {route.route.name.lower()} request: {error}"
     )
-
-
-async def _read_body(raw_request: Request, take: Callable[[int], None]) -> bytes:
-    body = io.BytesIO()  # Unlike a join, it never holds the body twice.
-    meter = BodyMeter()
-    try:
-        async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS):
-            async for part in raw_request.stream():
-                meter.add(part)
-                take(len(part))
-                body.write(part)
-    except TimeoutError:
-        raise GracefulHTTPError(
-            f"The body did not arrive within {UPLOAD_TIMEOUT_SECONDS} seconds.",
-            HTTPStatus.REQUEST_TIMEOUT,
-        ) from None
-    return body.getvalue()
-
-
-def _refusal(error: BadRequest | GracefulHTTPError) -> Response:
-    if isinstance(error, GracefulHTTPError):
-        message, status = error.message, error.http_status
-    elif isinstance(error, OverLimit):
-        message, status = str(error), HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-    else:
-        message, status = str(error), HTTPStatus.BAD_REQUEST
-    # The message may quote the caller's text, which may not be valid Unicode.
-    message = message[:_MAX_ERROR_LENGTH].encode(errors="replace").decode()
-    kind = "BadRequestError" if status == HTTPStatus.BAD_REQUEST else status.phrase
-    headers = {"Retry-After": "1"} if isinstance(error, ValidatorBusy) else None
-    body = create_error_response(message, kind, status)
-    return JSONResponse(body.model_dump(), status, headers)
