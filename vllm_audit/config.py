@@ -75,9 +75,27 @@ class Provider(Endpoint):
     """None goes by the setting for all providers."""
 
 
+class ReferenceSettings(Endpoint):
+    model: str | None = None
+    """Its name in requests. None is the one that the reference lists."""
+    reference_model: str | None = None
+    """The reference's name for it, if that is another."""
+    tokenizer: str | None = None
+    policy: str = "production"
+    daily_budget: int | None = Field(default=None, ge=1)
+    timeout: float = Field(default=300, gt=0, le=1e6)
+
+    @property
+    def name(self) -> str:
+        """What its tokens are counted under."""
+        model = self.reference_model or self.model
+        return f"{model} at {self.url}" if model else self.url
+
+
 class Config(_Strict):
     providers: dict[Annotated[str, AfterValidator(check_name)], Provider] = {}
     validators: list[Endpoint] = []
+    references: list[ReferenceSettings] = []
     db: str = "sqlite:///vllm-audit.db"
     sample_rate: float = Field(default=0.1, ge=0, le=1)
     keep_honest_hours: float = Field(default=24, ge=0, le=1e6)
@@ -89,6 +107,15 @@ class Config(_Strict):
     @property
     def asks_for_artifacts(self) -> bool:
         return True
+
+    @property
+    def can_judge(self) -> bool:
+        return bool(self.validators or self.references)
+
+    @property
+    def asks_for_artifacts(self) -> bool:
+        """Only the fork can check them. With no judge here, a worker may have it."""
+        return bool(self.validators) or not self.references
 
 
 def load_config(path: Path | None, options: dict[str, Any]) -> Config:

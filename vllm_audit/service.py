@@ -11,15 +11,17 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
+from vllm_audit.checking.judges import Judges
 from vllm_audit.checking.validators import Validators
 from vllm_audit.checking.worker import Worker
 from vllm_audit.config import Config
 from vllm_audit.gateway.relay import MAX_REQUEST_BYTES, Gateway
-from vllm_audit.repeat import first_line, warn
+from vllm_audit.repeat import first_line, logger, warn
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.standings import Summary, summaries
 from vllm_audit.web.access import guard
 from vllm_audit.web.pages import Pages
+from vllm_verify.rendering.text import printable
 
 _DRAIN_SECONDS = 10
 _MOST_THREADS = 2048
@@ -33,6 +35,7 @@ class Service:
     validators: Validators
     worker: Worker
     stack: AsyncExitStack
+    judges: Judges
 
     def start(self, work: Coroutine[Any, Any, None]) -> None:
         self.stack.callback(asyncio.create_task(work).cancel)
@@ -53,17 +56,38 @@ class Service:
         )
         app.router.add_route("*", "/{name:[^/]+}/v1/{route:.*}", gateway.relay)
         app.add_routes(Pages(self.config, self.db).routes())
-        runner = web.AppRunner(
-            app,
-            handler_cancellation=True,
-            access_log=None,
-            shutdown_timeout=_DRAIN_SECONDS,
-        )
-        await runner.setup()
-        self.stack.push_async_callback(runner.cleanup)
-        await web.TCPSite(runner, host, port, backlog=2048).start()
-        name = f"[{host}]" if ":" in host else host
-        return f"http://{name}:{runner.addresses[0][1]}"
+        return await listen(app, host, port, self.stack)
+
+
+async def listen(
+    app: web.Application, host: str, port: int, stack: AsyncExitStack
+) -> str:
+    """Serve until `stack` closes, and return the address."""
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,
+        access_log=None,
+        shutdown_timeout=_DRAIN_SECONDS,
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.TCPSite(runner, host, port, backlog=2048).start()
+    name = f"[{host}]" if ":" in host else host
+    return f"http://{name}:{runner.addresses[0][1]}"
+
+
+def new_session() -> aiohttp.ClientSession:
+    # It takes no proxy from the environment, and shares no cookie between apps.
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+async def warn_of_references(judges: Judges) -> None:
+    """Now, and not when the first answer comes."""
+    for problem in await judges.examine():
+        logger.warning("%s Answers will wait for it.", printable(problem))
 
 
 @asynccontextmanager
@@ -82,15 +106,11 @@ async def running(
             if needs_database or db.is_sqlite:
                 raise
             warn("The database is down", first_line(error))
-        # It takes no proxy from the environment, and shares no cookie between apps.
-        http = await stack.enter_async_context(
-            aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-                cookie_jar=aiohttp.DummyCookieJar(),
-            )
-        )
-        validators = Validators(http, config.validators)
+        http = await stack.enter_async_context(new_session())
+        judges = Judges(http, config.references, db)
+        own = [judges] if config.references else []
+        validators = Validators(http, config.validators, *own)
         worker = Worker(config, db, http, validators)
-        service = Service(config, db, http, validators, worker, stack)
+        service = Service(config, db, http, validators, worker, stack, judges)
         service.start(worker.run())
         yield service

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import aiohttp
 
+from vllm_audit.checking.judges import Judges
 from vllm_audit.config import Endpoint
 from vllm_audit.sample import Sample
 from vllm_verify.client import Cause, Client, Trouble
@@ -16,9 +17,10 @@ from vllm_verify.wire.routes import Route
 
 class Validators:
     def __init__(
-        self, http: aiohttp.ClientSession, endpoints: Sequence[Endpoint]
+        self, http: aiohttp.ClientSession, endpoints: Sequence[Endpoint], *own: Judges
     ) -> None:
-        self._clients = deque(Client(http, e.url, e.authorization) for e in endpoints)
+        clients = (Client(http, e.url, e.authorization) for e in endpoints)
+        self._clients = deque[Client | Judges]((*clients, *own))
 
     async def validate(self, sample: Sample) -> ValidationResponse:
         """Of several troubles, it raises one that may pass."""
@@ -30,6 +32,10 @@ class Validators:
                 result = await client.validate(body, Route(route))
                 if result.reason == "validator_error":
                     raise Trouble(Cause.BROKEN, f"{client.address} failed on an answer")
+                if result.reason == "reference_failed":  # The answer waits for it.
+                    raise Trouble(
+                        Cause.UNREACHABLE, f"{client.address}: {result.detail}"
+                    )
             except Trouble as trouble:
                 troubles.append(trouble)
                 continue

@@ -36,7 +36,7 @@ class Worker:
     async def run(self) -> None:
         config = self._config
         async with asyncio.TaskGroup() as tasks:
-            for _ in range(config.concurrency if config.validators else 0):
+            for _ in range(config.concurrency if config.can_judge else 0):
                 tasks.create_task(repeat(self._check_one, _IDLE_SECONDS))
             tasks.create_task(repeat(self._forget, 10))
             if config.webhook:

@@ -7,9 +7,10 @@ import importlib
 import logging
 import os
 import sys
+from functools import partial
 from typing import Any
 
-from vllm_audit.commands.arguments import make_parser
+from vllm_audit.commands.arguments import REFERENCE_KEY_VARIABLE, make_parser
 from vllm_audit.config import Config, ConfigError, load_config, secret
 from vllm_audit.repeat import first_line
 from vllm_audit.store.database import DatabaseDown
@@ -17,11 +18,22 @@ from vllm_verify.rendering.text import printable
 
 WRONG_CALL, INTERRUPTED = 2, 130
 _MODULES = {"import": "importing", "work": "serve"}
+# Each option of a reference, and its key in the config.
+_OF_A_REFERENCE = {
+    "reference_key_env": "api_key_env",
+    "reference_model": "reference_model",
+    "reference_budget": "daily_budget",
+    "tokenizer": "tokenizer",
+    "policy": "policy",
+}
 
 
 def main(argv: list[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     logging.basicConfig(format="vllm-audit: %(message)s")
+    if args.command in ("check", "calibrate"):
+        saved = importlib.import_module(f"{__name__}.saved")
+        return saved.main(args, partial(_config, args))
     name = _MODULES.get(args.command, args.command)
     try:
         config = _config(args)
@@ -46,12 +58,27 @@ def _config(args: argparse.Namespace) -> Config:
     if args.validator:
         key = "VLLM_API_KEY" if os.environ.get("VLLM_API_KEY") else None
         options["validators"] = [{"url": u, "api_key_env": key} for u in args.validator]
+    if args.reference:
+        options["references"] = [_reference(given)]
     config = load_config(args.config, options)
+    # These judge the records that carry their own reference.
+    has_policy = args.command in ("validator", "check", "calibrate")
+    spared = {"policy"} if has_policy and not config.references else set()
+    if not args.reference and (lone := _OF_A_REFERENCE.keys() & given.keys() - spared):
+        raise ConfigError(f"--{min(lone).replace('_', '-')} needs --reference.")
     uses_providers = args.command in ("serve", "probe")
     providers = config.providers.values() if uses_providers else ()
-    for endpoint in *config.validators, *providers:
+    for endpoint in *config.validators, *config.references, *providers:
         secret(endpoint.api_key_env)  # A missing key is found now, not in a request.
     for name in args.provider if uses_providers else ():
         if name.partition("=")[0] not in config.providers:
             raise ConfigError("--provider must be NAME=URL, or a name in --config.")
     return config
+
+
+def _reference(given: dict[str, Any]) -> dict[str, Any]:
+    own = {key: given[name] for name, key in _OF_A_REFERENCE.items() if name in given}
+    own |= {name: given[name] for name in ("model", "timeout") if name in given}
+    if os.environ.get(REFERENCE_KEY_VARIABLE):
+        own.setdefault("api_key_env", REFERENCE_KEY_VARIABLE)
+    return {"url": given["reference"], **own}

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import get_args
 
 from vllm_audit.config import Config, DrawName
+from vllm_verify.commands import arguments as shared
 from vllm_verify.commands.arguments import FILE_HELP, Options
 
 KEY_VARIABLE = "VLLM_AUDIT_KEY"
+REFERENCE_KEY_VARIABLE = "VLLM_AUDIT_REFERENCE_KEY"
+_MODEL = "The model in requests (default: the one that the reference lists)"
 _EXITS = "Exit status: 0 ok, 1 fraud, 2 a wrong call or bad input, 3 anything else."
 
 
@@ -20,18 +23,24 @@ def make_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, text: str, epilog: str = "") -> Options:
+    def plain(name: str, text: str, epilog: str = "") -> Options:
         own = commands.add_parser(name, help=text, description=text, epilog=epilog)
-        return _add_common(Options(own))
+        own.set_defaults(provider=[], validator=None)
+        Options(own).value("--config FILE.toml", "Settings", Path)
+        _add_reference(Options(own.add_argument_group("reference")))
+        return Options(own)
+
+    def command(name: str, text: str, epilog: str = "") -> Options:
+        return _add_common(plain(name, text, epilog))
 
     add = command("serve", "Run the gateway, its page and a worker.")
-    text = f"Any but loopback needs a key in ${KEY_VARIABLE}"
-    add.value("--host HOST", text, str, "127.0.0.1")
-    add.value("--port PORT", "The port", int, 8400)
+    _add_address(add, 8400)
+    add.value("--model NAME", _MODEL)
     _add_setting(add, "--sample-rate SHARE", float, "The share of answers to check")
     _add_no_logprobs(add)
 
-    command("work", "Check the answers that gateways have queued.")
+    add = command("work", "Check the answers that gateways have queued.")
+    add.value("--model NAME", _MODEL)
 
     add = command("probe", "Question one provider until there is a verdict.", _EXITS)
     add.value("--model NAME", "Default: the first that the provider lists")
@@ -42,12 +51,46 @@ def make_parser() -> argparse.ArgumentParser:
     add.parser.add_argument("files", nargs="+", metavar="FILE", help=FILE_HELP)
     text = "Default: what each record allows."
     add.parser.add_argument("--draw", choices=get_args(DrawName), help=text)
+    add.value("--model NAME", _MODEL)
+
+    add = plain("validator", "Serve /validate, with a reference in place of a GPU.")
+    _add_address(add, 8500)
+    add.value("--model NAME", _MODEL)
+    _add_setting(add, "--concurrency N", int, "Validations in flight")
+
+    without = "Without one, they are judged in this process"
+    add = plain("check", "Give a verdict on each saved answer.", shared.CHECK_EXITS)
+    shared.add_check(add.parser)
+    shared.add_server(add.parser, without)
+
+    add = plain("calibrate", "Fit a policy to honest answers.")
+    shared.add_calibrate(add.parser)
+    shared.add_server(add.parser, without)
     return parser
+
+
+def _add_address(add: Options, port: int) -> None:
+    text = f"Any but loopback needs a key in ${KEY_VARIABLE}"
+    add.value("--host HOST", text, str, "127.0.0.1")
+    add.value("--port PORT", "The port", int, port)
+
+
+def _add_reference(add: Options) -> None:
+    text = "The base URL of a trusted server of the real model. It sees the prompts"
+    add.value("--reference URL", text)
+    text = f"The variable that holds its key (default: {REFERENCE_KEY_VARIABLE})"
+    add.value("--reference-key-env VAR", text)
+    add.value(
+        "--reference-model NAME", "Its name for the model, if not that of --model"
+    )
+    add.value("--reference-budget TOKENS", "The most to send it in a day", shared.count)
+    add.value("--tokenizer MODEL", "A name or a folder. Needed if it has no /tokenize")
+    text = "`default`, `production` or a file from `calibrate` (default: production)"
+    add.value("--policy POLICY", text)
 
 
 def _add_common(add: Options) -> Options:
     repeated = partial(add.parser.add_argument, action="append")
-    add.value("--config FILE.toml", "Settings", Path)
     text = "A name, and its base URL with /v1. It may be repeated."
     repeated("--provider", default=[], metavar="NAME=URL", help=text)
     text = "A server of the fork, whose key is $VLLM_API_KEY. It may be repeated."

@@ -47,7 +47,7 @@ async def run(args: argparse.Namespace, config: Config) -> int:
             f"{counts['bad']:,} unreadable."
         )
         status = 0
-        if config.validators and config.concurrency:
+        if config.can_judge and config.concurrency:
             status = report(await until_checked(service, names))
     return 2 if counts["bad"] and status != 1 else status
 

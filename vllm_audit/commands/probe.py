@@ -21,12 +21,16 @@ _TOKENS_AN_ANSWER, _AT_ONCE = 128, 4
 
 async def run(args: argparse.Namespace, config: Config) -> int:
     names = [text.partition("=")[0] for text in args.provider] or list(config.providers)
-    if len(names) != 1 or not config.validators or not config.concurrency:
-        raise ConfigError("A probe needs one --provider, and a --validator.")
+    if len(names) != 1 or not config.can_judge or not config.concurrency:
+        raise ConfigError(
+            "A probe needs one --provider, and a --reference or a --validator."
+        )
     if args.budget < 1:
         raise ConfigError("--budget must be at least 1.")
     config = config.model_copy(update={"sample_rate": 1})
     async with running(config, needs_database=True) as service:
+        if problems := await service.judges.examine():  # Before anything is bought.
+            raise ConfigError(" ".join(problems))
         call = await _connect(service, names[0])
         model = args.model or _first_model(await call("models", None))
         with tqdm(total=args.budget, unit="token", disable=None) as progress:

@@ -15,9 +15,11 @@ from vllm_audit.config import Config
 from vllm_audit.gateway.forwarding import error_reply
 from vllm_audit.store import standings
 from vllm_audit.store.database import Database, DatabaseDown
+from vllm_audit.store.spending import spent
 from vllm_audit.web import wording
 from vllm_audit.web.chart import Chart
 from vllm_audit.web.metrics import ProviderMetrics
+from vllm_audit.web.reference_metrics import ReferenceMetrics
 from vllm_verify.rendering.html import templates_in
 from vllm_verify.rendering.shading import by_scores
 
@@ -58,11 +60,15 @@ class Pages:
 
     def _providers(self, _: web.Request) -> web.Response:
         return web.json_response(
-            {"providers": [s.as_json() for s in self._summaries()]}
+            {
+                "providers": [s.as_json() for s in self._summaries()],
+                "references": spent(self._db, self._config.references),
+            }
         )
 
     def _metrics(self, _: web.Request) -> web.Response:
         text = ProviderMetrics(self._summaries()).text()
+        text += ReferenceMetrics(spent(self._db, self._config.references)).text()
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _overview(self, _: web.Request) -> web.Response:

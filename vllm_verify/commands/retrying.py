@@ -7,7 +7,8 @@ import json
 import os
 import random
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
 
 import aiohttp
 from anyio.from_thread import start_blocking_portal
@@ -32,16 +33,35 @@ class NoVerdict(Exception):
     """The server did not judge this record. It may still judge the others."""
 
 
+class Judging(Protocol):
+    address: str
+
+    async def validate(self, body: dict[str, Any]) -> ValidationResponse:
+        """It raises Trouble where there is no verdict."""
+
+
+OwnJudge = Callable[[aiohttp.ClientSession], Awaitable[Judging]]
+"""Makes what judges in this process, for a command with no --url."""
+
+
 class Retrying:
     """Safe to share between threads. CommandError means no record can succeed."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        url, headers = _checked_url(args.url), _authorization(args.api_key)
+    def __init__(self, args: argparse.Namespace, own: OwnJudge | None = None) -> None:
         self._retry_for, self._was_reached = args.retry_for, False
         self._running = start_blocking_portal()
         self._loop = self._running.__enter__()
         self._http = self._loop.call(_session)
-        self._client = Client(self._http, url, headers, args.timeout)
+        self._client: Judging
+        try:
+            if own and args.url is None:
+                self._client = self._loop.call(own, self._http)
+            else:
+                url, headers = _checked_url(args.url), _authorization(args.api_key)
+                self._client = Client(self._http, url, headers, args.timeout)
+        except BaseException:
+            self.close()
+            raise
         self.address = self._client.address
 
     def close(self) -> None:
@@ -54,6 +74,8 @@ class Retrying:
 
     def chat(self, request: dict[str, Any]) -> Any:
         """One try, for a figure that a verdict can do without."""
+        if not isinstance(self._client, Client):
+            raise NoVerdict("Only a server of the fork can replay an answer.")
         try:
             data = json.dumps(request).encode()
             return json.loads(self._loop.call(self._client.send, Route.CHAT, data))

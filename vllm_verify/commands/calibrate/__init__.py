@@ -13,6 +13,7 @@ import pydantic
 from vllm_verify.commands.calibrate.samples import Sample, from_pairs, from_server
 from vllm_verify.commands.exits import CommandError, Exit
 from vllm_verify.commands.files import check_output
+from vllm_verify.commands.retrying import OwnJudge
 from vllm_verify.commands.terminal import json_line, table
 from vllm_verify.evidence.betting import judge
 from vllm_verify.evidence.pool import Pool
@@ -31,16 +32,23 @@ from vllm_verify.verdicts import Verdict
 from vllm_verify.wire.request import Case
 
 
-def run(args: argparse.Namespace, out: TextIO, kind: type[Case] = Case) -> Exit:
+def run(
+    args: argparse.Namespace,
+    out: TextIO,
+    kind: type[Case] = Case,
+    own_judge: OwnJudge | None = None,
+) -> Exit:
     path = check_output(args.output, args.files)
     options = {
         "name": args.name or path.stem,
         "false_fraud_bound": args.false_fraud_bound,
     }
-    _check_options(options, args)
+    _check_options(options, args, own_judge is not None)
     counts: Counter[str] = Counter()
     samples = (
-        from_pairs(args, counts) if args.pairs else from_server(args, counts, kind)
+        from_pairs(args, counts)
+        if args.pairs
+        else from_server(args, counts, kind, own_judge)
     )
     held_count = math.ceil(round(len(samples) * args.held_out, 9))
     held_out, fitted = samples[:held_count], samples[held_count:]
@@ -69,9 +77,11 @@ def run(args: argparse.Namespace, out: TextIO, kind: type[Case] = Case) -> Exit:
     return Exit.FRAUD if alarms[Verdict.FRAUD] or alarms["pool_is_fraud"] else Exit.OK
 
 
-def _check_options(options: dict[str, Any], args: argparse.Namespace) -> None:
+def _check_options(
+    options: dict[str, Any], args: argparse.Namespace, can_judge: bool
+) -> None:
     """Before any prefill is spent."""
-    if args.pairs == bool(args.url):
+    if (args.pairs and args.url) or not (args.pairs or args.url or can_judge):
         raise CommandError("Give either --url or --pairs.")
     if args.pairs and args.format == 1:
         raise CommandError("--pairs can fit only format 2.")
@@ -158,7 +168,10 @@ def _as_lines(summary: dict[str, Any]) -> Iterator[str]:
     if held["fraud"] or held["pool_is_fraud"]:
         yield "Do not use this policy: raise --margin or add more varied answers."
     else:
-        yield f"Serve with VLLM_VALIDATION_POLICY={summary['output']} to use it."
+        yield (
+            f"Serve with VLLM_VALIDATION_POLICY={summary['output']} to use it, "
+            "or give it to vllm-audit with --policy."
+        )
 
 
 def _noise_lines(summary: dict[str, Any]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from vllm_verify.commands.check.listing import outcome_line
 from vllm_verify.commands.exits import CommandError
 from vllm_verify.commands.outcomes import Checked, check_on_server
 from vllm_verify.commands.progress import Progress
-from vllm_verify.commands.retrying import Retrying
+from vllm_verify.commands.retrying import OwnJudge, Retrying
 from vllm_verify.evidence.pool import counted_report
 from vllm_verify.rendering.text import printable
 from vllm_verify.result import ValidationResponse
@@ -32,13 +32,16 @@ class Sample(NamedTuple):
 
 
 def from_server(
-    args: argparse.Namespace, counts: Counter[str], kind: type[Case]
+    args: argparse.Namespace,
+    counts: Counter[str],
+    kind: type[Case],
+    own_judge: OwnJudge | None = None,
 ) -> list[Sample]:
     """Each distinct answer's scores, in an order that is random but repeatable."""
     by_seed: dict[str, Sample] = {}
     options = {"stages": [REPLAY, DISTANCE], "per_position": True}
     records = read_records(args.files, None, kind, draw=args.draw, model=args.model)
-    client = Retrying(args)
+    client = Retrying(args, own_judge)
     outcomes = check_on_server(records, client, args.concurrency, options)
     with closing(client), closing(outcomes), Progress(args.files) as progress:
         for outcome in outcomes:

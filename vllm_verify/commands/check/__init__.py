@@ -20,7 +20,7 @@ from vllm_verify.commands.outcomes import (
     check_on_server,
 )
 from vllm_verify.commands.progress import Progress
-from vllm_verify.commands.retrying import Retrying
+from vllm_verify.commands.retrying import OwnJudge, Retrying
 from vllm_verify.commands.terminal import complain, discard_output, json_line
 from vllm_verify.saved.records import read_records
 from vllm_verify.verdicts import Draw
@@ -30,13 +30,16 @@ from vllm_verify.wire.request import Case
 def run(
     args: argparse.Namespace,
     out: TextIO,
-    kind: type[Case],
-    validate_offline: Validate,
+    kind: type[Case] = Case,
+    validate_offline: Validate | None = None,
     show_replay: ShowReplay | None = None,
+    own_judge: OwnJudge | None = None,
 ) -> Exit:
+    """With no --url, `validate_offline` runs Stage 1, or `own_judge` judges in full."""
+    offline = validate_offline if args.url is None else None
     given = {"draw": args.draw, "model": args.model}
     records = read_records(args.files, args.request, kind, **given)
-    if args.url is None and args.draw not in (None, Draw.CONTRACT):
+    if offline and args.draw not in (None, Draw.CONTRACT):
         raise CommandError(f"--draw {args.draw} has no Stage 1, so it needs --url.")
     if args.url is None and args.similarity:
         raise CommandError("--similarity replays each answer, so it needs --url.")
@@ -44,10 +47,10 @@ def run(
         report = _start_report(args, show_replay)
         if report:
             stack.callback(report.close)
-        if args.url is None:
-            server, outcomes = None, check_offline(records, validate_offline)
+        if offline:
+            server, outcomes = None, check_offline(records, offline)
         else:
-            client = stack.enter_context(closing(Retrying(args)))
+            client = stack.enter_context(closing(Retrying(args, own_judge)))
             options = {"per_position": True} if report else {}
             server = client.address
             threshold = args.similarity_threshold if args.similarity else None

@@ -1,0 +1,37 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`vllm-audit check` and `calibrate`: the shared commands, with a judge of our own."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import TextIO
+
+import aiohttp
+
+from vllm_audit.checking.judges import Judges
+from vllm_audit.config import Config, ConfigError
+from vllm_verify.commands import calibrate, check, run_command
+from vllm_verify.commands.exits import CommandError
+
+
+def main(args: argparse.Namespace, configure: Callable[[], Config]) -> int:
+    def run(out: TextIO) -> int:
+        try:
+            config = configure()
+            if args.url and (config.references or args.policy):
+                raise ConfigError("A --url has its own reference and policy.")
+            command = {"check": check.run, "calibrate": calibrate.run}[args.command]
+            return command(args, out, own_judge=partial(_judges, config, args.policy))
+        except ConfigError as error:
+            raise CommandError(str(error)) from None
+
+    return run_command("vllm-audit", run)
+
+
+async def _judges(
+    config: Config, policy: str | None, http: aiohttp.ClientSession
+) -> Judges:
+    judges = Judges(http, config.references, policy=policy)
+    if problems := await judges.examine():
+        raise ConfigError(" ".join(problems))
+    return judges
