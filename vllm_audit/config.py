@@ -105,10 +105,6 @@ class Config(_Strict):
     logprobs: bool = True
 
     @property
-    def asks_for_artifacts(self) -> bool:
-        return True
-
-    @property
     def can_judge(self) -> bool:
         return bool(self.validators or self.references)
 

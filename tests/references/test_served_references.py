@@ -18,6 +18,8 @@ from tests.support.front_ends import CONTEXT, MODEL_NAME
 from tests.support.hosted import KEY, hosting
 from tests.support.servers import SMALL_MODEL
 from vllm_verify.client import Client
+from vllm_verify.judging.judge import Judge
+from vllm_verify.policies.built_in import DEFAULT
 from vllm_verify.references import served
 from vllm_verify.references.served import ServedReference, backoff
 from vllm_verify.references.served.connection import Connection, DayCount
@@ -174,8 +176,22 @@ def test_a_text_cannot_carry_another_split(bench):
     encode = own.render().vocabulary.encode
     start, *halves = (own.run(encode, t) for t in ("It is a", " ci", "ty by the sea"))
     lists = own.score(start + halves[0] + halves[1])
-    assert np.isfinite(lists.token[: len(start)]).all()
-    assert np.isnan(lists.token[-4:]).all() and (lists.ids[-4:] == -1).all()
+    assert len(lists) == len(start) and np.isfinite(lists.token).all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_honest_answers_are_judged_as_far_as_they_can_be(bench, front_ends, kind):
+    own = bench(kind)
+    judge, counts = Judge(own.reference, DEFAULT), []
+    for seed in range(6):
+        request = CHAT | {"seed": seed, "temperature": seed % 3 / 2, "max_tokens": 30}
+        request |= {"logprobs": True, "top_logprobs": 5, "return_token_ids": True}
+        body = {"request": request, "response": front_ends().chat(request)}
+        result = own.run(judge.validate, body | {"draw": "vllm", "per_position": True})
+        counts.append(len(result.distance.positions.text) if result.distance else 0)
+        assert result.reason == (None if counts[-1] >= 15 else "partial_evidence")
+        assert ("choices.token_ids" in result.unchecked) == (0 < counts[-1] < 30)
+    assert (min(counts) < 30) == (kind == "text")
 
 
 def test_entries_with_no_one_token_are_left_to_the_tail(bench):
@@ -333,7 +349,7 @@ def test_what_no_wait_would_mend(bench):
     own = bench("whole")
     room = CONTEXT - own.render().prompt_length
     full = own.score([100] * room)
-    assert np.isfinite(full.token[:-1]).all() and len(full) == room
+    assert np.isfinite(full.token).all() and len(full) == room - 1
 
     def outcome(call, *args):
         with pytest.raises(Finding) as raised:

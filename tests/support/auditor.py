@@ -33,7 +33,7 @@ class Auditor:
         env: Mapping[str, str] = {},
         command: Sequence[Any] = COMMAND,
     ) -> None:
-        self._serves = args[0] == "serve"
+        self._serves = args[0] in ("serve", "validator")
         self._command = [*command, *args, *(("--port", "0") if self._serves else ())]
         self._folder, self._env = folder, {**os.environ, **env}
         key = env.get("VLLM_AUDIT_KEY")
@@ -50,7 +50,7 @@ class Auditor:
         )
         if self._serves:
             lines = self.process.stdout or ()
-            page = next((line for line in lines if line.startswith("The page")), None)
+            page = next((line for line in lines if line.startswith("The ")), None)
             assert page, "vllm-audit did not start."
             self.url = page.split()[-1].rstrip("/")
 

@@ -19,7 +19,7 @@ from vllm_verify.references.served import ServedReference
 from vllm_verify.references.served.connection import Connection, NotServed
 from vllm_verify.references.served.local_tokenizer import LocalTokenizer
 from vllm_verify.result import ValidationResponse
-from vllm_verify.verdicts import BadRequest, Finding, Reason, UnknownModel
+from vllm_verify.verdicts import BadRequest, Fault, Finding, Reason, UnknownModel
 from vllm_verify.wire.routes import Route
 
 # In nats. A reference may differ from itself by what the policy grants, within these.
@@ -59,6 +59,8 @@ class Judges:
             except UnknownModel as error:
                 unknown.append(str(error))
                 continue
+            if body.get("reference") is None and _is_adverse(result):
+                result = await _confirmed(result, judge.reference)
             if result.reason is not Reason.REFERENCE_FAILED:
                 return result
             failed.append(result)
@@ -93,6 +95,23 @@ class Judges:
             except Finding as finding:
                 problems.append(f"{reference.address}: {finding.detail}")
         return problems
+
+
+def _is_adverse(result: ValidationResponse) -> bool:
+    return any(
+        each.fault not in (None, Fault.VALIDATOR)
+        or each.findings
+        or (each.distance and each.distance.log10_evidence > 0)
+        for each in result.choices or [result]
+    )
+
+
+async def _confirmed(result: ValidationResponse, reference: Any) -> ValidationResponse:
+    failed = ValidationResponse(draw=result.draw, digest=result.digest)
+    with failed.concluding():
+        await reference.confirm()
+        return result
+    return failed
 
 
 def _policy(name: str) -> BasePolicy:

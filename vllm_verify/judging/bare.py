@@ -90,9 +90,12 @@ class BareInquiry:
 
     async def _judge(self, lists: Lists) -> None:
         case, rendering, found = self.case, self.rendering, self._found
-        tokens, vocabulary = np.array(found.tokens), rendering.vocabulary
+        scored, vocabulary = found.tokens[: len(lists)], rendering.vocabulary
+        tokens = np.array(scored)
         # A reference may have learned the texts of its lists only now.
         ids, reported = await top_logprobs(self.answer, found, vocabulary)
+        ids, reported = ids[: len(lists)], reported[: len(lists)]
+        self._allow_for_unscored(len(lists))
         freedom = await Freedom.of(
             self.asks, rendering, np.column_stack((tokens, lists.ids))
         )
@@ -106,12 +109,12 @@ class BareInquiry:
         texts = None
         if case.per_position:
             texts = (
-                await vocabulary.texts(found.tokens)
+                await vocabulary.texts(scored)
                 if vocabulary
-                else [f"[{t}]" for t in found.tokens]
+                else [f"[{t}]" for t in scored]
             )
         may_end = self.answer.finish_reason not in CUT_SHORT and not self.asks.stop
-        may_end &= len(tokens) != case.request.max_tokens
+        may_end &= len(found.tokens) == len(tokens) != case.request.max_tokens
         has_ended = may_end and found.tokens[-1] not in rendering.end_ids
         weighing = Weighing(
             case, accounts, ids, reported, self._is_promised(lists), has_ended
@@ -251,6 +254,15 @@ class BareInquiry:
             )
         if message.tool_calls:
             self._hides("A tool call does not show the tokens that it was made from.")
+
+    def _allow_for_unscored(self, scored: int) -> None:
+        count = len(self._found.tokens)
+        detail = f"The reference can score only {scored} of its {count} tokens."
+        if not scored:
+            raise Finding(Reason.PARTIAL_EVIDENCE, detail)
+        self._unchecked(scored < count, "choices.token_ids")
+        if 2 * scored < count:
+            self._fail(Reason.PARTIAL_EVIDENCE, detail)
 
     def _allow_for_hidden_start(self, lists: Lists) -> None:
         noted = self.result.findings

@@ -83,7 +83,8 @@ class Rendering(ABC):
     @abstractmethod
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
         """The lists along an answer. `listed` is [n, any] more ids whose logprobs
-        are of use, padded with -1. A reference need not give those."""
+        are of use, padded with -1. A reference need not give those. It gives
+        fewer rows if it can score only the answer's start."""
 
 
 class Reference(ABC):
@@ -91,7 +92,3 @@ class Reference(ABC):
     async def render(self, case: Case, request: dict[str, Any]) -> Rendering:
         """`request` is the case's, as it was sent. The caller's mistake raises
         BadRequest, and the reference's own failure a Finding of fault `validator`."""
-
-    async def confirm(self) -> None:  # noqa: B027
-        """Called before anyone is blamed. It raises a Finding of fault `validator` if
-        the reference is no longer what it was."""

@@ -82,6 +82,8 @@ class ServedReference(Reference):
             return self._offer
 
     async def confirm(self) -> None:
+        """Call it before anyone is blamed. The canary vouches only for the scores, and
+        this for the prompts and the texts."""
         try:
             await (await self.ready()).prompts.check()
         except Failed:
@@ -116,7 +118,7 @@ class ServedReference(Reference):
         )
 
     async def score(self, prompt: list[int], tokens: list[int]) -> Lists:
-        """Rows are empty from the first token that cannot be sent."""
+        """The rows end before the first token that cannot be sent."""
         offer, whole = await self.ready(), prompt + tokens
         scorer = offer.scorer
         if offer.context and len(whole) > offer.context:
@@ -128,7 +130,7 @@ class ServedReference(Reference):
         if offer.context:  # It has to generate one.
             whole = whole[: offer.context - 1]
         count = await scorer.sendable(whole)
-        if count < len(prompt):
+        if count < len(prompt) and await scorer.sendable(prompt) < len(prompt):
             raise Finding(
                 Reason.DISTANCE_UNAVAILABLE,
                 "The reference takes only text, and would split this prompt otherwise.",
@@ -138,7 +140,6 @@ class ServedReference(Reference):
             with self._passages.trying(hash(tuple(whole))):
                 rows = await self._score(offer, Passage(whole[:count], len(prompt)))
         scorer.tokenizer.notice(rows.ids)
-        rows = rows.padded(len(tokens))
         return await asyncio.to_thread(Lists.of_raw, *rows, scorer.tokenizer.size)
 
     async def _score(self, offer: Offer, passage: Passage) -> Rows:

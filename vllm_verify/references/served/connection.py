@@ -15,6 +15,7 @@ T = TypeVar("T")
 Count = Callable[[int], Awaitable[int]]
 """Adds tokens to those that were sent today, and returns the sum."""
 
+_AT_ONCE = 32
 _BUSY_TRIES = 3
 _LONGEST_SLEEP = 10
 _LONGEST_RETRY_AFTER = 24 * 3600
@@ -67,7 +68,7 @@ class Connection:
         self, client: Client, budget: int | None = None, count: Count | None = None
     ) -> None:
         self._client, self._budget, self._count = client, budget, count or DayCount()
-        self._not_before = 0.0
+        self._not_before, self._in_flight = 0.0, asyncio.Semaphore(_AT_ONCE)
         self.address = client.address
 
     async def call(self, path: str, body: Any, kind: type[T]) -> T:
@@ -94,6 +95,10 @@ class Connection:
             data = body and msgspec.json.encode(body)
         except UnicodeEncodeError:
             raise BadRequest("The text is not valid Unicode.") from None
+        async with self._in_flight:
+            return await self._send_when_allowed(path, data, most_bytes)
+
+    async def _send_when_allowed(self, path: str, data: Any, most_bytes: int) -> bytes:
         for _ in range(_BUSY_TRIES):
             while (wait := self._not_before - time.monotonic()) > 0:
                 if wait > _LONGEST_SLEEP:

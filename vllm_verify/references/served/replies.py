@@ -60,11 +60,6 @@ class Rows(NamedTuple):
         shape = count, width
         return cls(np.full(shape, -1), np.full(shape, -np.inf), np.full(count, np.nan))
 
-    def padded(self, count: int) -> "Rows":
-        """With rows that say nothing after its own."""
-        rest = Rows.empty(count - len(self.token), self.ids.shape[1])
-        return Rows(*map(np.concatenate, zip(self, rest, strict=True)))
-
 
 class Read(NamedTuple):
     """Rows as the reply has them, where an id is the place of a name in `names`."""
