@@ -16,7 +16,7 @@ from vllm_verify.judging.accounts import Accounts, Seeded
 from vllm_verify.policies.built_in import widened
 from vllm_verify.result import DistanceReport, ValidationResponse
 from vllm_verify.samplers import SAMPLERS
-from vllm_verify.scores.arrays import ScoreArrays, uncertainty
+from vllm_verify.scores.arrays import LOGPROB_FLOOR, ScoreArrays, uncertainty
 from vllm_verify.scores.temperatures import among_all
 from vllm_verify.scores.views import as_any_engine_may
 from vllm_verify.verdicts import BadRequest, Draw, Finding, Reason, Verdict
@@ -113,7 +113,8 @@ class Weighing:
             mae=self._logprobs.mae,
             logprob_error=self._logprobs.logprob_error,
             uncertainty=uncertainty(
-                accounts.lists.logprobs[:, :4], accounts.temperature
+                accounts.lists.logprobs[:, :4].clip(min=LOGPROB_FLOOR),
+                accounts.temperature,
             ),
         )
         scores = [replace(asked, columns=columns)]
