@@ -28,15 +28,15 @@ _DOUBTS: dict[Doubt, Advice] = {
     ),
     "temperature": (
         (
-            "Its tokens are too unlikely at the temperature that was asked for: it ignores "
-            "`temperature`, or runs another model."
+            "Its tokens are too unlikely at the temperature that was asked for: it "
+            "ignores `temperature`, or runs another model."
         ),
         "Ask whether it honours `temperature`, and for `logprobs`, which would tell.",
     ),
     "seed": (
         (
-            "It follows the seed, but draws other tokens from it than the model would: it "
-            "runs another model, or speculates, or has other defaults."
+            "It follows the seed, but draws other tokens from it than the model would: "
+            "it runs another model, or speculates, or has other defaults."
         ),
         "Keep sending requests: an honest one is cleared by more tokens.",
     ),
@@ -65,8 +65,9 @@ def of_fraud(ledger: Ledger) -> Advice:
         return "It delivered or billed something that its own tokens contradict.", _SHOW
     return (
         (
-            "It did not run the model as asked. An honest provider would ever be accused "
-            f"like this with a chance of at most 1 in {1 / ledger.false_fraud_bound:,.0f}."
+            "It did not run the model as asked. An honest provider would ever be "
+            "accused like this with a chance of at most "
+            f"1 in {1 / ledger.false_fraud_bound:,.0f}."
         ),
         _SHOW,
     )

@@ -40,13 +40,13 @@ class Balance(BaseModel):
     alarm: Alarm = Field(default_factory=Alarm)
     support: float = 0.0
 
-    def add(self, log10_evidence: float) -> None:
+    def add(self, log10_evidence: float, log10_support: float) -> None:
         self.alarm.add(
             min(log10_evidence, _MOST_LOG10_AN_ANSWER), SUSPECT_LOG10_EVIDENCE
         )
         self.alarm.wealth = [min(held, _MOST_WEALTH) for held in self.alarm.wealth]
         self.support = min(
-            max(self.support - log10_evidence, 0), 2 * NEEDED_LOG10_SUPPORT
+            max(self.support + log10_support, 0), 2 * NEEDED_LOG10_SUPPORT
         )
 
 
@@ -69,7 +69,9 @@ class Track(BaseModel):
         for balance in self.balances.values():
             balance.support *= fading
         for account, log10_evidence in evidence.items():
-            self.balances.setdefault(account, Balance()).add(log10_evidence)
+            support = fit.log10_support.get(account, math.inf) if fit else math.inf
+            balance = self.balances.setdefault(account, Balance())
+            balance.add(log10_evidence, min(support, -log10_evidence))
         if (
             self._fails_as_asked
             and not had_failed
@@ -104,9 +106,7 @@ class Track(BaseModel):
             a for a in self._candidates if self._support(a) >= NEEDED_LOG10_SUPPORT
         )
         for account in enough:
-            # A smaller model that is drawn cold gives likely tokens too.
-            is_warm = self._support(Account.NOT_COLDER) >= NEEDED_LOG10_SUPPORT - 1
-            if account != Account.ANY_SAMPLER or is_warm or self._has_real_logprobs:
+            if account != Account.ANY_SAMPLER or self._lacking_for_tokens_alone <= 0:
                 return account
         return None
 
@@ -125,7 +125,7 @@ class Track(BaseModel):
         is_known = min(self.log_likelihoods) < -20 and self.tokens >= 64
         if is_known and (is_other or self.sampling == "left_out"):
             best = GRID[int(np.argmax(self.log_likelihoods))]
-            return 0 if self._support(Account.GREEDY) >= NEEDED_LOG10_SUPPORT else best
+            return 0 if best == GRID[0] else best
         return None
 
     @property
@@ -134,7 +134,7 @@ class Track(BaseModel):
             return 0
         support = max(map(self._support, self._candidates), default=0)
         if support >= NEEDED_LOG10_SUPPORT:
-            support = self._support(Account.NOT_COLDER) + 1
+            support = NEEDED_LOG10_SUPPORT - self._lacking_for_tokens_alone
         rate = max(support / self.tokens, _LEAST_RATE) if self.tokens else USUAL_RATE
         return max(math.ceil((NEEDED_LOG10_SUPPORT - support) / rate), 1)
 
@@ -148,6 +148,14 @@ class Track(BaseModel):
         if self._has_real_logprobs and not self._follows_seed:
             accounts.append(Account.ANY_TEMPERATURE)
         return [a for a in accounts if a in self.balances and not self._is_refuted(a)]
+
+    @property
+    def _lacking_for_tokens_alone(self) -> float:
+        """Likely tokens are not enough: a smaller model that is drawn cold gives them
+        too."""
+        if self._has_real_logprobs:
+            return 0
+        return NEEDED_LOG10_SUPPORT - self._support(Account.NOT_COLDER)
 
     @property
     def _fails_as_asked(self) -> bool:

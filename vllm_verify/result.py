@@ -83,6 +83,9 @@ class Fit(_Open):
 
     tokens: int
     log10_evidence: dict[str, float] = Field(description="Against each account.")
+    log10_support: dict[str, float] = Field(
+        default={}, description="For it, where that is not minus the evidence."
+    )
     temperature: float = Field(description="The request's, or else the default.")
     log_likelihoods: list[float] = Field(description="Of each of a grid of them.")
 

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 
-from vllm_verify.policies.fitting import SWAP_NATS
 from vllm_verify.policies.noise import Noise
 from vllm_verify.policies.policy import NoisePolicy
 from vllm_verify.scores.errors import ErrorRange
@@ -15,13 +14,22 @@ from vllm_verify.scores.gaps import log_sum
 _CHANCE_OF_WINNING = 1e-5
 _LEAST_GREEDY_POSITIONS = 8
 _ROUNDING = 1e-3
+# Two models' errors are smaller among the tokens that both of them list.
+_SWAP_NATS, _LEAST_FACTOR = 1.2, 1.25
+# A dense model in FP8, with the usual margin.
+_FP8_NATS = 0.6
 
 
 def log10_evidence_of(errors: np.ndarray, noise: Noise) -> float:
     """That these errors, with NaN for none, are a swapped model's."""
-    factors = np.array([1, math.hypot(SWAP_NATS, noise.rms) / noise.rms])
+    factors = np.array([1, max(_SWAP_NATS / noise.rms, _LEAST_FACTOR)])
     honest, swapped = noise.log_chances(ErrorRange(errors, errors), factors)
     return float(NoisePolicy.capped(swapped - honest).sum() / math.log(10))
+
+
+def allowing_for_fp8(noise: Noise) -> Noise:
+    """A bare answer cannot say that it is quantised, so any may be."""
+    return noise.scaled(max(_FP8_NATS / noise.nats, 1))
 
 
 def are_drawn_from(

@@ -114,14 +114,18 @@ class Accounts:
             self.lists.without(is_free[:, 1:]), is_free[:, 0] | is_masked, None
         )
 
-    def unseeded(self, field: Field, temperature: float) -> BareScores:
+    def unseeded(
+        self, field: Field, temperature: float, policy: NoisePolicy | None = None
+    ) -> BareScores:
         if temperature == 0:
             standings = Contest(field.lists, self.tokens, None).standings()
         else:
             standings = rank_standings(
                 field.lists, self.tokens, temperature, field.filters
             )
-        return self._scores(field, standings, View(Filters(temperature), temperature))
+        return self._scores(
+            field, standings, View(Filters(temperature), temperature), policy
+        )
 
     def seeded(
         self, field: Field, temperatures: Sequence[float], samplers: Sequence[str]
@@ -159,9 +163,17 @@ class Accounts:
             found.append(Seeded(sampler, scores, scores.log10_evidence(self.policy)))
         return min(found, key=lambda each: each.log10_evidence)
 
-    def _scores(self, field: Field, standings: Standings, view: View) -> BareScores:
+    def _scores(
+        self,
+        field: Field,
+        standings: Standings,
+        view: View,
+        policy: NoisePolicy | None = None,
+    ) -> BareScores:
         table = np.where(field.lists.token == -np.inf, RULED_OUT, standings)
         if np.isnan(table[:, ~field.is_free]).any():
             raise ArithmeticError("a token's standing is not a number")
         table[:, field.is_free] = np.nan
-        return BareScores.of(Standings(*table), view, self.policy, self.num_doubtful)
+        return BareScores.of(
+            Standings(*table), view, policy or self.policy, self.num_doubtful
+        )

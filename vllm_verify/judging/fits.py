@@ -5,13 +5,15 @@ One answer seldom tells a swapped model from another seed or temperature. Many d
 """
 
 import math
-from collections.abc import Iterator
+from functools import cache, partial
 
 import numpy as np
 
 from vllm_verify.evidence import ending
 from vllm_verify.evidence.accounts import Account
-from vllm_verify.judging.accounts import Accounts
+from vllm_verify.evidence.bare import BareScores
+from vllm_verify.judging.accounts import Accounts, Seeded
+from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
 from vllm_verify.result import Fit
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.scores import temperatures
@@ -20,49 +22,54 @@ from vllm_verify.scores.gaps import log_sum
 
 _SEEDED_TEMPERATURES = 0.3, 0.5, 0.6, 0.7, 0.8, 1.0
 # A smaller model that is drawn cold looks about this cold.
-_COLDER = 0.72
+_COLDER = 0.8
+# A wide policy's own bets are on more than a swap, so that a swap would fit it too.
+# Support is therefore earned under less noise.
+_NARROWER = PRODUCTION.model_copy(
+    update={"noise": PRODUCTION.noise.scaled(0.75), "bets": PRODUCTION.bets[:1]}
+)
 _LN10 = math.log(10)
 
 
-def fit_of(accounts: Accounts, evidence: dict[str, float]) -> Fit:
+def fit_of(accounts: Accounts, seeded: list[Seeded], tries_others: bool) -> Fit:
+    """With `tries_others`, the seed is also tried at other temperatures."""
+    policy, asked, lenient = accounts.policy, accounts.temperature, accounts.lenient
+    unseeded = cache(partial(accounts.unseeded, lenient))
+    scores: dict[str, BareScores] = {each.sampler: each.scores for each in seeded}
+    scores[Account.GREEDY], scores[Account.ANY_SAMPLER] = unseeded(0), unseeded(asked)
+    scores[Account.ANY_TEMPERATURE] = unseeded(max(asked, 1))
+    if tries_others and scores[Account.GREEDY].log10_evidence(DEFAULT) >= 0:
+        for found in accounts.seeded(lenient, _SEEDED_TEMPERATURES, SAMPLERS):
+            for temperature, each in zip(_SEEDED_TEMPERATURES, found, strict=True):
+                scores[Account.seeded(each.sampler, temperature)] = each.scores
+    evidence = {name: each.log10_evidence(policy) for name, each in scores.items()}
+    support = {}
+    if policy.noise.rms > _NARROWER.noise.rms:
+        winners = {name: s for name, s in scores.items() if s.rarity is None}
+        support = {name: -s.log10_evidence(_NARROWER) for name, s in winners.items()}
+    if policy.noise.rms > DEFAULT.noise.rms and asked:
+        support[Account.ANY_SAMPLER] = -unseeded(asked, DEFAULT).log10_evidence(DEFAULT)
+    if seeded:
+        evidence[Account.IGNORES_SEED] = _log10_evidence_of_seeding(accounts)
+    as_asked, colder, *grid = _log_likelihoods(accounts)
+    evidence[Account.NOT_COLDER] = (colder - as_asked) / _LN10
+    return Fit(
+        tokens=int(np.count_nonzero(~accounts.asked.is_free)),
+        log10_evidence=evidence,
+        log10_support=support,
+        temperature=asked,
+        log_likelihoods=np.round(grid, 3).tolist(),
+    )
+
+
+def _log_likelihoods(accounts: Accounts) -> list[float]:
     asked, temperature = accounts.asked, accounts.temperature
     is_kept = asked.lists.ids >= 0
     if asked.filters is not None:
         is_kept &= Edges(asked.lists, asked.filters).slack() > 0
     own = (temperature or 1, _COLDER * temperature or 1, *temperatures.GRID)
     chances = temperatures.among_likeliest(asked.lists, accounts.tokens, is_kept, own)
-    as_asked, colder, *grid = chances[:, ~asked.is_free].sum(1).tolist()
-    if temperature:
-        evidence = evidence | {Account.NOT_COLDER: (colder - as_asked) / _LN10}
-    return Fit(
-        tokens=int(np.count_nonzero(~asked.is_free)),
-        log10_evidence={name: round(value, 4) for name, value in evidence.items()},
-        temperature=temperature,
-        log_likelihoods=np.round(grid, 3).tolist(),
-    )
-
-
-def unseeded_accounts(accounts: Accounts) -> Iterator[tuple[str, float]]:
-    asked = accounts.temperature
-    hot = max(asked, 1)
-    pairs = (
-        (Account.GREEDY, 0),
-        (Account.ANY_SAMPLER, asked),
-        (Account.ANY_TEMPERATURE, hot),
-    )
-    found = {
-        value: accounts.unseeded(accounts.lenient, value).log10_evidence(
-            accounts.policy
-        )
-        for value in {0, asked, hot}
-    }
-    return ((name, found[value]) for name, value in pairs)
-
-
-def seeded_at_other_temperatures(accounts: Accounts) -> Iterator[tuple[str, float]]:
-    for found in accounts.seeded(accounts.lenient, _SEEDED_TEMPERATURES, SAMPLERS):
-        for temperature, each in zip(_SEEDED_TEMPERATURES, found, strict=True):
-            yield Account.seeded(each.sampler, temperature), each.log10_evidence
+    return chances[:, ~asked.is_free].sum(1).tolist()
 
 
 def log10_evidence_of_padding(accounts: Accounts, has_ended: bool) -> float:
@@ -81,7 +88,7 @@ def log10_evidence_of_padding(accounts: Accounts, has_ended: bool) -> float:
     return float(gains.sum() + has_ended * math.log(ending.HELD_BACK)) / _LN10
 
 
-def log10_evidence_of_seeding(accounts: Accounts) -> float:
+def _log10_evidence_of_seeding(accounts: Accounts) -> float:
     """A seeded draw picks tokens whose noise is high, whichever model it is of."""
     lists = accounts.lists
     shift = (log_sum(lists.logprobs) - lists.token_at_most()).clip(0, 2) / 2

@@ -13,8 +13,7 @@ from vllm_verify.evidence.bare import BareScores, report_bare, with_logprobs
 from vllm_verify.evidence.pool import fraud_threshold
 from vllm_verify.judging import fits
 from vllm_verify.judging.accounts import Accounts, Seeded
-from vllm_verify.policies.built_in import widened
-from vllm_verify.result import DistanceReport, ValidationResponse
+from vllm_verify.result import DistanceReport, Fit, ValidationResponse
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.scores.arrays import LOGPROB_FLOOR, ScoreArrays, uncertainty
 from vllm_verify.scores.temperatures import among_all
@@ -25,6 +24,7 @@ from vllm_verify.wire.request import Case
 
 # A swapped model that is drawn greedily looks like the real one at this temperature.
 _SWAP_TEMPERATURE = 0.68
+_BENEFIT_OF_DOUBT_NATS = 1.5
 # The part of the stake that rides on logprobs which the tokens were drawn from.
 _STAKE_ON_LOGPROBS = 0.1
 _OPENING_TOKENS = 24
@@ -80,9 +80,7 @@ class Weighing:
             opening = accounts.tokens[:_OPENING_TOKENS].tolist()
             report.opening = hash_value([accounts.rendering.prompt, opening])[:32]
         if texts is not None:
-            report.fit = fits.fit_of(
-                accounts, self._evidence(result.sampler is not None)
-            )
+            report.fit = self._fit(result.sampler is not None)
         result.distance = report
         return finding
 
@@ -150,12 +148,12 @@ class Weighing:
             return False
         if self._evidence_of_logprobs is not None:
             return self._evidence_of_logprobs < 0
-        lists, is_free, _ = self.accounts.lenient
+        lists, is_free, _ = self.accounts.asked
         swapped, ignored = (
             among_all(lists, self.accounts.tokens, temperature)[~is_free].sum()
             for temperature in (min(math.hypot(stated, _SWAP_TEMPERATURE), 1), 1)
         )
-        return ignored >= swapped
+        return ignored + _BENEFIT_OF_DOUBT_NATS >= swapped
 
     @cached_property
     def _logprobs(self) -> ScoreArrays:
@@ -188,8 +186,7 @@ class Weighing:
             return None
         own = -math.inf
         if self._is_drawn_from_logprobs():
-            # A bare answer cannot say that it is quantised, so any may be.
-            noise = widened(policy).noise  # type: ignore[attr-defined]
+            noise = logprobs.allowing_for_fp8(policy.noise)
             own = logprobs.log10_evidence_of(self._logprobs.logprob_error, noise)
             report.log10_evidence_of_logprobs = own + math.log10(_STAKE_ON_LOGPROBS)
         report.log10_evidence_as_drawn = _staked(report.log10_evidence_as_drawn, own)
@@ -221,21 +218,15 @@ class Weighing:
             for scale in {accounts.temperature, 1}
         )
 
-    def _evidence(self, follows_seed: bool) -> dict[str, float]:
-        accounts = self.accounts
-        found = {each.sampler: each.log10_evidence for each in self._seeded}
-        found.update(fits.unseeded_accounts(accounts))
-        is_settled = follows_seed or self.is_promised or found[Account.GREEDY] < 0
-        if self.case.draw is Draw.VLLM and not is_settled:
-            found.update(fits.seeded_at_other_temperatures(accounts))
-        if self._seeded:
-            found[Account.IGNORES_SEED] = fits.log10_evidence_of_seeding(accounts)
+    def _fit(self, follows_seed: bool) -> Fit:
+        is_open = self.case.draw is Draw.VLLM and not (follows_seed or self.is_promised)
+        fit = fits.fit_of(self.accounts, self._seeded, is_open)
         if self._evidence_of_logprobs is not None:
-            found[Account.LOGPROBS] = self._evidence_of_logprobs
-        if accounts.rendering.end_ids:
-            padding = fits.log10_evidence_of_padding(accounts, self.has_ended)
-            found[Account.END_TOKEN] = padding
-        return found
+            fit.log10_evidence[Account.LOGPROBS] = self._evidence_of_logprobs
+        if self.accounts.rendering.end_ids:
+            padding = fits.log10_evidence_of_padding(self.accounts, self.has_ended)
+            fit.log10_evidence[Account.END_TOKEN] = padding
+        return fit
 
 
 def _staked(of_tokens: float, of_logprobs: float) -> float:
