@@ -20,10 +20,15 @@ from tests.support.answers import (
 from tests.support.extremes import check_extremes, extreme_fields
 from tests.support.logprob_modes import check_mixed_modes
 from tests.support.servers import CHAT, GPT2, GPU_RUNNER, NO_FLAG, PLAIN_TEMPLATE, serve
+from tests.support.tiny_llama import save_tiny_llama
 
 ROOT = Path(__file__).parents[3]
 HOST_READS = {"item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__int__"}
-SHARED_NUMA_NODE = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
+SHARED_NUMA_NODE = {
+    "VLLM_CPU_SIM_MULTI_NUMA": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "auto",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "1",  # Only a worker's own process is bound.
+}
 
 SEEDED_STOCK = [
     ask(inference_id=None, logprobs=True, top_logprobs=2, **fields)
@@ -63,14 +68,15 @@ def exercise(server, count, length):
     assert repeated["choices"][0]["token_ids"] == tokens
 
 
-def test_the_gpu_runner():
+def test_the_gpu_runner(tmp_path):
     """With async scheduling, chunked prefill and preemption. Triton's interpreter
     runs it where there is no GPU."""
     with serve(
         *("--async-scheduling", "--max-model-len", "64", "--block-size", "32"),
         *("--max-num-seqs", "8", "--max-num-batched-tokens", "48"),
-        *("--kv-cache-memory-bytes", "12M"),
+        *("--num-gpu-blocks-override", "7"),
         *("--worker-extension-cls", "tests.v1.sample.runner_probe.RunnerProbe"),
+        model=save_tiny_llama(tmp_path),
         env={**GPU_RUNNER, "VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)},
     ) as server:
 
@@ -102,12 +108,13 @@ def test_the_gpu_runner():
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs or none")
 @pytest.mark.parametrize("runner", [{}, GPU_RUNNER], ids=["default", "gpu-runner"])
 @pytest.mark.parametrize("kind", ["tensor", "pipeline", "data"])
-def test_parallel_2(kind, runner):
+def test_parallel_2(kind, runner, tmp_path):
     with serve(
         *(f"--{kind}-parallel-size", "2", "--chat-template", PLAIN_TEMPLATE),
         *("--max-model-len", "128", "--max-num-seqs", "8"),
         *("--kv-cache-memory-bytes", "256M"),
-        model=GPT2,  # SmolLM2's nine heads cannot be split in two.
+        # SmolLM2's nine heads cannot be split in two.
+        model=save_tiny_llama(tmp_path) if runner else GPT2,
         env={**runner, **(SHARED_NUMA_NODE if kind == "data" else {})},
     ) as server:
         exercise(server, count=3 if runner else 12, length=6 if runner else 24)
@@ -117,10 +124,11 @@ def test_parallel_2(kind, runner):
 
 
 @pytest.mark.slow
-def test_numbers_at_their_extremes_on_the_gpu_runner():
+def test_numbers_at_their_extremes_on_the_gpu_runner(tmp_path):
     with serve(
         *("--max-model-len", "64", "--max-num-seqs", "8"),
         *("--reasoning-parser", "olmo3", "--scheduling-policy", "priority"),
+        model=save_tiny_llama(tmp_path),
         env=GPU_RUNNER,
     ) as server:
         check_extremes(server, extreme_fields())

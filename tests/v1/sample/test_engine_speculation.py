@@ -17,15 +17,15 @@ from tests.support.answers import (
     tokens_of,
 )
 from tests.support.logprob_modes import check_mixed_modes
-from tests.support.servers import GPU_RUNNER, SMALL_MODEL, serve
+from tests.support.servers import GPU_RUNNER, serve
+from tests.support.tiny_llama import save_tiny_llama
 from tests.v1.sample.test_engine_modes import HOST_READS
 
-pytestmark = pytest.mark.slow
-
-PROPOSERS = {
-    "ngram": {"method": "ngram", "prompt_lookup_max": 2, "prompt_lookup_min": 1},
-    "draft model": {"method": "draft_model", "model": SMALL_MODEL},
-}
+PROPOSERS = [
+    pytest.param("tiny draft model", marks=pytest.mark.xdist_group("speculation")),
+    pytest.param("ngram", marks=[pytest.mark.slow, pytest.mark.xdist_group("servers")]),
+]
+NGRAM = {"method": "ngram", "prompt_lookup_max": 2, "prompt_lookup_min": 1}
 # It repeats itself, so that even an n-gram is often right. With a draft model's
 # lookahead it just fits one block, so that requests outgrow the cache midway.
 LOOP = ask(
@@ -47,28 +47,49 @@ REQUESTS = [
 SEEDED = LOOP | {"inference_id": None, "top_k": 9, "return_token_ids": True}
 
 
-@pytest.fixture(scope="module", params=list(PROPOSERS))
-def speculating(request):
-    config = PROPOSERS[request.param] | {"num_speculative_tokens": 3}
-    with serve(
+@pytest.fixture(scope="module", params=PROPOSERS)
+def servers(request, tmp_path_factory):
+    """One that speculates, and one of the same model that does not."""
+    if request.param == "ngram":
+        with serve_speculating(NGRAM) as speculating:
+            yield speculating, request.getfixturevalue("server")
+        return
+    model, draft = (
+        save_tiny_llama(tmp_path_factory.mktemp("llama"), ", blue, red,", noise)
+        for noise in (0, 0.3)
+    )
+    template = "--chat-template", "{{ messages[-1].content }}"
+    proposer = {"method": "draft_model", "model": draft}
+    with (
+        serve_speculating(proposer, *template, model=model) as speculating,
+        serve(*template, model=model) as plain,
+    ):
+        yield speculating, plain
+
+
+def serve_speculating(proposer, *args, **options):
+    config = proposer | {"num_speculative_tokens": 3}
+    return serve(
         *("--speculative-config", json.dumps(config), "--async-scheduling"),
         *("--max-model-len", "64", "--block-size", "32", "--max-num-seqs", "8"),
         *("--num-gpu-blocks-override", "9", "--no-enable-prefix-caching"),
         *("--worker-extension-cls", "tests.v1.sample.runner_probe.RunnerProbe"),
+        *args,
         env={
             **GPU_RUNNER,
             "VLLM_SERVER_DEV_MODE": "1",
             "PYTHONPATH": str(Path(__file__).parents[3]),
         },
-    ) as server:
-        yield server
+        **options,
+    )
 
 
 def probe(server, method):
     return server.post("/collective_rpc", {"method": method}).json()["results"][0]
 
 
-def test_the_answers_are_plain_decodings(speculating, server):
+def test_the_answers_are_plain_decodings(servers):
+    speculating, server = servers
     probe(speculating, "record_torch_calls")
     unseeded = SEEDED | {"seed": None}
     *responses, seeded, free = speculating.chat_all([*REQUESTS, SEEDED, unseeded])
@@ -83,18 +104,20 @@ def test_the_answers_are_plain_decodings(speculating, server):
     assert outcome(server.validate(SEEDED, seeded, draw="vllm")) == HONEST
     assert outcome(server.validate(unseeded, free, draw="any")) == HONEST
 
-    assert speculating.metric("vllm:spec_decode_num_accepted_tokens_total") > 10
+    kept = speculating.metric("vllm:spec_decode_num_accepted_tokens_total")
+    assert 10 < kept < speculating.metric("vllm:spec_decode_num_draft_tokens_total")
     assert speculating.metric("vllm:num_preemptions_total") > 0
     calls = set(probe(speculating, "torch_calls"))
     assert "cumprod" in calls and not calls & HOST_READS
 
 
-def test_it_validates_too(speculating, server):
+def test_it_validates_too(servers):
+    speculating, server = servers
     check_honest(speculating, REQUESTS[2:], server.chat_all(REQUESTS[2:]))
     # This field makes a validator force the tokens one by one.
     forced = REQUESTS[0] | {"vllm_xargs": {"prefix_lm_len": 0}, "max_tokens": 6}
     check_honest(speculating, [forced], [server.chat(forced)])
 
 
-def test_logprob_modes(speculating):
-    check_mixed_modes(speculating)
+def test_logprob_modes(servers):
+    check_mixed_modes(servers[0])
