@@ -100,6 +100,11 @@ class Config(_Strict):
     sample_rate: float = Field(default=0.1, ge=0, le=1)
     keep_honest_hours: float = Field(default=24, ge=0, le=1e6)
     max_pending: int = Field(default=100_000, ge=1)
+    max_pending_mib: float = Field(default=4096, gt=0, le=1e9)
+    keep_verdicts: int = Field(default=1_000_000, ge=1, le=10**15)
+    keep_evidence: int = Field(default=10_000, ge=1, le=10**15)
+    keep_evidence_mib: float = Field(default=1024, gt=0, le=1e9)
+    """These three are for each provider."""
     concurrency: int = Field(default=4, ge=0, le=256)
     webhook: Annotated[str, AfterValidator(_address)] | None = None
     logprobs: bool = True

@@ -35,6 +35,10 @@ class Sample:
     """Stands for its route and model."""
     is_draw_fixed: bool = False
     """By the operator. If not, an answer may follow a seed in its own way."""
+    signature: str | None = None
+    public_key: str | None = None
+    time: float | None = None
+    """When an imported answer was given."""
 
     def pack(self) -> bytes:
         return zlib.compress(json.dumps(vars(self)).encode(), 1)
@@ -45,7 +49,8 @@ class Sample:
 
     def body(self) -> dict[str, Any]:
         """For a validator, and for `vllm validate check`."""
-        names = "request", "response", "draw", "model", "profile"
+        signed = "signature", "public_key"
+        names = "request", "response", "draw", "model", "profile", *signed
         body = {n: value for n in names if (value := getattr(self, n)) is not None}
         if self.draw == "vllm" and not self.is_draw_fixed:
             body["fallback"] = "any"

@@ -2,6 +2,7 @@
 """Puts the parts together, and takes them down again."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -18,7 +19,9 @@ from vllm_audit.config import Config
 from vllm_audit.gateway.relay import MAX_REQUEST_BYTES, Gateway
 from vllm_audit.repeat import first_line, logger, warn
 from vllm_audit.store.database import Database, DatabaseDown
-from vllm_audit.store.standings import Summary, summaries
+from vllm_audit.store.queue import Owner, Queue
+from vllm_audit.store.standings import summaries
+from vllm_audit.summary import Summary
 from vllm_audit.web.access import guard
 from vllm_audit.web.pages import Pages
 from vllm_verify.rendering.text import printable
@@ -31,6 +34,7 @@ _MOST_THREADS = 2048
 class Service:
     config: Config
     db: Database
+    queue: Queue
     http: aiohttp.ClientSession
     validators: Validators
     worker: Worker
@@ -46,6 +50,7 @@ class Service:
     async def listen(self, host: str, port: int, key: str | None) -> str:
         """Start the gateway and the page, and return their address."""
         gateway = Gateway(self.config, self.db, self.http, self.validators, bool(key))
+        gateway.recorder.queue = self.queue
         with suppress(*DatabaseDown):  # What providers are held to, before any request.
             await gateway.discovery.sync()
         self.stack.push_async_callback(gateway.recorder.close)
@@ -91,10 +96,8 @@ async def warn_of_references(judges: Judges) -> None:
 
 
 @asynccontextmanager
-async def running(
-    config: Config, needs_database: bool = False
-) -> AsyncIterator[Service]:
-    """With the worker started."""
+async def running(config: Config, is_one_run: bool = False) -> AsyncIterator[Service]:
+    """With the worker started. That of one run touches only the run's own answers."""
     # Looking up a provider's host takes one of these, and must not wait behind those
     # that a locked database holds. They start only as they are needed.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
@@ -103,14 +106,16 @@ async def running(
         try:
             db.migrate()
         except DatabaseDown as error:
-            if needs_database or db.is_sqlite:
+            if is_one_run or db.is_sqlite:
                 raise
             warn("The database is down", first_line(error))
         http = await stack.enter_async_context(new_session())
         judges = Judges(http, config.references, db)
         own = [judges] if config.references else []
         validators = Validators(http, config.validators, *own)
-        worker = Worker(config, db, http, validators)
-        service = Service(config, db, http, validators, worker, stack, judges)
+        owner = Owner(uuid.uuid4().hex, 3600 * config.keep_honest_hours)
+        queue = Queue(db, owner if is_one_run else None)
+        worker = Worker(config, db, queue, http, validators)
+        service = Service(config, db, queue, http, validators, worker, stack, judges)
         service.start(worker.run())
         yield service

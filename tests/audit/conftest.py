@@ -1,9 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
+import uuid
 from contextlib import ExitStack
 
+import psycopg
 import pytest
 
 from tests.support.auditor import Auditor
+from tests.support.postgres import Postgres
 from tests.support.stand_ins import standing_in
 
 
@@ -26,3 +29,20 @@ def watch(stand_in, tmp_path):
             return stack.enter_context(auditor)
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as started:
+        yield started
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def db_url(request, tmp_path):
+    """Of an empty database of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/vllm-audit.db"
+    url, name = request.getfixturevalue("postgres").url, f"db{uuid.uuid4().hex}"
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return f"{url.rpartition('/')[0]}/{name}"

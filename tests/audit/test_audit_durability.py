@@ -21,6 +21,7 @@ from tests.support.postgres import Postgres
 from vllm_audit.sample import Sample
 from vllm_audit.store import schema
 from vllm_audit.store.database import Database
+from vllm_audit.store.doubts import Judge
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.standings import summaries
 from vllm_verify.result import ValidationResponse
@@ -57,8 +58,8 @@ def test_the_migrations_give_the_schema_and_a_verdict_counts_once(database):
             assert (
                 compare_metadata(MigrationContext.configure(tx), schema.metadata) == []
             )
-        queue, packed = Queue(db), Sample("a", "completions", {}, "", "any").pack()
-        assert [queue.put("1", "a", packed) for _ in range(2)] == [True, False]
+        queue, sample = Queue(db), Sample("a", "completions", {}, "", "any")
+        assert [queue.put("1", sample) for _ in range(2)] == [True, False]
         job = queue.claim()
         assert queue.claim() is None
         with ThreadPoolExecutor(4) as pool:
@@ -67,6 +68,7 @@ def test_the_migrations_give_the_schema_and_a_verdict_counts_once(database):
                     queue.conclude,
                     [job] * 4,
                     [ValidationResponse(verdict="honest")] * 4,
+                    [Judge("v")] * 4,
                 )
             )
         (summary,) = summaries(db, ())
@@ -141,5 +143,5 @@ def test_nothing_delivered_is_lost_or_counted_twice(database, stand_in, tmp_path
         numbers = sorted(tx.scalars(sa.select(schema.answers.c.number)))
     assert set(traffic.during_outage) == {200}
     assert len(traffic.delivered) > 50 and traffic.delivered <= set(texts)
-    assert len(texts) == len(set(texts)) == found["honest"]
+    assert len(texts) == len(set(texts)) == found["honest"] == found["answers"]
     assert numbers == list(range(1, len(texts) + 1))

@@ -19,6 +19,7 @@ def test_hostile_text_stays_text_wide_and_narrow(watch, stand_in, tmp_path):
         f'[providers.{json.dumps(NAME)}]\nurl = "{stand_in.url}/v1"'
     )
     auditor = watch("--config", "a.toml", "--provider", f"idle={stand_in.url}/v1")
+    stand_in.verdict = {"findings": [{"kind": "billing", "size": 1, "detail": ""}]}
     for _ in range(5):
         post(auditor)
     auditor.checked("acme", 5)
@@ -57,6 +58,9 @@ def test_hostile_text_stays_text_wide_and_narrow(watch, stand_in, tmp_path):
             assert (
                 "did not run the model" in text and "Nothing has been checked" in text
             )
+            for provider in auditor.get("/api/providers").json()["providers"]:
+                assert provider["next_step"].replace("`", "") in text.replace("`", "")
+            assert "billed" in text and stand_in.url in text
             page.locator(".counts a.fraud").click()
             assert NAME in look("answers")
             page.get_by_text("Answer 5").click()

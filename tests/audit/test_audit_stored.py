@@ -11,11 +11,19 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
+from alembic.command import upgrade
+from alembic.config import Config as AlembicConfig
 
 from tests.audit.asking import FRAUD, post
 from tests.support.answers import profile_of
 from tests.support.auditor import Auditor, eventually
 from tests.support.stand_ins import PROFILE
+from vllm_audit.config import Config
+from vllm_audit.store.database import Database
+from vllm_audit.store.retention import Retention
+from vllm_audit.store.schema import judgements
+from vllm_audit.store.standings import summaries
 
 FIXTURES = Path(__file__).with_name("fixtures")
 DUMPS = sorted(FIXTURES.glob("revision-*.sql"))
@@ -31,7 +39,8 @@ def test_a_stored_database_goes_on(watch, tmp_path, dump):
     (tmp_path / "a.toml").write_text("keep_honest_hours = 1e6")
     auditor = watch("--config", "a.toml")
     found = auditor.provider("acme")
-    assert (found["state"], found["honest"], found["tokens_checked"]) == ("ok", 1, 3)
+    assert (found["honest"], found["tokens_checked"]) == (1, 3)
+    assert found["state"] == "unchecked"  # Three tokens earn no `ok`.
     listing = auditor.get("/answers?provider=acme&verdict=honest").text
     (answer,) = re.findall(r"/answers/\w+", listing)
     assert auditor.get(f"{answer}.json").json()["request"]["max_tokens"] == 3
@@ -80,6 +89,34 @@ def test_a_released_database_shows_all_that_it_held(reopen):
             assert hashlib.sha256(text.encode()).hexdigest() == answer["sha256"]
             assert saved["executor"] == answer["provider"]
             assert saved["draw"] == answer["draw"]
+
+
+def test_the_migration_keeps_every_row_outside_the_new_bounds(db_url, tmp_path):
+    """The released rows, in the released tables of each kind of database."""
+    source = shutil.copy(FIXTURES / "6df788a.db", tmp_path / "released.db")
+    target = sa.create_engine(db_url.replace("postgresql:", "postgresql+psycopg:"))
+    tables, released = sa.MetaData(), {}
+    with closing(sqlite3.connect(source)) as old, target.begin() as tx:
+        settings = AlembicConfig(attributes={"connection": tx})
+        settings.set_main_option("script_location", "vllm_audit.store:migrations")
+        upgrade(settings, "0001")
+        tables.reflect(tx, only=lambda name, _: name != "alembic_version")
+        for name, table in tables.tables.items():
+            released[table] = old.execute(f"SELECT * FROM {name}").fetchall()
+            tx.execute(table.insert().values(released[table]))
+    target.dispose()
+
+    tight = Config(keep_honest_hours=1e6, keep_verdicts=1, keep_evidence=1)
+    with closing(Database(db_url)) as db:
+        Retention(tight, db).apply()
+        with db.reading() as tx:
+            for table, rows in released.items():
+                if table.name != "notices":  # They are over a day old.
+                    assert set(tx.execute(table.select())) == set(rows), table.name
+            convicted = tx.scalars(sa.select(judgements.c.provider)).all()
+        found = {summary.name: summary for summary in summaries(db, ())}
+    assert convicted == ["bargain"] and found["bargain"].state == "fraud"
+    assert all(summary.backlog[0].size for summary in found.values())
 
 
 def test_its_notices_are_delivered_and_its_pin_is_sent(reopen, stand_in):

@@ -4,53 +4,74 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import aiohttp
 
-from vllm_audit.checking.judges import Judges
+from vllm_audit.checking.seat import Seat, Validator
 from vllm_audit.config import Endpoint
 from vllm_audit.sample import Sample
-from vllm_verify.client import Cause, Client, Trouble
+from vllm_audit.store.doubts import Judge
+from vllm_audit.store.health import Setback
+from vllm_verify.client import Cause, Client
 from vllm_verify.result import ValidationResponse
-from vllm_verify.wire.routes import Route
+
+
+class Outcome(NamedTuple):
+    """It has a verdict or an obstacle."""
+
+    setbacks: list[Setback]
+    """What this try adds to the validators' health."""
+    verdict: tuple[ValidationResponse, Judge] | None = None
+    obstacle: Setback | None = None
 
 
 class Validators:
     def __init__(
-        self, http: aiohttp.ClientSession, endpoints: Sequence[Endpoint], *own: Judges
+        self,
+        http: aiohttp.ClientSession,
+        endpoints: Sequence[Endpoint],
+        *own: Validator,
     ) -> None:
-        clients = (Client(http, e.url, e.authorization) for e in endpoints)
-        self._clients = deque[Client | Judges]((*clients, *own))
+        clients = (Client(http, each.url, each.authorization) for each in endpoints)
+        self._seats = deque([*map(Seat, clients), *map(Seat, own)])
 
-    async def validate(self, sample: Sample) -> ValidationResponse:
-        """Of several troubles, it raises one that may pass."""
-        body, route = sample.body() | {"per_position": True}, f"/v1/{sample.route}"
-        self._clients.rotate()
-        troubles, excuses = [], []
-        for client in list(self._clients):
-            try:
-                result = await client.validate(body, Route(route))
-                if result.reason == "validator_error":
-                    raise Trouble(Cause.BROKEN, f"{client.address} failed on an answer")
-                if result.reason == "reference_failed":  # The answer waits for it.
-                    raise Trouble(
-                        Cause.UNREACHABLE, f"{client.address}: {result.detail}"
-                    )
-            except Trouble as trouble:
-                troubles.append(trouble)
-                continue
-            if result.fault != "validator":
-                return result
-            excuses.append(result)  # Another may have the profile, or more context.
-        troubles.sort(key=lambda trouble: list(Cause).index(trouble.cause))
-        if excuses and all(trouble.cause in REFUSALS for trouble in troubles):
-            return excuses[0]
-        raise troubles[0]
+    @property
+    def addresses(self) -> set[str]:
+        return {seat.validator.address for seat in self._seats}
+
+    @property
+    def are_resting(self) -> bool:
+        return all(seat.rests_after for seat in self._seats)
+
+    async def validate(self, sample: Sample) -> Outcome:
+        self._seats.rotate()
+        setbacks, resting, excuses = [], [], []
+        for seat in list(self._seats):
+            if earlier := seat.rests_after:
+                resting.append(earlier)
+            elif isinstance(found := await seat.validate(sample), Setback):
+                setbacks.append(found)
+            elif found.fault == "validator":
+                # Another may have the profile, or more context.
+                excuses.append((found, await seat.judge()))
+            else:
+                return Outcome(_of_health(setbacks), (found, await seat.judge()))
+        obstacles = sorted(setbacks + resting, key=_how_final)
+        if excuses and all(map(_how_final, obstacles)):
+            return Outcome(_of_health(setbacks), excuses[0])
+        return Outcome(setbacks, obstacle=obstacles[0])
 
     async def profiles(self) -> set[str]:
-        found = await asyncio.gather(*(client.profile() for client in self._clients))
-        return set(filter(None, found))
+        asked = (seat.validator.profile() for seat in self._seats)
+        return set(filter(None, await asyncio.gather(*asked)))
 
 
-# With the counter of each. Such an answer will never get a verdict.
-REFUSALS = {Cause.UNKNOWN_MODEL: "unknown_model", Cause.REFUSED: "validator_refused"}
+def _how_final(setback: Setback) -> int:
+    """0 for what may pass. One that has the model and refuses says the most."""
+    return {Cause.REFUSED.value: 1, Cause.UNKNOWN_MODEL.value: 2}.get(setback.cause, 0)
+
+
+def _of_health(setbacks: list[Setback]) -> list[Setback]:
+    """There is nothing wrong in lacking a model that another validator has."""
+    return [each for each in setbacks if each.cause != Cause.UNKNOWN_MODEL]

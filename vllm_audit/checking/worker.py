@@ -4,21 +4,31 @@
 import asyncio
 import time
 from asyncio import to_thread
+from collections.abc import Awaitable, Callable, Collection
+from functools import partial
+from typing import Any
 
 import aiohttp
 
-from vllm_audit.checking.validators import REFUSALS, Validators
+from vllm_audit.checking.validators import Outcome, Validators
 from vllm_audit.config import Config
 from vllm_audit.repeat import repeat, warn
 from vllm_audit.store.database import Database
-from vllm_audit.store.notices import RETRY_SECONDS, claim_notice, finish_notice
+from vllm_audit.store.health import list_validators, note_setbacks
+from vllm_audit.store.notices import (
+    RETRY_SECONDS,
+    announce_changes,
+    claim_notice,
+    finish_notice,
+)
 from vllm_audit.store.queue import LEASE_SECONDS, Job, Queue
-from vllm_verify.client import Cause, Trouble
+from vllm_audit.store.retention import Retention
+from vllm_verify.client import Cause
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason
 
 _IDLE_SECONDS = 0.5
-_MAX_ATTEMPTS = 5
+_LONGEST_WAIT_SECONDS = 300
 
 
 class Worker:
@@ -26,49 +36,69 @@ class Worker:
         self,
         config: Config,
         db: Database,
+        queue: Queue,
         http: aiohttp.ClientSession,
         validators: Validators,
     ) -> None:
-        self._config, self._db, self._queue = config, db, Queue(db)
+        self._config, self._db, self._queue = config, db, queue
         self._http, self._validators = http, validators
-        self.unavailable_since: float | None = None
+        self._retention = Retention(config, db)
+        self._notifying = asyncio.Lock()
+        self.slots = config.concurrency if validators.addresses else 0
+        self.failing_since: float | None = None
 
     async def run(self) -> None:
-        config = self._config
-        async with asyncio.TaskGroup() as tasks:
-            for _ in range(config.concurrency if config.can_judge else 0):
-                tasks.create_task(repeat(self._check_one, _IDLE_SECONDS))
-            tasks.create_task(repeat(self._forget, 10))
-            if config.webhook:
-                tasks.create_task(repeat(self._notify, _IDLE_SECONDS))
+        steps: list[tuple[Callable[[], Awaitable[Any]], float]] = []
+        for slot in range(self.slots):
+            # Answers that time out again and again can fill only half of the slots.
+            steps.append((partial(self._check_one, slot % 2 == 0), _IDLE_SECONDS))
+        if self.slots:
+            listing = partial(list_validators, self._db, self._validators.addresses)
+            steps.append((partial(to_thread, listing), 60))
+        if self._queue.owner_id is None:
+            steps.append((partial(to_thread, self._retention.apply), 10))
+            steps.append((partial(to_thread, announce_changes, self._db), 2))
+        if self._config.webhook:
+            steps.append((self._notify, _IDLE_SECONDS))
+        await asyncio.gather(*(repeat(*step) for step in steps))
 
-    async def _check_one(self) -> bool:
+    async def finish(self, names: Collection[str]) -> None:
+        """End a run of `import` or `probe`, which had answers of these providers."""
+        await to_thread(announce_changes, self._db, names, self._queue.owner_id)
+        while self._config.webhook and await self._notify():
+            pass
+        while await to_thread(self._retention.drop_expired):
+            pass
+
+    async def _check_one(self, takes_retries: bool) -> bool:
         queue = self._queue
-        if (job := await to_thread(queue.claim)) is None:
+        if self._validators.are_resting:
             return False
-        try:
-            result = await self._validate(job)
-        except Trouble as trouble:
-            warn(f"A validator gave no verdict ({trouble.cause})", trouble)
-            if trouble.cause in REFUSALS:
-                await to_thread(queue.skip, job, REFUSALS[trouble.cause])
-            elif trouble.cause not in (Cause.BROKEN, Cause.TIMED_OUT):
-                self.unavailable_since = self.unavailable_since or time.monotonic()
-                await to_thread(queue.postpone, job, 2)
-                return False
-            elif job.attempts + 1 < _MAX_ATTEMPTS:
-                await to_thread(queue.postpone, job, 4**job.attempts, True)
-            else:
-                await to_thread(queue.skip, job, "validator_failed")
-        else:
-            await to_thread(queue.conclude, job, _with_lapse(result, job.sample.lapse))
-        self.unavailable_since = None
+        if (job := await to_thread(queue.claim, takes_retries)) is None:
+            return False
+        setbacks, verdict, obstacle = await self._validate(job)
+        for address, cause, detail in setbacks:
+            warn(f"The validator {address} gave no verdict ({cause})", detail)
+        if setbacks:
+            await to_thread(note_setbacks, self._db, setbacks)
+        if verdict:
+            result, judge = verdict
+            result = _with_lapse(result, job.sample.lapse)
+            await to_thread(queue.conclude, job, result, judge)
+            self.failing_since = None
+        elif obstacle and obstacle.cause == Cause.REFUSED:
+            await to_thread(queue.refuse, job, obstacle)
+        elif obstacle:
+            self.failing_since = self.failing_since or time.monotonic()
+            wait = min(2 ** min(job.attempts, 16), _LONGEST_WAIT_SECONDS)
+            await to_thread(queue.postpone, job, wait, obstacle.cause)
+            return not job.attempts  # Or a long queue would hammer a broken validator.
         return True
 
-    async def _validate(self, job: Job) -> ValidationResponse:
+    async def _validate(self, job: Job) -> Outcome:
         async def renew() -> None:
             await asyncio.sleep(LEASE_SECONDS / 3)
-            await to_thread(self._queue.postpone, job, LEASE_SECONDS)
+            await to_thread(self._queue.renew, job)
 
         renewing = asyncio.create_task(repeat(renew, 0))
         try:
@@ -76,14 +106,12 @@ class Worker:
         finally:
             renewing.cancel()
 
-    async def _forget(self) -> None:
-        kept = 3600 * self._config.keep_honest_hours
-        await to_thread(self._queue.forget_honest, time.time() - kept)
-
     async def _notify(self) -> bool:
-        if (notice := await to_thread(claim_notice, self._db)) is None:
-            return False
-        notice_id, body = notice
+        async with self._notifying:
+            notice = await to_thread(claim_notice, self._db, self._queue.owner_id)
+            return notice is not None and await self._deliver(*notice)
+
+    async def _deliver(self, notice_id: str, body: str) -> bool:
         try:
             async with self._http.post(
                 str(self._config.webhook),

@@ -2,23 +2,28 @@
 """`vllm-audit import`: saved logs join the queue. To repeat it adds nothing."""
 
 import argparse
-import asyncio
 import hashlib
 import json
 import sys
+from asyncio import to_thread
 from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from vllm_audit.commands.waiting import report, until_checked
+from vllm_audit.commands.logs import is_logged_error, time_of
+from vllm_audit.commands.waiting import finish, until_checked
 from vllm_audit.config import Config, ConfigError, DrawName, check_name
 from vllm_audit.sample import Sample, route_of
-from vllm_audit.service import running
+from vllm_audit.service import Service, running
+from vllm_audit.store.backlog import fullness
 from vllm_audit.store.queue import Queue
-from vllm_verify.rendering.text import printable
+from vllm_audit.store.standings import is_known
+from vllm_verify.rendering.text import counted, printable
 from vllm_verify.saved.records import Failure, Place, body_of, read_objects
 from vllm_verify.verdicts import BadRequest
+
+_MEASURE_EVERY = 200
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:
@@ -26,47 +31,82 @@ async def run(args: argparse.Namespace, config: Config) -> int:
         raise ConfigError(
             "Give one --provider, or let each record's `executor` name it."
         )
-    async with running(config, needs_database=True) as service:
-        queue, counts, names = Queue(service.db), Counter[str](), set()
+    async with running(config, is_one_run=True) as service:
+        counts, names, room = Counter[str](), set(), _Room(service)
         for sample in read_objects(args.files, partial(_sample, args, config)):
             if isinstance(sample, Failure):
                 counts["bad"] += 1
                 print(printable(f"{sample.place}: {sample.detail}"), file=sys.stderr)
-                continue
-            identity = json.dumps(
-                [sample.provider, sample.request, sample.response], sort_keys=True
-            )
-            answer_id = hashlib.sha256(identity.encode()).hexdigest()[:32]
-            is_new = await asyncio.to_thread(
-                queue.put, answer_id, sample.provider, sample.pack()
-            )
-            counts["queued" if is_new else "known"] += 1
-            names.add(sample.provider)
+            elif sample is None:
+                counts["errors"] += 1
+            else:
+                is_new = await room.put(_answer_id(sample), sample)
+                counts["queued" if is_new else "known"] += 1
+                names.add(sample.provider)
         print(
             f"{counts['queued']:,} queued, {counts['known']:,} known already, "
             f"{counts['bad']:,} unreadable."
         )
+        if counts["errors"]:
+            print(f"Left out: {counted(counts['errors'], 'logged error')}.")
         status = 0
-        if config.can_judge and config.concurrency:
-            status = report(await until_checked(service, names))
+        if service.worker.slots:
+            await until_checked(service)
+            status = await finish(service, names)
     return 2 if counts["bad"] and status != 1 else status
+
+
+class _Room:
+    """Keeps the queue within its bounds, by waiting for verdicts."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._left = service, 0
+
+    async def put(self, answer_id: str, sample: Sample) -> bool:
+        service = self._service
+        if self._left <= 0 and not await to_thread(is_known, service.db, answer_id):
+            if not await self._measure() and service.worker.slots:
+                await until_checked(service)
+            if not (self._left or await self._measure()):
+                raise ConfigError(
+                    "The queue is full. Once it has room, import the same files again."
+                )
+        is_new = await to_thread(service.queue.put, answer_id, sample)
+        self._left -= is_new
+        return is_new
+
+    async def _measure(self) -> int:
+        config = self._service.config
+        backlog = await to_thread(Queue(self._service.db).backlog)
+        free = config.max_pending - sum(group.answers for group in backlog)
+        self._left = min(free, _MEASURE_EVERY) if fullness(config, backlog) < 1 else 0
+        return self._left
+
+
+def _answer_id(sample: Sample) -> str:
+    identity = [sample.provider, sample.request, sample.response]
+    text = json.dumps(identity, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _sample(
     args: argparse.Namespace, config: Config, place: Place, record: dict[str, Any]
-) -> Sample:
+) -> Sample | None:
+    """None for a logged error, which is no answer."""
+    if is_logged_error(record):
+        return None
     record |= body_of(record)
     if not isinstance(record["request"], dict):
         raise BadRequest("`request` must be the request as it was sent.")
     given = args.provider[0].partition("=")[0] if args.provider else None
+    file_name = Path(place.file.removesuffix(".gz")).stem
     try:
-        name = check_name(given or str(record.get("executor") or Path(place.file).stem))
+        name = check_name(given or str(record.get("executor") or file_name))
     except ValueError as error:
         raise BadRequest(str(error)) from None
     provider, request = config.providers.get(name), record["request"]
-    draw = (
-        args.draw or record.get("draw") or (provider and provider.draw) or _draw(record)
-    )
+    given_draw = args.draw or record.get("draw") or (provider and provider.draw)
+    draw = given_draw or _draw(record)
     if draw not in get_args(DrawName):
         raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
     model = provider and provider.models.get(str(request.get("model")))
@@ -74,6 +114,10 @@ def _sample(
         *(name, route_of(request), request, record["response"], draw),
         model=model or record.get("model"),
         profile=record.get("profile") or (provider and provider.profile) or None,
+        is_draw_fixed=bool(args.draw or given_draw and not record.get("fallback")),
+        signature=record.get("signature"),
+        public_key=record.get("public_key"),
+        time=time_of(record),
     )
 
 

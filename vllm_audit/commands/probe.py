@@ -3,20 +3,26 @@
 
 import argparse
 import asyncio
+import itertools
 import json
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
 from tqdm import tqdm
 
 from vllm_audit.commands.prompts import make_request
-from vllm_audit.commands.waiting import report, until_checked
+from vllm_audit.commands.waiting import finish, summaries_of, until_checked
 from vllm_audit.config import Config, ConfigError
+from vllm_audit.repeat import warn
 from vllm_audit.service import Service, running
+from vllm_verify.client import retry_after
 
 _TOKENS_AN_ANSWER, _AT_ONCE = 128, 4
+_BUSY = 429, 503, 529
+_MOST_TRIES, _LONGEST_WAIT_SECONDS = 8, 600
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:
@@ -28,14 +34,14 @@ async def run(args: argparse.Namespace, config: Config) -> int:
     if args.budget < 1:
         raise ConfigError("--budget must be at least 1.")
     config = config.model_copy(update={"sample_rate": 1})
-    async with running(config, needs_database=True) as service:
+    async with running(config, is_one_run=True) as service:
         if problems := await service.judges.examine():  # Before anything is bought.
             raise ConfigError(" ".join(problems))
         call = await _connect(service, names[0])
         model = args.model or _first_model(await call("models", None))
         with tqdm(total=args.budget, unit="token", disable=None) as progress:
             left = args.budget
-            (before,) = await until_checked(service, names)
+            (before,) = await summaries_of(service, names)
             while left > 0:
                 limits = _limits(left)
                 requests = (make_request(model, limit) for limit in limits)
@@ -44,14 +50,17 @@ async def run(args: argparse.Namespace, config: Config) -> int:
                 )
                 spent = sum(map(_spent, replies, limits))
                 left -= spent
-                (summary,) = await until_checked(service, names)
+                are_checked = await until_checked(service)
+                (summary,) = await summaries_of(service, names)
                 progress.update(spent)
-                progress.set_postfix_str(summary.standing.state)
+                progress.set_postfix_str(summary.state)
                 is_stuck = summary.standing.checked == before.standing.checked
-                if is_stuck or summary.standing.state in ("fraud", "unverifiable"):
+                # More tokens would not lift the doubt about a validator either.
+                is_settled = summary.standing.state in ("fraud", "unverifiable")
+                if is_stuck or is_settled or not are_checked:
                     break
                 before = summary
-        return report([summary])
+        return await finish(service, names)
 
 
 async def _connect(service: Service, name: str) -> Callable[[str, Any], Awaitable[Any]]:
@@ -59,20 +68,27 @@ async def _connect(service: Service, name: str) -> Callable[[str, Any], Awaitabl
     base = f"{await service.listen('127.0.0.1', 0, key)}/{quote(name)}/v1"
 
     async def call(route: str, body: Any) -> Any:
-        async with service.http.request(
-            "POST" if body else "GET",
-            f"{base}/{route}",
-            json=body,
-            headers={"Authorization": f"Bearer {key}"},
-            allow_redirects=False,
-        ) as reply:
-            text = await reply.text(errors="replace")
-        try:
-            if reply.status == 200:
-                return json.loads(text)
-        except ValueError:
-            pass
-        raise ConfigError(f"{name} answered {reply.status} to /{route}: {text[:300]}")
+        for tries in itertools.count(1):
+            async with service.http.request(
+                "POST" if body else "GET",
+                f"{base}/{route}",
+                json=body,
+                headers={"Authorization": f"Bearer {key}"},
+                allow_redirects=False,
+            ) as reply:
+                text = await reply.text(errors="replace")
+            with suppress(ValueError, RecursionError):
+                if 200 <= reply.status < 300:
+                    return json.loads(text)
+            problem = f"{name} answered {reply.status} to /{route}"
+            wait = retry_after(reply.headers) or 2 ** (tries - 1)
+            if wait > _LONGEST_WAIT_SECONDS:
+                problem += f", and asks for a wait of {wait:,.0f} s"
+            elif reply.status in _BUSY and tries < _MOST_TRIES:
+                warn(problem, f"waiting {wait:.0f} s")
+                await asyncio.sleep(wait)
+                continue
+            raise ConfigError(f"{problem}: {text[:300]}")
 
     return call
 

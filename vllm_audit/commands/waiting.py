@@ -7,44 +7,56 @@ from collections.abc import Collection
 
 from vllm_audit.config import ConfigError
 from vllm_audit.service import Service
-from vllm_audit.store.standings import Summary
-from vllm_audit.web.wording import SKIPPED, describe
+from vllm_audit.store.health import OUTAGES
+from vllm_audit.summary import Summary
+from vllm_audit.web.wording import SKIPPED
+from vllm_verify.client import Cause
 from vllm_verify.rendering.text import counted, printable
 
 _PATIENCE_SECONDS = 20
+_UNAVAILABLE = *OUTAGES, Cause.NOT_A_VALIDATOR
 
 
-async def until_checked(service: Service, names: Collection[str]) -> list[Summary]:
-    while True:
-        own = [
-            summary for summary in await service.summaries() if summary.name in names
-        ]
-        if not any(summary.pending for summary in own):
-            return own
-        since = service.worker.unavailable_since
-        if since and time.monotonic() - since > _PATIENCE_SECONDS:
-            raise ConfigError(
-                "No validator is available. The answers stay in the queue."
-            )
+async def until_checked(service: Service) -> bool:
+    """Wait for the run's own answers. False if the validators keep failing some."""
+    while backlog := await asyncio.to_thread(service.queue.backlog):
+        since = service.worker.failing_since
+        is_late = since and time.monotonic() - since > _PATIENCE_SECONDS
+        all_failed = all(group.trouble for group in backlog)
+        if is_late and (all_failed or service.validators.are_resting):
+            return False
         await asyncio.sleep(0.2)
+    return True
 
 
-def report(summaries: list[Summary]) -> int:
+async def summaries_of(service: Service, names: Collection[str]) -> list[Summary]:
+    return [each for each in await service.summaries() if each.name in names]
+
+
+async def finish(service: Service, names: Collection[str]) -> int:
     """Print each provider's state, and return the exit status."""
+    await service.worker.finish(names)
+    summaries = await summaries_of(service, names)
     for summary in summaries:
-        standing = summary.standing
-        counts = ", ".join(
-            f"{n:,} {verdict}" for verdict, n in standing.verdicts.items()
-        )
-        print(printable(f"{summary.name}: {standing.state}. {describe(standing)}"))
-        print(f"  {counts}, over {counted(standing.tokens, 'token')}.")
-        for reason, count in standing.reasons.items():
-            print(printable(f"  {count:,} {reason}"))
-        for cause, count in summary.skipped.items():
-            print(f"  Skipped {count:,}: {SKIPPED.get(cause, cause)}.")
-    if any(summary.standing.state == "fraud" for summary in summaries):
+        _print(summary)
+    states = {summary.state for summary in summaries}
+    if "fraud" in states:
         return 1
-    is_ok = (
-        s.standing.state == "ok" and s.standing.verdicts["honest"] for s in summaries
-    )
-    return 0 if all(is_ok) else 3
+    left = await asyncio.to_thread(service.queue.backlog)
+    if any(group.trouble in _UNAVAILABLE for group in left):
+        raise ConfigError("No validator is available. The answers stay in the queue.")
+    return 0 if states == {"ok"} and not left else 3
+
+
+def _print(summary: Summary) -> None:
+    standing = summary.standing
+    counts = ", ".join(f"{n:,} {verdict}" for verdict, n in standing.verdicts.items())
+    lines = [
+        f"{summary.name}: {summary.state}. {summary.why}",
+        f"  {counts}, over {counted(standing.tokens, 'token')}.",
+        *(f"  {count:,} {reason}" for reason, count in standing.reasons.items()),
+        *(f"  Skipped {n:,}: {SKIPPED.get(c, c)}." for c, n in summary.skipped.items()),
+        *(f"  Found: {finding.detail}" for finding in standing.findings),
+        f"  Next: {summary.next_step}",
+    ]
+    print("\n".join(map(printable, lines)))

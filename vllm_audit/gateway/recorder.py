@@ -10,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from vllm_audit.config import Config
 from vllm_audit.repeat import first_line, warn
 from vllm_audit.sample import Sample
+from vllm_audit.store.backlog import has_room
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.queue import Queue
-from vllm_audit.store.standings import ANSWERS, Summary, add_counts, summaries
+from vllm_audit.store.standings import ANSWERS, add_counts, summaries
+from vllm_audit.summary import Summary
 
 # The most that the end of an answer waits for the database.
 PATIENCE_SECONDS = 2
@@ -23,7 +25,7 @@ _random = secrets.SystemRandom()
 
 class Recorder:
     def __init__(self, config: Config, db: Database) -> None:
-        self._config, self._db, self._queue = config, db, Queue(db)
+        self._config, self._db, self.queue = config, db, Queue(db)
         self._threads = ThreadPoolExecutor(4)  # Its own, so that no page holds it up.
         self._counts: Counter[tuple[str, str]] = Counter()
         self._known: dict[str, Summary] = {}
@@ -36,22 +38,25 @@ class Recorder:
 
     def picks(self, provider: str) -> bool:
         """Call it once the answer is complete."""
-        self._counts[provider, ANSWERS] += 1
         rate, known = self._config.sample_rate, self._known.get(provider)
-        if known and known.standing.state != "ok":
+        if known and known.state != "ok":
             rate *= _SUSPICION_FACTOR
-        return _random.random() < rate
+        is_picked = _random.random() < rate
+        if not is_picked:  # The queue counts the others, as it stores them.
+            self._counts[provider, ANSWERS] += 1
+        return is_picked
+
+    def _lose(self, sample: Sample, cause: str) -> None:
+        self._counts.update([(sample.provider, ANSWERS), (sample.provider, cause)])
 
     async def save(self, sample: Sample, size: int) -> None:
         """It returns once the sample is stored, or soon if the database is in trouble.
         If it is cancelled, the saving goes on."""
-        if (
-            sum(known.pending for known in self._known.values())
-            >= self._config.max_pending
-        ):
-            return self.skip(sample.provider, "queue_full")
+        waiting = [group for known in self._known.values() for group in known.backlog]
+        if not has_room(self._config, waiting, sample):
+            return self._lose(sample, "queue_full")
         if self._backlog_bytes and self._backlog_bytes + size > MAX_BACKLOG_BYTES:
-            return self.skip(sample.provider, "database_down")
+            return self._lose(sample, "database_down")
         self._backlog_bytes += size
         first_try = asyncio.Event()
         self._saving.add(
@@ -68,7 +73,7 @@ class Recorder:
         run, answer_id = asyncio.get_running_loop().run_in_executor, uuid.uuid4().hex
 
         def put() -> None:
-            self._queue.put(answer_id, sample.provider, sample.pack())
+            self.queue.put(answer_id, sample)
 
         try:
             while True:
@@ -82,7 +87,7 @@ class Recorder:
                 await asyncio.sleep(_random.uniform(1, 3))
         except Exception as error:
             warn("An answer could not be stored", type(error).__name__)
-            self.skip(sample.provider, "not_stored")
+            self._lose(sample, "not_stored")
         finally:
             first_try.set()
             self._backlog_bytes -= size

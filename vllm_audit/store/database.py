@@ -15,6 +15,7 @@ from vllm_audit.store.schema import REVISION
 
 DatabaseDown = sa.exc.DBAPIError, sa.exc.TimeoutError
 _MIGRATION_LOCK = 0x61756469
+_SQLITE_WAIT_SECONDS = 30
 
 
 class Database:
@@ -26,7 +27,7 @@ class Database:
         self.is_sqlite = url.drivername == "sqlite" and bool(url.database)
         if self.is_sqlite:
             Path(str(url.database)).touch(0o600)  # It will hold prompts.
-            options = {"timeout": 30}
+            options = {"timeout": _SQLITE_WAIT_SECONDS}
         elif url.get_backend_name() in ("postgres", "postgresql"):
             url = url.set(drivername="postgresql+psycopg")
             options = {"connect_timeout": 3, "tcp_user_timeout": 10_000}
@@ -50,8 +51,13 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
+        """All that is read is of one moment."""
         self.migrate()
         with self._engine.connect() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN")
+            else:
+                connection.execution_options(isolation_level="REPEATABLE READ")
             yield connection
 
     @contextmanager
@@ -63,6 +69,23 @@ class Database:
     def insert(self, table: sa.Table) -> Any:
         """One that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+
+    def insert_new(self, tx: sa.Connection, table: sa.Table, row: dict) -> bool:
+        """False if a row has its key already."""
+        statement = self.insert(table).values(row).on_conflict_do_nothing()
+        return tx.execute(statement.returning(*table.primary_key)).first() is not None
+
+    def empty_log(self) -> bool:
+        """SQLite's log holds deleted rows until this. False if it is in use now."""
+        if not self.is_sqlite:
+            return True
+        with self._one_writer, self._engine.connect() as connection:
+            run = connection.exec_driver_sql
+            run("PRAGMA busy_timeout=100")  # Writers wait while this waits for readers.
+            try:
+                return not run("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+            finally:
+                run(f"PRAGMA busy_timeout={1000 * _SQLITE_WAIT_SECONDS}")
 
     def migrate(self) -> None:
         """On first use, since a gateway has to start while its database is down."""

@@ -1,20 +1,21 @@
 # SPDX-License-Identifier: Apache-2.0
 """Answers that wait for a verdict. A worker leases one, so a crash only delays it."""
 
-import hashlib
-import json
 import time
-import uuid
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from vllm_audit.sample import Sample
-from vllm_audit.standing import Standing
+from vllm_audit.store.backlog import Waiting, model_key, read_backlog
 from vllm_audit.store.database import Database
-from vllm_audit.store.schema import answers, contents, notices, providers, seen
-from vllm_audit.store.standings import add_counts
+from vllm_audit.store.doubts import Judge
+from vllm_audit.store.evidence import add_verdict, locked_standing
+from vllm_audit.store.health import Setback, note_verdict
+from vllm_audit.store.notices import announce
+from vllm_audit.store.schema import REFUSED, answers, contents
+from vllm_audit.store.standings import ANSWERS, add_counts
 from vllm_verify.result import ValidationResponse
 
 LEASE_SECONDS = 12
@@ -26,20 +27,45 @@ class Job(NamedTuple):
     sample: Sample
 
 
-class Queue:
-    def __init__(self, db: Database) -> None:
-        self._db = db
+class Owner(NamedTuple):
+    """One run of `import` or `probe`. It takes only the answers that it has put."""
 
-    def put(self, answer_id: str, provider: str, packed: bytes) -> bool:
+    id: str
+    keep_honest_seconds: float
+
+
+class Queue:
+    def __init__(self, db: Database, owner: Owner | None = None) -> None:
+        self._db, self._owner = db, owner
+        self.owner_id = owner.id if owner else None
+
+    def put(self, answer_id: str, sample: Sample) -> bool:
         """Whether the id is new. It is safe to repeat."""
-        now = time.time()
-        row = {"id": answer_id, "provider": provider, "created_at": now, "due_at": now}
+        now, packed = time.time(), sample.pack()
+        row = {
+            "id": answer_id,
+            "provider": sample.provider,
+            "created_at": sample.time or now,
+            "due_at": now,
+            "owner": self.owner_id,
+            "model": model_key(sample),
+            "size": len(packed),
+        }
         with self._db.writing() as tx:
-            if is_new := self._insert(tx, answers, row):
+            if is_new := self._db.insert_new(tx, answers, row):
                 tx.execute(contents.insert(), {"id": answer_id, "sample": packed})
+                add_counts(self._db, tx, {(sample.provider, ANSWERS): 1})
+            elif self._owner:  # An earlier run has left it waiting.
+                afresh = {"due_at": now, "attempts": 0, "trouble": None}
+                tx.execute(_waiting(answer_id).values(owner=self.owner_id, **afresh))
         return is_new
 
-    def claim(self) -> Job | None:
+    def backlog(self) -> list[Waiting]:
+        with self._db.reading() as tx:
+            return read_backlog(tx, self.owner_id)
+
+    def claim(self, takes_retries: bool = True) -> Job | None:
+        """Answers that have not failed go first, so that no bad one holds them up."""
         now = time.time()
         oldest = (
             sa.select(answers.c.id)
@@ -48,8 +74,13 @@ class Queue:
             .limit(1)
             .with_for_update(skip_locked=True)
         )
+        if self._owner:
+            oldest = oldest.where(answers.c.owner == self.owner_id)
         with self._db.writing() as tx:
-            if (answer_id := tx.scalar(oldest)) is None:
+            answer_id = tx.scalar(oldest.where(answers.c.attempts == 0))
+            if answer_id is None and takes_retries:
+                answer_id = tx.scalar(oldest)
+            if answer_id is None:
                 return None
             lease = _waiting(answer_id).values(due_at=now + LEASE_SECONDS)
             attempts = tx.execute(lease.returning(answers.c.attempts)).scalar_one()
@@ -57,94 +88,61 @@ class Queue:
             packed = tx.execute(query).scalar_one()
         return Job(answer_id, attempts, Sample.unpack(packed))
 
-    def postpone(self, job: Job, seconds: float, has_failed: bool = False) -> None:
-        values = {
-            "due_at": time.time() + seconds,
-            "attempts": job.attempts + has_failed,
-        }
+    def renew(self, job: Job) -> None:
+        same_try = _waiting(job.id).where(answers.c.attempts == job.attempts)
         with self._db.writing() as tx:
-            tx.execute(_waiting(job.id).values(values))
+            tx.execute(same_try.values(due_at=time.time() + LEASE_SECONDS))
 
-    def skip(self, job: Job, cause: str) -> None:
+    def postpone(self, job: Job, seconds: float, trouble: str) -> None:
+        values = {"due_at": time.time() + seconds, "attempts": job.attempts + 1}
         with self._db.writing() as tx:
-            if tx.execute(answers.delete().where(*_is_waiting(job.id))).rowcount:
-                tx.execute(contents.delete().where(contents.c.id == job.id))
-                add_counts(self._db, tx, {(job.sample.provider, cause): 1})
+            tx.execute(_waiting(job.id).values(trouble=trouble, **values))
 
-    def conclude(self, job: Job, result: ValidationResponse) -> None:
+    def refuse(self, job: Job, refusal: Setback) -> None:
+        """No validator takes its request. It leaves the queue, and is kept."""
+        counter = job.sample.provider, "validator_refused"
+        with self._db.writing() as tx:
+            if tx.execute(_waiting(job.id).values(due_at=None)).rowcount:
+                number = add_counts(self._db, tx, {counter: 1})[counter]
+                row = {"verdict": REFUSED, "validator": refusal.address}
+                result = ValidationResponse(detail=refusal.detail)
+                self._keep(tx, job, result, number=number, **row)
+
+    def conclude(self, job: Job, result: ValidationResponse, judge: Judge) -> None:
         """One transaction, so an answer counts once, whoever else has checked it."""
-        sample, name = job.sample, job.sample.provider
-        own = providers.c.name == name
-        packed = zlib.compress(result.model_dump_json(exclude_unset=True).encode(), 1)
-        with self._db.writing() as tx:
-            self._insert(tx, providers, {"name": name, "standing": "{}"})
-            query = sa.select(providers.c.standing).where(own).with_for_update()
-            standing = Standing.model_validate_json(tx.execute(query).scalar_one())
+        db, sample = self._db, job.sample
+        with db.writing() as tx:
+            before = locked_standing(db, tx, sample.provider)
             if not tx.execute(_waiting(job.id).values(due_at=None)).rowcount:
                 return
-            before = standing.state
-            self._add(tx, standing, sample, result)
-            tx.execute(
-                providers.update()
-                .where(own)
-                .values(standing=standing.model_dump_json())
+            standing = add_verdict(db, tx, before, sample, result, judge)
+            self._keep(
+                *(tx, job, result),
+                number=standing.checked,
+                verdict=result.verdict,
+                reason=result.reason,
+                log10_total=standing.ledger.distance.log10_total,
+                validator=judge.address,
             )
-            tx.execute(
-                answers.update()
-                .where(answers.c.id == job.id)
-                .values(
-                    number=standing.checked,
-                    verdict=result.verdict,
-                    reason=result.reason,
-                    log10_total=standing.ledger.distance.log10_total,
-                )
-            )
-            honest_at = time.time() if result.verdict == "honest" else None
-            content = contents.update().where(contents.c.id == job.id)
-            tx.execute(content.values(result=packed, honest_at=honest_at))
-            if standing.state != before:
-                _notify(tx, job, before, standing)
+            announce(tx, sample.provider, standing, before.state, self.owner_id)
+            note_verdict(db, tx, *judge)
 
-    def forget_honest(self, older_than: float) -> None:
-        with self._db.writing() as tx:
-            tx.execute(contents.delete().where(contents.c.honest_at < older_than))
-
-    def _add(
-        self,
-        tx: sa.Connection,
-        standing: Standing,
-        sample: Sample,
-        result: ValidationResponse,
+    def _keep(
+        self, tx: sa.Connection, job: Job, result: ValidationResponse, **row: Any
     ) -> None:
-        def is_new(key: bytes) -> bool:
-            own = hashlib.sha256(key + f" {sample.provider}".encode()).digest()[:16]
-            return self._insert(tx, seen, {"key": own})
-
-        standing.add(sample, result, is_new)
-
-    def _insert(self, tx: sa.Connection, table: sa.Table, row: dict) -> bool:
-        statement = self._db.insert(table).values(row).on_conflict_do_nothing()
-        return tx.execute(statement.returning(*table.primary_key)).first() is not None
-
-
-def _is_waiting(answer_id: str) -> tuple[sa.ColumnElement[bool], ...]:
-    return answers.c.id == answer_id, answers.c.due_at.is_not(None)
+        packed = zlib.compress(result.model_dump_json(exclude_unset=True).encode(), 1)
+        content: dict[str, Any] = {"result": packed}
+        row |= {"trouble": None, "owner": None, "model": None, "size": None}
+        if result.verdict != "honest":
+            row["size"] = answers.c.size + len(packed)
+        else:
+            content["honest_at"] = now = time.time()
+            if self._owner:
+                content["drop_at"] = now + self._owner.keep_honest_seconds
+        tx.execute(answers.update().where(answers.c.id == job.id).values(row))
+        tx.execute(contents.update().where(contents.c.id == job.id).values(content))
 
 
 def _waiting(answer_id: str) -> sa.Update:
-    return answers.update().where(*_is_waiting(answer_id))
-
-
-def _notify(tx: sa.Connection, job: Job, before: str, standing: Standing) -> None:
-    notice_id, now = uuid.uuid4().hex, time.time()
-    body = {
-        "id": notice_id,
-        "provider": job.sample.provider,
-        "state": standing.state,
-        "previous_state": before,
-        "answer": job.id,
-        "time": now,
-        **standing.verdicts,
-    }
-    row = {"id": notice_id, "created_at": now, "due_at": now, "body": json.dumps(body)}
-    tx.execute(notices.insert(), row)
+    is_waiting = answers.c.due_at.is_not(None)
+    return answers.update().where(answers.c.id == answer_id, is_waiting)

@@ -4,6 +4,8 @@
 import sqlalchemy as sa
 
 REVISION = "0002"
+# In place of a verdict, for an answer whose request no validator takes.
+REFUSED = "refused"
 
 metadata = sa.MetaData()
 
@@ -63,7 +65,7 @@ answers = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("due_at", sa.Double),  # Null once it has left the queue.
     sa.Column("attempts", sa.Integer, nullable=False, server_default="0"),
-    sa.Column("number", sa.BigInteger),  # Among its provider's verdicts, from 1.
+    sa.Column("number", sa.BigInteger),  # Among its provider's verdicts, or refusals.
     sa.Column("verdict", sa.Text),
     sa.Column("reason", sa.Text),
     sa.Column("log10_total", sa.Double),  # The provider's evidence after it.

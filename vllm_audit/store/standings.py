@@ -3,15 +3,18 @@
 
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from vllm_audit.sample import Sample
 from vllm_audit.standing import Standing
+from vllm_audit.store.backlog import read_backlog
 from vllm_audit.store.database import Database
-from vllm_audit.store.schema import answers, contents, counters, providers
+from vllm_audit.store.doubts import Doubts, Judge
+from vllm_audit.store.health import Health, read_health
+from vllm_audit.store.schema import REFUSED, answers, contents, counters, providers
+from vllm_audit.summary import Summary
 from vllm_verify.result import ValidationResponse
 
 # Every other counter is a cause of skipping.
@@ -19,85 +22,73 @@ ANSWERS = "answers"
 _HISTORY_POINTS = 120
 
 
-@dataclass
-class Summary:
-    name: str
-    standing: Standing = field(default_factory=Standing)
-    pending: int = 0
-    answers: int = 0
-    """That passed through a gateway, picked or not."""
-    skipped: dict[str, int] = field(default_factory=dict)
-
-    def as_json(self) -> dict[str, Any]:
-        standing, ledger = self.standing, self.standing.ledger
-        return {
-            "name": self.name,
-            "state": standing.state,
-            **standing.verdicts,
-            "pending": self.pending,
-            "answers": self.answers,
-            "tokens_checked": standing.tokens,
-            "log10_evidence": ledger.distance.log10_total,
-            "log10_bound": ledger.threshold,
-            "reasons": standing.reasons,
-            "skipped": self.skipped,
-        }
+class Overview(NamedTuple):
+    providers: list[Summary]
+    validators: list[dict[str, Any]]
 
 
 class Kept(NamedTuple):
     row: Any
     sample: Sample | None
-    """None once an honest answer has been dropped."""
+    """None once it has been dropped."""
     result: ValidationResponse | None
 
 
 def add_counts(
     db: Database, tx: sa.Connection, counts: Mapping[tuple[str, str], int]
-) -> None:
+) -> dict[tuple[str, str], int]:
+    """Return their new values."""
+    values = {}
     for (provider, name), count in sorted(counts.items()):  # In one order of locks.
         row = db.insert(counters).values(provider=provider, name=name, value=count)
         more = {"value": counters.c.value + count}
-        tx.execute(
-            row.on_conflict_do_update(index_elements=["provider", "name"], set_=more)
-        )
+        row = row.on_conflict_do_update(index_elements=["provider", "name"], set_=more)
+        values[provider, name] = tx.scalar(row.returning(counters.c.value))
+    return values
 
 
-def summaries(db: Database, configured: Iterable[str]) -> list[Summary]:
-    found = {name: Summary(name) for name in configured}
-
-    def of(name: str) -> Summary:
-        return found.setdefault(name, Summary(name))
-
-    waiting = sa.select(answers.c.provider).where(answers.c.due_at >= 0).cte()
-    waiting = waiting.prefix_with("MATERIALIZED")  # Or it goes through every verdict.
-    pending = sa.select(waiting.c.provider, sa.func.count()).group_by(
-        waiting.c.provider
-    )
+def overview(db: Database, configured: Iterable[str]) -> Overview:
     with db.reading() as tx:
-        # In this order, so that no answer is missing from both counts.
-        for name, count in tx.execute(pending):
-            of(name).pending = count
-        for name, text, *_ in tx.execute(sa.select(providers)):
-            of(name).standing = Standing.model_validate_json(text)
+        health, doubts = read_health(tx), Doubts(tx)
+        found = {name: Summary(name, validators=health) for name in configured}
+
+        def of(name: str) -> Summary:
+            return found.setdefault(name, Summary(name, validators=health))
+
+        for group in read_backlog(tx):
+            of(group.provider).backlog.append(group)
+        for name, text in tx.execute(sa.select(providers.c.name, providers.c.standing)):
+            of(name).standing = standing = Standing.model_validate_json(text)
+            of(name).doubted = [judge.address for judge in doubts.about(name, standing)]
         for name, counter, value in tx.execute(sa.select(counters)):
             if counter == ANSWERS:
                 of(name).answers = value
             else:
                 of(name).skipped[counter] = value
-    return list(found.values())
+    return Overview(list(found.values()), [_as_json(each, doubts) for each in health])
 
 
-def history(db: Database, summary: Summary) -> list[Any]:
-    """Evenly spaced verdicts, with the last."""
+def _as_json(health: Health, doubts: Doubts) -> dict[str, Any]:
+    accused = doubts.doubted.get(Judge(health.address, health.profile), [])
+    shown = health.model_dump(exclude={"listed_at"})
+    return shown | {"doubted": bool(accused), "disagrees_with": accused}
+
+
+def summaries(db: Database, configured: Iterable[str]) -> list[Summary]:
+    return overview(db, configured).providers
+
+
+def history(db: Database, summary: Summary, most: int) -> list[Any]:
+    """Evenly spaced among the latest `most` verdicts, with the last."""
     checked = summary.standing.checked
-    numbers = {
-        -(-checked * i // _HISTORY_POINTS) for i in range(1, _HISTORY_POINTS + 1)
-    }
+    span = min(checked, most)
+    numbers = {checked - span * i // _HISTORY_POINTS for i in range(_HISTORY_POINTS)}
     query = sa.select(answers).where(
         answers.c.provider == summary.name, answers.c.number.in_(numbers)
     )
     with db.reading() as tx:
-        return list(tx.execute(query.order_by(answers.c.number)))
+        rows = tx.execute(query.order_by(answers.c.number))
+        return [row for row in rows if row.verdict != REFUSED]
 
 
 def latest(
@@ -110,6 +101,11 @@ def latest(
     )
     with db.reading() as tx:
         return list(tx.execute(query.order_by(answers.c.number.desc()).limit(count)))
+
+
+def is_known(db: Database, answer_id: str) -> bool:
+    with db.reading() as tx:
+        return bool(tx.scalar(sa.select(answers.c.id).filter_by(id=answer_id)))
 
 
 def find_answer(db: Database, answer_id: str) -> Kept | None:

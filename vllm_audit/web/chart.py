@@ -17,8 +17,9 @@ class Chart(NamedTuple):
             clipped = min(max(log10_evidence, bottom), top)
             return round(100 * (top - clipped) / (top - bottom), 1)
 
-        points = [
-            (100 * row.number / rows[-1].number, height(row.log10_total))
-            for row in rows
-        ]
-        return cls([(0, height(0)), *points], height(threshold), height(0))
+        totals = [row.log10_total for row in rows]
+        if not rows or rows[0].number == 1 or len(rows) == 1:
+            totals.insert(0, 0)
+        step = 100 / max(len(totals) - 1, 1)  # The rows are evenly spaced.
+        points = [(step * i, height(total)) for i, total in enumerate(totals)]
+        return cls(points, height(threshold), height(0))

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Prometheus metrics, read from the database, so that every gateway gives the same."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
 from prometheus_client import generate_latest
@@ -9,39 +9,66 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from vllm_audit.standing import StateName
-from vllm_audit.store.standings import Summary
+from vllm_audit.store.standings import Overview
+
+_COUNTER, _GAUGE = CounterMetricFamily, GaugeMetricFamily
+# The kind, the name, the help, a second label, and the field of the API.
+_OF_PROVIDERS = (
+    (_GAUGE, "state", "1 for the provider's state.", "state", "states"),
+    (_COUNTER, "verdicts", "Answers checked.", "verdict", "verdicts"),
+    (_COUNTER, "reasons", "Why answers were not honest.", "reason", "reasons"),
+    (_COUNTER, "skipped", "Answers not checked.", "cause", "skipped"),
+    (_COUNTER, "answers", "Answers that passed through.", None, "answers"),
+    (_COUNTER, "tokens_checked", "Tokens checked.", None, "tokens_checked"),
+    (_GAUGE, "pending", "Answers that wait for a verdict.", None, "pending"),
+    (_GAUGE, "waiting", "Those that a validator has failed.", "cause", "waiting"),
+    (_GAUGE, "log10_evidence", "The pooled evidence.", None, "log10_evidence"),
+)
+_OF_VALIDATORS = (
+    (_GAUGE, "up", "0 if its last try gave no verdict.", None, "up"),
+    (_GAUGE, "doubted", "1 if it agrees with no provider.", None, "doubted"),
+    (_COUNTER, "verdicts", "Verdicts given.", None, "verdicts"),
+    (_COUNTER, "troubles", "Tries that gave no verdict.", "cause", "troubles"),
+    (_GAUGE, "last_verdict_seconds", "In Unix time.", None, "last_verdict_at"),
+    (_GAUGE, "trouble_since_seconds", "In Unix time.", None, "trouble_since"),
+)
 
 
-class ProviderMetrics(Collector):
-    def __init__(self, summaries: list[Summary]) -> None:
-        self._summaries = summaries
+class Metrics(Collector):
+    def __init__(self, overview: Overview) -> None:
+        self._overview = overview
 
     def text(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        counter, gauge = CounterMetricFamily, GaugeMetricFamily
-        for kind, name, text, label, field in (
-            (gauge, "state", "1 for the provider's state.", "state", "states"),
-            (counter, "verdicts", "Answers checked.", "verdict", "verdicts"),
-            (counter, "reasons", "Why answers were not honest.", "reason", "reasons"),
-            (counter, "skipped", "Answers not checked.", "cause", "skipped"),
-            (counter, "answers", "Answers that passed through.", None, "answers"),
-            (counter, "tokens_checked", "Tokens checked.", None, "tokens_checked"),
-            (gauge, "pending", "Answers that wait for a verdict.", None, "pending"),
-            (gauge, "log10_evidence", "The pooled evidence.", None, "log10_evidence"),
-        ):
-            labels = ["provider", label] if label else ["provider"]
-            family = kind(f"vllm_audit_{name}", text, labels=labels)
-            for summary in self._summaries:
-                standing = summary.standing
-                states = {s: s == standing.state for s in get_args(StateName)}
-                values: dict[str, Any] = summary.as_json() | {
-                    "states": states,
-                    "verdicts": standing.verdicts,
-                }
-                if label is None:
-                    family.add_metric([summary.name], values[field])
-                for key, value in values[field].items() if label else ():
-                    family.add_metric([summary.name, key], value)
+        providers = {
+            summary.name: summary.as_json()
+            | {
+                "states": {s: s == summary.state for s in get_args(StateName)},
+                "verdicts": summary.standing.verdicts,
+            }
+            for summary in self._overview.providers
+        }
+        validators = {
+            each["address"]: each | {"up": not each["trouble"]}
+            for each in self._overview.validators
+        }
+        yield from _families("", "provider", _OF_PROVIDERS, providers)
+        yield from _families("validator_", "validator", _OF_VALIDATORS, validators)
+
+
+def _families(
+    prefix: str, subject: str, rows: Iterable[Any], found: dict[str, dict[str, Any]]
+) -> Iterator[Metric]:
+    for kind, name, text, label, field in rows:
+        labels = [subject, label] if label else [subject]
+        family = kind(f"vllm_audit_{prefix}{name}", text, labels=labels)
+        for own, values in found.items():
+            if label:
+                for key, value in values[field].items():
+                    family.add_metric([own, key], value)
+            elif values[field] is not None:
+                family.add_metric([own], values[field])
+        if family.samples:
             yield family

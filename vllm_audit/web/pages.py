@@ -15,10 +15,12 @@ from vllm_audit.config import Config
 from vllm_audit.gateway.forwarding import error_reply
 from vllm_audit.store import standings
 from vllm_audit.store.database import Database, DatabaseDown
+from vllm_audit.store.schema import REFUSED
 from vllm_audit.store.spending import spent
+from vllm_audit.troubles import explain
 from vllm_audit.web import wording
 from vllm_audit.web.chart import Chart
-from vllm_audit.web.metrics import ProviderMetrics
+from vllm_audit.web.metrics import Metrics
 from vllm_audit.web.reference_metrics import ReferenceMetrics
 from vllm_verify.rendering.html import templates_in
 from vllm_verify.rendering.shading import by_scores
@@ -29,8 +31,8 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_GRAVEST_FIRST = "fraud", "unverifiable", "suspect", "ok"
-_VERDICTS = "fraud", "inconclusive", "honest"
+_GRAVEST_FIRST = "fraud", "unverifiable", "suspect", "unchecked", "ok"
+_VERDICTS = "fraud", "inconclusive", REFUSED, "honest"
 _RECENT, _PAGE = 3, 100
 
 
@@ -39,7 +41,7 @@ class Pages:
         self._config, self._db = config, db
         self._templates = templates_in(Path(__file__).parent / "templates")
         self._templates.filters["when"] = _when
-        self._templates.globals["wording"] = wording
+        self._templates.globals.update(wording=wording, explain=explain)
 
     def routes(self) -> list[web.RouteDef]:
         answer = "/answers/{id:[0-9a-f]+}"
@@ -55,26 +57,28 @@ class Pages:
             }.items()
         ]
 
-    def _summaries(self) -> list[standings.Summary]:
-        return standings.summaries(self._db, self._config.providers)
+    def _read(self) -> standings.Overview:
+        return standings.overview(self._db, self._config.providers)
 
     def _providers(self, _: web.Request) -> web.Response:
+        summaries, validators = self._read()
         return web.json_response(
             {
-                "providers": [s.as_json() for s in self._summaries()],
+                "providers": [summary.as_json() for summary in summaries],
+                "validators": validators,
                 "references": spent(self._db, self._config.references),
             }
         )
 
     def _metrics(self, _: web.Request) -> web.Response:
-        text = ProviderMetrics(self._summaries()).text()
+        text = Metrics(self._read()).text()
         text += ReferenceMetrics(spent(self._db, self._config.references)).text()
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _overview(self, _: web.Request) -> web.Response:
-        cards = []
-        for summary in self._summaries():
-            history = standings.history(self._db, summary)
+        (summaries, validators), cards = self._read(), []
+        for summary in summaries:
+            history = standings.history(self._db, summary, self._config.keep_verdicts)
             recent = [
                 row
                 for verdict in _VERDICTS
@@ -82,8 +86,10 @@ class Pages:
             ]
             chart = Chart.of(history, summary.standing.ledger.threshold)
             cards.append((summary, history, chart, recent))
-        cards.sort(key=lambda card: _GRAVEST_FIRST.index(card[0].standing.state))
-        return self._page("overview.html", cards=cards, config=self._config)
+        cards.sort(key=lambda card: _GRAVEST_FIRST.index(card[0].state))
+        return self._page(
+            "overview.html", cards=cards, validators=validators, config=self._config
+        )
 
     def _answers(self, request: web.Request) -> web.Response:
         name, verdict = request.query.get("provider", ""), request.query.get("verdict")

@@ -5,8 +5,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_audit.standing import Standing
-
 SKIPPED = {
     "client_left": "the app left before the end",
     "database_down": "the database was down",
@@ -21,26 +19,6 @@ SKIPPED = {
     "validator_failed": "the validator kept failing",
     "validator_refused": "the validator refused the request",
 }
-
-
-def describe(standing: Standing) -> str:
-    ledger = standing.ledger
-    if ledger.evidence_convicts:
-        return (
-            "It did not run the model as asked. An honest provider would ever be "
-            "accused like this with a chance of at most "
-            f"1 in {1 / ledger.false_fraud_bound:,.0f}."
-        )
-    if not standing.checked:
-        return "Nothing has been checked yet."
-    if standing.state == "ok" and standing.verdicts["fraud"]:
-        return "Some answers failed their check, but the evidence in all is no proof."
-    return {
-        "fraud": "It delivered or billed something that its own tokens contradict.",
-        "unverifiable": "Too many answers cannot be checked. That proves no fraud.",
-        "suspect": "There is evidence, but no proof yet. It is checked more often.",
-        "ok": "Nothing that was checked shows cheating.",
-    }[standing.state]
 
 
 def turns_of(request: dict[str, Any]) -> Iterator[tuple[str, str]]:

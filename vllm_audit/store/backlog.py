@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: Apache-2.0
+"""How many answers wait and why, and whether there is room for another."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from vllm_audit.config import Config
+from vllm_audit.sample import Sample
+from vllm_audit.store.health import OUTAGES
+from vllm_audit.store.schema import answers
+
+
+class Waiting(NamedTuple):
+    """A group of like answers."""
+
+    provider: str
+    model: str | None
+    trouble: str | None
+    """None until a validator has failed them."""
+    answers: int
+    size: int
+    due_since: float
+
+
+def model_key(sample: Sample) -> str:
+    name = json.dumps(sample.model or sample.request.get("model"))
+    return hashlib.sha256(name.encode()).hexdigest()[:16]
+
+
+def read_backlog(tx: sa.Connection, owner: str | None = None) -> list[Waiting]:
+    kind = answers.c.provider, answers.c.model, answers.c.trouble
+    rows = sa.select(*kind, answers.c.size, answers.c.due_at).where(
+        answers.c.due_at >= 0, answers.c.owner == owner if owner else sa.true()
+    )
+    # Or it goes through every verdict.
+    row = rows.cte().prefix_with("MATERIALIZED").c
+    own = row.provider, row.model, row.trouble
+    totals = sa.func.count(), sa.func.sum(row.size), sa.func.min(row.due_at)
+    return [
+        Waiting(provider, model, trouble, count, int(size or 0), since)
+        for provider, model, trouble, count, size, since in tx.execute(
+            sa.select(*own, *totals).group_by(*own)
+        )
+    ]
+
+
+def fullness(config: Config, backlog: Iterable[Waiting]) -> float:
+    """The share of the queue that these take."""
+    count = size = 0
+    for group in backlog:
+        count, size = count + group.answers, size + group.size
+    return max(count / config.max_pending, size / 2**20 / config.max_pending_mib)
+
+
+def has_room(config: Config, backlog: list[Waiting], sample: Sample) -> bool:
+    """Answers that a running validator keeps failing count double against more of
+    their kind, so that they leave room for other providers and models."""
+    kind = sample.provider, model_key(sample)
+    stuck = [
+        group
+        for group in backlog
+        if (group.provider, group.model) == kind
+        and group.trouble not in (None, *OUTAGES)
+    ]
+    return fullness(config, backlog + stuck) < 1

@@ -1,0 +1,88 @@
+# SPDX-License-Identifier: Apache-2.0
+"""How each validator has fared."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from vllm_audit.store.database import Database
+from vllm_audit.store.schema import validators
+from vllm_verify.client import Cause
+
+# These say nothing of the answer: the validator would fail any other too.
+OUTAGES = Cause.UNREACHABLE, Cause.BUSY, Cause.KEY_REFUSED
+_LISTED_SECONDS = 7 * 24 * 3600
+
+
+class Setback(NamedTuple):
+    """One try at one validator that gave no verdict."""
+
+    address: str
+    cause: str
+    """A client's Cause, or a Reason that may pass."""
+    detail: str
+
+
+class Health(BaseModel):
+    address: str
+    profile: str = ""
+    verdicts: int = 0
+    last_verdict_at: float | None = None
+    troubles: dict[str, int] = {}
+    """Tries that gave no verdict, by cause."""
+    trouble: str | None = None
+    """The cause of the last try, if it gave none."""
+    trouble_since: float | None = None
+    last_try_at: float | None = None
+    listed_at: float = 0
+    """When a worker last had it among its validators."""
+
+    @property
+    def is_out(self) -> bool:
+        return self.trouble in OUTAGES
+
+
+def list_validators(db: Database, addresses: Iterable[str]) -> None:
+    with db.writing() as tx:
+        for address in sorted(addresses):  # In one order of locks.
+            with _changing(db, tx, address) as health:
+                health.listed_at = time.time()
+
+
+def note_verdict(db: Database, tx: sa.Connection, address: str, profile: str) -> None:
+    with _changing(db, tx, address) as health:
+        health.profile, health.trouble, health.trouble_since = profile, None, None
+        health.last_verdict_at = health.last_try_at = health.listed_at = time.time()
+        health.verdicts += 1
+
+
+def note_setbacks(db: Database, setbacks: Iterable[Setback]) -> None:
+    """Their details stay out, since a validator may quote a prompt."""
+    with db.writing() as tx:
+        for address, cause, _ in sorted(setbacks):
+            with _changing(db, tx, address) as health:
+                health.last_try_at = health.listed_at = now = time.time()
+                health.trouble = cause
+                health.trouble_since = health.trouble_since or now
+                health.troubles[cause] = health.troubles.get(cause, 0) + 1
+
+
+def read_health(tx: sa.Connection) -> list[Health]:
+    """Of the validators that were in use in the last week."""
+    query = sa.select(validators.c.health).order_by(validators.c.address)
+    found = map(Health.model_validate_json, tx.scalars(query))
+    return [each for each in found if time.time() - each.listed_at < _LISTED_SECONDS]
+
+
+@contextmanager
+def _changing(db: Database, tx: sa.Connection, address: str) -> Iterator[Health]:
+    first = {"address": address, "health": Health(address=address).model_dump_json()}
+    db.insert_new(tx, validators, first)
+    own = validators.c.address == address
+    query = sa.select(validators.c.health).where(own).with_for_update()
+    yield (health := Health.model_validate_json(tx.execute(query).scalar_one()))
+    tx.execute(validators.update().where(own).values(health=health.model_dump_json()))
