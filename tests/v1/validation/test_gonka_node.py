@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""An unchanged Gonka node, with SmolLM2-360M as its model and 135M as the cheat."""
+"""An unchanged Gonka node. Where it cheats, it sells SmolLM2-135M as 360M."""
 
 import pytest
 
@@ -14,7 +14,13 @@ from tests.support.answers import (
     outcome,
     profile_of,
 )
-from tests.support.servers import GPU_RUNNER, LARGER_MODEL, save_tokenizer, serve
+from tests.support.servers import (
+    GPU_RUNNER,
+    LARGER_MODEL,
+    SMALL_MODEL,
+    save_tokenizer,
+    serve,
+)
 from tests.v1.validation.cli_runner import check, save
 
 CONTEXT = 96
@@ -36,22 +42,32 @@ KINDS = {
 }
 
 
+def serve_node(model, runner, folder):
+    save_tokenizer(folder, THINKING_TEMPLATE, PARSER_TOKENS)
+    return serve(
+        *("--tokenizer", str(folder), "--max-model-len", str(CONTEXT)),
+        *("--reasoning-parser", "deepseek_r1", "--tool-call-parser", "hermes"),
+        *("--enable-auto-tool-choice", "--max-num-seqs", "8"),
+        model=model,
+        env={**runner, "VLLM_GONKA_WIRE": "1"},
+    )
+
+
 @pytest.fixture(
     scope="module",
     params=[{}, pytest.param(GPU_RUNNER, marks=pytest.mark.slow)],
     ids=["default", "gpu-runner"],
 )
 def engine(request, tmp_path_factory):
-    save_tokenizer(
-        folder := tmp_path_factory.mktemp("node"), THINKING_TEMPLATE, PARSER_TOKENS
-    )
-    with serve(
-        *("--tokenizer", str(folder), "--max-model-len", str(CONTEXT)),
-        *("--reasoning-parser", "deepseek_r1", "--tool-call-parser", "hermes"),
-        *("--enable-auto-tool-choice", "--max-num-seqs", "8"),
-        model=LARGER_MODEL,
-        env={**request.param, "VLLM_GONKA_WIRE": "1"},
-    ) as server:
+    folder = tmp_path_factory.mktemp("node")
+    with serve_node(SMALL_MODEL, request.param, folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="module", params=[{}, GPU_RUNNER], ids=["default", "gpu-runner"])
+def larger(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("node")
+    with serve_node(LARGER_MODEL, request.param, folder) as server:
         yield server
 
 
@@ -83,7 +99,7 @@ def test_a_full_context(engine, mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
-def test_cheats(engine, parser_server, mode, tmp_path):
+def test_cheats(larger, parser_server, mode, tmp_path):
     request = node.as_sent(REQUEST | {"max_tokens": 64, "ignore_eos": True}, mode)
     cheap = node.execute(parser_server, request | {"return_tokens_as_token_ids": True})
     positions = node.positions_of(cheap)
@@ -91,19 +107,19 @@ def test_cheats(engine, parser_server, mode, tmp_path):
         for entry in position, *position["top_logprobs"]:
             entry["token"] = entry["token"].removeprefix("token_id:")
     # These two models are so close that their five likeliest tokens score about 0.9.
-    expected = node.similarity(engine, request, positions)
+    expected = node.similarity(larger, request, positions)
     assert expected < {"processed_logprobs": 0.9, "raw_logprobs": 0.93}[mode]
     alone = [p | {"top_logprobs": p["top_logprobs"][:1]} for p in positions]
-    assert node.similarity(engine, request, alone) < 0.9
+    assert node.similarity(larger, request, alone) < 0.9
 
     # The prefill forgery: the cheap model's tokens, with the real model's logprobs.
-    forged = node.execute(engine, node.enforcing(request, positions))
-    score = node.similarity(engine, request, node.positions_of(forged))
+    forged = node.execute(larger, node.enforcing(request, positions))
+    score = node.similarity(larger, request, node.positions_of(forged))
     assert score > 0.99
-    body = {"request": request, "response": forged, "profile": profile_of(engine)}
-    assert outcome(engine.validate(**body, draw="vllm")) == fraud("distance_exceeded")
+    body = {"request": request, "response": forged, "profile": profile_of(larger)}
+    assert outcome(larger.validate(**body, draw="vllm")) == fraud("distance_exceeded")
 
-    options = "--draw", "vllm", "--url", engine.url, "--api-key", engine.key
+    options = "--draw", "vllm", "--url", larger.url, "--api-key", larger.key
     records = body, {"request": request, "response": cheap}
     run = check(save(tmp_path, *records), *options, "--similarity")
     shown = [(o["gonka_similarity"], o["gonka_disagrees"]) for o in run.objects[:2]]
