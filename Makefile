@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FORK := $(BIN)/python -m tools.fork
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup --durations 15
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # vLLM otherwise reports usage, and finds its address by routing to a public one.
