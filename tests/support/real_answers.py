@@ -3,7 +3,10 @@
 
 import json
 import lzma
+from itertools import permutations
 from pathlib import Path
+
+from tests.support.gonka_fleet import SAMPLING, completion
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/verify/fixtures/seeded.jsonl"
@@ -14,3 +17,28 @@ ALL = ROOT.parent / "shared/noise/seeded.jsonl.xz"
 def read_answers(path):
     with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as lines:
         return list(map(json.loads, lines))
+
+
+def real_pairs(answers):
+    """Each answer with another GPU's as its reference. Both have one context up to
+    their first different token, which counts too, as it would in a replay."""
+    for executor, validator in permutations(answers, 2):
+        if any(
+            executor[name] != validator[name] for name in ("question", "prompt_tokens")
+        ):
+            continue
+        sides = [], []
+        both = zip(executor["positions"], validator["positions"], strict=False)
+        for (token, theirs), (other, ours) in both:
+            for side, listed in zip(sides, (theirs, ours), strict=True):
+                top = [{"token": t, "logprob": value} for t, value in listed.items()]
+                side.append({"token": token, "top_logprobs": top})
+            if token != other:
+                break
+        response, reference = (completion(s, executor["prompt_tokens"]) for s in sides)
+        request = {
+            "messages": [{"role": "user", "content": executor["question"]}],
+            **{"seed": executor["seed"], "repetition_penalty": 1.2, **SAMPLING},
+            "logprobs_mode": "processed_logprobs",
+        }
+        yield {"request": request, "response": response, "reference": reference}

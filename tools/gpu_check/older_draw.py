@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from vllm_verify.samplers import V1_CUDA, noises
+from vllm_verify.samplers.cards import COMMON
 
 SEEDS = 1, 2**32 + 7, 2**63 - 1, -2, -(2**63), 2**63 + 1
 _STEPS = 3
@@ -34,7 +35,14 @@ def agrees(threads: int, exponentials: Exponentials = on_the_card) -> bool:
     for seed, size in cases:
         columns = np.linspace(0, size - 1, _NUM_IDS).astype(np.int64)
         theirs = exponentials(seed, _STEPS, size)[:, columns]
-        ours = noises(V1_CUDA, seed, None, np.tile(columns, (_STEPS, 1)), size)
+        ours = noises(
+            V1_CUDA,
+            seed,
+            None,
+            np.tile(columns, (_STEPS, 1)),
+            size,
+            threads not in COMMON,
+        )
         if not any(np.allclose(np.exp(-n), theirs, _RELATIVE, _ABSOLUTE) for n in ours):
             print(f"    seed {seed}, vocabulary {size}")
             failures += 1

@@ -40,10 +40,14 @@ class BareScores:
     columns: ScoreArrays
     rarity: Rarity | None
     """For a View with no winner."""
+    other_seed: np.ndarray | None = None
+    """For a seeded one: the log gains of the bet that it ignores the seed."""
 
     def log_gains(self, policy: NoisePolicy) -> np.ndarray:
         """[gambler, position], in the order of `gamblers`."""
         gains = policy.log_gains(self.columns)[self._bets(policy)]
+        if self.other_seed is not None:
+            return np.vstack((gains, policy.capped(self.other_seed)))
         if self.rarity is None:
             return gains
         return np.concatenate((gains, policy.capped(self.rarity.log_gains())))
@@ -85,6 +89,7 @@ class BareScores:
     def judge(self, policy: NoisePolicy) -> Judgement:
         gamblers: list[str] = [policy.bets[row].on for row in self._bets(policy)]
         outlier = policy.outlier(self.columns)
+        gamblers += ["seed"] * (self.other_seed is not None)
         if self.rarity is not None:
             gamblers += ["rarity"] * len(BETS)
             rarest = np.nanmin(self.rarity.high, initial=0)

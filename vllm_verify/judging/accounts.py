@@ -2,17 +2,18 @@
 """Scores an answer's tokens under each account of how they may have been drawn."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from vllm_verify.evidence import other_seed
 from vllm_verify.evidence.bare import RULED_OUT, BareScores
 from vllm_verify.judging.freedom import Freedom
 from vllm_verify.policies.policy import NoisePolicy
 from vllm_verify.references import Rendering
-from vllm_verify.samplers import noises
+from vllm_verify.samplers import V1_CUDA, noises
 from vllm_verify.scores.contest import Contest
 from vllm_verify.scores.history import History
 from vllm_verify.scores.lists import Lists
@@ -138,13 +139,29 @@ class Accounts:
                 found = [
                     self._best(sampler, field, contest, ways, t) for t in temperatures
                 ]
+                # Before a promised draw is held against it, no card is left untried.
+                if list(samplers) == [V1_CUDA] and found[0].log10_evidence > 0:
+                    ways = self.noises(sampler, ids, every_card=True)
+                    found = [
+                        self._best(sampler, field, contest, ways, t)
+                        for t in temperatures
+                    ]
                 yield found
                 if min(each.log10_evidence for each in found) < _DECISIVE_LOG10:
                     return
 
-    def noises(self, sampler: str, ids: np.ndarray) -> list[np.ndarray]:
+    def noises(
+        self, sampler: str, ids: np.ndarray, every_card: bool = False
+    ) -> list[np.ndarray]:
         rendering, seed = self.rendering, self.request.seed
-        return noises(sampler, seed, rendering.prompt_length, ids, rendering.vocab_size)
+        return noises(
+            sampler,
+            seed,
+            rendering.prompt_length,
+            ids,
+            rendering.vocab_size,
+            every_card,
+        )
 
     def _best(
         self,
@@ -160,6 +177,13 @@ class Accounts:
         view, found = View(Filters(temperature), temperature, True), []
         for way in ways:
             scores = self._scores(field, contest.standings(temperature * way), view)
+            gains = other_seed.log_gains(
+                contest.finalists(temperature * way, temperature),
+                temperature,
+                self.policy.noise,
+                ~np.isnan(scores.columns.least_error),
+            )
+            scores = replace(scores, other_seed=gains)
             found.append(Seeded(sampler, scores, scores.log10_evidence(self.policy)))
         return min(found, key=lambda each: each.log10_evidence)
 

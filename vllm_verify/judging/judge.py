@@ -2,6 +2,7 @@
 """Validates answers that have no artifact, against any reference."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from vllm_verify.choices import join_results, read_bare_claim, split_case
@@ -11,7 +12,7 @@ from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.references import Reference
 from vllm_verify.references.recorded import RecordedReference
 from vllm_verify.result import ValidationResponse
-from vllm_verify.verdicts import BadRequest, Draw
+from vllm_verify.verdicts import BadRequest, Draw, Verdict
 from vllm_verify.wire.request import Case, read_case
 from vllm_verify.wire.routes import Route
 
@@ -46,13 +47,23 @@ class Judge:
         whole, cases = await asyncio.to_thread(split_case, case)
 
         async def validate_choice(choice: Case) -> ValidationResponse:
-            result = ValidationResponse(draw=choice.draw)
-            with result.concluding(is_pinned=choice.request.profile is not None):
+            results = [result := ValidationResponse(draw=choice.draw)]
+            is_pinned = choice.request.profile is not None
+            with result.concluding(is_pinned):
                 answer = await asyncio.to_thread(read_bare_claim, choice, result)
                 rendering = await reference.render(choice, request)
-                await BareInquiry(
-                    choice, answer, asks, rendering, self.policy, result
-                ).run()
-            return result
+                inquiry = partial(BareInquiry, choice, answer, asks)
+                for reading in rendering.other_readings:
+                    results.append(other := result.model_copy(deep=True))
+                    with other.concluding(is_pinned):
+                        await inquiry(reading, self.policy, other).run()
+                await inquiry(rendering, self.policy, result).run()
+            return min(results, key=_gravity)
 
         return join_results(whole, await asyncio.gather(*map(validate_choice, cases)))
+
+
+def _gravity(result: ValidationResponse) -> tuple[int, float]:
+    order = Verdict.HONEST, Verdict.INCONCLUSIVE, Verdict.FRAUD
+    evidence = result.distance.log10_evidence if result.distance else 0
+    return order.index(result.verdict), evidence

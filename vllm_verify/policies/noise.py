@@ -59,20 +59,27 @@ class Noise(Strict):
         those before it, if the noise were each factor times as large, and leaned
         by each pull. 0 for NaN."""
         applies = ~np.isnan(errors.least)
-        spikes, stretches = self.spikes, self.stretches
-        # [spike or not, stretch or not, factor, position]
-        sizes = np.multiply.outer(
-            np.outer((1, spikes.factor), (1, stretches.factor)), self.nats * factors
-        )
+        sizes = self.sizes(factors)
         least, most, centring = (e[applies] for e in np.broadcast_arrays(*errors))
         lean = np.multiply.outer(pulls, centring)
         by_size = _log_chance(least - lean, most - least, sizes[..., None])
+        return self.in_turn(by_size, applies)
+
+    def sizes(self, factors: np.ndarray) -> np.ndarray:
+        """[spike or not, stretch or not, factor] Root mean squares."""
+        multiples = np.outer((1, self.spikes.factor), (1, self.stretches.factor))
+        return np.multiply.outer(multiples, self.nats * factors)
+
+    def in_turn(self, by_size: np.ndarray, applies: np.ndarray) -> np.ndarray:
+        """[factor, position] Each log chance given those before it, from the log
+        chances at each of `sizes` of the positions where `applies`."""
+        spikes, stretches, count = self.spikes, self.stretches, by_size.shape[2]
         num_runs = -(-len(applies) // stretches.length)
-        by_run = np.zeros((2, len(factors), num_runs * stretches.length))
+        by_run = np.zeros((2, count, num_runs * stretches.length))
         by_run[..., np.flatnonzero(applies)] = _mix(by_size, spikes.share)
-        runs = by_run.reshape(2, len(factors), num_runs, stretches.length)
+        runs = by_run.reshape(2, count, num_runs, stretches.length)
         so_far = _mix(runs.cumsum(-1), stretches.share)
-        return np.diff(so_far, prepend=0).reshape(len(factors), -1)[:, : len(applies)]
+        return np.diff(so_far, prepend=0).reshape(count, -1)[:, : len(applies)]
 
     def log_chance_beyond(self, error: float) -> float:
         """Of an error of at least this size, either way, at one position."""

@@ -73,6 +73,8 @@ class Rendering(ABC):
     """What the route puts before the answer's own text."""
     reasoning_markers: tuple[str, str] | None = None
     """What a parser takes out around the reasoning."""
+    other_readings: Sequence["Rendering"] = ()
+    """What else the reference's lists may mean. An answer need fit only one."""
 
     async def failed_bindings(
         self, delivered: Delivery, tokens: list[int]

@@ -2,66 +2,76 @@
 """A replay that a validator has already recorded, as the reference. It needs no model,
 tokenizer or server."""
 
+import asyncio
 from dataclasses import dataclass, replace
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import numpy as np
 
 from vllm_verify.references import Reference, Rendering
-from vllm_verify.scores.arrays import LOGPROB_FLOOR
+from vllm_verify.references.modes import PROCESSED, harshest_defaults, possible_modes
 from vllm_verify.scores.lists import Lists
 from vllm_verify.scores.measurements import Filters
-from vllm_verify.verdicts import BadRequest
+from vllm_verify.verdicts import BadRequest, Finding, Reason
+from vllm_verify.wire.bare import read_bare_answer
 from vllm_verify.wire.replay import Replay, read_replay
 from vllm_verify.wire.request import Case
 
 
 class RecordedReference(Reference):
     async def render(self, case: Case, request: dict[str, Any]) -> Rendering:
-        replay = read_replay(case, case.reference)  # type: ignore[attr-defined]
-        mode, sampling = request.get("logprobs_mode"), case.request.sampling
-        is_cut = (replay.logprobs == LOGPROB_FLOOR).any()
-        return RecordedRendering(
-            prompt=replay.prompt,
-            prompt_length=replay.prompt_length,
-            vocabulary=None,
-            replay=replay,
-            is_processed=is_cut or mode == "processed_logprobs",
-            filters=Filters(
-                sampling.get("temperature", 1),
-                sampling.get("top_p", 1),
-                int(sampling.get("top_k", 0)),
-                sampling.get("min_p", 0),
-            ),
+        replay = await asyncio.to_thread(read_replay, case, case.reference)
+        stated = case.request.sampling
+        first, *others = (
+            RecordedRendering(
+                prompt=replay.prompt,
+                prompt_length=replay.prompt_length,
+                vocabulary=None,
+                defaults=harshest_defaults(replay, stated) if mode == PROCESSED else {},
+                case=case,
+                replay=replay,
+                mode=mode,
+            )
+            for mode in possible_modes(replay, request, stated)
         )
+        return replace(first, other_readings=others)
 
 
 @dataclass(kw_only=True)
 class RecordedRendering(Rendering):
+    case: Case
     replay: Replay
-    is_processed: bool
-    filters: Filters
+    mode: str
 
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
         replay = self.replay
-        _check_tokens(replay.tokens.tolist(), tokens)
-        lists = _ranked_ids(replay), replay.logprobs, replay.token_logprobs
-        if not self.is_processed:
+        if (replayed := replay.tokens.tolist()) != tokens:
+            self._refuse(replayed, tokens)
+        ids = _ranked_ids(replay)
+        if (ids < 0).all(1).any() and (replay.ids[:, 1:] < 0).all():
+            detail = "The replay lists no rival of any token. Record `top_logprobs: 5`."
+            raise Finding(Reason.REFERENCE_FAILED, detail)
+        lists = ids, replay.logprobs, replay.token_logprobs
+        if self.mode != PROCESSED:
             return Lists.of_raw(*lists)
-        # The model's own defaults may have cut any share.
-        filters = replace(self.filters, top_k=self.filters.top_k or self.vocab_size)
-        return Lists.of_processed(*lists, filters)
+        off = {"top_p": 1, "top_k": 0, "min_p": 0}
+        rule = SimpleNamespace(**{**off, **self.defaults, **self.case.request.sampling})
+        return Lists.of_processed(*lists, Filters.of(rule))
 
-
-def _check_tokens(replayed: list[int], tokens: list[int]) -> None:
-    if replayed == tokens:
-        return
-    pairs = enumerate(zip(replayed, tokens, strict=False))
-    first = next((i for i, (ours, theirs) in pairs if ours != theirs), None)
-    sign = f"they differ at position {first}"
-    if first is None:
-        sign = f"it has {len(replayed)} tokens, and the answer {len(tokens)}"
-    raise BadRequest(f"`reference` is not a replay of this answer's tokens: {sign}.")
+    def _refuse(self, replayed: list[int], tokens: list[int]) -> NoReturn:
+        # A node replays the tokens of `logprobs`, whatever `token_ids` say.
+        if read_bare_answer(self.case.response).logprobs.tokens == replayed:
+            detail = "`token_ids` are not the tokens of `logprobs`."
+            raise Finding(Reason.MALFORMED_EVIDENCE, detail)
+        pairs = enumerate(zip(replayed, tokens, strict=False))
+        first = next((i for i, (ours, theirs) in pairs if ours != theirs), None)
+        sign = f"they differ at position {first}"
+        if first is None:
+            sign = f"it has {len(replayed)} tokens, and the answer {len(tokens)}"
+        raise BadRequest(
+            f"`reference` is not a replay of this answer's tokens: {sign}."
+        )
 
 
 def _ranked_ids(replay: Replay) -> np.ndarray:

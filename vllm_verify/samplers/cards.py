@@ -28,7 +28,9 @@ _MULTIPROCESSORS = {
     1024: {"T4": 40},
 }
 
-THREADS = sorted(
+COMMON = sorted(
     {each * n for each, cards in _MULTIPROCESSORS.items() for n in cards.values()},
     reverse=True,
 )
+# Multiprocessors come in pairs. The fewest are in the smallest slice of an A100.
+ALL = range(2**19, 14 * 2048 - 1, -1024)

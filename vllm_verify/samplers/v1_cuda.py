@@ -10,7 +10,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from vllm_verify.samplers.cards import THREADS
 from vllm_verify.samplers.philox import philox
 
 _WORDS = 4
@@ -20,7 +19,7 @@ _LEAST_EXPONENTIAL = 2**-24
 
 
 def noises(
-    seed: int, ids: np.ndarray, vocab_size: int, cards: Iterable[int] = THREADS
+    seed: int, ids: np.ndarray, vocab_size: int, cards: Iterable[int]
 ) -> list[np.ndarray]:
     """For each of `cards`, by its threads, that draws these ids in a way of its own."""
     least = int(ids.max(initial=0)) + 1

@@ -1,15 +1,41 @@
 # SPDX-License-Identifier: Apache-2.0
 """Where a token stands when the logits, and maybe a seed, fix the winner."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from vllm_verify.scores.filters import Edges
+from vllm_verify.scores.gaps import log_sum
 from vllm_verify.scores.lists import Lists
 from vllm_verify.scores.measurements import Filters, Standings
 
 _NUM_CONTENDERS = 12
+# A list of five has that many in their true places.
+_NUM_FINALISTS = 4
+# Noise may have carried the other tokens past a filter.
+_SHARE_SURELY_KEPT = 0.95
 # Stands for -inf, so that a difference of two is a number.
 _RULED_OUT = -1e4
+
+
+class Finalists(NamedTuple):
+    """The likeliest few tokens of each position, and the reported one. In nats."""
+
+    values: np.ndarray
+    noise: np.ndarray
+    slack: np.ndarray
+    is_token: np.ndarray
+    """[n, few] each"""
+    token: np.ndarray
+    token_noise: np.ndarray
+    """[n] each"""
+
+    def blocking(self, values: np.ndarray, leads: np.ndarray) -> np.ndarray:
+        """[n, any, few] The error that gets each of [n, any] tokens past each of them,
+        whose noise is higher by `leads`. No filter cuts one and keeps a less likely."""
+        gaps = self.values[:, None] - values[..., None].clip(min=_RULED_OUT)
+        return np.minimum(gaps + leads, np.fmax(self.slack[:, None], gaps))
 
 
 class Contest:
@@ -25,10 +51,33 @@ class Contest:
         self._token = lists.token_at_most().clip(min=_RULED_OUT)
         self._is_token = lists.ids == tokens[:, None]
         self._slack = None
+        self._lists, self._filters = lists, filters
         self._admission = np.zeros(len(tokens))
         if filters is not None:
             edges = Edges(lists, filters)
             self._slack, self._admission = edges.slack(), edges.admission(self._token)
+
+    def finalists(self, noise: np.ndarray, temperature: float) -> Finalists:
+        filters = self._filters or self._narrowest_filters(temperature)
+        slack = Edges(self._lists, filters).slack_without_trades()
+        values, rivals, slack = (
+            column[:, :_NUM_FINALISTS].astype(np.float32)
+            for column in (self._lists.logprobs, noise[:, 1:], slack)
+        )
+        is_token = self._is_token[:, :_NUM_FINALISTS]
+        token = self._token.astype(np.float32)
+        return Finalists(values, rivals, slack, is_token, token, noise[:, 0])
+
+    def _narrowest_filters(self, temperature: float) -> Filters:
+        """Whatever they were, they kept the tokens that were drawn."""
+        scaled, tail = (
+            self._values / temperature,
+            self._lists.tail_range(temperature)[1],
+        )
+        shares = np.exp(scaled - np.logaddexp(log_sum(scaled), tail)[:, None])
+        ahead = (shares * (self._values > self._token[:, None])).sum(1)
+        top_p = np.quantile(ahead, _SHARE_SURELY_KEPT, method="lower")
+        return Filters(temperature, top_p=max(top_p, 1e-6))
 
     def least(self, noise: np.ndarray) -> np.ndarray:
         """[n] The error that the token needs to win. `noise` is [n, 1 + width] in nats:

@@ -29,17 +29,30 @@ class Edges:
 
     def slack(self) -> np.ndarray:
         """[n, width] The least error that cuts each entry. Not above 0 if it may be."""
+        values, slack = self._values, self._slack_but_for_top_p()
+        if self.cuts and self._filters.top_p < 1:
+            by_mass = self._by_mass(self._shares(most=False))
+            best_cut = np.where(by_mass > 0, -np.inf, values).max(1, keepdims=True)
+            by_trade = values - np.maximum(best_cut, self._ceiling)
+            slack = np.fmin(slack, np.fmin(by_mass, by_trade.clip(min=0)))
+        return slack
+
+    def slack_without_trades(self) -> np.ndarray:
+        """The same, where top_p cuts an entry only by the mass ahead of it."""
+        slack = self._slack_but_for_top_p()
+        if self.cuts and self._filters.top_p < 1:
+            by_others = self._nats(1 - self._shares(most=True))
+            by_mass = self._by_mass(self._shares(most=False))
+            slack = np.fmin(slack, np.fmax(by_mass, by_others))
+        return slack
+
+    def _slack_but_for_top_p(self) -> np.ndarray:
         values, filters = self._values, self._filters
         slack = np.full(values.shape, np.inf)
         if self.cuts and filters.min_p:
             slack = values - self._min_p_edge
         if self.cuts and filters.top_k:
             slack = np.fmin(slack, values - self._first_past_top_k())
-        if self.cuts and filters.top_p < 1:
-            by_mass = self._by_mass(self._shares(most=False))
-            best_cut = np.where(by_mass > 0, -np.inf, values).max(1, keepdims=True)
-            by_trade = values - np.maximum(best_cut, self._ceiling)
-            slack = np.fmin(slack, np.fmin(by_mass, by_trade.clip(min=0)))
         return slack
 
     def admission(self, token: np.ndarray) -> np.ndarray:
@@ -65,9 +78,8 @@ class Edges:
         by_mass = self._temperature * (self._tail[1] - np.log(unlisted.clip(min=1)))
         in_tail = np.minimum(self._ceiling, by_mass)
         if top_k >= values.shape[1]:
-            return np.where(
-                (values < self._ceiling).any(1, keepdims=True), self._ceiling, in_tail
-            )
+            is_lowered = (values < self._ceiling) & (values > -np.inf)
+            return np.where(is_lowered.any(1, keepdims=True), self._ceiling, in_tail)
         return np.maximum(values[:, top_k, None], in_tail)
 
     def _shares(self, most: bool) -> np.ndarray:
@@ -82,7 +94,7 @@ class Edges:
             room = filters.top_k - np.count_nonzero(values >= self._ceiling, axis=1)
             each = self._ceiling / self._temperature
             tail = np.minimum(tail, np.log(room.clip(min=0))[:, None] + each)
-        if not most and (filters.top_k or filters.min_p):
+        if not (most or self._lists.is_filtered) and (filters.top_k or filters.min_p):
             tail = np.full_like(tail, -math.inf)
         return np.exp(scaled - np.logaddexp(log_sum(scaled)[:, None], tail))
 

@@ -44,6 +44,8 @@ class Lists:
     """Whether the request's penalties, bias and masks have been applied."""
     blur: float = 0.0
     """How far a token of the tail may be from its crowd's level."""
+    is_filtered: bool = False
+    """Whether the filters have been too, so that the lightest tail is all kept."""
     listed: np.ndarray | None = None
     listed_raw: np.ndarray | None = None
     """[n, any] For the ids that were asked for, if more is known than the list says:
@@ -78,8 +80,11 @@ class Lists:
         token = np.where(token > LOGPROB_FLOOR, token, np.nan)
         is_cut = filters.temperature and filters != Filters(filters.temperature)
         cut = 1 / filters.top_p - 1 if filters.top_p < 1 else float(bool(is_cut))
-        own = cls._of(ids, logprobs, token, vocab_size, filters.temperature or 1, cut)
-        return replace(own, is_shaped=True)
+        # The last token that top_k keeps may be as likely as any that it cuts.
+        is_full = (ids >= 0).sum(1) >= (filters.top_k or np.inf)
+        cuts = np.where(is_full, 1, max(cut, filters.min_p))
+        own = cls._of(ids, logprobs, token, vocab_size, filters.temperature or 1, cuts)
+        return replace(own, is_shaped=True, is_filtered=True)
 
     @classmethod
     def _of(
@@ -89,7 +94,7 @@ class Lists:
         token: np.ndarray,
         vocab_size: int,
         temperature: float,
-        cut: float,
+        cut: np.ndarray | float,
     ) -> Self:
         last = np.where(ids >= 0, logprobs, np.inf).min(1)
         rest = 1 - np.exp(logprobs).sum(1)

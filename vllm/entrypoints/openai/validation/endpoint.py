@@ -78,9 +78,10 @@ async def _validate(
 
 def _decode(data: bytes, route: RouteAdapter) -> tuple[Case, Any]:
     body = decode_packed(data)
-    case = replace(read_contract_case(body, route.route), owns_response=True)
+    case = read_contract_case(body, route.route)
     if case.reference is not None:  # The request may be for any model.
         return case, body["request"]
+    case = replace(case, owns_response=True)
     try:
         return case, route.read_request(body["request"])
     except Exception as error:
