@@ -10,7 +10,7 @@ import torch
 from tests.support.traffic import Json
 from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.retelling import retell
-from vllm.v1.deterministic.measuring.bare import BareRows, measure_bare
+from vllm.v1.deterministic.measuring.lists import measure_lists
 from vllm.v1.deterministic.params import GivenTokens
 from vllm.v1.sample.ops.stock_noise import noise_keys, stock_noise
 
@@ -24,8 +24,8 @@ class StockAnswer:
         self._logits = 5 * torch.randn(length, _WIDTH, generator=torch.manual_seed(0))
         self._logits[:, :_FIRST_WORD] = -50
         seed, prompt = rendered.params.seed or 0, rendered.prompt_token_ids
-        self._keys = torch.from_numpy(noise_keys(seed, len(prompt), length))
-        scores = self._logits + stock_noise(self._keys, _WIDTH)
+        keys = torch.from_numpy(noise_keys(seed, len(prompt), length))
+        scores = self._logits + stock_noise(keys, _WIDTH)
         self._tokens = scores.argmax(1, keepdim=True)
 
     def body(self, request: Json) -> bytes:
@@ -63,10 +63,4 @@ class StockAnswer:
         return json.dumps(body, separators=(",", ":")).encode()
 
     def measure(self, given: GivenTokens) -> np.ndarray:
-        assert given.bare is not None
-        first = np.full(_WIDTH, len(self._tokens))
-        ids, places = given.bare.first_seen
-        first[ids[ids < _WIDTH]] = places[ids < _WIDTH]
-        seen = torch.from_numpy(first < np.arange(len(self._tokens))[:, None])
-        rows = BareRows(self._tokens, self._tokens[:, :0], self._keys, seen)
-        return measure_bare(self._logits, self._logits, given.bare.views, rows).numpy()
+        return measure_lists(self._logits, self._logits, self._tokens).numpy()

@@ -72,6 +72,12 @@ def chat_request(rng: random.Random, **fields: Any) -> Json:
     }
 
 
+def questions(seed: str, count: int) -> list[str]:
+    """No two are alike."""
+    prompts = [task.format(topic) for task in _TASKS for topic in _TOPICS]
+    return random.Random(seed).sample(prompts, count)
+
+
 def random_sampling(rng: random.Random) -> Json:
     """Any mix of parameters, the extremes included. Never greedy."""
     options = {

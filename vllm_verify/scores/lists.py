@@ -35,7 +35,7 @@ class Lists:
     logprobs: np.ndarray
     """[n, width] The likeliest tokens, in order. Padded with -1 and -inf."""
     token: np.ndarray
-    """[n] The reported token's logprob. NaN if it is not known."""
+    """[n] The reported token's logprob. NaN only if the list lacks it too."""
     ceiling: np.ndarray
     """[n] No token that the list leaves out is likelier."""
     tails: tuple[Tail, ...]

@@ -1,0 +1,177 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What many answers make of a provider, with models that are random logits."""
+
+import time
+from dataclasses import dataclass, field
+
+import pytest
+
+from tests.support.toy_models import ToyEngine, judged, toy_request
+from vllm_audit.sample import Sample
+from vllm_audit.standing import Standing
+
+SMALLER = 1.2
+
+
+@dataclass
+class Watched:
+    standing: Standing = field(default_factory=Standing)
+    seen: set = field(default_factory=set)
+    states: list = field(default_factory=list)
+
+    def send(self, engine, count, edit=lambda response: None, **fields):
+        for _ in range(count):
+            request = toy_request(len(self.states)) | fields
+            edit(response := engine.answer(request))
+            sample = Sample("acme", "chat/completions", request, response, "vllm")
+            self.standing.add(sample, judged(sample.body()), self._is_new)
+            self.standing = Standing.model_validate_json(
+                self.standing.model_dump_json()
+            )
+            self.states.append(self.standing.state)
+        return self
+
+    def _is_new(self, key):
+        is_new = key not in self.seen
+        self.seen.add(key)
+        return is_new
+
+    @property
+    def findings(self):
+        return {remark.kind: remark for remark in self.standing.findings}
+
+
+def test_ok_takes_enough_recent_tokens(monkeypatch):
+    assert Standing().state == "unchecked"
+    watched = Watched().send(ToyEngine(), 1, max_tokens=4)
+    needed = watched.standing.tokens_needed
+    assert (
+        watched.states == ["unchecked"]
+        and f"{needed:,} more" in watched.standing.next_step
+    )
+    assert watched.send(ToyEngine(sampler="v2"), 4).states[-1] == "ok"
+    shown = watched.standing.as_json()
+    assert (shown["tokens_needed"], shown["sampler"]) == (0, "v2")
+    later = time.time() + 8 * 86400
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert watched.standing.state == "unchecked"
+
+
+@pytest.mark.parametrize(
+    ("engine", "asked", "temperature"),
+    [
+        (ToyEngine(sampler="v1-cuda"), {}, 1),
+        (ToyEngine(overrides={"temperature": 0.6}), {}, 0.6),
+        (ToyEngine(overrides={"temperature": 0}), {}, 0),
+        (ToyEngine(overrides={"temperature": 1}), {"temperature": 0}, 1),
+        (
+            ToyEngine(sampler=None, overrides={"temperature": 1}, logprobs="own"),
+            {"temperature": 0},
+            1,
+        ),
+        (
+            ToyEngine(sampler=None, overrides={"temperature": 0.8}, logprobs="own"),
+            {},
+            0.8,
+        ),
+        (ToyEngine(sampler=None, overrides={"top_k": 50}), {"temperature": 1}, None),
+    ],
+)
+def test_an_honest_habit_ends_as_ok(engine, asked, temperature):
+    watched = Watched().send(engine, 20, max_tokens=128, **asked)
+    assert watched.states[-1] == "ok" and "fraud" not in watched.states
+    finding = watched.findings.get("temperature")
+    assert (finding and finding.size) == pytest.approx(temperature, abs=0.11)
+
+
+@pytest.mark.parametrize(
+    ("engine", "state"),
+    [
+        (ToyEngine(SMALLER, logprobs="own"), "fraud"),
+        (ToyEngine(SMALLER, logprobs="forged"), "suspect"),
+        (ToyEngine(SMALLER), "suspect"),
+        (ToyEngine(SMALLER, sampler=None), "suspect"),
+        (ToyEngine(0.8, sampler=None, overrides={"temperature": 0.2}), "unchecked"),
+    ],
+)
+def test_a_smaller_model_is_never_ok(engine, state):
+    states = Watched().send(engine, 12, max_tokens=128).states
+    assert "ok" not in states and states[-1] == state
+
+
+def test_honest_answers_bank_nothing_for_a_later_swap():
+    watched = Watched().send(ToyEngine(logprobs="own"), 20)
+    assert watched.states[-1] == "ok"
+    assert (
+        watched.send(ToyEngine(SMALLER, logprobs="forged"), 3).states[-1] == "suspect"
+    )
+
+
+def test_one_kind_of_traffic_does_not_vouch_for_another():
+    watched = Watched().send(ToyEngine(), 4)
+    cold = ToyEngine(0.8, sampler=None, overrides={"temperature": 0.2})
+    assert watched.send(cold, 4, model="other").states[3::4] == ["ok", "unchecked"]
+
+
+def test_a_repeated_answer_counts_once():
+    question = {"messages": toy_request(0)["messages"], "temperature": 1}
+    # Of the answers to this question, one that looks a little unlikely.
+    engines = (ToyEngine(sampler=None, overrides={"seed": seed}) for seed in range(200))
+    request = toy_request(0) | question
+
+    def evidence(engine):
+        return judged(
+            {"request": request, "response": engine.answer(request)}
+        ).distance.log10_evidence
+
+    watched = Watched().send(
+        next(e for e in engines if evidence(e) > 0.3), 50, **question
+    )
+    assert set(watched.states) == {"unchecked"}
+    assert "49 answers" in watched.findings["repetition"].detail
+
+
+def test_a_fixed_seed_counts_where_it_is_independent():
+    watched = Watched().send(ToyEngine(), 12, seed=7, max_tokens=16)
+    assert (watched.states[0], watched.states[-1]) == ("unchecked", "ok")
+    cheat = Watched().send(
+        ToyEngine(SMALLER, logprobs="own"), 12, seed=7, max_tokens=32
+    )
+    assert cheat.states[0] != "fraud" == cheat.states[-1]
+    own_noise = Watched().send(ToyEngine(sampler=None), 30, seed=7, temperature=1)
+    assert own_noise.standing.ledger.distance.answers == 1
+    assert own_noise.states[-1] == "unchecked"
+
+
+def test_a_held_back_end_token_is_named():
+    padding = ToyEngine(sampler=None, overrides={"min_tokens": 64})
+    watched = Watched().send(padding, 4, ends=True)
+    assert watched.states[-1] == "suspect" and "end_token" in watched.findings
+    assert (
+        "suspect" not in Watched().send(ToyEngine(sampler=None), 60, ends=True).states
+    )
+
+
+@pytest.mark.parametrize(
+    ("field_name", "extra", "kind", "state", "words"),
+    [
+        ("completion_tokens", 1, "billing", "ok", "2% more tokens"),
+        (
+            "completion_tokens",
+            3,
+            "billing",
+            "suspect",
+            "5% more tokens than it delivered",
+        ),
+        ("total_tokens", 99, "total", "ok", "32 tokens"),
+        ("prompt_tokens", 3, "prompt", "unverifiable", "3 tokens more"),
+    ],
+)
+def test_the_bill_is_a_finding_with_its_size(field_name, extra, kind, state, words):
+    def edit(response):
+        response["usage"][field_name] = response["usage"].get(field_name, 0) + extra
+
+    watched = Watched().send(ToyEngine(), 10, edit)
+    assert watched.states[-1] == state and words in watched.findings[kind].detail
+    if kind == "prompt":
+        assert "ok" not in watched.states and "chat template" in watched.standing.why
