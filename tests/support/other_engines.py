@@ -2,6 +2,7 @@
 """Honest executors that are not vLLM, on SmolLM2-135M-Instruct's own weights."""
 
 import json
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -59,6 +60,21 @@ def _as_completion(tokenizer: Any, tokens: list[int], prompt_length: int) -> Jso
     }
     usage = {"prompt_tokens": prompt_length, "completion_tokens": count}
     return {"choices": [choice], "usage": usage}
+
+
+@contextmanager
+def serve_transformers() -> Iterator[Server]:
+    """Transformers' own server. Needs its `serving` extra."""
+    command = (
+        sys.executable,
+        "-m",
+        "transformers.cli.transformers",
+        "serve",
+        SMALL_MODEL,
+    )
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
+    with running([*command, "--dtype", "bfloat16"], quiet, "/health") as server:
+        yield server
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from tests.support.toy_models import (
 )
 from tests.support.traffic import random_sampling
 from vllm_verify.judging.asks import Asks
-from vllm_verify.judging.delivery import of_the_wording
+from vllm_verify.judging.discrepancies import of_the_wording
 from vllm_verify.judging.grammars import before_markup, surely_allowed
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.scores.contest import Contest

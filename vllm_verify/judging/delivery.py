@@ -1,104 +1,179 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Holds the bill and the wording to the tokens, where nothing promises how the
-executor's engine counts or ends an answer. A mismatch is reported, and proves nothing.
-"""
+"""Holds what was delivered and billed to the tokens of a bare answer."""
 
-import re
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+from vllm_verify.differences import Difference, FailedCheck
+from vllm_verify.judging import discrepancies
 from vllm_verify.judging.asks import Asks
-from vllm_verify.judging.tokens import BROKEN, CUT_SHORT, Found
-from vllm_verify.references import Rendering
-from vllm_verify.rendering.text import counted
-from vllm_verify.result import Discrepancy
+from vllm_verify.judging.notes import Notes
+from vllm_verify.judging.tokens import Found
+from vllm_verify.references import Delivery, Rendering
+from vllm_verify.scores.lists import Lists
+from vllm_verify.verdicts import Fault, Reason
 from vllm_verify.wire.bare import BareAnswer
-from vllm_verify.wire.message import Message
+from vllm_verify.wire.choices import Usage
+from vllm_verify.wire.request import Case
 
-ENDED = "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls"
-# What parsers and detokenizers take out: special tokens, and the words of a header.
-_MARKUP = re.compile(
-    r"<\|(?:channel|start)\|>.{0,80}?<\|message\|>|<[|｜][^<>]{1,40}>|<[^<>\s]{1,40}[|｜]>"
-    r"|</?(?:think|s|eos|bos|pad|end_of_turn)>|\[/?THINK\]|" + BROKEN
-)
+# A text may be tokenised in other ways than ours. Up to this share of its count is put
+# down to that, and more to tokens that the answer hides.
+_RETOKENISED_SHARE = 0.05
+_RETOKENISED_TOKENS = 2
+# A first token this far behind is what an answer has after a hidden `<think>`.
+_HIDDEN_START_NATS = 5
+_BESIDE_TEXT = Reason.USAGE_MISMATCH, Reason.SETUP_DIFFERS, Reason.RESPONSE_REWRITTEN
 
 
-def of_the_bill(
-    answer: BareAnswer, found: Found, rendering: Rendering, limit: int | None
-) -> Iterator[Discrepancy]:
-    if answer.usage is None:
-        return
-    prompt, billed, total = answer.usage
-    excess = found.surplus or 0
-    if found.source != "text":
-        lacks_end = found.tokens[-1] not in rendering.end_ids
-        may_end = answer.finish_reason not in CUT_SHORT and len(found.tokens) != limit
-        excess = billed - len(found.tokens) - (lacks_end and may_end)
-    if excess > 0:
-        yield _more("billing", excess, f"It billed {billed}", "than it delivered")
-    elif limit is not None and billed > limit:
-        yield _more(
-            "billing", billed - limit, f"It billed {billed}", "than `max_tokens`"
+@dataclass
+class DeliveryCheck:
+    """Under a pin a mismatch is proof. With none, it is a finding."""
+
+    case: Case
+    answer: BareAnswer
+    asks: Asks
+    rendering: Rendering
+    found: Found
+    notes: Notes
+
+    @property
+    def _is_pinned(self) -> bool:
+        return self.case.request.profile is not None
+
+    async def run(self) -> None:
+        answer, found = self.answer, self.found
+        extras = replace(answer.extras, token_ids=())
+        extras = extras.held_to(self.case.request.roles, list)
+        for doubt in extras.doubts[:1]:
+            self.notes.differences.append(Difference(Reason.RESPONSE_REWRITTEN, doubt))
+        self.notes.result.unchecked = sorted(extras.unchecked)
+        self.notes.unchecked(
+            not answer.prompt_token_ids or not self.rendering.prompt, "request.prompt"
         )
-    if (excess := prompt - (rendering.prompt_length or prompt)) > 0:
-        yield _more("prompt", excess, f"It billed {prompt}", "than the prompt has")
-    if (excess := total - prompt - billed) > 0:
-        yield _more(
-            "total", excess, f"`total_tokens` is {total}", "than the two counts"
+        self.notes.unchecked(answer.has_artifact, "choices.artifact")
+        if answer.finish_reason == "abort":
+            fault = Fault.EXECUTOR if self._is_pinned else None
+            self.notes.fail(Reason.INCOMPLETE_STREAM, "The executor aborted.", fault)
+        if found.source == "text":
+            self._allow_for_text()
+        if self._is_pinned:
+            self._check_usage()
+            if found.source != "text":
+                self.notes.failures += (failures := await self._failed_bindings() or [])
+                self.notes.result.text_checked = not failures
+        else:
+            await self._note_discrepancies()
+
+    def allow_for_hidden_start(self, lists: Lists) -> None:
+        noted = self.notes.result.findings
+        is_billed = self.found.surplus or any(f.kind == "total" for f in noted)
+        is_hidden = lists.logprobs[0, 0] - lists.token_at_most()[0] > _HIDDEN_START_NATS
+        if is_billed and is_hidden:
+            self.notes.hides("The answer's first tokens seem to be hidden.")
+        if (
+            is_hidden
+            or self.answer.message.tool_calls
+            or not self.asks.include_reasoning
+        ):
+            for each in noted:
+                if each.kind == "billing" and self.found.source == "text":
+                    each.kind = "hidden"
+
+    async def _failed_bindings(self) -> list[FailedCheck] | None:
+        answer, count = self.answer, len(self.found.tokens)
+        prompt = self.rendering.prompt_length or 0
+        usage = Usage(answer.usage.prompt_tokens if answer.usage else prompt, count, 0)
+        sizes = answer.chunk_sizes if sum(answer.chunk_sizes or ()) == count else None
+        delivered = Delivery(
+            answer.message, answer.finish_reason, usage, sizes, not self._is_pinned
         )
+        return await self.rendering.failed_bindings(delivered, self.found.tokens)
 
-
-def of_the_ending(
-    answer: BareAnswer, tokens: list[int], rendering: Rendering, asks: Asks
-) -> Iterator[Discrepancy]:
-    ends = {*asks.stop_token_ids, *(() if asks.ignore_eos else rendering.end_ids)}
-    rest = enumerate(tokens[asks.min_tokens : -1], asks.min_tokens + 1)
-    if end := next((count for count, token in rest if token in ends), None):
-        detail = (
-            f"It goes on for {counted(len(tokens) - end, 'token')} past an end token."
-        )
-        yield Discrepancy(kind="ending", size=len(tokens) - end, detail=detail)
-    elif answer.finish_reason not in (*ENDED, *CUT_SHORT, "abort", "repetition"):
-        detail = "Its finish reason is none that tokens explain."
-        yield Discrepancy(kind="finish_reason", size=0, detail=detail)
-
-
-def of_the_wording(message: Message, spelt: str, asks: Asks) -> Iterator[Discrepancy]:
-    """`spelt` is the text of the tokens, less the one that ends them."""
-    said, source = _plain(message.reasoning + message.content), _plain(spelt)
-    if message.tool_calls:
-        # A parser punctuates a call as it likes, and may put its parts in any order.
-        parts = said, *(part for call in message.tool_calls for part in call)
-        size = sum(_unexplained(_letters(part), _letters(source)) for part in parts)
-    else:
-        # Some engines keep the stop string, and some the rest of its token.
-        ends = {len(source)}
-        for stop in filter(None, asks.stop):
-            if (at := spelt.find(stop)) >= 0:
-                ends |= {len(_plain(spelt[:end])) for end in (at, at + len(stop))}
-        if any(said == source[:end] for end in ends):
+    def _check_usage(self) -> None:
+        """Under a pin, the executor counts as this server does."""
+        if self.answer.usage is None:
             return
-        if not asks.include_reasoning and source.endswith(said):
+        prompt, billed, total = self.answer.usage
+        count, limit = len(self.found.tokens), self.case.request.max_tokens
+        if total != prompt + billed:
+            self.notes.fail(
+                Reason.USAGE_MISMATCH, "`usage.total_tokens` is not the sum."
+            )
+        elif self.found.source != "text" and billed != count:
+            detail = f"`usage` claims {billed} completion tokens, and not {count}."
+            self.notes.fail(Reason.USAGE_MISMATCH, detail)
+        elif limit is not None and billed > limit:
+            detail = f"The answer has {billed} tokens, but `max_tokens` is {limit}."
+            self.notes.fail(Reason.FINISH_MISMATCH, detail)
+
+    async def _note_discrepancies(self) -> None:
+        answer, found, rendering = self.answer, self.found, self.rendering
+        limit, noted = self.case.request.max_tokens, self.notes.result.findings
+        noted += discrepancies.of_the_bill(answer, found, rendering, limit)
+        if found.source != "text":
+            noted += discrepancies.of_the_ending(
+                answer, found.tokens, rendering, self.asks
+            )
+            await self._check_wording()
+        for each in noted:
+            if each.kind in ("wording", "ending", "finish_reason"):
+                self.notes.fail(Reason.TEXT_DIFFERS, each.detail)
+            elif each.kind == "billing" and each.size > self._usual_surplus:
+                if found.source != "text":
+                    self.notes.fail(Reason.BILL_DIFFERS, each.detail)
+                    self.notes.excuse(
+                        Reason.BILL_DIFFERS, "It may hide some of its tokens."
+                    )
+            elif each.kind == "total" and found.source == "text":
+                self.notes.hides(
+                    "`usage` seems to count reasoning that the answer hides."
+                )
+            elif each.kind == "prompt" and each.size > 1 and answer.prompt_token_ids:
+                self.notes.fail(Reason.BILL_DIFFERS, each.detail)
+
+    async def _check_wording(self) -> None:
+        answer, rendering, tokens = self.answer, self.rendering, self.found.tokens
+        failures = await self._failed_bindings()
+        if failures is not None and all(f.reason in _BESIDE_TEXT for f, _ in failures):
+            self.notes.result.text_checked = True
             return
-        size = _unexplained(said, source) or max(min(ends) - len(said), 1)
-    if size:
-        detail = f"Its text is {counted(size, 'character')} from that of its tokens."
-        yield Discrepancy(kind="wording", size=size, detail=detail)
+        if rendering.vocabulary is None:
+            self.notes.unchecked(True, "choices.message")
+            return
+        ends = {*rendering.end_ids, *self.asks.stop_token_ids}
+        spelt = await rendering.vocabulary.decode([t for t in tokens if t not in ends])
+        message = answer.message._replace(
+            content=answer.message.content.removeprefix(rendering.echo)
+        )
+        differing = list(discrepancies.of_the_wording(message, spelt, self.asks))
+        self.notes.result.findings += differing
+        self.notes.result.text_checked = not differing and not message.tool_calls
+        self.notes.unchecked(bool(message.tool_calls), "choices.message.tool_calls")
+        if differing and answer.usage is None and answer.chunk_sizes is not None:
+            detail = "But with no `usage`, the stream may have lost some of its ids."
+            self.notes.excuse(Reason.INCOMPLETE_STREAM, detail)
 
+    @property
+    def _usual_surplus(self) -> float:
+        if self.found.source != "text":
+            return 1
+        return _RETOKENISED_TOKENS + _RETOKENISED_SHARE * len(self.found.tokens)
 
-def _more(kind: str, size: int, claim: str, than: str) -> Discrepancy:
-    detail = f"{claim}, which is {counted(size, 'token')} more {than}."
-    return Discrepancy(kind=kind, size=size, detail=detail)
-
-
-def _plain(text: str) -> str:
-    return "".join(_MARKUP.sub("", text).split())
-
-
-def _letters(text: str) -> str:
-    return "".join(filter(str.isalnum, text)).casefold()
-
-
-def _unexplained(part: str, whole: str) -> int:
-    """How much of `part` is left once `whole` has run out."""
-    remaining = iter(whole)
-    return sum(character not in remaining for character in part)
+    def _allow_for_text(self) -> None:
+        """The tokens were made from the text, so there is nothing to bind."""
+        surplus, message = self.found.surplus, self.answer.message
+        self.notes.result.text_checked = not message.tool_calls
+        self.notes.unchecked(
+            True, "choices.finish_reason", "choices.token_ids", "usage"
+        )
+        if surplus is None:
+            detail = "But with no `usage`, the answer may hide some of its tokens."
+            self.notes.excuse(Reason.PARTIAL_EVIDENCE, detail)
+        elif abs(surplus) > self._usual_surplus:
+            self.notes.hides(
+                f"`usage` is {abs(surplus)} tokens from what the text explains, so the "
+                "answer hides some, or was tokenised in another way."
+            )
+        if message.tool_calls:
+            self.notes.hides(
+                "A tool call does not show the tokens that it was made from."
+            )

@@ -1,0 +1,104 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Holds the bill and the wording to the tokens, where nothing promises how the
+executor's engine counts or ends an answer. A mismatch is reported, and proves nothing.
+"""
+
+import re
+from collections.abc import Iterator
+
+from vllm_verify.judging.asks import Asks
+from vllm_verify.judging.tokens import BROKEN, CUT_SHORT, Found
+from vllm_verify.references import Rendering
+from vllm_verify.rendering.text import counted
+from vllm_verify.result import Discrepancy
+from vllm_verify.wire.bare import BareAnswer
+from vllm_verify.wire.message import Message
+
+ENDED = "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls"
+# What parsers and detokenizers take out: special tokens, and the words of a header.
+_MARKUP = re.compile(
+    r"<\|(?:channel|start)\|>.{0,80}?<\|message\|>|<[|｜][^<>]{1,40}>|<[^<>\s]{1,40}[|｜]>"
+    r"|</?(?:think|s|eos|bos|pad|end_of_turn)>|\[/?THINK\]|" + BROKEN
+)
+
+
+def of_the_bill(
+    answer: BareAnswer, found: Found, rendering: Rendering, limit: int | None
+) -> Iterator[Discrepancy]:
+    if answer.usage is None:
+        return
+    prompt, billed, total = answer.usage
+    excess = found.surplus or 0
+    if found.source != "text":
+        lacks_end = found.tokens[-1] not in rendering.end_ids
+        may_end = answer.finish_reason not in CUT_SHORT and len(found.tokens) != limit
+        excess = billed - len(found.tokens) - (lacks_end and may_end)
+    if excess > 0:
+        yield _more("billing", excess, f"It billed {billed}", "than it delivered")
+    elif limit is not None and billed > limit:
+        yield _more(
+            "billing", billed - limit, f"It billed {billed}", "than `max_tokens`"
+        )
+    if (excess := prompt - (rendering.prompt_length or prompt)) > 0:
+        yield _more("prompt", excess, f"It billed {prompt}", "than the prompt has")
+    if (excess := total - prompt - billed) > 0:
+        yield _more(
+            "total", excess, f"`total_tokens` is {total}", "than the two counts"
+        )
+
+
+def of_the_ending(
+    answer: BareAnswer, tokens: list[int], rendering: Rendering, asks: Asks
+) -> Iterator[Discrepancy]:
+    ends = {*asks.stop_token_ids, *(() if asks.ignore_eos else rendering.end_ids)}
+    rest = enumerate(tokens[asks.min_tokens : -1], asks.min_tokens + 1)
+    if end := next((count for count, token in rest if token in ends), None):
+        detail = (
+            f"It goes on for {counted(len(tokens) - end, 'token')} past an end token."
+        )
+        yield Discrepancy(kind="ending", size=len(tokens) - end, detail=detail)
+    elif answer.finish_reason not in (*ENDED, *CUT_SHORT, "abort", "repetition"):
+        detail = "Its finish reason is none that tokens explain."
+        yield Discrepancy(kind="finish_reason", size=0, detail=detail)
+
+
+def of_the_wording(message: Message, spelt: str, asks: Asks) -> Iterator[Discrepancy]:
+    """`spelt` is the text of the tokens, less the one that ends them."""
+    said, source = _plain(message.reasoning + message.content), _plain(spelt)
+    if message.tool_calls:
+        # A parser punctuates a call as it likes, and may put its parts in any order.
+        parts = said, *(part for call in message.tool_calls for part in call)
+        size = sum(_unexplained(_letters(part), _letters(source)) for part in parts)
+    else:
+        # Some engines keep the stop string, and some the rest of its token.
+        ends = {len(source)}
+        for stop in filter(None, asks.stop):
+            if (at := spelt.find(stop)) >= 0:
+                ends |= {len(_plain(spelt[:end])) for end in (at, at + len(stop))}
+        if any(said == source[:end] for end in ends):
+            return
+        if not asks.include_reasoning and source.endswith(said):
+            return
+        size = _unexplained(said, source) or max(min(ends) - len(said), 1)
+    if size:
+        detail = f"Its text is {counted(size, 'character')} from that of its tokens."
+        yield Discrepancy(kind="wording", size=size, detail=detail)
+
+
+def _more(kind: str, size: int, claim: str, than: str) -> Discrepancy:
+    detail = f"{claim}, which is {counted(size, 'token')} more {than}."
+    return Discrepancy(kind=kind, size=size, detail=detail)
+
+
+def _plain(text: str) -> str:
+    return "".join(_MARKUP.sub("", text).split())
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text)).casefold()
+
+
+def _unexplained(part: str, whole: str) -> int:
+    """How much of `part` is left once `whole` has run out."""
+    remaining = iter(whole)
+    return sum(character not in remaining for character in part)
