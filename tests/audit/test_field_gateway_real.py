@@ -85,7 +85,7 @@ def test_a_model_with_another_name_counts(front_ends, auditor, name):
         assert front_ends().validate(**body)["distance"]["counts"]
 
 
-@pytest.mark.parametrize("name", ["surrogate", "nan", "error"])
+@pytest.mark.parametrize("name", ["deep", "surrogate", "nan", "error"])
 def test_an_odd_answer_is_judged_or_held_against_the_provider(
     front_ends, auditor, name
 ):
