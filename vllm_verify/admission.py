@@ -30,7 +30,7 @@ class UploadTimedOut(BadRequest):
         )
 
 
-_STATUSES = {
+_STATUSES: dict[type, HTTPStatus] = {
     ValidatorBusy: HTTPStatus.SERVICE_UNAVAILABLE,
     UploadTimedOut: HTTPStatus.REQUEST_TIMEOUT,
     OverLimit: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,

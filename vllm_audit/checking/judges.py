@@ -132,7 +132,7 @@ def _reference(
     except ValueError as error:
         raise ConfigError(str(error)) from None
     client = Client(http, settings.url, settings.authorization, settings.timeout)
-    count = db and partial(_count, db, settings.name)
+    count = partial(_count, db, settings.name) if db else None
     nats = (policy if isinstance(policy, NoisePolicy) else PRODUCTION).noise.nats
     return ServedReference(
         Connection(client, settings.daily_budget, count),

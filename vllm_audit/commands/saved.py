@@ -20,8 +20,10 @@ def main(args: argparse.Namespace, configure: Callable[[], Config]) -> int:
             config = configure()
             if args.url and (config.references or args.policy):
                 raise ConfigError("A --url has its own reference and policy.")
-            command = {"check": check.run, "calibrate": calibrate.run}[args.command]
-            return command(args, out, own_judge=partial(_judges, config, args.policy))
+            own = partial(_judges, config, args.policy)
+            if args.command == "check":
+                return check.run(args, out, own_judge=own)
+            return calibrate.run(args, out, own_judge=own)
         except ConfigError as error:
             raise CommandError(str(error)) from None
 

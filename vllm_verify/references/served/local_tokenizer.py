@@ -123,7 +123,9 @@ class LocalTokenizer(Tokenizer):
 
     def _for_template(self, message: Json) -> Json:
         content = message.get("content")
-        parts = content if isinstance(content, list) else [content] * bool(content)
+        parts: list[Any] = (
+            content if isinstance(content, list) else [content] * bool(content)
+        )
         texts = [
             part if isinstance(part, str) else part.get("text", part.get(part["type"]))
             for part in parts
