@@ -50,7 +50,7 @@ def record(server, content="Name a fox.", **fields):
 
 
 def of_unlikely_tokens(server):
-    own = record(server, allowed_token_ids=[1000, 1001], max_tokens=60)
+    own = record(server, allowed_token_ids=list(range(1000, 2000)), max_tokens=150)
     del own["request"]["allowed_token_ids"]
     return own
 
