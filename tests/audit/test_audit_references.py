@@ -7,6 +7,7 @@ import sys
 import venv
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import requests
@@ -55,6 +56,12 @@ def of_unlikely_tokens(server):
     return own
 
 
+def enough_to_calibrate(server):
+    fields = {"logprobs": True, "top_logprobs": 5, "max_tokens": 40}
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(lambda n: record(server, seed=n, **fields), range(16)))
+
+
 def test_the_light_validator(hosted, tmp_path):
     server, options = hosted.server, ("validator", "--reference", hosted.url)
     with Auditor(tmp_path, *options, env={"VLLM_AUDIT_KEY": "own"}) as started:
@@ -91,9 +98,7 @@ def test_the_light_validator(hosted, tmp_path):
         address = "--url", light.url, "--api-key", "own"
         checked = check(save(tmp_path, body, of_unlikely_tokens(server)), *address)
         assert checked.verdicts == [(1, "honest"), (2, "fraud")]
-        many = (
-            record(server, seed=n, logprobs=True, top_logprobs=5) for n in range(40)
-        )
+        many = enough_to_calibrate(server)
         output = "--output", tmp_path / "own.json"
         fitted = validate("calibrate", save(tmp_path, *many), *output, *address)
         assert fitted.status == 0, fitted
@@ -159,7 +164,7 @@ def test_check_and_calibrate_judge_in_their_own_process(hosted, tmp_path, capsys
         assert main(["check", path, *options]) == status
         assert words in "".join(capsys.readouterr())
 
-    many = (record(server, seed=n, logprobs=True, top_logprobs=5) for n in range(40))
+    many = enough_to_calibrate(server)
     output = "--output", str(tmp_path / "own.json")
     assert main(["calibrate", str(save(tmp_path, *many)), *reference, *output]) == 0
 
@@ -239,10 +244,14 @@ def _ask_about(auditor, name, server, topic):
 
 
 def _state_of(auditor, name, server):
+    """Once it is settled, or 4,800 tokens have been checked."""
     things = "fox", "ferry", "baker", "storm", "clock", "nurse", "bridge", "comet"
-    topics = [f"{which} {thing}" for which in ("a", "an old") for thing in things]
-    with ThreadPoolExecutor(len(topics)) as pool:
-        list(pool.map(lambda topic: _ask_about(auditor, name, server, topic), topics))
-    eventually(lambda: not auditor.provider(name)["pending"], 3600)
-    print(found := auditor.provider(name))
+    for which in "a", "an old", "my", "a lost", "a proud", "the last":
+        topics = [f"{which} {thing}" for thing in things]
+        with ThreadPoolExecutor(len(topics)) as pool:
+            list(pool.map(partial(_ask_about, auditor, name, server), topics))
+        eventually(lambda: not auditor.provider(name)["pending"], 3600)
+        print(found := auditor.provider(name))
+        if found["state"] in ("ok", "fraud"):
+            break
     return found["state"]
