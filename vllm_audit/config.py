@@ -4,10 +4,19 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from yarl import URL
+
+from vllm_verify.samplers import SAMPLERS
 
 DrawName = Literal["contract", "vllm", "any"]
 
@@ -73,6 +82,18 @@ class Provider(Endpoint):
     """The provider's name for a model -> the validators' name."""
     logprobs: bool | None = None
     """None goes by the setting for all providers."""
+    sampler: str | None = None
+    """The operator's promise that it has this seeded draw of stock vLLM."""
+
+    @model_validator(mode="after")
+    def _sampler_fixes_the_draw(self) -> Self:
+        if self.sampler not in (None, *SAMPLERS):
+            raise ValueError(f"`sampler` must be one of {', '.join(SAMPLERS)}")
+        if self.sampler and self.draw not in (None, "vllm"):
+            raise ValueError("`sampler` is for the draw `vllm`")
+        if self.sampler:
+            object.__setattr__(self, "draw", "vllm")
+        return self
 
 
 class ReferenceSettings(Endpoint):

@@ -39,6 +39,10 @@ class Sample:
     public_key: str | None = None
     time: float | None = None
     """When an imported answer was given."""
+    sampler: str | None = None
+    """The one that the operator has promised."""
+    reference: Any = None
+    """A validator's recorded replay of it."""
 
     def pack(self) -> bytes:
         return zlib.compress(json.dumps(vars(self)).encode(), 1)
@@ -50,7 +54,16 @@ class Sample:
     def body(self) -> dict[str, Any]:
         """For a validator, and for `vllm validate check`."""
         signed = "signature", "public_key"
-        names = "request", "response", "draw", "model", "profile", *signed
+        names = (
+            "request",
+            "response",
+            "draw",
+            "model",
+            "profile",
+            "sampler",
+            "reference",
+            *signed,
+        )
         body = {n: value for n in names if (value := getattr(self, n)) is not None}
         if self.draw == "vllm" and not self.is_draw_fixed:
             body["fallback"] = "any"

@@ -42,11 +42,11 @@ class Judges:
         self._references: list[ServedReference] = []
         self._judges: list[Judge] = []
         for each in settings:
-            own = _policy(each.policy)
+            own = read_policy(each.policy)
             self._references.append(reference := _reference(http, each, own, db))
             self._judges.append(Judge(reference, own))
         if not settings:
-            self._judges.append(Judge(None, _policy(policy or PRODUCTION.name)))
+            self._judges.append(Judge(None, read_policy(policy or PRODUCTION.name)))
 
     async def judge(
         self, body: dict[str, Any], route: Route | None = None
@@ -114,7 +114,7 @@ async def _confirmed(result: ValidationResponse, reference: Any) -> ValidationRe
     return failed
 
 
-def _policy(name: str) -> BasePolicy:
+def read_policy(name: str) -> BasePolicy:
     try:
         return load_policy(name)
     except ValueError as error:

@@ -2,6 +2,7 @@
 """The options of `vllm-audit`."""
 
 import argparse
+import os
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -51,6 +52,7 @@ def make_parser() -> argparse.ArgumentParser:
     add.parser.add_argument("files", nargs="+", metavar="FILE", help=FILE_HELP)
     text = "Default: what each record allows."
     add.parser.add_argument("--draw", choices=get_args(DrawName), help=text)
+    shared.add_sampler(add)
     add.value("--model NAME", _MODEL)
 
     add = plain("validator", "Serve /validate, with a reference in place of a GPU.")
@@ -61,6 +63,14 @@ def make_parser() -> argparse.ArgumentParser:
     without = "Without one, they are judged in this process"
     add = plain("check", "Give a verdict on each saved answer.", shared.CHECK_EXITS)
     shared.add_check(add.parser)
+    text = "How many judge records that carry their own reference (default: the CPUs)."
+    add.parser.add_argument(
+        "--processes",
+        metavar="N",
+        type=shared.count,
+        default=os.cpu_count() or 1,
+        help=text,
+    )
     shared.add_server(add.parser, without)
 
     add = plain("calibrate", "Fit a policy to honest answers.")

@@ -20,6 +20,7 @@ from vllm_audit.store.backlog import fullness
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.standings import is_known
 from vllm_verify.rendering.text import counted, printable
+from vllm_verify.samplers import SAMPLERS
 from vllm_verify.saved.records import Failure, Place, body_of, read_objects
 from vllm_verify.verdicts import BadRequest
 
@@ -106,7 +107,12 @@ def _sample(
         raise BadRequest(str(error)) from None
     provider, request = config.providers.get(name), record["request"]
     given_draw = args.draw or record.get("draw") or (provider and provider.draw)
-    draw = given_draw or _draw(record)
+    sampler = args.sampler or record.get("sampler")
+    draw = given_draw or ("vllm" if sampler else _draw(record))
+    if sampler and (sampler not in SAMPLERS or draw != "vllm"):
+        raise BadRequest(f"`sampler` is for the draw `vllm`: {', '.join(SAMPLERS)}.")
+    if provider and draw == "vllm":
+        sampler = sampler or provider.sampler
     if draw not in get_args(DrawName):
         raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
     model = provider and provider.models.get(str(request.get("model")))
@@ -114,10 +120,14 @@ def _sample(
         *(name, route_of(request), request, record["response"], draw),
         model=model or record.get("model"),
         profile=record.get("profile") or (provider and provider.profile) or None,
-        is_draw_fixed=bool(args.draw or given_draw and not record.get("fallback")),
+        is_draw_fixed=bool(
+            args.draw or sampler or given_draw and not record.get("fallback")
+        ),
         signature=record.get("signature"),
         public_key=record.get("public_key"),
         time=time_of(record),
+        sampler=sampler,
+        reference=record.get("reference"),
     )
 
 

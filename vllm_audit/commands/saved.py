@@ -8,10 +8,11 @@ from typing import TextIO
 
 import aiohttp
 
-from vllm_audit.checking.judges import Judges
+from vllm_audit.checking.judges import Judges, read_policy
 from vllm_audit.config import Config, ConfigError
 from vllm_verify.commands import calibrate, check, run_command
 from vllm_verify.commands.exits import CommandError
+from vllm_verify.policies.built_in import PRODUCTION
 
 
 def main(args: argparse.Namespace, configure: Callable[[], Config]) -> int:
@@ -21,9 +22,12 @@ def main(args: argparse.Namespace, configure: Callable[[], Config]) -> int:
             if args.url and (config.references or args.policy):
                 raise ConfigError("A --url has its own reference and policy.")
             own = partial(_judges, config, args.policy)
-            if args.command == "check":
+            if args.command == "calibrate":
+                return calibrate.run(args, out, own_judge=own)
+            if args.url or config.references:
                 return check.run(args, out, own_judge=own)
-            return calibrate.run(args, out, own_judge=own)
+            policy = read_policy(args.policy or PRODUCTION.name)
+            return check.run(args, out, recorded_policy=policy)
         except ConfigError as error:
             raise CommandError(str(error)) from None
 

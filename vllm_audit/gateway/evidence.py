@@ -22,12 +22,13 @@ def sample_of(plan: Plan, reading: Reading, response: str, is_whole: bool) -> Sa
         ask.route,
         request,
         response,
-        _draw(plan, reading),
+        draw := _draw(plan, reading),
         provider.models.get(model) if isinstance(model, str) else None,
         (provider.profile or None) if is_promised else None,
         _refused(plan) if is_retry else _left_out(plan, reading) if is_whole else None,
         subject,
         is_draw_fixed=provider.draw is not None,
+        sampler=provider.sampler if draw == "vllm" else None,
     )
 
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from vllm_verify.samplers import SAMPLERS
+
 CHECK_EXITS = (
     "Exit status: 0 all honest; 1 any fraud; else 2 for a wrong call or a record "
     "that could not be checked; else 3 for any inconclusive."
@@ -90,6 +92,15 @@ def add_request(add: Options) -> None:
     add.value("--request REQUEST.json", text)
 
 
+def add_sampler(add: Options) -> None:
+    add.parser.add_argument(
+        "--sampler",
+        choices=SAMPLERS,
+        help="Your promise that the executor has this seeded draw of stock vLLM, with "
+        "the request's settings. An answer that does not follow it is then fraud.",
+    )
+
+
 def add_server(parser: argparse.ArgumentParser, without: str) -> None:
     add = Options(parser.add_argument_group("validating server"))
     add.value("--url URL", f"Its address, such as http://localhost:8000. {without}")
@@ -108,6 +119,7 @@ def _add_records(parser: argparse.ArgumentParser) -> Options:
         "seeded draw, or by any exact sampler (default: the record's, or contract).",
     )
     add = Options(parser)
+    add_sampler(add)
     add.value("--model NAME", "The server's name for it, if the requests have another")
     add.switch("--json", "Print JSON Lines.")
     return add

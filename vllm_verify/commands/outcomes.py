@@ -73,7 +73,7 @@ def check_on_server(
         similarity = measure_similarity(outcome.record, client, similarity_threshold)
         return replace(outcome, similarity=similarity)
 
-    with closing(_map_ahead(check, records, concurrency)) as outcomes:
+    with closing(map_ahead(check, records, concurrency)) as outcomes:
         for outcome in outcomes:
             yield outcome
             if isinstance(outcome, Failure) and outcome.stops_run:
@@ -91,7 +91,7 @@ def _outcome(record: Record | Failure, validate: Validate) -> Outcome:
         return Failure(record.place, str(error), stops_run=True)
 
 
-def _map_ahead(
+def map_ahead(
     function: Callable[[T], U], items: Iterable[T], concurrency: int
 ) -> Generator[U, None, None]:
     """An ordered, concurrent `map` that reads only a few items ahead.

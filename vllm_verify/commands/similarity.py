@@ -1,15 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
 """Gonka's similarity of a saved answer, from a replay such as a node asks for."""
 
-from itertools import islice
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from vllm_verify.choices import is_plain
 from vllm_verify.commands.retrying import NoVerdict, Retrying
 from vllm_verify.saved.records import Record
 from vllm_verify.scores.similarity import TopLogprobs, gonka_similarity
-from vllm_verify.verdicts import Finding, Verdict
-from vllm_verify.wire.bare import read_bare_answer
+from vllm_verify.verdicts import BadRequest, Verdict
+from vllm_verify.wire.replay import Replay, read_replay
+from vllm_verify.wire.request import Case
 
 
 class Similarity(NamedTuple):
@@ -25,18 +29,27 @@ class Similarity(NamedTuple):
 
 
 def measure_similarity(
-    record: Record, client: Retrying, threshold: float
+    record: Record, client: Retrying | None, threshold: float
 ) -> Similarity:
-    if not is_plain(record.case):
+    """From the record's own `reference`, or else from a replay by the server."""
+    case = record.case
+    if not is_plain(case):
         return Similarity(None, threshold, "It is for chat answers with one choice.")
     try:
-        tokens, theirs = _top_logprobs(record.body["response"])
-        replayed, ours = _top_logprobs(client.chat(_replay(record, tokens)))
-    except (Finding, NoVerdict) as error:
+        if case.reference is None and client:
+            tokens = _lists(case, case.response, "answer").tokens.tolist()
+            case = replace(case, reference=client.chat(_replay(record, tokens)))
+        return Similarity(recorded_similarity(case), threshold)
+    except NoVerdict as error:
         return Similarity(None, threshold, str(error))
-    if replayed != tokens:
-        return Similarity(None, threshold, "The server gave other tokens.")
-    return Similarity(gonka_similarity(theirs, ours), threshold)
+
+
+def recorded_similarity(case: Case) -> float:
+    theirs = _lists(case, case.response, "answer")
+    ours = _lists(case, case.reference, "replay")
+    if not np.array_equal(theirs.tokens, ours.tokens):
+        raise NoVerdict("The replay has other tokens.")
+    return gonka_similarity(_by_id(theirs), _by_id(ours))
 
 
 def _replay(record: Record, tokens: list[Any]) -> dict[str, Any]:
@@ -53,9 +66,13 @@ def _replay(record: Record, tokens: list[Any]) -> dict[str, Any]:
     }
 
 
-def _top_logprobs(response: Any) -> tuple[list[Any], list[TopLogprobs]]:
-    reported = read_bare_answer(response).logprobs
-    if not reported.has_ids or not all(reported.counts):
-        raise NoVerdict("The answer's `logprobs` do not list ids at every position.")
-    entries: Any = zip(reported.top_tokens, reported.top_logprobs, strict=True)
-    return reported.tokens, [dict(islice(entries, count)) for count in reported.counts]
+def _lists(case: Case, response: Any, name: str) -> Replay:
+    with suppress(BadRequest):
+        if ((lists := read_replay(case, response)).ids[:, 0] >= 0).all():
+            return lists
+    raise NoVerdict(f"The {name}'s `logprobs` do not list ids at every position.")
+
+
+def _by_id(lists: Replay) -> list[TopLogprobs]:
+    rows = zip(lists.ids.tolist(), lists.logprobs.tolist(), strict=True)
+    return [{t: v for t, v in zip(*row, strict=True) if t >= 0} for row in rows]

@@ -3,6 +3,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from vllm_verify.saved.executors import Executor, find_executor
@@ -51,6 +52,10 @@ class Failure:
     stops_run: bool = False
 
 
+Unread = Callable[[], Record | Failure]
+"""A record that has been found in its file. Another process can decode it."""
+
+
 def read_records(
     paths: Sequence[str],
     request_path: str | None = None,
@@ -59,21 +64,22 @@ def read_records(
 ) -> Iterator[Record | Failure]:
     """With `request_path`, each file is one response to that request.
     `options` that are not None replace those fields of each record."""
+    return (read() for read in find_records(paths, request_path, kind, **options))
+
+
+def find_records(
+    paths: Sequence[str], request_path: str | None, kind: type[Case], **options: Any
+) -> Iterator[Unread]:
     options = {name: value for name, value in options.items() if value is not None}
-
-    def read(place: Place, fields: dict[str, Any]) -> Record:
-        case = kind.read(body := body_of(fields | options))
-        executor = find_executor(fields.get("executor"), case.public_key, place.file)
-        return Record(place, executor, body, case)
-
+    read = partial(_read_record, kind, options)
     check_inputs([*paths, request_path] if request_path else paths)
     if request_path is None:
-        return read_objects(paths, read, kind.decode)
+        return (partial(_read_piece, *p, read, kind.decode) for p in _pieces(paths))
     try:
         request = decode_document(_encoded(_read_whole(request_path)[0]))
     except (BadRequest, Unreadable) as error:
         raise Unreadable(f"{display_name(request_path)}: {error}") from None
-    return (_read_response(path, request, read) for path in paths)
+    return (partial(_read_response, path, request, read) for path in paths)
 
 
 def read_objects(
@@ -82,6 +88,10 @@ def read_objects(
     decode: Decode = decode_metered,
 ) -> Iterator[T | Failure]:
     """What `read` makes of each JSON object. It may raise BadRequest."""
+    return (_read_piece(place, piece, read, decode) for place, piece in _pieces(paths))
+
+
+def _pieces(paths: Sequence[str]) -> Iterator[tuple[Place, Piece]]:
     for path in paths:
         name, line, done = display_name(path), None, 0
         try:
@@ -89,13 +99,21 @@ def read_objects(
                 for piece in split_objects(text):
                     place = Place(name, line := piece.line, stored.bytes_read - done)
                     done = stored.bytes_read
-                    yield _read_piece(place, piece, read, decode)
+                    yield place, piece
         except Unreadable as error:
             lost = f" Nothing after the record on line {line} was read." if line else ""
-            yield Failure(Place(name), f"{error}{lost}")
+            yield Place(name), Piece(0, problem=f"{error}{lost}")
         else:
             if line is None:
-                yield Failure(Place(name), "The file holds no record.")
+                yield Place(name), Piece(0, problem="The file holds no record.")
+
+
+def _read_record(
+    kind: type[Case], options: dict[str, Any], place: Place, fields: dict[str, Any]
+) -> Record:
+    case = kind.read(body := body_of(fields | options))
+    executor = find_executor(fields.get("executor"), case.public_key, place.file)
+    return Record(place, executor, body, case)
 
 
 def body_of(fields: dict[str, Any]) -> dict[str, Any]:

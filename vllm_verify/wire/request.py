@@ -137,7 +137,9 @@ def read_case(body: Any, route: Route | None = None) -> Case:
         raise BadRequest("`fallback` must be `any`.")
     draw = body.get("draw")
     if draw is None:
-        draw = Draw.VLLM if sampler else Draw.CONTRACT
+        draw = (
+            Draw.VLLM if sampler or body.get("reference") is not None else Draw.CONTRACT
+        )
     if sampler and draw != Draw.VLLM:
         raise BadRequest("`sampler` is for the draw `vllm`.")
     if draw == Draw.CONTRACT and body.get("reference") is not None:

@@ -159,7 +159,7 @@ def test_requests_overlap_up_to_the_limit_and_results_keep_their_order(tmp_path)
 
 def test_input_is_read_only_a_little_ahead():
     items = iter(range(1000))
-    results = outcomes._map_ahead(str, items, concurrency=2)
+    results = outcomes.map_ahead(str, items, concurrency=2)
     assert next(results) == "0"
     time.sleep(0.1)
     assert next(items) < 10

@@ -40,7 +40,8 @@ def from_server(
     """Each distinct answer's scores, in an order that is random but repeatable."""
     by_seed: dict[str, Sample] = {}
     options = {"stages": [REPLAY, DISTANCE], "per_position": True}
-    records = read_records(args.files, None, kind, draw=args.draw, model=args.model)
+    given = {"draw": args.draw, "model": args.model, "sampler": args.sampler}
+    records = read_records(args.files, None, kind, **given)
     client = Retrying(args, own_judge)
     outcomes = check_on_server(records, client, args.concurrency, options)
     with closing(client), closing(outcomes), Progress(args.files) as progress:

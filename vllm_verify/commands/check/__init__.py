@@ -19,10 +19,12 @@ from vllm_verify.commands.outcomes import (
     check_offline,
     check_on_server,
 )
+from vllm_verify.commands.processes import Task, check_on_processes
 from vllm_verify.commands.progress import Progress
 from vllm_verify.commands.retrying import OwnJudge, Retrying
 from vllm_verify.commands.terminal import complain, discard_output, json_line
-from vllm_verify.saved.records import read_records
+from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.saved.records import find_records
 from vllm_verify.verdicts import Draw
 from vllm_verify.wire.request import Case
 
@@ -34,14 +36,21 @@ def run(
     validate_offline: Validate | None = None,
     show_replay: ShowReplay | None = None,
     own_judge: OwnJudge | None = None,
+    recorded_policy: BasePolicy | None = None,
 ) -> Exit:
-    """With no --url, `validate_offline` runs Stage 1, or `own_judge` judges in full."""
+    """With no --url, `validate_offline` runs Stage 1, or `own_judge` judges in full.
+    With `recorded_policy` there is no server at all, and each record has its own
+    reference."""
     offline = validate_offline if args.url is None else None
-    given = {"draw": args.draw, "model": args.model}
-    records = read_records(args.files, args.request, kind, **given)
+    given = {"draw": args.draw, "model": args.model, "sampler": args.sampler}
+    found = find_records(args.files, args.request, kind, **given)
+    records = (read() for read in found)
+    threshold = args.similarity_threshold if args.similarity else None
     if offline and args.draw not in (None, Draw.CONTRACT):
         raise CommandError(f"--draw {args.draw} has no Stage 1, so it needs --url.")
-    if args.url is None and args.similarity:
+    if offline and args.sampler:
+        raise CommandError("--sampler has no Stage 1, so it needs --url.")
+    if offline and args.similarity:
         raise CommandError("--similarity replays each answer, so it needs --url.")
     with ExitStack() as stack:
         report = _start_report(args, show_replay)
@@ -49,11 +58,14 @@ def run(
             stack.callback(report.close)
         if offline:
             server, outcomes = None, check_offline(records, offline)
+        elif recorded_policy:
+            task = Task(recorded_policy, threshold, report is not None)
+            server = "the recorded replays"
+            outcomes = check_on_processes(found, task, args.processes)
         else:
             client = stack.enter_context(closing(Retrying(args, own_judge)))
             options = {"per_position": True} if report else {}
             server = client.address
-            threshold = args.similarity_threshold if args.similarity else None
             outcomes = check_on_server(
                 records, client, args.concurrency, options, threshold
             )

@@ -88,6 +88,10 @@ def unverifiable_text(ledger: Ledger) -> str:
     )
 
 
+def similarity_text(account: Account) -> str:
+    return "-" if (mean := account.mean_similarity) is None else f"{mean:.4f}"
+
+
 def rule_text(tally: Tally) -> str:
     fraud = f"Pooled evidence is fraud from {tally.threshold:+.2f}. "
     return (
@@ -106,7 +110,7 @@ def summary_lines(tally: Tally) -> Iterator[str]:
         for account in accounts
     ):
         shown = accounts[: max(_MAX_EXECUTOR_ROWS, tally.num_flagged())]
-        yield from _executor_lines(shown)
+        yield from _executor_lines(shown, tally.has_similarity)
         if len(accounts) > len(shown):
             yield f"... and {len(accounts) - len(shown):,} more, which --json lists."
         yield rule_text(tally)
@@ -118,9 +122,10 @@ def summary_lines(tally: Tally) -> Iterator[str]:
     yield ", ".join(counts) + "."
 
 
-def _executor_lines(accounts: list[Account]) -> Iterator[str]:
+def _executor_lines(accounts: list[Account], has_similarity: bool) -> Iterator[str]:
+    gonka = ["mean similarity"] * has_similarity
     rows: list[list[object]] = [
-        ["executor", *Verdict, "pooled", "peak log10 evidence", "flagged"]
+        ["executor", *Verdict, "pooled", *gonka, "peak log10 evidence", "flagged"]
     ]
     for account in accounts:
         distance = account.ledger.distance
@@ -129,11 +134,12 @@ def _executor_lines(accounts: list[Account]) -> Iterator[str]:
                 account.executor.name,
                 *(account.verdicts[verdict] for verdict in Verdict),
                 distance.answers,
+                *[similarity_text(account)] * has_similarity,
                 f"{distance.log10_peak:+.2f}" if distance.answers else "-",
                 flag_text(account.ledger),
             ]
         )
-    yield from table(rows, "<>>>>><")
+    yield from table(rows, "<>>>>>" + ">" * has_similarity + "<")
     for account in accounts:
         if account.ledger.reasons:
             name = printable(account.executor.name)
@@ -159,7 +165,7 @@ def summary_json(tally: Tally) -> dict[str, Any]:
 
 def _executor_json(account: Account) -> dict[str, Any]:
     ledger = account.ledger
-    pooled = ledger.distance.answers
+    pooled, mean = ledger.distance.answers, account.mean_similarity
     return {
         "executor": account.executor.name,
         "known_by": account.executor.known_by,
@@ -169,6 +175,7 @@ def _executor_json(account: Account) -> dict[str, Any]:
         "repeated": account.repeated,
         "log10_evidence": account.log10_evidence_sum if pooled else None,
         "peak_log10_evidence": ledger.distance.log10_peak if pooled else None,
+        **({} if mean is None else {"mean_gonka_similarity": mean}),
         "pool_is_fraud": ledger.evidence_convicts,
         "pool_fraud_at": ledger.distance.raised_at,
         "unverifiable": {

@@ -38,6 +38,13 @@ class Account:
     repeated: int = 0
     log10_evidence_sum: float = 0.0
     """For the JSON output. It decides nothing."""
+    similarity_sum: float = 0.0
+    num_similarities: int = 0
+
+    @property
+    def mean_similarity(self) -> float | None:
+        count = self.num_similarities
+        return self.similarity_sum / count if count else None
 
 
 class Tally:
@@ -59,6 +66,7 @@ class Tally:
         self.honest_without_text = 0
         self.honest_without_seed = 0
         self.disputed = 0
+        self.has_similarity = False
         self._accounts: dict[Hashable, Account] = {}
         # A nameless database is a temporary file, so memory does not grow with it.
         self._seen = sqlite3.connect("")
@@ -88,6 +96,10 @@ class Tally:
         self.disputed += outcome.is_disputed
         account, case = self._account(record.executor), record.case
         account.verdicts[result.verdict] += 1
+        if outcome.similarity and outcome.similarity.value is not None:
+            self.has_similarity = True
+            account.similarity_sum += outcome.similarity.value
+            account.num_similarities += 1
         for index, choice in enumerate(result.choices or [result]):
             self._pool(
                 account, choice, case.request.of_choice(index, case.draw).base_seed
