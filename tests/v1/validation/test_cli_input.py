@@ -6,9 +6,10 @@ import io
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.properties import seeded
 from tests.support.saved_answers import made_up_record
 from tests.v1.validation.cli_runner import check, json_lines, sample, save, tampered
 from tools.conformance.document_vectors import DOCUMENTS
@@ -175,7 +176,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@seeded(150)
 @given(
     values=st.lists(VALUES, max_size=3),
     indent=st.sampled_from([None, 0, 2]),

@@ -3,30 +3,22 @@
 
 import copy
 import json
+import random
 
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given
 from hypothesis import strategies as st
 
 from tests.support.answers import artifact_of, ask, check_honest
+from tests.support.auditor import eventually
+from tests.support.properties import seeded
 from tests.support.servers import VALIDATE
 
 ODD = (
     *(None, True, 0, -1, 2**63, 0.5, 1e308, "", "0", "tail", "-inf", "1e999", "-1e999"),
     *("49152", "4294967296", "\ud800", "<b>", [], {}, [{}], {"tail": "0"}),
 )
-
-
-def seeded(examples):
-    return settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
 
 
 def paths(node, trail=()):
@@ -39,18 +31,22 @@ def paths(node, trail=()):
                 yield (*trail, key, next(iter(node[key])))
 
 
-@pytest.fixture(scope="module")
-def bodies(server):
-    batch = [
+def unmerged_stream(server, request):
+    """A busy server puts several tokens in a chunk, which would shift every path."""
+    chunks = server.chat(request)
+    pieces = [c for chunk in chunks for c in chunk["choices"] if "artifact" in c]
+    return len(pieces) == request["max_tokens"] and chunks
+
+
+def honest_bodies(server):
+    whole = [
         ask("Hi", max_tokens=3, **fields)
-        for fields in (
-            {"top_k": 4},
-            {"temperature": 2},
-            {"temperature": 0},
-            {"stream": True},
-        )
+        for fields in ({"top_k": 4}, {"temperature": 2}, {"temperature": 0})
     ]
-    responses = check_honest(server, batch)
+    streamed = ask("Hi", max_tokens=3, stream=True)
+    chunks = eventually(lambda: unmerged_stream(server, streamed))
+    batch, responses = [*whole, streamed], [*server.chat_all(whole), chunks]
+    check_honest(server, batch, responses)
     return [
         {"request": q, "response": a} for q, a in zip(batch, responses, strict=True)
     ]
@@ -74,13 +70,10 @@ def delivered(response):
     )
 
 
-@pytest.mark.parametrize("examples", [200, pytest.param(1500, marks=pytest.mark.slow)])
-def test_damaged_bodies(server, bodies, examples):
-    verdicts = set()
-
-    @seeded(examples)
-    @given(st.randoms(use_true_random=True))
-    def check(rng):
+@pytest.mark.parametrize("count", [200, pytest.param(1500, marks=pytest.mark.slow)])
+def test_damaged_bodies(tiny_server, count):
+    bodies, rng, verdicts = honest_bodies(tiny_server), random.Random(count), set()
+    for _ in range(count):
         original = rng.choice(bodies)
         body = parent = copy.deepcopy(original)
         *trail, key = rng.choice(list(paths(body)))
@@ -94,7 +87,7 @@ def test_damaged_bodies(server, bodies, examples):
         if in_response and rng.random() < 0.3:
             body["stages"] = ["distance"]
 
-        reply = server.post(VALIDATE, body, timeout=120)
+        reply = tiny_server.post(VALIDATE, body, timeout=120)
         assert reply.status_code in ((200,) if in_response else (200, 400, 404))
         result = reply.json()
         assert result.get("reason") != "validator_error", json.dumps(body)
@@ -102,13 +95,12 @@ def test_damaged_bodies(server, bodies, examples):
             assert delivered(body["response"]) == delivered(original["response"])
         verdicts.add(result.get("verdict"))
 
-    check()
     assert verdicts == {"honest", "fraud", "inconclusive", None}
-    assert server.send("GET", "/health").ok
+    assert tiny_server.send("GET", "/health").ok
 
 
 @pytest.mark.parametrize("examples", [30, pytest.param(200, marks=pytest.mark.slow)])
-def test_bodies_from_the_schema(server, bodies, examples):
+def test_bodies_from_the_schema(server, examples):
     spec = server.send("GET", "/openapi.json").json()
     schemas = spec["components"]["schemas"]
     # Plain messages: others could name a URL for the server to fetch.
@@ -117,8 +109,8 @@ def test_bodies_from_the_schema(server, bodies, examples):
     operation = schemathesis.openapi.from_dict(spec)[VALIDATE]["POST"]
     statuses = set()
 
-    @seeded(examples)
-    @given(operation.as_strategy(), st.sampled_from(bodies))
+    @seeded(examples, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @given(operation.as_strategy(), st.sampled_from(honest_bodies(server)))
     def check(case, real):
         request = {**case.body["request"], "inference_id": "test-1", "model": None}
         for body in (

@@ -6,9 +6,10 @@ import math
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.properties import seeded
 from vllm.entrypoints.openai.validation_sampling import (
     mae_distance,
     verify_position,
@@ -26,7 +27,6 @@ from vllm.v1.sample.deterministic_utils import (
 )
 from vllm_verify.verdicts import Verdict
 
-seeded = settings(derandomize=True, database=None, max_examples=60, deadline=None)
 listings = st.dictionaries(
     st.integers(0, 200_000).map(str), st.floats(-30, 0), min_size=1, max_size=20
 )
@@ -72,7 +72,7 @@ def test_seed_must_be_a_64_bit_integer(seed):
         derive_chain_bound_seed(seed, "x")
 
 
-@seeded
+@seeded(60)
 @given(listings, st.floats(0.05, 2))
 def test_weights_are_the_softmax(logprobs, temperature):
     weights = logprobs_to_weights(logprobs, repr(temperature))
@@ -85,7 +85,7 @@ def test_weights_are_the_softmax(logprobs, temperature):
         assert abs(weight - exact) <= 0.51 * len(weights)
 
 
-@seeded
+@seeded(60)
 @given(listings, st.integers(1, 20), st.floats(0, 1), st.floats(0, 1))
 def test_neither_map_order_nor_floats_matter(logprobs, top_k, top_p, min_p):
     rule = "0.7", repr(top_p), top_k, repr(min_p)
@@ -95,7 +95,7 @@ def test_neither_map_order_nor_floats_matter(logprobs, top_k, top_p, min_p):
     assert len(weights) <= top_k
 
 
-@seeded
+@seeded(60)
 @given(listings, st.integers(0, 1000))
 def test_exactly_one_token_is_honest(logprobs, position):
     verdicts = [
