@@ -104,7 +104,7 @@ def test_states_the_webhook_and_the_metrics(watch, stand_in):
     auditor = watch("--webhook", f"{stand_in.url}/hook")
     for count, (verdict, state) in enumerate(
         [
-            ({}, "ok"),
+            ({"evidence": -4}, "ok"),
             ({"evidence": 4.5}, "suspect"),
             (FRAUD | {"evidence": 9}, "fraud"),
         ],
@@ -113,11 +113,15 @@ def test_states_the_webhook_and_the_metrics(watch, stand_in):
         stand_in.verdict = verdict
         post(auditor)
         assert auditor.checked("acme", count)["state"] == state
-    eventually(lambda: len(stand_in.notices) == 2)
+    eventually(lambda: len(stand_in.notices) == 3)
     changes = [
         (n["provider"], n["previous_state"], n["state"]) for n in stand_in.notices
     ]
-    assert changes == [("acme", "ok", "suspect"), ("acme", "suspect", "fraud")]
+    assert changes == [
+        ("acme", "unchecked", "ok"),
+        ("acme", "ok", "suspect"),
+        ("acme", "suspect", "fraud"),
+    ]
     metrics = {
         (sample.name, *sorted(sample.labels.values())): sample.value
         for family in text_string_to_metric_families(auditor.get("/metrics").text)
