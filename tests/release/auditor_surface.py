@@ -48,9 +48,9 @@ def auditor_config():
 
 
 def auditor_exits():
-    request = {"messages": [{"role": "user", "content": "Hi"}]}
+    request = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
     record = json.dumps({"request": request, "response": {}})
-    long = {"log10_evidence": -2, "positions": {"text": ["a"] * 100_000}}
+    long = {"log10_evidence": -9, "positions": {"text": ["a"] * 100_000}}
 
     with standing_in() as stand_in:
 

@@ -26,4 +26,5 @@ class ReferenceMetrics(Collector):
             for reference in self._references:
                 if reference[field] is not None:
                     family.add_metric([reference["name"]], reference[field])
-            yield family
+            if family.samples:
+                yield family
