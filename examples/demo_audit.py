@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Buy SmolLM2-360M from two providers, one of which runs 135M, and find out which."""
+"""Buy SmolLM2-360M from two stock vLLM providers, and find out which runs 135M."""
 
 import argparse
 import os
@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import requests
-from local_servers import API_KEY, LARGER_MODEL, SMALL_MODEL, running, serve
+from local_servers import API_KEY, LARGER_MODEL, NO_FLAG, SMALL_MODEL, running, serve
 from openai import OpenAI
 
 MOST_ANSWERS = 20
+EXPECTED = {"steady": "ok", "bargain": "fraud"}
 TOPICS = "tides", "bees", "chess", "bread", "comets", "jazz", "maps"
 
 
@@ -25,7 +26,7 @@ def ask(auditor: str, provider: str, number: int) -> None:
     client.chat.completions.create(
         model=LARGER_MODEL,
         messages=[{"role": "user", "content": question}],
-        max_tokens=16,
+        max_tokens=48,
     )
 
 
@@ -53,9 +54,10 @@ def main() -> int:
     )
     args = parser.parse_args()
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
-        print("==> Starting two providers (about a minute)", flush=True)
+        print("==> Starting two stock vLLM providers (about a minute)", flush=True)
         models = LARGER_MODEL, SMALL_MODEL
-        servers = (serve("--served-model-name", LARGER_MODEL, model=m) for m in models)
+        options = "--served-model-name", LARGER_MODEL
+        servers = (serve(*options, model=m, env=NO_FLAG) for m in models)
         honest, cheat = pool.map(stack.enter_context, servers)
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         command = [
@@ -63,11 +65,11 @@ def main() -> int:
             *("--db", f"sqlite:///{folder}/audit.db"),
             *("--provider", f"steady={honest.url}/v1"),
             *("--provider", f"bargain={cheat.url}/v1"),
-            # To save memory. In earnest, a validator is a server of your own.
-            *("--validator", honest.url),
+            # To save memory. In earnest, the reference is a server that you trust.
+            *("--reference", f"{honest.url}/v1", "--policy", "default"),
         ]
         auditor, _ = stack.enter_context(
-            running(command, {"VLLM_API_KEY": API_KEY}, "/")
+            running(command, {"VLLM_AUDIT_REFERENCE_KEY": API_KEY}, "/")
         )
         for number in range(1, MOST_ANSWERS + 1):
             for name in "steady", "bargain":
@@ -75,14 +77,16 @@ def main() -> int:
             states = {name: p["state"] for name, p in once_checked(auditor).items()}
             shown = ", ".join(f"{name}: {state}" for name, state in states.items())
             print(f"After answer {number}: {shown}", flush=True)
-            if "fraud" in states.values():
+            if states == EXPECTED:
                 break
+        for name, provider in once_checked(auditor).items():
+            print(f"{name}: {provider['why']}")
         print(f"\nThe page: {auditor}/", flush=True)
         if args.screenshot:
             save_picture(auditor, args.screenshot)
         if sys.stdin.isatty():
             input("Press Enter to stop.")
-    return int(states != {"steady": "ok", "bargain": "fraud"})
+    return int(states != EXPECTED)
 
 
 if __name__ == "__main__":
