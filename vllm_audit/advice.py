@@ -95,6 +95,13 @@ def of_unverifiable(ledger: Ledger) -> Advice:
     return f"Too many answers cannot be checked: {cause}. That proves no fraud.", step
 
 
+def of_unjudged(reasons: dict[str, int]) -> Advice:
+    return (
+        "Too many recent answers could not be judged, and not by its own fault.",
+        f"Open one with the reason `{max(reasons, key=reasons.__getitem__)}`.",
+    )
+
+
 def of_unchecked(
     track: Track | None, tokens_needed: int, has_fixed_seed: bool
 ) -> Advice:

@@ -35,6 +35,8 @@ class Standing(BaseModel):
     tokens: int = 0
     last_verdict: str | None = None
     tracks: list[Track] = []
+    unjudged: float = 0.0
+    """The weight of recent answers that reached no track."""
     books: Books = Field(default_factory=Books)
 
     def add(self, sample: Sample, result: ValidationResponse, is_new: IsNew) -> None:
@@ -73,6 +75,9 @@ class Standing(BaseModel):
                 self._pool_given_the_seed(result)
                 evidence, sizes["fixed_seed"] = _of_seeds(evidence, *_OF_THE_LOGITS), 1
             self._add_to_track(sample, result, evidence, tokens)
+        else:
+            self._fade()
+            self.unjudged += self.tokens / max(self.checked, 1)
         self.tokens += tokens
         self.books.add(tokens, sizes)
 
@@ -106,11 +111,15 @@ class Standing(BaseModel):
         if (own := next(is_own, None)) is None:
             self.tracks.sort(key=lambda track: (track.doubt is None, -track.weight))
             self.tracks[_MOST_TRACKS - 1 :] = [own := Track.model_validate(kind)]
-        for track in self.tracks:
-            track.weight *= KEPT
+        self._fade()
         own.weight += tokens
         if evidence:
             own.add(evidence, tokens, result.distance.fit if result.distance else None)
+
+    def _fade(self) -> None:
+        self.unjudged *= KEPT
+        for track in self.tracks:
+            track.weight *= KEPT
 
     @property
     def checked(self) -> int:
@@ -185,8 +194,10 @@ class Standing(BaseModel):
             return "suspect", *advice.of_evidence()
         if self._is_covered:
             return "ok", *advice.of_ok(next(t for t in self._by_weight if t.is_ok))
-        if self.ledger.reasons and not self.tracks:
+        if self.ledger.reasons and self._lagging is None:
             return "unchecked", *advice.of_unverifiable(self.ledger)
+        if self.checked and self._lagging is None and self.reasons:
+            return "unchecked", *advice.of_unjudged(self.reasons)
         has_fixed_seed = "fixed_seed" in self.books.entries
         return "unchecked", *advice.of_unchecked(
             self._lagging, self.tokens_needed, has_fixed_seed
@@ -207,7 +218,8 @@ class Standing(BaseModel):
         )
 
     def _share(self, track: Track) -> float:
-        return track.weight / (sum(each.weight for each in self.tracks) or 1)
+        total = sum(each.weight for each in self.tracks) + self.unjudged
+        return track.weight / (total or 1)
 
 
 def _evidence_of(

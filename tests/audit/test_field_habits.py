@@ -103,7 +103,13 @@ def test_an_honest_habit_is_honest(ask, name):
 @pytest.mark.parametrize(
     ("name", "state", "reason", "kind", "why"),
     [
-        ("overbills", "suspect", "bill_differs", "billing", "38% more tokens"),
+        (
+            "overbills",
+            "suspect",
+            "bill_differs",
+            "billing",
+            "% more tokens than it delivered",
+        ),
         ("rewords", "suspect", "text_differs", "wording", "not that of their tokens"),
         ("longer-prompt", "unverifiable", "prompt_differs", "prompt", "chat template"),
     ],

@@ -9,6 +9,7 @@ import pytest
 from tests.support.toy_models import ToyEngine, judged, toy_request
 from vllm_audit.sample import Sample
 from vllm_audit.standing import Standing
+from vllm_verify.result import ValidationResponse
 
 SMALLER = 1.2
 
@@ -90,7 +91,8 @@ def test_an_honest_habit_ends_as_ok(engine, asked, temperature):
         (ToyEngine(SMALLER, logprobs="own"), "fraud"),
         (ToyEngine(SMALLER, logprobs="forged"), "suspect"),
         (ToyEngine(SMALLER), "suspect"),
-        (ToyEngine(SMALLER, sampler=None), "suspect"),
+        (ToyEngine(1.8, sampler=None), "suspect"),
+        (ToyEngine(SMALLER, sampler=None), "unchecked"),
         (ToyEngine(0.8, sampler=None, overrides={"temperature": 0.2}), "unchecked"),
     ],
 )
@@ -175,3 +177,13 @@ def test_the_bill_is_a_finding_with_its_size(field_name, extra, kind, state, wor
     assert watched.states[-1] == state and words in watched.findings[kind].detail
     if kind == "prompt":
         assert "ok" not in watched.states and "chat template" in watched.standing.why
+
+
+def test_answers_that_the_validator_cannot_judge_end_ok():
+    watched = Watched().send(ToyEngine(), 4)
+    sample = Sample("acme", "chat/completions", toy_request(0), {}, "vllm")
+    result = ValidationResponse(reason="limit_exceeded", fault="validator")
+    for _ in range(3):
+        watched.standing.add(sample, result, lambda _: True)
+    assert (watched.states[-1], watched.standing.state) == ("ok", "unchecked")
+    assert "limit_exceeded" in watched.standing.next_step

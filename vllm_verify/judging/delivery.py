@@ -65,9 +65,8 @@ class DeliveryCheck:
 
     def allow_for_hidden_start(self, lists: Lists) -> None:
         noted = self.notes.result.findings
-        is_billed = self.found.surplus or any(f.kind == "total" for f in noted)
         is_hidden = lists.logprobs[0, 0] - lists.token_at_most()[0] > _HIDDEN_START_NATS
-        if is_billed and is_hidden:
+        if self.found.surplus and is_hidden:
             self.notes.hides("The answer's first tokens seem to be hidden.")
         if (
             is_hidden
@@ -127,6 +126,9 @@ class DeliveryCheck:
                 self.notes.hides(
                     "`usage` seems to count reasoning that the answer hides."
                 )
+            elif each.kind == "total" and found.source == "logprobs":
+                detail = "But `usage` seems to count reasoning that `logprobs` lack."
+                self.notes.excuse(Reason.PARTIAL_EVIDENCE, detail)
             elif each.kind == "prompt" and each.size > 1 and answer.prompt_token_ids:
                 self.notes.fail(Reason.BILL_DIFFERS, each.detail)
 

@@ -2,6 +2,7 @@
 """Where a grammar could not have changed a draw, as far as text alone shows it."""
 
 import json
+import math
 import re
 import time
 from contextlib import suppress
@@ -15,6 +16,7 @@ _PLAIN = re.compile(r"[ !#-\[\]-~]+")
 _LIMITS_STRINGS = re.compile(r'"(enum|const|pattern|format|m..Length|\$ref)"')
 _MARKUP = re.compile(r"[<{\[](?!/?think)")
 _PATIENCE_SECONDS = 2
+_LONGEST_PATTERN = 10**6
 
 
 def surely_allowed(
@@ -52,6 +54,13 @@ def _in_string_values(texts: list[str]) -> np.ndarray:
 def _continues(pattern: str, rows: list[list[str]]) -> np.ndarray:
     allowed = np.zeros((len(rows), len(rows[0])), dtype=bool)
     deadline, so_far = time.monotonic() + _PATIENCE_SECONDS, ""
+    # Compiling has no timeout, and writes out each repeat.
+    repeats = re.findall(r"\{(\d{0,9})", pattern)
+    if (
+        math.prod(max(int(least or 1), 1) for least in repeats) * len(pattern)
+        > _LONGEST_PATTERN
+    ):
+        return allowed
     # What is left when it gives up stays excused.
     with suppress(regex.error, TimeoutError, RecursionError, OverflowError):
         match = regex.compile(pattern, regex.ASCII).fullmatch

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Stage 2 for a bare answer: from its accounts to a report and a finding."""
 
+import hashlib
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,7 +20,6 @@ from vllm_verify.scores.arrays import LOGPROB_FLOOR, ScoreArrays, uncertainty
 from vllm_verify.scores.temperatures import among_all
 from vllm_verify.scores.views import as_any_engine_may
 from vllm_verify.verdicts import BadRequest, Draw, Finding, Reason, Verdict
-from vllm_verify.wire.canonical import hash_value
 from vllm_verify.wire.request import Case
 
 # A swapped model that is drawn greedily looks like the real one at this temperature.
@@ -77,8 +77,11 @@ class Weighing:
             report.log10_evidence_as_asked, result.draw = seeded, Draw.ANY
         if not self.is_promised:
             finding = self._add_logprobs(report) or finding
-            opening = accounts.tokens[:_OPENING_TOKENS].tolist()
-            report.opening = hash_value([accounts.rendering.prompt, opening])[:32]
+            start = [
+                *(accounts.rendering.prompt or ()),
+                *accounts.tokens[:_OPENING_TOKENS],
+            ]
+            report.opening = hashlib.sha256(np.array(start, ">i8")).hexdigest()[:32]
         if texts is not None:
             report.fit = self._fit(result.sampler is not None)
         result.distance = report
@@ -221,6 +224,14 @@ class Weighing:
     def _fit(self, follows_seed: bool) -> Fit:
         is_open = self.case.draw is Draw.VLLM and not (follows_seed or self.is_promised)
         fit = fits.fit_of(self.accounts, self._seeded, is_open)
+        if self.accounts.num_doubtful:
+            # To leave out the worst tokens spares the honest, but would flatter a swap.
+            whole = replace(self, accounts=replace(self.accounts, num_doubtful=0))
+            strict = fits.fit_of(whole.accounts, whole._seeded, is_open)
+            support = {name: -e for name, e in strict.log10_evidence.items()}
+            fit.log10_support = (
+                dict.fromkeys(fit.log10_evidence, 0.0) | support | strict.log10_support
+            )
         if self._evidence_of_logprobs is not None:
             fit.log10_evidence[Account.LOGPROBS] = self._evidence_of_logprobs
         if self.accounts.rendering.end_ids:
