@@ -39,7 +39,7 @@ LOOP = ask(
 )
 REQUESTS = [
     LOOP | {"temperature": 0},
-    LOOP | {"temperature": 0.3, "stop": ["red"]},
+    LOOP | {"temperature": 0.3, "stop": ["red", ", blue, b"]},
     LOOP | {"top_p": 0.9, "frequency_penalty": 0.3, "bad_words": ["blue, red"]},
     LOOP
     | {"top_k": 5, "structured_outputs": {"regex": "( [a-z]+,){9}"}, "stream": True},
@@ -100,6 +100,7 @@ def test_the_answers_are_plain_decodings(servers):
             values = (float(p["logprobs"].get(p["token"], 0)) for p in (first, second))
             assert next(values) == pytest.approx(next(values), abs=FLOAT_NOISE)
     check_honest(server, REQUESTS, responses)
+    assert responses[1]["choices"][0]["stop_reason"]
     assert message_of(seeded) == message_of(server.chat(SEEDED))
     assert outcome(server.validate(SEEDED, seeded, draw="vllm")) == HONEST
     assert outcome(server.validate(unseeded, free, draw="any")) == HONEST
