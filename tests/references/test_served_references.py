@@ -356,13 +356,13 @@ def test_what_no_wait_would_mend(bench):
             call(*args)
         return raised.value.reason, raised.value.fault
 
-    too_long = Reason.LIMIT_EXCEEDED, Fault.VALIDATOR
-    assert outcome(own.score, [100] * (room + 1)) == too_long
-    assert outcome(bench("ids").score, [100] * CONTEXT) == too_long
+    beyond_it = Reason.LIMIT_EXCEEDED, Fault.VALIDATOR
+    assert outcome(own.score, [100] * (room + 1)) == beyond_it
+    assert outcome(bench("ids").score, [100] * CONTEXT) == beyond_it
     assert outcome(own.score, [10**6]) == (Reason.MALFORMED_EVIDENCE, Fault.UNKNOWN)
     image = {"type": "image_url", "image_url": {"url": "data:,"}}
     seeing = {"messages": [{"role": "user", "content": [image]}]}
-    assert outcome(own.render, seeing) == (Reason.DISTANCE_UNAVAILABLE, Fault.VALIDATOR)
+    assert outcome(own.render, seeing) == beyond_it
     with pytest.raises(UnknownModel):
         own.render(CHAT | {"model": "other"})
     for wrong in (

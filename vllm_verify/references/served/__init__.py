@@ -132,7 +132,7 @@ class ServedReference(Reference):
         count = await scorer.sendable(whole)
         if count < len(prompt) and await scorer.sendable(prompt) < len(prompt):
             raise Finding(
-                Reason.DISTANCE_UNAVAILABLE,
+                Reason.LIMIT_EXCEEDED,
                 "The reference takes only text, and would split this prompt otherwise.",
             )
         rows = Rows.empty(0, scorer.dialect.width)
@@ -201,8 +201,6 @@ def _unknown(name: str | None, own: str) -> UnknownModel:
 
 def _refusal_of_one(refusal: Refused) -> Finding:
     """The reference scores other tokens, so to wait would not help."""
-    if refusal.is_for_length:
-        return Finding(Reason.LIMIT_EXCEEDED, refusal.detail)
     if "vocabulary" in refusal.said:
         return Finding(Reason.MALFORMED_EVIDENCE, refusal.detail, Fault.UNKNOWN)
-    return Finding(Reason.DISTANCE_UNAVAILABLE, refusal.detail)
+    return Finding(Reason.LIMIT_EXCEEDED, refusal.detail)

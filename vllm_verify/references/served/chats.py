@@ -23,7 +23,7 @@ _TEXT_PARTS = "text", "input_text", "output_text", "refusal", "thinking"
 
 def cannot_follow(what: str) -> Finding:
     return Finding(
-        Reason.DISTANCE_UNAVAILABLE, f"A reference cannot score a prompt with {what}."
+        Reason.LIMIT_EXCEEDED, f"A reference cannot score a prompt with {what}."
     )
 
 
