@@ -105,6 +105,9 @@ def read_bare_claim(
     """Fill in `digest`. An answer with no artifact has no draw to replay."""
     answer = read(case.response)
     accept_digest(case, bare_digest(answer, case.request.sha256), result)
+    # A signed answer is judged only on what the signature covers.
+    if answer.completion_logprobs and case.signature is None:
+        return replace(answer, logprobs=answer.completion_logprobs)
     return answer
 
 

@@ -16,7 +16,12 @@ from vllm_verify.wire.choices import (
 from vllm_verify.wire.document import MAX_POSITIONS, check_limit
 from vllm_verify.wire.extras import Extras, prompt_ids, read_extras
 from vllm_verify.wire.fields import CHUNK, COMPLETION, Survey
-from vllm_verify.wire.logprobs import Logprobs, positions_of, read_logprobs
+from vllm_verify.wire.logprobs import (
+    Logprobs,
+    completion_positions_of,
+    positions_of,
+    read_logprobs,
+)
 from vllm_verify.wire.message import Message, join_deltas
 from vllm_verify.wire.shapes import Json, column, malformed, member
 from vllm_verify.wire.stored import unwrap
@@ -35,6 +40,8 @@ class BareAnswer:
     """For a stream, how many tokens each chunk reports."""
     extras: Extras
     has_artifact: bool
+    completion_logprobs: Logprobs | None = None
+    """Those of /v1/completions. The digest leaves them out."""
 
 
 def read_bare_answer(response: Any) -> BareAnswer:
@@ -59,9 +66,10 @@ def read_bare_answer(response: Any) -> BareAnswer:
 
     usages = column(chunks, "usage")
     usage = read_last_usage(usages, survey) if usages else None
-    positions = []
+    positions, tables = [], []
     if "choices.logprobs" in survey.unchecked:
         positions = list(map(positions_of, choices))
+        tables = [each for c in choices for each in completion_positions_of(c)]
     extras = read_extras(survey, None, message.reasoning, counts)
     return BareAnswer(
         message,
@@ -73,6 +81,7 @@ def read_bare_answer(response: Any) -> BareAnswer:
         _chunk_sizes(choices, positions) if is_stream else None,
         extras,
         has_artifact=bool(column(choices, "artifact")),
+        completion_logprobs=read_logprobs(tables, message.content) if tables else None,
     )
 
 

@@ -32,6 +32,23 @@ def positions_of(choice: Json) -> list[Any]:
     return member(member(choice, "logprobs", dict), "content", list)
 
 
+def completion_positions_of(choice: Json) -> list[Json]:
+    """/v1/completions has a table in place of `content`. One that is odd gives none."""
+    table = member(choice, "logprobs", dict)
+    tokens, tops = table.get("tokens"), table.get("top_logprobs")
+    if not (type(tokens) is type(tops) is list and len(tokens) == len(tops)):
+        return []
+    if set(map(type, tokens)) - {str} or set(map(type, tops)) - {dict}:
+        return []
+    return [
+        {
+            "token": token,
+            "top_logprobs": [{"token": t, "logprob": v} for t, v in top.items()],
+        }
+        for token, top in zip(tokens, tops, strict=True)
+    ]
+
+
 def read_logprobs(positions: list[Any], content: str) -> Logprobs:
     """`content` tells ids from an answer that is all digits."""
     check_limit(len(positions), MAX_POSITIONS, "positions")

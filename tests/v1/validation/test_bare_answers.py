@@ -216,6 +216,14 @@ def test_releases_truncate_to_other_prompts_of_one_length(front_ends):
     assert outcome(result) == fraud("distance_exceeded")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_logprobs_of_a_completion_are_scored(tiny_server, stream):
+    request = {"prompt": "Once", "seed": 1, "max_tokens": 12, "logprobs": 5}
+    request |= {"return_token_ids": True, "stream": stream}
+    result = tiny_server.validate(request, tiny_server.chat(request), draw="vllm")
+    assert outcome(result) == HONEST and result["distance"]["mae"] < 1e-2
+
+
 def test_the_digest_covers_the_request_and_the_text(server, response):
     def digest(request):
         return server.validate(request, response, draw="vllm", stages=["replay"])[
