@@ -2,6 +2,7 @@
 """Judges records that carry their own reference, on several processes."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import signal
@@ -9,6 +10,7 @@ import threading
 from collections.abc import Generator, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache
 
 from vllm_verify.commands.outcomes import Checked, Outcome, map_ahead
 from vllm_verify.commands.similarity import measure_similarity
@@ -33,7 +35,7 @@ class Task:
         asked = replace(case, per_position=case.per_position or self.is_for_report)
         judging = Judge(None, self.policy).validate_case(asked, record.body["request"])
         try:
-            result = asyncio.run(judging)
+            result = _loop().run_until_complete(judging)
         except BadRequest as error:
             return Failure(record.place, str(error))
         if self.similarity_threshold is not None:
@@ -56,8 +58,16 @@ def check_on_processes(
         pool.shutdown(cancel_futures=True)
 
 
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    return asyncio.new_event_loop()
+
+
 def _start() -> None:
-    """A process ends when the command says so, or has gone."""
+    # A record is thousands of objects, which would each time set off many collections.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    # A process ends when the command says so, or has gone.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

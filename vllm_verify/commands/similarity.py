@@ -10,7 +10,7 @@ import numpy as np
 from vllm_verify.choices import is_plain
 from vllm_verify.commands.retrying import NoVerdict, Retrying
 from vllm_verify.saved.records import Record
-from vllm_verify.scores.similarity import TopLogprobs, gonka_similarity
+from vllm_verify.scores.similarity import similarity_of
 from vllm_verify.verdicts import BadRequest, Verdict
 from vllm_verify.wire.replay import Replay, read_replay
 from vllm_verify.wire.request import Case
@@ -49,7 +49,7 @@ def recorded_similarity(case: Case) -> float:
     ours = _lists(case, case.reference, "replay")
     if not np.array_equal(theirs.tokens, ours.tokens):
         raise NoVerdict("The replay has other tokens.")
-    return gonka_similarity(_by_id(theirs), _by_id(ours))
+    return similarity_of((theirs.ids, theirs.logprobs), (ours.ids, ours.logprobs))
 
 
 def _replay(record: Record, tokens: list[Any]) -> dict[str, Any]:
@@ -71,8 +71,3 @@ def _lists(case: Case, response: Any, name: str) -> Replay:
         if ((lists := read_replay(case, response)).ids[:, 0] >= 0).all():
             return lists
     raise NoVerdict(f"The {name}'s `logprobs` do not list ids at every position.")
-
-
-def _by_id(lists: Replay) -> list[TopLogprobs]:
-    rows = zip(lists.ids.tolist(), lists.logprobs.tolist(), strict=True)
-    return [{t: v for t, v in zip(*row, strict=True) if t >= 0} for row in rows]

@@ -2,21 +2,39 @@
 """Gonka's own score of an answer. It is for comparison, and decides no verdict."""
 
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from itertools import zip_longest
+
+import numpy as np
 
 TopLogprobs = Mapping[int, float]
+Table = tuple[np.ndarray, np.ndarray]
+"""[n, width] Ids, padded with -1, and their logprobs."""
 
 
 def gonka_similarity(
     executor: Sequence[TopLogprobs], validator: Sequence[TopLogprobs]
 ) -> float:
     """From each side's own top logprobs, by id, at the same positions."""
-    pairs = zip(executor, validator, strict=True)
-    return 1 - fmean(_distance(theirs, ours) for theirs, ours in pairs)
+    if len(executor) != len(validator):
+        raise ValueError("the two sides have different numbers of positions")
+    return similarity_of(_table(executor), _table(validator))
 
 
-def _distance(theirs: TopLogprobs, ours: TopLogprobs) -> float:
-    lowest, *higher = sorted(theirs.values())
-    unlisted = 2 * lowest - (higher[0] if higher else lowest - 100)
-    pairs = ((value, theirs.get(token, unlisted)) for token, value in ours.items())
-    return fmean(abs(v - e) / (1e-6 + abs(v) + abs(e)) / 2 for v, e in pairs)
+@np.errstate(invalid="ignore")
+def similarity_of(executor: Table, validator: Table) -> float:
+    (their_ids, theirs), (our_ids, ours) = executor, validator
+    padded = np.where(their_ids >= 0, theirs, np.inf)
+    ranked = np.sort(np.pad(padded, ((0, 0), (0, 1)), constant_values=np.inf))
+    lowest, following = ranked[:, :1], ranked[:, 1:2]
+    unlisted = 2 * lowest - np.where(following < np.inf, following, lowest - 100)
+    is_same = our_ids[:, :, None] == their_ids[:, None]
+    listed = np.where(is_same, theirs[:, None], -np.inf).max(2)
+    claimed = np.where(is_same.any(2), listed, unlisted)
+    distances = abs(ours - claimed) / (1e-6 + abs(ours) + abs(claimed)) / 2
+    return float(1 - distances.mean(1, where=our_ids >= 0).mean())
+
+
+def _table(lists: Sequence[TopLogprobs]) -> Table:
+    ids = zip_longest(*lists, fillvalue=-1)
+    values = zip_longest(*(each.values() for each in lists), fillvalue=0.0)
+    return np.array(list(ids)).T, np.array(list(values)).T

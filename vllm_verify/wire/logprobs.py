@@ -57,8 +57,9 @@ def read_logprobs(positions: list[Any], content: str) -> Logprobs:
         check_object(position, "A position of `logprobs`")
         tops.append(member(position, "top_logprobs", list)[:MAX_TOP_LOGPROBS])
     entries = list(chain.from_iterable(tops))
-    for entry in entries:
-        check_object(entry, "An entry of `top_logprobs`")
+    if set(map(type, entries)) - {dict}:
+        for entry in entries:
+            check_object(entry, "An entry of `top_logprobs`")
     tokens = _tokens(positions + entries, len(positions), content)
     values = (as_binary64(entry.get("logprob")) for entry in entries)
     return Logprobs(

@@ -2,6 +2,7 @@
 """Reads a validator's recorded replay. It is trusted, so a flaw raises BadRequest."""
 
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,8 @@ def _read(positions: list[Json], chunks: list[Json]) -> Replay:
 
 
 def _ids(entries: list[Json]) -> np.ndarray:
-    ids = np.array([int(str(e["token"]).removeprefix(ID_PREFIX)) for e in entries])
+    names = " ".join(map(str, map(itemgetter("token"), entries))).replace(ID_PREFIX, "")
+    ids = np.array(list(map(int, names.split(" ")))).reshape(len(entries))
     if not 0 <= ids.min() <= ids.max() < 2**32:
         raise ValueError
     return ids
