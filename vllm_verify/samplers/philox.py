@@ -12,7 +12,8 @@ _ROUNDS = 10
 
 def philox(counter: Sequence[ArrayLike], key: ArrayLike) -> np.ndarray:
     """uint32 [4, ...] from a counter's four words and a 64-bit key, which broadcast."""
-    a, b, c, d = (np.array(word, np.uint64, ndmin=1) for word in counter)
+    words: list[np.ndarray] = [np.array(w, np.uint64, ndmin=1) for w in counter]
+    a, b, c, d = words
     key = np.array(key, np.uint64, ndmin=1)
     low, high = key & _WORD, key >> 32
     for _ in range(_ROUNDS):
