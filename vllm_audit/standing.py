@@ -85,7 +85,7 @@ class Standing(BaseModel):
         """Another prompt has had these random numbers, so only what rests on errors in
         the logits is new."""
         if report := counted_report(result):
-            if report.opening is None:  # Promised, so all of it rests on them.
+            if report.fit and not report.opening:  # Promised: all rests on them.
                 self.ledger.add_evidence(report.log10_evidence)
             elif (own := report.log10_evidence_of_logprobs) is not None:
                 self.ledger.add_evidence(own)
@@ -114,7 +114,8 @@ class Standing(BaseModel):
         self._fade()
         own.weight += tokens
         if evidence:
-            own.add(evidence, tokens, result.distance.fit if result.distance else None)
+            fit = result.distance.fit if result.distance else None
+            own.add(evidence, tokens, fit, sample.time)
 
     def _fade(self) -> None:
         self.unjudged *= KEPT

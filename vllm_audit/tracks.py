@@ -34,6 +34,10 @@ CONTRACT = "contract"
 Doubt = Literal["logprobs", "end_token", "tokens", "temperature", "seed"]
 
 
+def _left_after(seconds: float) -> float:
+    return 0.5 ** (max(seconds, 0) / HALF_LIFE_SECONDS)
+
+
 class Balance(BaseModel):
     """What speaks against one account, and what has lately spoken for it."""
 
@@ -64,14 +68,25 @@ class Track(BaseModel):
     temperature: float | None = None
     """What was last asked for."""
 
-    def add(self, evidence: Mapping[str, float], tokens: int, fit: Fit | None) -> None:
-        had_failed, fading = self._fails_as_asked, self._fading
+    def add(
+        self,
+        evidence: Mapping[str, float],
+        tokens: int,
+        fit: Fit | None,
+        given_at: float | None = None,
+    ) -> None:
+        had_failed, given_at = (
+            self._fails_as_asked,
+            min(given_at or math.inf, time.time()),
+        )
+        fading = _left_after(given_at - self.checked_at)
+        freshness = _left_after(self.checked_at - given_at)
         for balance in self.balances.values():
             balance.support *= fading
         for account, log10_evidence in evidence.items():
             support = fit.log10_support.get(account, math.inf) if fit else math.inf
             balance = self.balances.setdefault(account, Balance())
-            balance.add(log10_evidence, min(support, -log10_evidence))
+            balance.add(log10_evidence, freshness * min(support, -log10_evidence))
         if (
             self._fails_as_asked
             and not had_failed
@@ -79,7 +94,8 @@ class Track(BaseModel):
         ):
             for balance in self.balances.values():
                 balance.support = 0  # It was earned before the provider changed.
-        self.tokens, self.checked_at = self.tokens + tokens, time.time()
+        self.tokens += tokens
+        self.checked_at = max(self.checked_at, given_at)
         if fit and len(fit.log_likelihoods) == len(GRID):
             total = 0.99 * np.array(self.log_likelihoods) + fit.log_likelihoods
             self.log_likelihoods = (total - total.max()).round(3).tolist()
@@ -170,13 +186,9 @@ class Track(BaseModel):
     def _has_real_logprobs(self) -> bool:
         return self._support(Account.LOGPROBS) >= NEEDED_LOG10_SUPPORT
 
-    @property
-    def _fading(self) -> float:
-        return 0.5 ** (max(time.time() - self.checked_at, 0) / HALF_LIFE_SECONDS)
-
     def _support(self, account: str) -> float:
-        balance = self.balances.get(account)
-        return balance.support * self._fading if balance else 0
+        balance, age = self.balances.get(account), time.time() - self.checked_at
+        return balance.support * _left_after(age) if balance else 0
 
     def _is_refuted(self, account: str) -> bool:
         return account in self.balances and self.balances[account].alarm.is_raised

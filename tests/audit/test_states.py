@@ -19,12 +19,20 @@ class Watched:
     standing: Standing = field(default_factory=Standing)
     seen: set = field(default_factory=set)
     states: list = field(default_factory=list)
+    given_at: float | None = None
 
     def send(self, engine, count, edit=lambda response: None, **fields):
         for _ in range(count):
             request = toy_request(len(self.states)) | fields
             edit(response := engine.answer(request))
-            sample = Sample("acme", "chat/completions", request, response, "vllm")
+            sample = Sample(
+                "acme",
+                "chat/completions",
+                request,
+                response,
+                "vllm",
+                time=self.given_at,
+            )
             self.standing.add(sample, judged(sample.body()), self._is_new)
             self.standing = Standing.model_validate_json(
                 self.standing.model_dump_json()
@@ -56,6 +64,13 @@ def test_ok_takes_enough_recent_tokens(monkeypatch):
     later = time.time() + 8 * 86400
     monkeypatch.setattr(time, "time", lambda: later)
     assert watched.standing.state == "unchecked"
+
+
+def test_an_old_log_vouches_for_nothing_but_still_accuses():
+    long_ago = time.time() - 30 * 86400
+    assert set(Watched(given_at=long_ago).send(ToyEngine(), 8).states) == {"unchecked"}
+    cheat = Watched(given_at=long_ago).send(ToyEngine(error=SMALLER), 8)
+    assert cheat.states[-1] in ("suspect", "fraud")
 
 
 @pytest.mark.parametrize(
