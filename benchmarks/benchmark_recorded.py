@@ -71,8 +71,8 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, nargs="+", default=[400, 2000])
     parser.add_argument("--processes", type=int, default=2)
     args, lines = parser.parse_args(), stored_lines()
-    header = "Pairs", "Fraud", "Seconds", "CPU ms a pair"
-    header += f"Minutes for {A_DAY:,} on 2 cores", "Peak MiB"
+    header = ["Pairs", "Fraud", "Seconds", "CPU ms a pair"]
+    header += [f"Minutes for {A_DAY:,} on 2 cores", "Peak MiB"]
     print_table(header, (measure(lines, n, args.processes) for n in args.pairs))
 
 

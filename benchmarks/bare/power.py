@@ -41,9 +41,7 @@ class Setting:
     """With no filter. None takes each text's own sampling."""
 
     def labels(self) -> list[object]:
-        kind = {None: "mixed", 0: "greedy"}.get(
-            self.temperature, f"at {self.temperature}"
-        )  # type: ignore[arg-type]
+        kind = {None: "mixed", 0.0: "greedy", 1.0: "at 1"}[self.temperature]
         pin = "yes" if self.is_pinned else "no"
         return [f"`{self.policy.name}`", f"`{self.draw}`", kind, pin]
 
@@ -59,11 +57,8 @@ class Setting:
         )
         if self.temperature is not None:
             job = job.but(temperature=self.temperature, top_p=1, top_k=0, min_p=0)
-        theirs, ours = with_noise(
-            *(text.logits[n][:length].float() for n in ("writer", "real")),
-            self.nats,
-            rng,
-        )  # type: ignore[call-arg]
+        theirs, ours = (text.logits[n][:length].float() for n in ("writer", "real"))
+        theirs, ours = with_noise(theirs, ours, self.nats, rng)
         logprobs, rule = theirs.log_softmax(1), job.rule
         if not rule.greedy:
             edge = FilterEdges(logprobs, rule).edge(float(rule.top_p or 1))

@@ -135,7 +135,8 @@ def test_a_repeated_seed_is_no_new_evidence(watch, stand_in):
     stand_in.kind, stand_in.verdict, auditor = "stock", {"evidence": 1.5}, watch()
     for index in range(10):
         post(auditor, str(index), seed=1)
-    assert auditor.checked("acme", 10)["state"] == "ok"
+    found = auditor.checked("acme", 10)
+    assert found["state"] == "unchecked" and 0 < found["log10_evidence"] <= 1.5
 
 
 def test_it_samples_and_more_under_suspicion(watch, stand_in):

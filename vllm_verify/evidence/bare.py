@@ -13,11 +13,12 @@ from vllm_verify.evidence.rarity import BETS, Rarity
 from vllm_verify.evidence.report import finding_of, report_of
 from vllm_verify.policies.policy import NoisePolicy, is_outlier
 from vllm_verify.result import DistanceReport
-from vllm_verify.scores.arrays import LOGPROB_FLOOR, ScoreArrays, uncertainty
+from vllm_verify.scores.arrays import ScoreArrays, uncertainty
 from vllm_verify.scores.errors import LARGEST_ERROR, logprob_errors, rivalry
 from vllm_verify.scores.gaps import greedy_gap, log_sum
 from vllm_verify.scores.measurements import BareMeasurements, Standings, View
 from vllm_verify.verdicts import Finding, Reason, Verdict
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR
 
 # The Standings of a token that the request's masks forbid.
 RULED_OUT = np.array([[np.inf], [np.inf], [0]])

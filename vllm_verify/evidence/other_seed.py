@@ -43,7 +43,7 @@ def _on_which(
 ) -> tuple[np.ndarray, np.ndarray]:
     values, noise, _, is_token, _, _ = finalists
     blocking = finalists.blocking(values, noise[:, None] - noise[..., None])
-    blocking[:, np.eye(values.shape[1], dtype=bool)] = -np.inf
+    blocking = np.where(np.eye(values.shape[1], dtype=bool), -np.inf, blocking)
     usual = scales.min()
     other = values / math.hypot(temperature, usual)
     other -= log_sum(other)[:, None]

@@ -16,10 +16,11 @@ from vllm_verify.judging import fits
 from vllm_verify.judging.accounts import Accounts, Seeded
 from vllm_verify.result import DistanceReport, Fit, ValidationResponse
 from vllm_verify.samplers import SAMPLERS
-from vllm_verify.scores.arrays import LOGPROB_FLOOR, ScoreArrays, uncertainty
+from vllm_verify.scores.arrays import ScoreArrays, uncertainty
 from vllm_verify.scores.temperatures import among_all
 from vllm_verify.scores.views import as_any_engine_may
 from vllm_verify.verdicts import BadRequest, Draw, Finding, Reason, Verdict
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR
 from vllm_verify.wire.request import Case
 
 # A swapped model that is drawn greedily looks like the real one at this temperature.
@@ -81,7 +82,8 @@ class Weighing:
                 *(accounts.rendering.prompt or ()),
                 *accounts.tokens[:_OPENING_TOKENS],
             ]
-            report.opening = hashlib.sha256(np.array(start, ">i8")).hexdigest()[:32]
+            digest = hashlib.sha256(np.array(start, ">i8").tobytes())
+            report.opening = digest.hexdigest()[:32]
         if texts is not None:
             report.fit = self._fit(result.sampler is not None)
         result.distance = report

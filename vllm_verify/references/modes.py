@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from vllm_verify.scores.arrays import LOGPROB_FLOOR
 from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR
 from vllm_verify.wire.replay import Replay
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"

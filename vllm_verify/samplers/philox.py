@@ -15,7 +15,8 @@ def philox(counter: Sequence[ArrayLike], key: ArrayLike) -> np.ndarray:
     words: list[np.ndarray] = [np.array(w, np.uint64, ndmin=1) for w in counter]
     a, b, c, d = words
     key = np.array(key, np.uint64, ndmin=1)
-    low, high = key & _WORD, key >> 32
+    halves: list[np.ndarray] = [key & _WORD, key >> 32]
+    low, high = halves
     for _ in range(_ROUNDS):
         left, right = a * 0xD2511F53, c * 0xCD9E8D57
         a, c = right >> 32 ^ b ^ low, left >> 32 ^ d ^ high

@@ -10,8 +10,9 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from vllm_verify.saved.records import Failure, Place, read_objects
 from vllm_verify.saved.text import check_inputs
-from vllm_verify.scores.arrays import LOGPROB_FLOOR, uncertainty
+from vllm_verify.scores.arrays import uncertainty
 from vllm_verify.scores.errors import logprob_errors
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR
 
 
 class _Entry(BaseModel):

@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from vllm_verify.scores.arrays import LOGPROB_FLOOR
 from vllm_verify.scores.gaps import log_sum
 from vllm_verify.scores.measurements import Filters
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR
 
 # No model that is served has more tokens.
 LARGEST_VOCABULARY = 2**19

@@ -11,6 +11,8 @@ from vllm_verify.wire.shapes import Json, check_object, malformed, member
 
 MAX_TOP_LOGPROBS = 5
 ID_PREFIX = "token_id:"
+# What JSON carries in place of minus infinity.
+LOGPROB_FLOOR = -9999.0
 
 Token = int | bytes
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vllm_verify.scores.arrays import LOGPROB_FLOOR
 from vllm_verify.verdicts import BadRequest, Finding
 from vllm_verify.wire.document import MAX_POSITIONS, check_limit
 from vllm_verify.wire.fields import Survey
-from vllm_verify.wire.logprobs import ID_PREFIX, positions_of
+from vllm_verify.wire.logprobs import ID_PREFIX, LOGPROB_FLOOR, positions_of
 from vllm_verify.wire.request import Case
 from vllm_verify.wire.reshaping import reshape
 from vllm_verify.wire.shapes import Json, column, member, read_count

@@ -7,7 +7,7 @@ from vllm_verify.references.served.connection import Failed
 from vllm_verify.references.served.replies import Rows
 from vllm_verify.references.served.scorer import Passage, Scorer
 from vllm_verify.references.served.tokenizer import is_whole
-from vllm_verify.scores.arrays import LOGPROB_FLOOR
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR
 
 # It is odd on purpose: models differ most where they are unsure.
 TEXT = (
