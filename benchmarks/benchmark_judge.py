@@ -27,7 +27,7 @@ def _seconds(work: Callable[[], object], repeats: int) -> float:
     return min(times)
 
 
-def _row(length: int, follows_seed: bool) -> list[object]:
+def _row(length: int, follows_seed: bool, has_fit: bool) -> list[object]:
     rng = np.random.default_rng(0)
     logits = torch.from_numpy(2 * rng.exponential(size=(length, _COLUMNS))).float()
     ids = np.arange(_COLUMNS) + rng.integers(VOCAB_SIZE - _COLUMNS, size=(length, 1))
@@ -40,7 +40,7 @@ def _row(length: int, follows_seed: bool) -> list[object]:
         "response": response_of(tokens, _PROMPT),
         "draw": "vllm",
         "fallback": "any",
-        "per_position": True,
+        "per_position": has_fit,
     }
     judge = partial(judge_by, lists, _PROMPT, body, PRODUCTION)
     rows = zip(lists.ids.tolist(), lists.logprobs.tolist(), strict=True)
@@ -52,15 +52,19 @@ def _row(length: int, follows_seed: bool) -> list[object]:
     verdict, peak = judge().verdict, tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return [
-        *("stock vLLM" if follows_seed else "another seed", f"{length:,}", verdict),
+        *("stock vLLM" if follows_seed else "another seed", "yes" if has_fit else "no"),
+        *(f"{length:,}", verdict),
         *(f"{length / seconds:,.0f}", f"{seconds / peer:.1f}", f"{peak / length:,.0f}"),
     ]
 
 
 def main() -> None:
-    header = "Executor", "Tokens", "Verdict", "Positions a second"
+    header = "Executor", "`per_position`", "Tokens", "Verdict", "Positions a second"
     rows = (
-        _row(n, follows) for follows in (True, False) for n in (64, 512, 4096, 32768)
+        _row(length, follows_seed, has_fit)
+        for follows_seed in (True, False)
+        for has_fit in (False, True)
+        for length in (64, 512, 4096, 32768)
     )
     print_table((*header, "Against `json.loads`", "Peak bytes a position"), rows)
 

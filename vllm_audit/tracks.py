@@ -113,6 +113,8 @@ class Track(BaseModel):
             return "tokens"
         if self._is_refuted(Account.ANY_SAMPLER) and not self._has_real_logprobs:
             return "temperature"
+        if self.path == "text":  # Most long answers may be split another way.
+            return None
         return "seed" if self._fails_as_asked and self._follows_seed else None
 
     @property

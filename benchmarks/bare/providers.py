@@ -79,7 +79,7 @@ def _row(name: str, validator: Server, count: int, length: int) -> list[object]:
                 states.append(found["state"])
     verdicts = " / ".join(str(found[v]) for v in ("honest", "inconclusive", "fraud"))
     seen = ", ".join(f"{n} `{state}`" for state, n in Counter(states).items())
-    findings = " ".join(finding["detail"] for finding in found["findings"])
+    findings = " ".join([found["why"], *(f["detail"] for f in found["findings"])])
     return [
         name,
         verdicts,
@@ -108,7 +108,7 @@ def main() -> None:
         rows = (
             _row(name, validator, args.answers, args.longest) for name in args.engines
         )
-        print_table((*header, "Findings"), rows)
+        print_table((*header, "Why, and findings"), rows)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ import pytest
 from tests.support.toy_models import ToyEngine, judged, toy_request
 from vllm_audit.sample import Sample
 from vllm_audit.standing import Standing
-from vllm_verify.result import ValidationResponse
+from vllm_audit.tracks import Track
+from vllm_verify.judging.fits import allow_for_other_splits
+from vllm_verify.result import Fit, ValidationResponse
 
 SMALLER = 1.2
 
@@ -202,3 +204,21 @@ def test_answers_that_the_validator_cannot_judge_end_ok():
         watched.standing.add(sample, result, lambda _: True)
     assert (watched.states[-1], watched.standing.state) == ("ok", "unchecked")
     assert "limit_exceeded" in watched.standing.next_step
+
+
+def test_text_that_was_split_another_way_casts_no_doubt():
+    track, doubts = Track(model="m", path="text", sampling="stated"), set()
+    for against in (-2, -2, 11, 14, -2, -2, 9, -2, -2):
+        evidence = {"v2": against, "ignores_seed": 2}
+        support = {name: -value for name, value in evidence.items()}
+        fit = Fit(
+            tokens=48,
+            log10_evidence=evidence,
+            log10_support=support,
+            temperature=1,
+            log_likelihoods=[],
+        )
+        allow_for_other_splits(fit)
+        track.add(fit.log10_evidence, 48, fit)
+        doubts.add(track.doubt)
+    assert doubts == {None} and track.borne_out == "v2"

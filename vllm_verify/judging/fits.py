@@ -28,6 +28,8 @@ _COLDER = 0.8
 _NARROWER = PRODUCTION.model_copy(
     update={"noise": PRODUCTION.noise.scaled(0.75), "bets": PRODUCTION.bets[:1]}
 )
+# Of honest answers that come as text, this share may have been split another way.
+_SHARE_SPLIT_OTHERWISE = 0.2
 _LN10 = math.log(10)
 
 
@@ -60,6 +62,15 @@ def fit_of(accounts: Accounts, seeded: list[Seeded], tries_others: bool) -> Fit:
         temperature=asked,
         log_likelihoods=np.round(grid, 3).tolist(),
     )
+
+
+def allow_for_other_splits(fit: Fit) -> None:
+    """One token more or less moves the seed's noise for all that follow. So one answer
+    from text may speak against a seeded account by 10 to 1 at most."""
+    fee = math.log10(1 + 9 * _SHARE_SPLIT_OTHERWISE)
+    for name in filter(Account.sampler_of, fit.log10_evidence):
+        fit.log10_evidence[name] = min(fit.log10_evidence[name], 1) - fee
+        fit.log10_support[name] = max(fit.log10_support[name], -1)
 
 
 def _log_likelihoods(accounts: Accounts) -> list[float]:

@@ -234,6 +234,7 @@ class Weighing:
             fit.log10_support = (
                 dict.fromkeys(fit.log10_evidence, 0.0) | support | strict.log10_support
             )
+            fits.allow_for_other_splits(fit)
         if self._evidence_of_logprobs is not None:
             fit.log10_evidence[Account.LOGPROBS] = self._evidence_of_logprobs
         if self.accounts.rendering.end_ids:
