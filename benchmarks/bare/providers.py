@@ -12,39 +12,40 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
+from benchmarks.bare.record import NGRAM
 from benchmarks.tables import print_table
 from tests.support.auditor import Auditor
 from tests.support.gateway import litellm_proxy
 from tests.support.habits import chat
 from tests.support.other_engines import serve_llama_cpp, serve_transformers
-from tests.support.servers import API_KEY, NO_FLAG, SMALL_MODEL, Server, serve
+from tests.support.servers import (
+    API_KEY,
+    GPU_RUNNER,
+    NO_FLAG,
+    SMALL_MODEL,
+    Server,
+    serve,
+)
 from tests.support.traffic import questions
 
-_NGRAM = {
-    "method": "ngram",
-    "num_speculative_tokens": 3,
-    "prompt_lookup_max": 3,
-    "prompt_lookup_min": 1,
-}
 _AT_ONCE = 8
 
 
 @contextmanager
-def _stock(*args: str) -> Iterator[Server]:
-    with serve("--dtype", "bfloat16", *args, env=NO_FLAG) as server:
-        yield server
-
-
-@contextmanager
 def _behind_litellm() -> Iterator[Server]:
-    with _stock() as server, litellm_proxy("hosted_vllm", server) as proxy:
+    with (
+        serve("--dtype", "bfloat16", env=NO_FLAG) as server,
+        litellm_proxy("hosted_vllm", server) as proxy,
+    ):
         yield proxy
 
 
 ENGINES: dict[str, Callable[[], AbstractContextManager[Server]]] = {
     "llama.cpp": serve_llama_cpp,
     "transformers": serve_transformers,
-    "speculation": lambda: _stock("--speculative-config", json.dumps(_NGRAM)),
+    "speculation": lambda: serve(
+        "--speculative-config", json.dumps(NGRAM), env=NO_FLAG | GPU_RUNNER
+    ),
     "litellm": _behind_litellm,
 }
 
