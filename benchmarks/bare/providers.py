@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Watches honest engines through the gateway, and counts the states that they get.
 
-All run SmolLM2-135M-Instruct. Half of the requests set no temperature, and half 0.7.
+They run SmolLM2-135M-Instruct. Half of the requests set no temperature, and half 0.7.
 """
 
 import argparse
@@ -9,26 +9,30 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 
-from benchmarks.bare.record import NGRAM
 from benchmarks.tables import print_table
 from tests.support.auditor import Auditor
 from tests.support.gateway import litellm_proxy
 from tests.support.habits import chat
 from tests.support.other_engines import serve_llama_cpp, serve_transformers
-from tests.support.servers import (
-    API_KEY,
-    GPU_RUNNER,
-    NO_FLAG,
-    SMALL_MODEL,
-    Server,
-    serve,
-)
+from tests.support.servers import API_KEY, GPU_RUNNER, NO_FLAG, Server, serve
+from tests.support.tiny_llama import save_tiny_llama
 from tests.support.traffic import questions
 
+Pair = tuple[Server, Server]
+"""A provider and its validator."""
 _AT_ONCE = 8
+
+
+@contextmanager
+def _with_validator(
+    start: Callable[[], AbstractContextManager[Server]],
+) -> Iterator[Pair]:
+    with start() as provider, serve() as validator:
+        yield provider, validator
 
 
 @contextmanager
@@ -40,55 +44,56 @@ def _behind_litellm() -> Iterator[Server]:
         yield proxy
 
 
-ENGINES: dict[str, Callable[[], AbstractContextManager[Server]]] = {
-    "llama.cpp": serve_llama_cpp,
-    "transformers": serve_transformers,
-    "speculation": lambda: serve(
-        "--speculative-config", json.dumps(NGRAM), env=NO_FLAG | GPU_RUNNER
-    ),
-    "litellm": _behind_litellm,
+@contextmanager
+def _speculating() -> Iterator[Pair]:
+    """Stock rejection sampling needs the GPU runner. On Triton's interpreter, only a
+    tiny random model is fast enough."""
+    with tempfile.TemporaryDirectory() as folder:
+        model, draft = (
+            save_tiny_llama(Path(folder, str(noise)), noise=noise) for noise in (0, 0.3)
+        )
+        config = {"method": "draft_model", "model": draft, "num_speculative_tokens": 3}
+        shared = "--chat-template", "{{ messages[-1].content }}", "--max-model-len=128"
+        own = "--speculative-config", json.dumps(config), "--max-num-seqs=8"
+        with (
+            serve(*shared, *own, model=model, env=NO_FLAG | GPU_RUNNER) as provider,
+            serve(*shared, model=model) as validator,
+        ):
+            yield provider, validator
+
+
+ENGINES: dict[str, Callable[[], AbstractContextManager[Pair]]] = {
+    "llama.cpp": partial(_with_validator, serve_llama_cpp),
+    "transformers": partial(_with_validator, serve_transformers),
+    "litellm": partial(_with_validator, _behind_litellm),
+    "speculation": _speculating,
 }
 
 
-def _row(name: str, validator: Server, count: int, length: int) -> list[object]:
-    with ENGINES[name]() as server, tempfile.TemporaryDirectory() as folder:
-        Path(folder, "audit.toml").write_text(
+def _row(name: str, count: int, length: int, by_lists: bool) -> list[object]:
+    with ENGINES[name]() as (server, validator), tempfile.TemporaryDirectory() as home:
+        Path(home, "audit.toml").write_text(
             f'[providers.own]\nurl = "{server.url}/v1"\napi_key_env = "OWN_KEY"\n'
         )
-        options = (
-            "--config",
-            "audit.toml",
-            "--validator",
-            validator.url,
-            "--sample-rate=1",
-        )
-        keys = {"VLLM_API_KEY": API_KEY, "OWN_KEY": server.key}
-        with Auditor(Path(folder), "serve", *options, env=keys) as auditor:
+        options = ["--config=audit.toml", "--sample-rate=1"]
+        if by_lists:
+            options += ["--reference", f"{validator.url}/v1", "--policy=default"]
+        else:
+            options += ["--validator", validator.url]
+        keys = dict.fromkeys(("VLLM_API_KEY", "VLLM_AUDIT_REFERENCE_KEY"), API_KEY)
+        keys["OWN_KEY"] = server.key
+        with Auditor(Path(home), "serve", *options, env=keys) as auditor:
             prompts, states = questions(name, count), []
+            send = partial(chat, auditor, "own", validator.model, max_tokens=length)
             for turn, start in enumerate(range(0, count, _AT_ONCE)):
-                fields = {
-                    "max_tokens": length,
-                    **({"temperature": 0.7} if turn % 2 else {}),
-                }
-                found = chat(
-                    auditor,
-                    "own",
-                    SMALL_MODEL,
-                    prompts[start : start + _AT_ONCE],
-                    **fields,
-                )
+                fields = {"temperature": 0.7} if turn % 2 else {}
+                found = send(prompts[start : start + _AT_ONCE], **fields)
                 states.append(found["state"])
     verdicts = " / ".join(str(found[v]) for v in ("honest", "inconclusive", "fraud"))
     seen = ", ".join(f"{n} `{state}`" for state, n in Counter(states).items())
-    findings = " ".join([found["why"], *(f["detail"] for f in found["findings"])])
-    return [
-        name,
-        verdicts,
-        f"{found['tokens_checked']:,}",
-        seen,
-        f"`{states[-1]}`",
-        findings,
-    ]
+    notes = " ".join([found["why"], *(f["detail"] for f in found["findings"])])
+    tokens = f"{found['tokens_checked']:,}"
+    return [name, verdicts, tokens, seen, f"`{states[-1]}`", notes]
 
 
 def main() -> None:
@@ -96,20 +101,11 @@ def main() -> None:
     parser.add_argument("engines", nargs="+", choices=ENGINES)
     parser.add_argument("--answers", type=int, default=64)
     parser.add_argument("--longest", type=int, default=48)
-    parser.add_argument("--url", help="A validator that is running already.")
+    parser.add_argument("--lists", action="store_true", help="Judge by stock routes.")
     args = parser.parse_args()
-    header = (
-        "Engine",
-        "Honest / inconclusive / fraud",
-        "Tokens",
-        "States, at every eighth",
-        "At the end",
-    )
-    with nullcontext(Server(args.url)) if args.url else serve() as validator:
-        rows = (
-            _row(name, validator, args.answers, args.longest) for name in args.engines
-        )
-        print_table((*header, "Why, and findings"), rows)
+    header = "Engine", "Honest / inconclusive / fraud", "Tokens", "States, every eighth"
+    rows = (_row(name, args.answers, args.longest, args.lists) for name in args.engines)
+    print_table((*header, "At the end", "Why, and findings"), rows)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,8 @@ def test_every_route_is_audited_and_a_download_repeats_the_verdict(
                 seen = "".join(part.model_dump_json(warnings=False) for part in parts)
                 assert '"artifact' not in seen and '"token_ids":[' not in seen
         found = auditor.checked("acme", 6)
-        assert (found["state"], found["honest"], found["reasons"]) == ("ok", 6, {})
+        assert (found["honest"], found["reasons"]) == (6, {})
+        assert found["state"] in ("unchecked", "ok")
 
         listing = auditor.get("/answers?provider=acme&verdict=honest").text
         downloads = (
@@ -65,23 +66,17 @@ def test_every_route_is_audited_and_a_download_repeats_the_verdict(
     ] * 6
 
 
-def test_probe(tiny_server, tmp_path, monkeypatch):
-    key = (
-        f'[providers.acme]\nurl = "{tiny_server.url}/v1"\napi_key_env = "VLLM_API_KEY"'
-    )
+def test_probe(server, tmp_path, monkeypatch):
+    key = f'[providers.acme]\nurl = "{server.url}/v1"\napi_key_env = "VLLM_API_KEY"'
     (tmp_path / "a.toml").write_text(key)
-    options = (
-        "probe",
-        "--config",
-        "a.toml",
-        "--validator",
-        tiny_server.url,
-        "--budget",
-        "20",
+    options = "probe", "--config", "a.toml", "--validator", server.url, "--budget"
+    few, more = (
+        run(server, tmp_path, *options, budget, monkeypatch=monkeypatch)
+        for budget in ("2", "100")
     )
-    done = run(tiny_server, tmp_path, *options, monkeypatch=monkeypatch)
-    assert done.returncode == 0, done.stderr
-    assert "acme: ok" in done.stdout and "over 20 tokens" in done.stdout
+    assert few.returncode == 3 and "acme: unchecked" in few.stdout, few
+    assert more.returncode == 0 and "acme: ok" in more.stdout, more
+    assert "over 102 tokens" in more.stdout
 
 
 def test_a_probe_stops_at_its_verdict(stand_in, tmp_path):
@@ -114,7 +109,7 @@ def test_import(tiny_server, tmp_path, monkeypatch):
         return run(tiny_server, tmp_path, *options, monkeypatch=monkeypatch)
 
     first, second = importing("acme.jsonl.gz"), importing("more.json")
-    assert first.returncode == 0 and "2 honest" in first.stdout, first
+    assert first.returncode == 3 and "2 honest" in first.stdout, first
     assert "1 queued, 2 known already, 1 unreadable" in second.stdout
     assert second.returncode == 1 and "text_mismatch" in second.stdout
     assert re.search(r"more.json:\d+: The record has no", second.stderr)
