@@ -47,7 +47,7 @@ def _check(args: argparse.Namespace, config: Config) -> str | None:
     """Return the gateway's key."""
     if args.command == "work":
         if not config.can_judge:
-            raise ConfigError("Name a --reference or a --validator, or a --config.")
+            raise ConfigError("Name a validator: --reference, --validator or --config.")
         return None
     return listening_key(args, KEY_VARIABLE)
 
