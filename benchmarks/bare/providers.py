@@ -13,26 +13,16 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 
+from benchmarks.bare.record import NGRAM
 from benchmarks.tables import print_table
 from tests.support.auditor import Auditor
 from tests.support.gateway import litellm_proxy
 from tests.support.habits import chat
 from tests.support.other_engines import serve_llama_cpp, serve_transformers
 from tests.support.servers import API_KEY, GPU_RUNNER, NO_FLAG, Server, serve
-from tests.support.tiny_llama import save_tiny_llama
 from tests.support.traffic import questions
 
-Pair = tuple[Server, Server]
-"""A provider and its validator."""
 _AT_ONCE = 8
-
-
-@contextmanager
-def _with_validator(
-    start: Callable[[], AbstractContextManager[Server]],
-) -> Iterator[Pair]:
-    with start() as provider, serve() as validator:
-        yield provider, validator
 
 
 @contextmanager
@@ -44,34 +34,22 @@ def _behind_litellm() -> Iterator[Server]:
         yield proxy
 
 
-@contextmanager
-def _speculating() -> Iterator[Pair]:
-    """Stock rejection sampling needs the GPU runner. On Triton's interpreter, only a
-    tiny random model is fast enough."""
-    with tempfile.TemporaryDirectory() as folder:
-        model, draft = (
-            save_tiny_llama(Path(folder, str(noise)), noise=noise) for noise in (0, 0.3)
-        )
-        config = {"method": "draft_model", "model": draft, "num_speculative_tokens": 3}
-        shared = "--chat-template", "{{ messages[-1].content }}", "--max-model-len=128"
-        own = "--speculative-config", json.dumps(config), "--max-num-seqs=8"
-        with (
-            serve(*shared, *own, model=model, env=NO_FLAG | GPU_RUNNER) as provider,
-            serve(*shared, model=model) as validator,
-        ):
-            yield provider, validator
-
-
-ENGINES: dict[str, Callable[[], AbstractContextManager[Pair]]] = {
-    "llama.cpp": partial(_with_validator, serve_llama_cpp),
-    "transformers": partial(_with_validator, serve_transformers),
-    "litellm": partial(_with_validator, _behind_litellm),
-    "speculation": _speculating,
+ENGINES: dict[str, Callable[[], AbstractContextManager[Server]]] = {
+    "llama.cpp": serve_llama_cpp,
+    "transformers": serve_transformers,
+    "litellm": _behind_litellm,
+    "speculation": partial(
+        serve, "--speculative-config", json.dumps(NGRAM), env=NO_FLAG | GPU_RUNNER
+    ),
 }
 
 
 def _row(name: str, count: int, length: int, by_lists: bool) -> list[object]:
-    with ENGINES[name]() as (server, validator), tempfile.TemporaryDirectory() as home:
+    with (
+        ENGINES[name]() as server,
+        serve() as validator,
+        tempfile.TemporaryDirectory() as home,
+    ):
         Path(home, "audit.toml").write_text(
             f'[providers.own]\nurl = "{server.url}/v1"\napi_key_env = "OWN_KEY"\n'
         )

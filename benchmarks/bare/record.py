@@ -13,7 +13,7 @@ from tests.support.servers import GPU_RUNNER, NO_FLAG, serve
 from tests.support.traffic import COMMON_SAMPLING, Json, chat_request, stock_requests
 
 Answers = list[tuple[Json, Json]]
-_NGRAM = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+NGRAM = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 
 
 def from_vllm(*args: str, env: Json, count: int, longest: int) -> Answers:
@@ -48,7 +48,7 @@ ENGINES: dict[str, Callable[..., Answers]] = {
     "cpu-runner": partial(from_vllm, "--dtype", "bfloat16", env={}),
     "gpu-runner": partial(from_vllm, env=GPU_RUNNER),
     "speculation": partial(
-        from_vllm, "--speculative-config", json.dumps(_NGRAM), env=GPU_RUNNER
+        from_vllm, "--speculative-config", json.dumps(NGRAM), env=GPU_RUNNER
     ),
     "transformers": from_transformers,
     "llama.cpp": from_llama_cpp,

@@ -2,6 +2,7 @@
 """The judge on short lists, with models that are random logits."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -199,3 +200,9 @@ def test_what_wording_the_tokens_explain(content, reasoning, calls, is_explained
     spelt, asks = "<think>Hm.</think>\nIt is not.\nEND!", Asks(stop=["END"])
     found = list(of_the_wording(Message(content, reasoning, calls), spelt, asks))
     assert (not found) == is_explained
+
+
+def test_only_a_tag_that_is_one_token_may_be_left_out():
+    compare = partial(of_the_wording, Message("a b", "", ()), "a <filename>b", Asks())
+    assert not list(compare(["a", " ", "<filename>", "b"]))
+    assert list(compare(["a", " <", "filename", ">", "b"]))

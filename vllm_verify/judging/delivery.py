@@ -2,6 +2,7 @@
 """Holds what was delivered and billed to the tokens of a bare answer."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from vllm_verify.differences import Difference, FailedCheck
 from vllm_verify.judging import discrepancies
@@ -146,7 +147,9 @@ class DeliveryCheck:
         message = answer.message._replace(
             content=answer.message.content.removeprefix(rendering.echo)
         )
-        differing = list(discrepancies.of_the_wording(message, spelt, self.asks))
+        compare = partial(discrepancies.of_the_wording, message, spelt, self.asks)
+        if differing := list(compare()):  # Each token's text may cost a call.
+            differing = list(compare(await rendering.vocabulary.texts(tokens)))
         self.notes.result.findings += differing
         self.notes.result.text_checked = not differing and not message.tool_calls
         self.notes.unchecked(bool(message.tool_calls), "choices.message.tool_calls")

@@ -4,7 +4,7 @@ executor's engine counts or ends an answer. A mismatch is reported, and proves n
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from vllm_verify.judging.asks import Asks
 from vllm_verify.judging.tokens import BROKEN, CUT_SHORT, Found
@@ -16,6 +16,7 @@ from vllm_verify.wire.message import Message
 
 ENDED = "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls"
 # What parsers and detokenizers take out: special tokens, and the words of a header.
+_TAG = re.compile(r"</?\w+>")
 _MARKUP = re.compile(
     r"<\|(?:channel|start)\|>.{0,80}?<\|message\|>|<[|｜][^<>]{1,40}>|<[^<>\s]{1,40}[|｜]>"
     r"|</?(?:think|s|eos|bos|pad|end_of_turn)>|\[/?THINK\]|" + BROKEN
@@ -62,9 +63,16 @@ def of_the_ending(
         yield Discrepancy(kind="finish_reason", size=0, detail=detail)
 
 
-def of_the_wording(message: Message, spelt: str, asks: Asks) -> Iterator[Discrepancy]:
-    """`spelt` is the text of the tokens, less the one that ends them."""
-    said, source = _plain(message.reasoning + message.content), _plain(spelt)
+def of_the_wording(
+    message: Message, spelt: str, asks: Asks, pieces: Iterable[str] = ()
+) -> Iterator[Discrepancy]:
+    """`spelt` is the text of the tokens, less the one that ends them, and `pieces` are
+    their own texts. One that is a whole tag may be special, and so be left out."""
+    said = message.reasoning + message.content
+    for tag in filter(_TAG.fullmatch, set(pieces)):
+        if tag not in said:
+            spelt = spelt.replace(tag, "")
+    said, source = _plain(said), _plain(spelt)
     if message.tool_calls:
         # A parser punctuates a call as it likes, and may put its parts in any order.
         parts = said, *(part for call in message.tool_calls for part in call)
