@@ -66,17 +66,24 @@ def test_every_route_is_audited_and_a_download_repeats_the_verdict(
     ] * 6
 
 
-def test_probe(server, tmp_path, monkeypatch):
-    key = f'[providers.acme]\nurl = "{server.url}/v1"\napi_key_env = "VLLM_API_KEY"'
-    (tmp_path / "a.toml").write_text(key)
-    options = "probe", "--config", "a.toml", "--validator", server.url, "--budget"
-    few, more = (
-        run(server, tmp_path, *options, budget, monkeypatch=monkeypatch)
-        for budget in ("2", "100")
+def test_probe(tiny_server, tmp_path, monkeypatch):
+    key = (
+        f'[providers.acme]\nurl = "{tiny_server.url}/v1"\napi_key_env = "VLLM_API_KEY"'
     )
-    assert few.returncode == 3 and "acme: unchecked" in few.stdout, few
-    assert more.returncode == 0 and "acme: ok" in more.stdout, more
-    assert "over 102 tokens" in more.stdout
+    (tmp_path / "a.toml").write_text(key)
+    options = "probe", "--config=a.toml", "--budget=20", "--validator", tiny_server.url
+    done = run(tiny_server, tmp_path, *options, monkeypatch=monkeypatch)
+    assert done.returncode == 3 and "acme: unchecked" in done.stdout, done
+    assert "1 honest" in done.stdout and "over 20 tokens" in done.stdout
+
+
+def test_a_probe_ends_ok_once_enough_has_fitted(stand_in, tmp_path):
+    stand_in.verdict = {"evidence": -9}
+    options = "probe", *addresses(stand_in), "--model", "m", "--budget", "20"
+    done = subprocess.run(
+        [*COMMAND, *options], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "acme: ok" in done.stdout, done
 
 
 def test_a_probe_stops_at_its_verdict(stand_in, tmp_path):
