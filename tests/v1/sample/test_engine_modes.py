@@ -124,11 +124,10 @@ def test_parallel_2(kind, runner, tmp_path):
 
 
 @pytest.mark.slow
-def test_numbers_at_their_extremes_on_the_gpu_runner(tmp_path):
-    with serve(
+def test_numbers_at_their_extremes_on_the_gpu_runner():
+    with serve(  # The parser needs tokens that the tiny Llama lacks.
         *("--max-model-len", "64", "--max-num-seqs", "8"),
         *("--reasoning-parser", "olmo3", "--scheduling-policy", "priority"),
-        model=save_tiny_llama(tmp_path),
         env=GPU_RUNNER,
     ) as server:
         check_extremes(server, extreme_fields())
