@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiohttp import web
-from anyio.from_thread import start_blocking_portal
 
 from tests.support.servers import Server
+from tests.support.stand_ins import serving
 
 Json = dict[str, Any]
 
@@ -75,19 +75,8 @@ def _error(status: int, message: str) -> web.Response:
 @contextmanager
 def hosting(server: Server, kind: str) -> Iterator[Hosted]:
     hosted = Hosted(server, kind)
-
-    async def start() -> web.AppRunner:
-        app = web.Application()
-        app.router.add_route("*", "/{path:.*}", hosted.relay)
-        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        return runner
-
-    with start_blocking_portal() as portal:
-        runner = portal.call(start)
-        hosted.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-        try:
-            yield hosted
-        finally:
-            portal.call(runner.cleanup)
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", hosted.relay)
+    with serving(app) as url:
+        hosted.url = f"{url}/v1"
+        yield hosted
