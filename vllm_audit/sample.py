@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_audit.config import DrawName
+from vllm_verify.wire.conversation import Conversation, as_conversation
 from vllm_verify.wire.routes import Route
 
-CHAT, COMPLETIONS, RESPONSES = ROUTES = "chat/completions", "completions", "responses"
+ROUTES = "chat/completions", "completions", "responses", "messages"
+CHAT, COMPLETIONS, RESPONSES, MESSAGES = ROUTES
 _PROMPT_FIELDS = "messages", "prompt", "input"
 
 
-def route_of(request: dict[str, Any]) -> str:
-    return Route.of(request).removeprefix("/v1/")
+def route_of(request: dict[str, Any], response: Any = None) -> str:
+    return Route.of(request, response).removeprefix("/v1/")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Sample:
     @classmethod
     def unpack(cls, data: bytes) -> "Sample":
         return cls(**json.loads(zlib.decompress(data)))
+
+    def conversation(self) -> Conversation:
+        """In the shape of a chat, whatever its route."""
+        return as_conversation(self.request, self.response, Route(f"/v1/{self.route}"))
 
     def body(self) -> dict[str, Any]:
         """For a validator, and for `vllm validate check`."""

@@ -16,6 +16,7 @@ from vllm_audit.checking.judges import Judges
 from vllm_audit.checking.validators import Validators
 from vllm_audit.checking.worker import Worker
 from vllm_audit.config import Config
+from vllm_audit.gateway.anthropic import errors_in_clients_shape
 from vllm_audit.gateway.relay import MAX_REQUEST_BYTES, Gateway
 from vllm_audit.repeat import first_line, logger, warn
 from vllm_audit.store.database import Database, DatabaseDown
@@ -57,7 +58,8 @@ class Service:
         self.start(gateway.run())
 
         app = web.Application(
-            middlewares=[guard(key)], client_max_size=MAX_REQUEST_BYTES
+            middlewares=[errors_in_clients_shape, guard(key)],
+            client_max_size=MAX_REQUEST_BYTES,
         )
         app.router.add_route("*", "/{name:[^/]+}/v1/{route:.*}", gateway.relay)
         app.add_routes(Pages(self.config, self.db).routes())

@@ -70,7 +70,7 @@ class Client:
     async def validate(
         self, body: dict[str, Any], route: Route | None = None
     ) -> ValidationResponse:
-        path = f"{route or Route.of(body['request'])}/validate"
+        path = f"{route or Route.of(body['request'], body.get('response'))}/validate"
         content = await self.send(path, await asyncio.to_thread(encode_body, body))
         try:
             result = ValidationResponse.model_validate_json(content)

@@ -19,6 +19,9 @@ _RESPONSES = "vllm.entrypoints.openai.responses"
 
 # Each is here because nothing public does its job, short of a copy that could drift.
 PRIVATE_MEMBERS = {
+    "vllm.entrypoints.anthropic.serving:AnthropicServingMessages": [
+        "_merge_inline_system"
+    ],
     "vllm.entrypoints.llm:LLM": ["_preprocess_cmpl"],
     _CHAT: ["_get_mm_token_counts"],
     f"{_CHAT}:OpenAIServingChat": [

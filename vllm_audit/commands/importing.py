@@ -116,8 +116,9 @@ def _sample(
     if draw not in get_args(DrawName):
         raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
     model = provider and provider.models.get(str(request.get("model")))
+    response = record["response"]
     return Sample(
-        *(name, route_of(request), request, record["response"], draw),
+        *(name, route_of(request, response), request, response, draw),
         model=model or record.get("model"),
         profile=record.get("profile") or (provider and provider.profile) or None,
         is_draw_fixed=bool(

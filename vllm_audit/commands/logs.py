@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-_ANSWER_FIELDS = "choices", "output", "delta", "events"
+_ANSWER_FIELDS = "choices", "output", "content", "delta", "events"
 _TIME_FIELDS = "time", "timestamp", "created_at", "created"
 # It reads ISO 8601, and Unix time in seconds or milliseconds.
 _read_time = TypeAdapter(datetime).validate_python

@@ -1,16 +1,23 @@
 # SPDX-License-Identifier: Apache-2.0
 """Adds to a request what makes its answer checkable."""
 
+import re
 import secrets
 from collections.abc import Set
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any
 
-from vllm_audit.sample import CHAT, COMPLETIONS, RESPONSES
+from vllm_audit.sample import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from vllm_verify.wire.logprobs import MAX_TOP_LOGPROBS
 
 Json = dict[str, Any]
+
+# A POST to any other route may generate, and so is counted.
+_NEVER_GENERATES = re.compile(
+    r"(embeddings|rerank|score|moderations|files|uploads|vector_stores|fine_tuning)\b.*"
+    r"|(.*/)?(count_tokens|input_tokens|(de)?tokenize|(de)?render|validate|cancel)"
+)
 
 
 class Extra(StrEnum):
@@ -24,6 +31,10 @@ class Extra(StrEnum):
     PIN = auto()
 
 
+def may_generate(method: str, route: str) -> bool:
+    return method == "POST" and not _NEVER_GENERATES.fullmatch(route)
+
+
 def why_uncheckable(request: Json, route: str) -> str | None:
     """The name of a counter."""
     prompt, tools = request.get("prompt"), request.get("tools")
@@ -31,6 +42,13 @@ def why_uncheckable(request: Json, route: str) -> str | None:
         any(map(request.get, ("previous_response_id", "conversation", "background")))
         or isinstance(tools, list)
         and not all(isinstance(t, dict) and t.get("type") == "function" for t in tools)
+    ):
+        return "no_fixed_input"
+    # A tool with no schema is the provider's own, and it writes the prompt for that.
+    if route == MESSAGES and (
+        any(map(request.get, ("container", "mcp_servers")))
+        or isinstance(tools, list)
+        and not all(isinstance(t, dict) and "input_schema" in t for t in tools)
     ):
         return "no_fixed_input"
     is_batch = (
@@ -52,12 +70,14 @@ def shows_tokens(request: Json, route: str) -> bool:
     # An echo is dropped for ids, and makes logprobs cover the prompt.
     echoes = route == COMPLETIONS and request.get("echo")
     hides = request.get("include_reasoning") is False
-    return not (route == RESPONSES or echoes or hides)
+    return not (route in (RESPONSES, MESSAGES) or echoes or hides)
 
 
 def room_in(request: Json, route: str) -> set[Extra]:
     """Whatever the app has set itself stays as it is."""
-    room = set()
+    room: set[Extra] = set()
+    if route == MESSAGES:  # It has no field for a seed, or for tokens.
+        return room
     # An app that fixes the draw expects the same answer each time.
     if not has_seed(request) and request.get("inference_id") is None:
         room |= {Extra.SEED, Extra.ARTIFACT}

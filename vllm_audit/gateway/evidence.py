@@ -5,7 +5,7 @@ from vllm_audit.config import DrawName
 from vllm_audit.gateway.asking import Extra, has_seed, shows_tokens
 from vllm_audit.gateway.discovery import Plan
 from vllm_audit.gateway.reading import Reading
-from vllm_audit.sample import Sample
+from vllm_audit.sample import MESSAGES, Sample
 
 
 def sample_of(plan: Plan, reading: Reading, response: str, is_whole: bool) -> Sample:
@@ -34,6 +34,8 @@ def sample_of(plan: Plan, reading: Reading, response: str, is_whole: bool) -> Sa
 
 def _draw(plan: Plan, reading: Reading) -> DrawName:
     sent = reading.ask.sent
+    if reading.ask.route == MESSAGES:
+        return "any"
     if reading.has_artifact and sent.get("inference_id") is not None:
         return "contract"
     return "vllm" if has_seed(sent) and plan.provider.draw != "any" else "any"

@@ -10,6 +10,7 @@ from aiohttp import web
 from yarl import URL
 
 from vllm_audit.config import Provider
+from vllm_audit.gateway.anthropic import KEY_HEADER, key_headers
 
 # These describe one connection, or a body that may be rewritten.
 _OWN_HEADERS = {
@@ -83,10 +84,13 @@ class Upstream:
         self.authorization = provider.authorization or (
             {"Authorization": apps} if apps else {}
         )
+        keys = self.authorization | key_headers(request, provider.authorization)
+        passes_key = not (has_key or provider.authorization)
+        held = ("authorization",) if passes_key else ("authorization", KEY_HEADER)
         self._headers = [
-            p for p in passed_on(request.headers) if p[0].lower() != "authorization"
+            p for p in passed_on(request.headers) if p[0].lower() not in held
         ]
-        self._headers += [("Accept-Encoding", "identity"), *self.authorization.items()]
+        self._headers += [("Accept-Encoding", "identity"), *keys.items()]
 
     async def send(self, body: bytes) -> aiohttp.ClientResponse:
         return await self._http.request(

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from vllm_audit.gateway.asking import Ask, Extra, Json
-from vllm_audit.sample import RESPONSES
+from vllm_audit.sample import MESSAGES, RESPONSES
 from vllm_verify.wire.fields import MOVED
 
 _FIELDS_OF = {
@@ -68,6 +68,8 @@ class Reading:
             self._has_error |= any(map(_has_error, wholes + choices))
         if self.ask.route == RESPONSES:
             self.has_ended |= answer.get("type") in _LAST_EVENTS
+        elif self.ask.route == MESSAGES:
+            self._note_message(answer)
         if "usage" not in answer:
             return True
         self.has_usage |= (has_usage := answer["usage"] is not None)
@@ -77,6 +79,12 @@ class Reading:
         self._is_changed = True
         is_end = any(choice.get("finish_reason") for choice in choices)
         return not has_usage or is_end or _has_output(answer) or _has_error(answer)
+
+    def _note_message(self, answer: Json) -> None:
+        for part in _objects([answer, answer.get("message"), answer.get("delta")]):
+            self._has_output |= _holds([part.get("content"), part.get("content_block")])
+            self.has_finished |= bool(part.get("stop_reason"))
+        self.has_ended |= answer.get("type") == "message_stop"
 
     def _strip_part(self, part: Json) -> None:
         self.has_artifact |= bool(part.get("artifact"))

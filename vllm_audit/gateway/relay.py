@@ -10,7 +10,7 @@ from aiohttp import web
 
 from vllm_audit.checking.validators import Validators
 from vllm_audit.config import Config
-from vllm_audit.gateway.asking import why_uncheckable
+from vllm_audit.gateway.asking import may_generate, why_uncheckable
 from vllm_audit.gateway.discovery import Discovery
 from vllm_audit.gateway.exchange import Exchange
 from vllm_audit.gateway.forwarding import (
@@ -69,6 +69,8 @@ class Gateway:
                     exchange = Exchange(plan, request, upstream, self.recorder)
                     return await exchange.run(body)
                 self.recorder.skip(name, cause)
+            elif may_generate(request.method, route):
+                self.recorder.skip(name, "other_route")
             async with await upstream.send(body) as reply:
                 return await Downstream(request, reply).pass_rest()
         except (aiohttp.ClientError, TimeoutError) as error:

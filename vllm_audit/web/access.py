@@ -8,6 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
+from vllm_audit.gateway.anthropic import KEY_HEADER
 from vllm_audit.gateway.forwarding import error_reply
 
 
@@ -27,7 +28,7 @@ def guard(key: str | None) -> Any:
             return error_reply(403, "Requests from other sites are refused.")
         if key is None and not is_loopback(request.url.host):
             return error_reply(403, "Without a key, only a loopback address is served.")
-        if key is not None and not hmac.compare_digest(_offered(request), key.encode()):
+        if key is not None and not _has_key(request, key):
             reply = error_reply(401, "The key is missing or wrong.")
             reply.headers["WWW-Authenticate"] = 'Basic realm="vllm-audit"'
             return reply
@@ -42,6 +43,12 @@ def _is_from_another_site(request: web.Request) -> bool:
     # Over plain HTTP off loopback, a browser sends only this.
     origin = request.headers.get("Origin")
     return origin is not None and origin.partition("://")[2] != request.host
+
+
+def _has_key(request: web.Request, key: str) -> bool:
+    anthropics = request.headers.get(KEY_HEADER, "").encode(errors="replace")
+    offers = _offered(request), anthropics
+    return any(hmac.compare_digest(offer, key.encode()) for offer in offers if offer)
 
 
 def _offered(request: web.Request) -> bytes:

@@ -11,6 +11,7 @@ SKIPPED = {
     "no_fixed_input": "a stored conversation or a built-in tool",
     "not_one_sampled_answer": "beam search, or several prompts",
     "not_stored": "it could not be stored",
+    "other_route": "a route that the gateway does not audit",
     "provider_error": "the provider gave an error, and no answer",
     "queue_full": "the queue was full",
     "too_large": "the answer was too large",

@@ -7,6 +7,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.chat_requests import request_as_chat
+from vllm_verify.wire.routes import Route
 
 _OLD_GRAMMARS = "json", "regex", "choice", "grammar"
 
@@ -26,7 +28,9 @@ class Asks(BaseModel):
     uses_tools: bool = False
 
     @classmethod
-    def of(cls, request: Mapping[str, Any]) -> Self:
+    def of(cls, request: Mapping[str, Any], route: Route = Route.CHAT) -> Self:
+        if route is Route.MESSAGES:
+            request = request_as_chat(route, dict(request))
         fields = {name: value for name, value in request.items() if value is not None}
         if isinstance(fields.get("stop"), str):
             fields["stop"] = [fields["stop"]]

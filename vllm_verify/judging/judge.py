@@ -43,7 +43,7 @@ class Judge:
             raise BadRequest(
                 "There is no reference: name one, or record it in `reference`."
             )
-        asks = Asks.of(request)
+        asks = Asks.of(request, case.route)
         whole, cases = await asyncio.to_thread(split_case, case)
 
         async def validate_choice(choice: Case) -> ValidationResponse:

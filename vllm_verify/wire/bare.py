@@ -62,7 +62,8 @@ def read_bare_answer(response: Any) -> BareAnswer:
     doubt_more_text(choices[end:], finish_reason, survey)
     choices = choices[:end]
     part = "delta" if is_stream else "message"
-    message = join_deltas([_flat(member(c, part, dict)) for c in choices], is_stream)
+    deltas = [with_flat_content(member(choice, part, dict)) for choice in choices]
+    message = join_deltas(deltas, is_stream)
 
     usages = column(chunks, "usage")
     usage = read_last_usage(usages, survey) if usages else None
@@ -98,7 +99,7 @@ def _chunk_sizes(choices: list[Json], positions: list[list[Any]]) -> tuple[int, 
     return tuple(map(len, column(choices, "token_ids") or positions))
 
 
-def _flat(delta: Json) -> Json:
+def with_flat_content(delta: Json) -> Json:
     """Some engines give `content` as a list of text parts."""
     if not isinstance(parts := delta.get("content"), list):
         return delta

@@ -3,6 +3,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import httpx2
 
@@ -26,11 +27,16 @@ _BLOCK_BYTES = 2**20
 
 
 def read_events(
-    text: str, doubts: list[str], is_raw: bool, prefix: str | None = None
+    text: str,
+    doubts: list[str],
+    is_raw: bool,
+    prefix: str | None = None,
+    is_named: bool = False,
 ) -> list[bytes]:
     """The JSON text of each chunk. `is_raw` says that the line ends are the
     executor's own, and not those of a store that keeps a list of lines. The
-    route's own types of event begin with `prefix`."""
+    route's own types of event begin with `prefix`. With `is_named`, clients go by an
+    event's name, so that has to be the `type` of its data."""
     data = text.encode(errors="surrogatepass")
     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     check_limit(data.count(b"\n") + 1, MAX_EVENT_LINES, "lines of events")
@@ -41,8 +47,12 @@ def read_events(
 
     events, found = list(_parse(data)), []
     for kind, payload in events:
+        # A store may keep only the lines of data.
+        if is_named and (is_raw or kind != "message") and kind != _type_of(payload):
+            doubts.append("An event's name is not the `type` of its data.")
         is_several = b"\n" in payload and _RUN_TOGETHER.search(payload)
-        if kind != "message" and not (prefix and kind.startswith(prefix)):
+        is_own = is_named or bool(prefix and kind.startswith(prefix))
+        if kind != "message" and not is_own:
             doubts.append("The stream has an event of another type than `message`.")
         elif is_several:
             found += payload.split(b"\n")
@@ -75,6 +85,16 @@ def _parse(data: bytes) -> Iterator[tuple[str, bytes]]:
     )
     for event in httpx2.EventSource(response, max_event_size=None):
         yield event.event, event.data.encode("latin-1")
+
+
+def _type_of(data: bytes) -> Any:
+    if data.startswith(_DONE):
+        return "message"
+    try:
+        value = decode_document(data)
+    except BadRequest:
+        return None
+    return value.get("type") if isinstance(value, dict) else None
 
 
 def _is_json(data: bytes) -> bool:

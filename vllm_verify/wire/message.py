@@ -16,6 +16,8 @@ from vllm_verify.wire.shapes import (
 
 # No token stands behind these, so nothing could vouch for what they hold.
 UNBOUND_FIELDS = ("refusal", "function_call", "audio")
+# What `unchecked` calls reasoning that an answer has had, and does not show.
+HIDDEN_REASONING = "choices.message.reasoning"
 
 
 class ToolCall(NamedTuple):

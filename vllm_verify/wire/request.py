@@ -146,7 +146,9 @@ def read_case(body: Any, route: Route | None = None) -> Case:
         raise BadRequest("`reference` is for the draws `vllm` and `any`.")
     if draw not in list(Draw):
         raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
-    route = route or Route.of(body.get("request"))
+    route = route or Route.of(body.get("request"), body["response"])
+    if draw == Draw.CONTRACT and route is Route.MESSAGES:
+        raise BadRequest(f"An answer of {route} has no artifact. Set `draw` to `any`.")
     request = read_request(body.get("request"), Draw(draw), route)
     if profile := _profile(body):
         if request.profile not in (None, profile):
@@ -184,7 +186,7 @@ def read_request(
         raise BadRequest("seed must be a signed 64-bit integer.")
     if not isinstance(inference_id, str | None) or inference_id == "":
         raise BadRequest("inference_id must be 1 to 256 printable ASCII characters.")
-    n = None if route is Route.RESPONSES else _integer(request, "n")
+    n = None if route in (Route.RESPONSES, Route.MESSAGES) else _integer(request, "n")
     if n is not None and not 1 <= n <= MAX_CHOICES:
         raise BadRequest(f"`n` must be from 1 to {MAX_CHOICES}.")
 

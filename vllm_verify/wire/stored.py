@@ -26,6 +26,7 @@ def unwrap(
     survey: Survey,
     event_prefix: str | None = None,
     decode: Decode = decode_metered,
+    is_named: bool = False,
 ) -> Any:
     """The executor may have sent damaged text, so that raises a Finding. A limit is
     ours, so that raises OverLimit."""
@@ -35,9 +36,8 @@ def unwrap(
         return response.response
     if isinstance(response, str):
         if EVENTS_START.match(response):
-            return _decode_chunks(
-                read_events(response, survey.doubts, True, event_prefix), decode
-            )
+            texts = read_events(response, survey.doubts, True, event_prefix, is_named)
+            return _decode_chunks(texts, decode)
         text = response.removeprefix("\ufeff").encode(errors="surrogatepass")
         (response,) = _decode_values([text], b"", b"", decode)
     # With `choices`, that is what the user was given, whatever else is beside it.
@@ -50,7 +50,7 @@ def unwrap(
         response = response["events"]
     if isinstance(response, list) and set(map(type, response)) == {str}:
         lines = "\n".join(response)
-        texts = read_events(lines, survey.doubts, False, event_prefix)
+        texts = read_events(lines, survey.doubts, False, event_prefix, is_named)
         return _decode_chunks(texts, decode)
     return response
 

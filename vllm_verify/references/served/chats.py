@@ -4,6 +4,8 @@
 from typing import Any
 
 from vllm_verify.verdicts import BadRequest, Finding, Reason
+from vllm_verify.wire.chat_requests import request_as_chat
+from vllm_verify.wire.chat_requests.parts import objects
 from vllm_verify.wire.routes import Route
 
 Json = dict[str, Any]
@@ -38,9 +40,11 @@ def prompt_fields(route: Route, request: Json) -> Json:
             "prompt": _one_prompt(request.get("prompt")),
             "add_special_tokens": adds,
         }
-    if route is Route.RESPONSES:
-        request = _as_chat(request)
-    messages = _objects(request.get("messages"), "messages")
+    request = request_as_chat(route, request)
+    tools = objects(request.get("tools") or [], "tools")
+    if any(tool.get("type", "function") != "function" for tool in tools):
+        raise cannot_follow("a tool that is no function")
+    messages = objects(request.get("messages"), "messages")
     if not messages:
         raise BadRequest("The request has no messages.")
     for message in messages:
@@ -60,12 +64,6 @@ def _one_prompt(prompt: Any) -> str | list[int]:
     return prompt
 
 
-def _objects(value: Any, name: str) -> list[Json]:
-    if not (isinstance(value, list) and all(isinstance(v, dict) for v in value)):
-        raise BadRequest(f"`{name}` must be a list of objects.")
-    return value
-
-
 def _check_text_only(content: Any) -> None:
     # Before /tokenize sees it, which would fetch what a part links to.
     for part in content if isinstance(content, list) else ():
@@ -75,66 +73,4 @@ def _check_text_only(content: Any) -> None:
             and "uuid" not in part
         )
         if not is_text:
-            raise cannot_follow("images, audio or files")
-
-
-def _as_chat(request: Json) -> Json:
-    """A request of /v1/responses."""
-    items = request.get("input")
-    if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
-    instructions = request.get("instructions")
-    messages: list[Json] = []
-    if instructions:
-        messages.append({"role": "system", "content": instructions})
-    for item in _objects(items, "input"):
-        _add_item(item, messages)
-    reasoning = request.get("reasoning")
-    tools = _objects(request.get("tools") or [], "tools")
-    return {
-        "messages": messages,
-        "tools": list(map(_as_chat_tool, tools)) or None,
-        "chat_template_kwargs": request.get("chat_template_kwargs"),
-        "reasoning_effort": isinstance(reasoning, dict)
-        and reasoning.get("effort")
-        or None,
-    }
-
-
-def _add_item(item: Json, messages: list[Json]) -> None:
-    match item.get("type"):
-        case None | "message":
-            content = _as_chat_content(item.get("content"))
-            messages.append({"role": item.get("role"), "content": content})
-        case "function_call":
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant"})
-            function = {name: item.get(name) for name in ("name", "arguments")}
-            call = {"id": item.get("call_id"), "type": "function", "function": function}
-            messages[-1].setdefault("tool_calls", []).append(call)
-        case "function_call_output":
-            result = {
-                "content": _as_chat_content(item.get("output")),
-                "tool_call_id": item.get("call_id"),
-            }
-            messages.append({"role": "tool", **result})
-        case _:
-            raise cannot_follow("an `input` item that is no message or function call")
-
-
-def _as_chat_content(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    return [
-        {"type": "text", "text": part.get("text")}
-        if part.get("type") in ("input_text", "output_text")
-        else part
-        for part in _objects(content, "content")
-    ]
-
-
-def _as_chat_tool(tool: Json) -> Json:
-    if tool.get("type") != "function":
-        raise cannot_follow("a tool that is no function")
-    function = {name: value for name, value in tool.items() if name != "type"}
-    return {"type": "function", "function": function}
+            raise cannot_follow("images, audio, files or another part that is no text")

@@ -5,8 +5,10 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 
+from vllm.entrypoints.openai.validation.adapter import RouteAdapter
 from vllm.entrypoints.openai.validation.endpoint import serve_validation
 from vllm.entrypoints.openai.validation.profile import Profile
+from vllm.entrypoints.openai.validation.routes.messages import MessagesAdapter
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm_verify.result import ValidationResponse
@@ -63,9 +65,9 @@ def _validate_route(route: Route, request: str, whole: Json, chunk: Json) -> Any
     )
 
 
-async def _serve(handler: Any, raw_request: Request) -> Response:
+async def _serve(adapter: RouteAdapter, raw_request: Request) -> Response:
     validator = raw_request.app.state.openai_serving_chat.validator
-    return await serve_validation(validator, handler.adapter, raw_request)
+    return await serve_validation(validator, adapter, raw_request)
 
 
 @_validate_route(
@@ -76,7 +78,7 @@ async def _serve(handler: Any, raw_request: Request) -> Response:
 )
 async def validate_chat_completion(raw_request: Request) -> Response:
     """Check that an executor ran the model and drew its tokens honestly."""
-    return await _serve(raw_request.app.state.openai_serving_chat, raw_request)
+    return await _serve(raw_request.app.state.openai_serving_chat.adapter, raw_request)
 
 
 @_validate_route(
@@ -87,7 +89,9 @@ async def validate_chat_completion(raw_request: Request) -> Response:
 )
 async def validate_completion(raw_request: Request) -> Response:
     """The same, for a completion."""
-    return await _serve(raw_request.app.state.openai_serving_completion, raw_request)
+    return await _serve(
+        raw_request.app.state.openai_serving_completion.adapter, raw_request
+    )
 
 
 @_validate_route(
@@ -95,7 +99,20 @@ async def validate_completion(raw_request: Request) -> Response:
 )
 async def validate_response(raw_request: Request) -> Response:
     """The same, for a response or its events."""
-    return await _serve(raw_request.app.state.openai_serving_responses, raw_request)
+    return await _serve(
+        raw_request.app.state.openai_serving_responses.adapter, raw_request
+    )
+
+
+@_validate_route(
+    Route.MESSAGES, "AnthropicMessagesRequest", {"type": "object"}, {"type": "object"}
+)
+async def validate_message(raw_request: Request) -> Response:
+    """The same, for a message of Anthropic's API or its events. It has no artifact."""
+    state = raw_request.app.state
+    chat = state.openai_serving_chat.adapter
+    adapter = MessagesAdapter(state.anthropic_serving_messages, chat)
+    return await _serve(adapter, raw_request)
 
 
 @router.get("/v1/validation/profile")

@@ -9,9 +9,10 @@ from vllm.v1.deterministic.executing.admission import named_in_errors
 from vllm_verify.wire.routes import Route
 
 CHAT_ROUTE = Route.CHAT.value
+_WITH_ARTIFACTS = [Route.CHAT, Route.COMPLETIONS, Route.RESPONSES]
 _ROUTES_OF = {
-    "inference_id": list(Route),
-    "profile": list(Route),
+    "inference_id": _WITH_ARTIFACTS,
+    "profile": _WITH_ARTIFACTS,
     "enforced_tokens": [Route.CHAT],
 }
 _EXEMPT = Route.CHAT, *(f"{route}/validate" for route in Route)
