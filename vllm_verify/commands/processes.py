@@ -9,15 +9,19 @@ import signal
 import threading
 from collections.abc import Generator, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
+from vllm_verify.choices import is_plain
 from vllm_verify.commands.outcomes import Checked, Outcome, map_ahead
 from vllm_verify.commands.similarity import measure_similarity
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.saved.records import Failure, Unread
 from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.replay import read_replay
+from vllm_verify.wire.request import Case
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,8 @@ class Task:
     def __call__(self, read: Unread) -> Outcome:
         if isinstance(record := read(), Failure):
             return record
-        case, similarity = record.case, None
+        case, similarity = _with_replay_read(record.case), None
+        record = replace(record, case=case)
         asked = replace(case, per_position=case.per_position or self.is_for_report)
         judging = Judge(None, self.policy).validate_case(asked, record.body["request"])
         try:
@@ -44,6 +49,14 @@ class Task:
         response = case.response if self.is_for_report else None
         case = replace(case, response=response, reference=None)
         return Checked(replace(record, body={}, case=case), result, similarity)
+
+
+def _with_replay_read(case: Case) -> Case:
+    """Once, for the judge and the similarity. Each has its own words for a flaw."""
+    with suppress(BadRequest):
+        if is_plain(case) and case.reference is not None:
+            return replace(case, reference=read_replay(case, case.reference))
+    return case
 
 
 def check_on_processes(

@@ -9,9 +9,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
+import msgspec
+
 from vllm_verify.wire.document import MAX_BODY_BYTES, MAX_CONTAINERS
 
-SEGMENT_CHARS = 2**18
+SEGMENT_CHARS = 2**21
 # Far above the decoder's limit. It only ends the scan of a hopeless record early.
 _MAX_DEPTH = 1000
 
@@ -133,7 +135,11 @@ def split_objects(stream: TextIO) -> Iterator[Piece]:
             elif text[at] == "{":
                 if stray:
                     yield _stray_piece(*stray)
-                current, stray = _OpenObject(line, at), None
+                stray = None
+                if not at and len(text) <= MAX_BODY_BYTES and _is_one_value(text):
+                    yield Piece(line, text.rstrip())
+                    break
+                current = _OpenObject(line, at)
             elif text[at] == ("]" if in_array else "["):
                 in_array, at = not in_array, at + 1
             else:
@@ -147,6 +153,15 @@ def split_objects(stream: TextIO) -> Iterator[Piece]:
         yield _stray_piece(*stray)
     elif in_array:
         yield Piece(line, problem="The file is cut short: its array is never closed.")
+
+
+def _is_one_value(text: str) -> bool:
+    """Most records are a line of valid JSON, whose brackets need no matching here."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return False
+    return True
 
 
 def _segments(stream: TextIO) -> Iterator[tuple[int, bool, str]]:

@@ -2,7 +2,6 @@
 """The hash that is signed of a bare answer, and of several choices."""
 
 import hashlib
-import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vllm_verify.wire.bare import BareAnswer
-from vllm_verify.wire.canonical import binary64_hex, with_length
+from vllm_verify.wire.canonical import with_length
 from vllm_verify.wire.logprobs import Token
 
 BARE_DIGEST_DOMAIN = "vllm-verifiable-bare-answer-v1"
@@ -26,14 +25,11 @@ def bare_preimage(answer: BareAnswer, request_sha256: str) -> bytes:
     """It covers the request, or a signed answer could be shown with another one."""
     reported = answer.logprobs
     ids = answer.token_ids or (reported.tokens if reported.has_ids else [])
-    values = (
-        binary64_hex(v) if math.isfinite(v) else "" for v in reported.top_logprobs
-    )
     lists = (
-        list(map(_token_text, reported.tokens)),
+        _token_texts(reported.tokens),
         list(map(str, reported.counts)),
-        list(map(_token_text, reported.top_tokens)),
-        list(values),
+        _token_texts(reported.top_tokens),
+        _number_texts(reported.top_logprobs),
     )
     strings = [(str(len(items)), *items) for items in lists]
     return b"".join(
@@ -51,8 +47,17 @@ def choices_preimage(digests: Sequence[bytes]) -> bytes:
     return length_prefixed((CHOICES_DIGEST_DOMAIN, str(len(digests)), *texts))
 
 
-def _token_text(token: Token) -> str:
-    return str(token) if isinstance(token, int) else f"x{token.hex()}"
+def _token_texts(tokens: list[Token]) -> list[str]:
+    return [f"x{t.hex()}" if isinstance(t, bytes) else f"{t}" for t in tokens]
+
+
+def _number_texts(values: list[float]) -> list[str]:
+    """`binary64_hex` of each, or nothing where it is not finite."""
+    numbers = (np.array(values, float) + 0.0).astype(">f8")
+    texts = numbers.tobytes().hex(" ", 8).split()
+    for index in np.flatnonzero(~np.isfinite(numbers)):
+        texts[index] = ""
+    return texts
 
 
 def delivered_strings(answer: Any) -> Iterator[Sequence[str]]:

@@ -4,9 +4,12 @@
 import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 import numpy as np
+import orjson
 
 from vllm_verify.verdicts import BadRequest
 
@@ -20,6 +23,10 @@ MAX_POSITIONS = 2**18
 _MAX_NUMBER_LENGTH = 400
 # Every 64-bit seed fits. A longer integer reads as binary64.
 _MAX_EXACT_LENGTH = 20
+
+# msgspec holds the GIL for about 10 ms on this much.
+_MAX_QUICK_BYTES = 2**21
+_NUMBERS_AS_ZEROS = bytes.maketrans(b"123456789+-.eE", b"0" * 14)
 
 _BLOCK_BYTES = 2**17
 _ODD_BITS = int.from_bytes(b"\xaa" * (_BLOCK_BYTES // 8 + 1), "little")
@@ -52,6 +59,9 @@ def decode_document(data: bytes) -> Any:
 
 def decode_metered(data: bytes, read_constant: Callable[[str], Any] = float) -> Any:
     """Decode a body that a BodyMeter has passed."""
+    if len(data) <= _MAX_QUICK_BYTES:
+        with suppress(msgspec.DecodeError, ValueError, TypeError, RecursionError):
+            return _decode_plain(data)
     decoder = json.JSONDecoder(
         parse_float=_read_float,
         parse_int=_read_integer,
@@ -65,6 +75,22 @@ def decode_metered(data: bytes, read_constant: Callable[[str], Any] = float) -> 
         raise BadRequest("The body is not UTF-8.") from None
     except ValueError as error:
         raise BadRequest(f"The body is not valid JSON: {error}.") from None
+
+
+def _decode_plain(data: bytes) -> Any:
+    """Several times as fast. It raises where the hooks below would matter."""
+    value = msgspec.json.decode(data)
+    again = orjson.dumps(value)  # It refuses an integer of more than 64 bits.
+    # A name that was dropped takes its quotes along. Only this escape can add one.
+    if _count_quotes(again) != _count_quotes(data) or rb"\u0022" in data:
+        raise ValueError("a name may be repeated")
+    if b"0" * (_MAX_NUMBER_LENGTH + 1) in data.translate(_NUMBERS_AS_ZEROS):
+        raise ValueError("a number may be too long")
+    return value
+
+
+def _count_quotes(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord('"')))
 
 
 def _read_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

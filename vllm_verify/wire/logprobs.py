@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from vllm_verify.wire.document import MAX_POSITIONS, check_limit
 from vllm_verify.wire.request import as_binary64
-from vllm_verify.wire.shapes import Json, check_object, malformed, member
+from vllm_verify.wire.shapes import Json, check_object, malformed, member, members
 
 MAX_TOP_LOGPROBS = 5
 ID_PREFIX = "token_id:"
 # What JSON carries in place of minus infinity.
 LOGPROB_FLOOR = -9999.0
+_ID_LENGTHS = set(range(1, 11))
 
 Token = int | bytes
 
@@ -54,31 +55,36 @@ def completion_positions_of(choice: Json) -> list[Json]:
 def read_logprobs(positions: list[Any], content: str) -> Logprobs:
     """`content` tells ids from an answer that is all digits."""
     check_limit(len(positions), MAX_POSITIONS, "positions")
-    tops = []
-    for position in positions:
-        check_object(position, "A position of `logprobs`")
-        tops.append(member(position, "top_logprobs", list)[:MAX_TOP_LOGPROBS])
+    _check_objects(positions, "A position of `logprobs`")
+    tops = [top[:MAX_TOP_LOGPROBS] for top in members(positions, "top_logprobs", list)]
     entries = list(chain.from_iterable(tops))
-    if set(map(type, entries)) - {dict}:
-        for entry in entries:
-            check_object(entry, "An entry of `top_logprobs`")
+    _check_objects(entries, "An entry of `top_logprobs`")
     tokens = _tokens(positions + entries, len(positions), content)
-    values = (as_binary64(entry.get("logprob")) for entry in entries)
+    values = [entry.get("logprob") for entry in entries]
+    if set(map(type, values)) - {float} or not math.isfinite(sum(values)):
+        numbers = map(as_binary64, values)
+        values = [value if math.isfinite(value) else math.nan for value in numbers]
     return Logprobs(
-        tokens[: len(positions)],
-        tokens[len(positions) :],
-        [value if math.isfinite(value) else math.nan for value in values],
-        list(map(len, tops)),
+        tokens[: len(positions)], tokens[len(positions) :], values, list(map(len, tops))
     )
 
 
+def _check_objects(values: list[Any], name: str) -> None:
+    if set(map(type, values)) - {dict}:
+        for value in values:
+            check_object(value, name)
+
+
+def _are_ids(names: list[str]) -> bool:
+    whole = "".join(names)
+    return whole.isascii() and whole.isdigit() and set(map(len, names)) <= _ID_LENGTHS
+
+
 def _tokens(entries: list[Json], num_sampled: int, content: str) -> list[Token]:
-    names = [member(entry, "token", str) for entry in entries]
+    names = members(entries, "token", str)
     digits = [name.removeprefix(ID_PREFIX) for name in names]
     is_text = bool(content) and "".join(names[:num_sampled]).startswith(content)
-    if not is_text and all(
-        name.isascii() and name.isdigit() and len(name) <= 10 for name in digits
-    ):
+    if not is_text and _are_ids(digits):
         return list(map(int, digits))
     try:
         return [

@@ -2,6 +2,7 @@
 """Reads a validator's recorded replay. It is trusted, so a flaw raises BadRequest."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -13,7 +14,7 @@ from vllm_verify.wire.fields import Survey
 from vllm_verify.wire.logprobs import ID_PREFIX, LOGPROB_FLOOR, positions_of
 from vllm_verify.wire.request import Case
 from vllm_verify.wire.reshaping import reshape
-from vllm_verify.wire.shapes import Json, column, member, read_count
+from vllm_verify.wire.shapes import Json, column, member, members, read_count
 from vllm_verify.wire.stored import unwrap
 
 # Entries past these are left unread. They would add little power.
@@ -40,6 +41,8 @@ class Replay:
 
 def read_replay(case: Case, reference: Any) -> Replay:
     """That of the case's own choice."""
+    if isinstance(reference, Replay):
+        return reference
     try:
         stored = unwrap(reference, Survey())
         if _is_positions(stored):
@@ -65,8 +68,8 @@ def _is_positions(stored: Any) -> bool:
 
 def _read(positions: list[Json], chunks: list[Json]) -> Replay:
     check_limit(len(positions), MAX_POSITIONS, "positions")
-    tops = [member(p, "top_logprobs", list)[:MAX_ENTRIES] for p in positions]
-    entries = [entry for top in tops for entry in top]
+    tops = [top[:MAX_ENTRIES] for top in members(positions, "top_logprobs", list)]
+    entries = list(chain.from_iterable(tops))
     if not entries:
         raise BadRequest("`reference` has no `top_logprobs`. " + _FORM)
     counts = np.array(list(map(len, tops)))
@@ -85,8 +88,10 @@ def _read(positions: list[Json], chunks: list[Json]) -> Replay:
 
 
 def _ids(entries: list[Json]) -> np.ndarray:
-    names = " ".join(map(str, map(itemgetter("token"), entries))).replace(ID_PREFIX, "")
-    ids = np.array(list(map(int, names.split(" ")))).reshape(len(entries))
+    names = list(map(itemgetter("token"), entries))
+    if set(map(type, names)) != {str} or ID_PREFIX in "".join(names):
+        names = [str(name).replace(ID_PREFIX, "") for name in names]
+    ids = np.array(names, dtype=np.int64)
     if not 0 <= ids.min() <= ids.max() < 2**32:
         raise ValueError
     return ids

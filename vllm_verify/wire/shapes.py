@@ -22,6 +22,14 @@ def member(parent: Json, name: str, kind: type[T]) -> T:
     return value
 
 
+def members(objects: Iterable[Json], name: str, kind: type[T]) -> list[T]:
+    """The `member` of each."""
+    values: list[Any] = [item.get(name) for item in objects]
+    if set(map(type, values)) <= {kind}:
+        return values
+    return [member({name: value}, name, kind) for value in values]
+
+
 def column(objects: Iterable[Json], name: str) -> list[Any]:
     """A stream has a chunk for each token, so it is read a field at a time."""
     return [value for item in objects if (value := item.get(name)) is not None]
