@@ -16,6 +16,8 @@ _WORDS = 4
 # A model's logits may be padded past its tokenizer's last id.
 _PADDING = 4096
 _LEAST_EXPONENTIAL = 2**-24
+# Several ways share a call of Philox, as long as its arrays stay in the cache.
+_IDS_AT_ONCE = 2**16
 
 
 def noises(
@@ -29,18 +31,23 @@ def noises(
         for threads in cards
         for stride in range(stride_of(least, threads), stride_of(most, threads) + 1)
     )
-    steps = np.broadcast_to(np.arange(len(ids))[:, None], ids.shape)
+    # Column after column, as the lists are kept.
+    flat, steps = ids.T.ravel(), np.tile(np.arange(len(ids)), ids.shape[1])
     # Ids that have a thread of their own get the same noise on every card.
     shared = {
-        stride: noise(seed, steps, ids, least, stride)
+        stride: noise(seed, steps, flat, least, stride)
         for stride in {stride for _, stride in ways}
     }
-    found = []
-    for threads, stride in ways:
-        found.append(own := shared[stride].copy())
-        if threads < least:
-            late = ids >= threads
-            own[late] = noise(seed, steps[late], ids[late], threads, stride)
+    found, count = [], max(_IDS_AT_ONCE // max(ids.size, 1), 1)
+    table = np.array(list(ways))
+    high = np.flatnonzero(flat >= table[:, 0].min())
+    for start in range(0, len(table), count):
+        threads, strides = table[start : start + count].T
+        own = np.stack([shared[stride] for stride in strides])
+        way, index = np.nonzero(flat[high] >= threads[:, None])
+        at = high[index]
+        own[way, at] = noise(seed, steps[at], flat[at], threads[way], strides[way])
+        found += [each.reshape(ids.shape, order="F") for each in own]
     return found
 
 
@@ -50,7 +57,11 @@ def stride_of(vocab_size: int, threads: int) -> int:
 
 
 def noise(
-    seed: int, steps: np.ndarray, ids: np.ndarray, threads: int, stride: int
+    seed: int,
+    steps: np.ndarray,
+    ids: np.ndarray,
+    threads: int | np.ndarray,
+    stride: int | np.ndarray,
 ) -> np.ndarray:
     turn, thread = np.divmod(ids, threads)
     call, word = np.divmod(turn, _WORDS)

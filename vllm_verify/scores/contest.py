@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Where a token stands when the logits, and maybe a seed, fix the winner."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -50,16 +51,21 @@ class Contest:
         self._values = lists.logprobs.clip(min=_RULED_OUT)
         self._token = lists.token_at_most().clip(min=_RULED_OUT)
         self._is_token = lists.ids == tokens[:, None]
+        self._gaps = self._values - self._token[:, None]
         self._slack = None
-        self._lists, self._filters = lists, filters
+        self._lists = lists
         self._admission = np.zeros(len(tokens))
         if filters is not None:
             edges = Edges(lists, filters)
             self._slack, self._admission = edges.slack(), edges.admission(self._token)
+            self._slack_without_trades = cache(edges.slack_without_trades)
 
     def finalists(self, noise: np.ndarray, temperature: float) -> Finalists:
-        filters = self._filters or self._narrowest_filters(temperature)
-        slack = Edges(self._lists, filters).slack_without_trades()
+        if self._slack is not None:
+            slack = self._slack_without_trades()
+        else:
+            filters = self._narrowest_filters(temperature)
+            slack = Edges(self._lists, filters).slack_without_trades()
         values, rivals, slack = (
             column[:, :_NUM_FINALISTS].astype(np.float32)
             for column in (self._lists.logprobs, noise[:, 1:], slack)
@@ -82,7 +88,7 @@ class Contest:
     def least(self, noise: np.ndarray) -> np.ndarray:
         """[n] The error that the token needs to win. `noise` is [n, 1 + width] in nats:
         the token's, and then the list's."""
-        gaps = self._values - self._token[:, None]
+        gaps = self._gaps
         # A rival gives way when it is overtaken, or is cut.
         slack = gaps if self._slack is None else self._slack
         blocking = np.minimum(gaps + noise[:, 1:] - noise[:, :1], slack)

@@ -48,7 +48,7 @@ class Edges:
 
     def _slack_but_for_top_p(self) -> np.ndarray:
         values, filters = self._values, self._filters
-        slack = np.full(values.shape, np.inf)
+        slack = np.full_like(values, np.inf, dtype=float)
         if self.cuts and filters.min_p:
             slack = values - self._min_p_edge
         if self.cuts and filters.top_k:

@@ -149,12 +149,14 @@ class Lists:
 
     def look_up(self, ids: np.ndarray) -> np.ndarray:
         """The logprobs of [n, any] ids, or -inf where the list lacks them."""
-        is_same = ids[:, :, None] == self.ids[:, None]
-        return np.where(is_same, self.logprobs[:, None], -np.inf).max(2)
+        is_same = self.ids.T[:, None] == ids.T
+        return np.where(is_same, self.logprobs.T[:, None], -np.inf).max(0).T
 
 
 def _in_order(ids: np.ndarray, logprobs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     logprobs = np.where((ids >= 0) & (logprobs > LOGPROB_FLOOR), logprobs, -np.inf)
     order = np.argsort(-logprobs, axis=1, kind="stable")
     ids, logprobs = (np.take_along_axis(a, order, 1) for a in (ids, logprobs))
+    # By columns: numpy is many times slower along a short row.
+    ids, logprobs = np.asfortranarray(ids), np.asfortranarray(logprobs)
     return np.where(logprobs > -np.inf, ids, -1), logprobs
