@@ -234,7 +234,8 @@ def test_no_rows(device):
 
 
 def test_an_unbuilt_checkout_warns_and_still_draws(monkeypatch):
-    inputs = step_inputs(logit_rows(300)["zipf"][None], RULES, [0] * len(RULES))
+    rows = [0] * len(RULES) + [-1, 1]
+    inputs = step_inputs(logit_rows(300)["zipf"][None], RULES + RULES[:2], rows)
     expected = sample(*inputs)[0]
     monkeypatch.setattr(deterministic, "NATIVE", False)
     with pytest.warns(UserWarning, match="not built"):

@@ -10,12 +10,12 @@ import torch
 
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.deterministic.executing.drawer import Drawer
-from vllm.v1.sample.deterministic_utils import DrawRule
-from vllm.v1.sample.ops.deterministic import deterministic_sample, pack_draw_params
+from vllm.v1.sample.ops import draw_kernels
+from vllm.v1.sample.ops.deterministic import PARAMS_WIDTH, deterministic_sample
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
-# The cheapest draw, for the rows whose result is thrown away.
-_UNUSED = pack_draw_params(DrawRule.from_floats(0.0), "0" * 64)
+# The slot of a graph's padding. Both kernels draw nothing for it.
+_NONE = -1
 
 
 class OwnDrafts:
@@ -24,9 +24,13 @@ class OwnDrafts:
 
     def __init__(self, num_slots: int, device: torch.device, use_fp64: bool) -> None:
         # [slot] is_drawn, is_seeded, the prompt's last position, and the draw's params.
-        rows = np.tile(np.concatenate(([0, 0, 0], _UNUSED)), (num_slots, 1))
-        self._table = torch.tensor(rows, device=device)
+        self._table = torch.zeros(
+            num_slots, 3 + PARAMS_WIDTH, dtype=torch.int64, device=device
+        )
         self._use_fp64 = use_fp64
+        # With no kernel the draw goes through the host, which a graph cannot do. The
+        # proposer's drafts then stand: fewer are kept, and the answer is the same.
+        self._can_draw = draw_kernels.launcher(device) is not None
 
     def update(
         self,
@@ -35,8 +39,7 @@ class OwnDrafts:
         is_seeded: np.ndarray,
         prompt_lens: np.ndarray,
     ) -> None:
-        is_drawn = drawer.is_drawn[slots]
-        params = np.where(is_drawn[:, None], drawer.params[slots], _UNUSED)
+        is_drawn, params = drawer.is_drawn[slots], drawer.params[slots]
         columns = slots, is_drawn, is_seeded[slots], prompt_lens[slots] - 1, params
         uploaded = async_tensor_h2d(np.column_stack(columns), self._table.device)
         self._table[uploaded[:, 0]] = uploaded[:, 1:]
@@ -52,16 +55,18 @@ class OwnDrafts:
     ) -> torch.Tensor:
         """Replace the proposer's `drafts` for the requests that have a fixed draw."""
         own = self._table[slots.long()]
-        is_drawn, is_seeded, first_pos = own[:, :3].unbind(1)
-        drawn, _ = deterministic_sample(
-            logits,
-            torch.arange(len(logits), device=logits.device),
-            own[:, 3:].contiguous(),
-            (pos - first_pos).clamp_(min=0),
-        )
+        is_drawn, is_seeded = (own[:, :2].bool() & (slots != _NONE)[:, None]).unbind(1)
+        if self._can_draw:
+            drawn, _ = deterministic_sample(
+                logits,
+                torch.arange(len(logits), device=logits.device).where(is_drawn, _NONE),
+                own[:, 3:],
+                (pos - own[:, 2]).clamp_(min=0),
+            )
+            drafts = drawn.where(is_drawn, drafts)
         seeded = gumbel_sample(
             logits,
-            slots,
+            slots.where(is_seeded, _NONE),
             temperature,
             seeds,
             pos,
@@ -69,4 +74,4 @@ class OwnDrafts:
             is_drafting=False,
             use_fp64=self._use_fp64,
         )
-        return drawn.where(is_drawn.bool(), seeded.where(is_seeded.bool(), drafts))
+        return seeded.where(is_seeded, drafts)

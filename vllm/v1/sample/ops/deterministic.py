@@ -33,6 +33,7 @@ def deterministic_sample(
     """Draw one token for each of `rows`, and say what it was drawn from.
 
     On CUDA this queues one kernel on the current stream, and does not wait for it.
+    On a device with no kernel it waits, so a CUDA graph must ask `launcher` first.
 
     Tokens rank by logit and then by ascending id, and a filter keeps a prefix of
     that ranking: of tokens tied at its edge, the lowest ids stay.
@@ -48,16 +49,15 @@ def deterministic_sample(
         listing: int64 [R, 65, 2] of (token id, logprob in millionths): the listed
             tokens by rank, then TAIL_ID if there is a tail, then UNUSED_ID. A row
             with a NaN, with +inf or with no finite logit has no entry and token 0.
+            So has a row that `logits` lacks, such as -1, and it costs nothing.
     """
     inputs = logits, rows, params, positions
     _check_inputs(*inputs)
     if not NATIVE:
         warnings.warn("the exact draw is not built: sampling is slow", stacklevel=1)
         return reference_sample(*inputs)
-    if logits.is_cpu:
-        return kernels.run_kernel(kernels.launch_on_cpu, *inputs)
-    if logits.is_cuda and kernels.cuda_library() is not None:
-        return kernels.run_kernel(kernels.launch_on_cuda, *inputs)
+    if launch := kernels.launcher(logits.device):
+        return kernels.run_kernel(launch, *inputs)
 
     warnings.warn(
         f"the exact draw is not built for {logits.device.type}: every step waits "

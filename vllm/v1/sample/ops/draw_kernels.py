@@ -33,6 +33,9 @@ class Step(ctypes.Structure):
     ]
 
 
+Launch = Callable[[Step, torch.device], None]
+
+
 def load_cuda_library(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     pointer, device = ctypes.c_void_p, ctypes.c_int
@@ -66,8 +69,17 @@ def launch_on_cuda(step: Step, device: torch.device) -> None:
         raise RuntimeError(f"the exact draw could not be launched: {error.decode()}")
 
 
+def launcher(device: torch.device) -> Launch | None:
+    """None where no kernel is built for the device."""
+    if device.type == "cpu" and core is not None:
+        return launch_on_cpu
+    if device.type == "cuda" and cuda_library() is not None:
+        return launch_on_cuda
+    return None
+
+
 def run_kernel(
-    launch: Callable[[Step, torch.device], None],
+    launch: Launch,
     logits: torch.Tensor,
     rows: torch.Tensor,
     params: torch.Tensor,

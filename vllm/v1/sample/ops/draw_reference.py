@@ -40,6 +40,8 @@ def reference_sample(
     listing = torch.zeros(len(rows), LISTING_WIDTH, 2, dtype=torch.int64)
     listing[:, :, 0] = UNUSED_ID
     for i, row in enumerate(rows.tolist()):
+        if not 0 <= row < len(logits):
+            continue
         scores = logits[row].cpu().double()
         if not scores.max().isfinite():
             continue
