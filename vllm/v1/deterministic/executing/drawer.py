@@ -16,6 +16,10 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.sample.ops.deterministic import PARAMS_WIDTH, pack_draw_params
 from vllm.validation.seeds import derive_choice_seed
 
+# Filtering makes several copies of its rows, which vLLM's memory profile does not see.
+# So few fit the 1 GiB that it leaves free.
+FILTERED_AT_ONCE = 64
+
 
 class Drawer:
     def __init__(self, num_slots: int) -> None:
@@ -67,5 +71,6 @@ class Drawer:
         for row, slot in zip(rows.tolist(), step.slots[owners].tolist(), strict=True):
             by_rule[self._rules[slot]].append(row)
         for rule, alike in by_rule.items():
-            index = async_tensor_h2d(alike, logits.device, torch.int64)
-            logits[index] = as_drawn(logits[index], rule)
+            indices = async_tensor_h2d(alike, logits.device, torch.int64)
+            for index in indices.split(FILTERED_AT_ONCE):
+                logits[index] = as_drawn(logits[index], rule)
