@@ -50,6 +50,9 @@ def check_name(text: str) -> str:
     return text
 
 
+Name = Annotated[str, AfterValidator(check_name)]
+
+
 def secret(variable: str | None) -> str | None:
     if variable is None:
         return None
@@ -84,6 +87,10 @@ class Provider(Endpoint):
     """None goes by the setting for all providers."""
     sampler: str | None = None
     """The operator's promise that it has this seeded draw of stock vLLM."""
+    fallback: str | None = None
+    """The provider that gets its requests while it is `fraud`."""
+    block: bool = False
+    """Whether they are refused then, if no fallback takes them."""
 
     @model_validator(mode="after")
     def _sampler_fixes_the_draw(self) -> Self:
@@ -114,12 +121,14 @@ class ReferenceSettings(Endpoint):
 
 
 class Config(_Strict):
-    providers: dict[Annotated[str, AfterValidator(check_name)], Provider] = {}
+    providers: dict[Name, Provider] = {}
     validators: list[Endpoint] = []
     references: list[ReferenceSettings] = []
     db: str = "sqlite:///vllm-audit.db"
     sample_rate: float = Field(default=0.1, ge=0, le=1)
     keep_honest_hours: float = Field(default=24, ge=0, le=1e6)
+    keep_case: bool = True
+    """Whether honest answers that add up to evidence are kept past those hours."""
     max_pending: int = Field(default=100_000, ge=1)
     max_pending_mib: float = Field(default=4096, gt=0, le=1e9)
     keep_verdicts: int = Field(default=1_000_000, ge=1, le=10**15)
@@ -154,3 +163,12 @@ def load_config(path: Path | None, options: dict[str, Any]) -> Config:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise ConfigError(f"The setting `{place}` is wrong: {first['msg']}.") from None
+
+
+def check_fallbacks(config: Config) -> None:
+    for name, provider in config.providers.items():
+        if provider.fallback not in (None, *config.providers.keys() - {name}):
+            raise ConfigError(
+                f"The setting `providers.{name}.fallback` is wrong: it must be the "
+                "name of another provider."
+            )

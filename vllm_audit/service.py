@@ -24,6 +24,7 @@ from vllm_audit.store.queue import Owner, Queue
 from vllm_audit.store.standings import summaries
 from vllm_audit.summary import Summary
 from vllm_audit.web.access import guard
+from vllm_audit.web.actions import Actions
 from vllm_audit.web.pages import Pages
 from vllm_verify.rendering.text import printable
 
@@ -54,6 +55,7 @@ class Service:
         gateway.recorder.queue = self.queue
         with suppress(*DatabaseDown):  # What providers are held to, before any request.
             await gateway.discovery.sync()
+            await gateway.recorder.sync()
         self.stack.push_async_callback(gateway.recorder.close)
         self.start(gateway.run())
 
@@ -63,6 +65,7 @@ class Service:
         )
         app.router.add_route("*", "/{name:[^/]+}/v1/{route:.*}", gateway.relay)
         app.add_routes(Pages(self.config, self.db).routes())
+        app.add_routes(Actions(self.config, self.db).routes())
         return await listen(app, host, port, self.stack)
 
 

@@ -38,6 +38,8 @@ class Standing(BaseModel):
     unjudged: float = 0.0
     """The weight of recent answers that reached no track."""
     books: Books = Field(default_factory=Books)
+    earlier: int = 0
+    """The verdicts of its dismissed ledgers, after which its own are numbered."""
 
     def add(self, sample: Sample, result: ValidationResponse, is_new: IsNew) -> None:
         """`is_new` says whether this provider has had a key before, and keeps it."""
@@ -125,6 +127,10 @@ class Standing(BaseModel):
     @property
     def checked(self) -> int:
         return sum(self.verdicts.values())
+
+    @property
+    def last_number(self) -> int:
+        return self.earlier + self.checked
 
     @property
     def is_accused(self) -> bool:

@@ -26,6 +26,26 @@ _AFTER_DOUBT = (
 
 
 @dataclass
+class Acts:
+    """What is done about a provider."""
+
+    fallback: str | None = None
+    block: bool = False
+    sent_to: str | None = None
+    """Who gets its requests now. None if they are refused, or it has no address."""
+    is_blocked: bool = False
+    diverted: int = 0
+    blocked: int = 0
+    """How many requests have gone to a fallback, and how many were refused."""
+    history: list[dict[str, Any]] = field(default_factory=list)
+    """Its dismissed ledgers, the oldest first."""
+
+    @property
+    def ledger(self) -> int:
+        return len(self.history) + 1
+
+
+@dataclass
 class Summary:
     name: str
     standing: Standing = field(default_factory=Standing)
@@ -36,6 +56,7 @@ class Summary:
     doubted: list[str] = field(default_factory=list)
     """The addresses of the doubted validators whose evidence the standing has."""
     validators: list[Health] = field(default_factory=list)
+    acts: Acts = field(default_factory=Acts)
 
     @property
     def pending(self) -> int:
@@ -79,6 +100,7 @@ class Summary:
             "log10_bound": ledger.threshold,
             "reasons": standing.reasons,
             "skipped": self.skipped,
+            **vars(self.acts),
         }
 
     @property

@@ -66,6 +66,8 @@ def _config(args: argparse.Namespace) -> Config:
     spared = {"policy"} if has_policy and not config.references else set()
     if not args.reference and (lone := _OF_A_REFERENCE.keys() & given.keys() - spared):
         raise ConfigError(f"--{min(lone).replace('_', '-')} needs --reference.")
+    if args.command in ("dismiss", "export"):  # They need no key.
+        return config
     uses_providers = args.command in ("serve", "probe")
     providers = config.providers.values() if uses_providers else ()
     for endpoint in *config.validators, *config.references, *providers:

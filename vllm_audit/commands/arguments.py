@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from vllm_audit.config import Config, DrawName
+from vllm_audit.config import Config, DrawName, check_name
 from vllm_verify.commands import arguments as shared
 from vllm_verify.commands.arguments import FILE_HELP, Options
 
@@ -54,6 +54,21 @@ def make_parser() -> argparse.ArgumentParser:
     add.parser.add_argument("--draw", choices=get_args(DrawName), help=text)
     shared.add_sampler(add)
     add.value("--model NAME", _MODEL)
+
+    def action(name: str, text: str) -> Options:
+        own = commands.add_parser(name, help=text, description=text)
+        own.set_defaults(provider=[], validator=None, reference=None)
+        own.add_argument("--provider", dest="name", required=True, type=_name)
+        Options(own).value("--config FILE.toml", "Settings", Path)
+        _add_db(Options(own))
+        return Options(own)
+
+    add = action("dismiss", "Start a new ledger for a provider, and keep the old one.")
+    add.parser.add_argument("--note", required=True, metavar="TEXT", help="Why.")
+    add.switch("--judge-again", "Queue the answers that are kept, for the new ledger.")
+    add.value(
+        "--ledger N", "Queue those of earlier ledgers too, from N on", shared.count
+    )
 
     add = plain("validator", "Serve /validate, with a reference in place of a GPU.")
     _add_address(add, 8500)
@@ -105,11 +120,22 @@ def _add_common(add: Options) -> Options:
     repeated("--provider", default=[], metavar="NAME=URL", help=text)
     text = "A server of the fork, whose key is $VLLM_API_KEY. It may be repeated."
     repeated("--validator", metavar="URL", help=text)
-    _add_setting(add, "--db URL", str, "sqlite:///FILE or postgresql://HOST/NAME")
+    _add_db(add)
     _add_setting(add, "--concurrency N", int, "Validations in flight")
     _add_setting(add, "--keep-honest-hours H", float, "How long honest texts are kept")
     add.value("--webhook URL", "Gets each change of state")
     return add
+
+
+def _add_db(add: Options) -> None:
+    _add_setting(add, "--db URL", str, "sqlite:///FILE or postgresql://HOST/NAME")
+
+
+def _name(text: str) -> str:
+    try:
+        return check_name(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _add_no_logprobs(add: Options) -> None:

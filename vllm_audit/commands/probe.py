@@ -33,7 +33,10 @@ async def run(args: argparse.Namespace, config: Config) -> int:
         )
     if args.budget < 1:
         raise ConfigError("--budget must be at least 1.")
-    config = config.model_copy(update={"sample_rate": 1})
+    # It asks the provider itself, whatever that has been found to be.
+    direct = {"fallback": None, "block": False}
+    own = {name: p.model_copy(update=direct) for name, p in config.providers.items()}
+    config = config.model_copy(update={"sample_rate": 1, "providers": own})
     async with running(config, is_one_run=True) as service:
         if problems := await service.judges.examine():  # Before anything is bought.
             raise ConfigError(" ".join(problems))

@@ -9,7 +9,7 @@ import signal
 from urllib.parse import quote
 
 from vllm_audit.commands.arguments import KEY_VARIABLE
-from vllm_audit.config import Config, ConfigError, secret
+from vllm_audit.config import Config, ConfigError, check_fallbacks, secret
 from vllm_audit.service import running, warn_of_references
 from vllm_audit.web.access import is_loopback
 
@@ -49,6 +49,7 @@ def _check(args: argparse.Namespace, config: Config) -> str | None:
         if not config.can_judge:
             raise ConfigError("Name a validator: --reference, --validator or --config.")
         return None
+    check_fallbacks(config)
     return listening_key(args, KEY_VARIABLE)
 
 

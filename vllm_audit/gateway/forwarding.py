@@ -18,6 +18,7 @@ _OWN_HEADERS = {
     *("host", "expect", "content-length", "content-encoding", "accept-encoding"),
     *("proxy-authorization", "proxy-authenticate", "proxy-connection"),
 }
+_ANSWERED_BY = "X-Vllm-Audit-Provider"
 _DECODED_BY_AIOHTTP = "gzip", "deflate", "br", "zstd"
 _COOKIE_SCOPE = re.compile(r";\s*(?:domain|path|secure)\s*(?:=[^;]*)?(?=;|$)", re.I)
 # The app decides how long it waits, by leaving.
@@ -51,14 +52,15 @@ def passed_on(headers: Mapping[str, str]) -> list[tuple[str, str]]:
 def reply_headers(
     request: web.Request, reply: aiohttp.ClientResponse
 ) -> list[tuple[str, str]]:
-    headers = []
+    base = request.rel_url.raw_parts[1].replace(";", "%3B")
+    # A provider's script would otherwise run as the page's, and could dismiss it.
+    headers = [("Content-Security-Policy", "sandbox"), (_ANSWERED_BY, base)]
     for name, value in passed_on(reply.headers):
         if (lowered := name.lower()) == "set-cookie":
             # To the app all providers are one host, and none may get another's cookie.
-            base = request.rel_url.raw_parts[1].replace(";", "%3B")
             value = f"{_COOKIE_SCOPE.sub('', value)}; Path=/{base}/v1"
         # The provider would let any site read what the gateway's key has bought.
-        if not lowered.startswith("access-control-"):
+        if not lowered.startswith(("access-control-", _ANSWERED_BY.lower())):
             headers.append((name, value))
     encoding = reply.headers.get("Content-Encoding")
     if encoding and encoding.lower() not in _DECODED_BY_AIOHTTP:

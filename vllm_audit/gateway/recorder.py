@@ -36,6 +36,9 @@ class Recorder:
     def skip(self, provider: str, cause: str) -> None:
         self._counts[provider, cause] += 1
 
+    def is_fraud(self, provider: str) -> bool:
+        return provider in self._known and self._known[provider].state == "fraud"
+
     def picks(self, provider: str) -> bool:
         """Call it once the answer is complete."""
         rate, known = self._config.sample_rate, self._known.get(provider)

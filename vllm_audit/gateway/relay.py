@@ -12,6 +12,7 @@ from vllm_audit.checking.validators import Validators
 from vllm_audit.config import Config
 from vllm_audit.gateway.asking import may_generate, why_uncheckable
 from vllm_audit.gateway.discovery import Discovery
+from vllm_audit.gateway.diverting import diverted, diverted_body
 from vllm_audit.gateway.exchange import Exchange
 from vllm_audit.gateway.forwarding import (
     Downstream,
@@ -21,11 +22,16 @@ from vllm_audit.gateway.forwarding import (
 )
 from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.repeat import repeat
+from vllm_audit.routing import BLOCKED, DIVERTED, destination
 from vllm_audit.sample import ROUTES
 from vllm_audit.store.database import Database
 
 MAX_REQUEST_BYTES = 64 * 2**20
 _SYNC_SECONDS = 0.5
+_BLOCKED = (
+    "The provider {} is blocked, because it was found to be a fraud. The auditor's "
+    "page has the evidence, and `vllm-audit dismiss` lifts the block."
+)
 
 
 class Gateway:
@@ -47,14 +53,24 @@ class Gateway:
 
     async def relay(self, request: web.Request) -> web.StreamResponse:
         name, route = request.match_info["name"], request.match_info["route"]
-        if (provider := self._providers.get(name)) is None:
+        if (asked := self._providers.get(name)) is None:
             return error_reply(404, f"No provider is named {name[:64]!r}.")
         if not stays_under_base(route):
             return error_reply(400, "A path may not have `..` in it.")
+        target = destination(self._providers, name, self.recorder.is_fraud)
+        if target is None:
+            self.recorder.skip(name, BLOCKED)
+            return error_reply(403, _BLOCKED.format(name))
+        if is_diverted := target != name:
+            self.recorder.skip(name, DIVERTED)
+            name, request = target, diverted(request, target)
+        provider = self._providers[name]
         try:
             body = await request.read()
         except web.HTTPRequestEntityTooLarge:
             return error_reply(413, f"The request is over {MAX_REQUEST_BYTES} bytes.")
+        if is_diverted and (fields := _as_object(body)) is not None:
+            body = diverted_body(fields, asked, provider)
         upstream = Upstream(self._http, provider, request, self._has_key)
         try:
             if request.method == "POST" and route in ROUTES:

@@ -19,13 +19,15 @@ _SQLITE_WAIT_SECONDS = 30
 
 
 class Database:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, must_exist: bool = False) -> None:
         try:
             url = sa.make_url(address)
         except (sa.exc.ArgumentError, ValueError):
             url = sa.URL.create("unknown")
         self.is_sqlite = url.drivername == "sqlite" and bool(url.database)
         if self.is_sqlite:
+            if must_exist and not Path(str(url.database)).exists():
+                raise ConfigError(f"There is no {url.database} here. Name the --db.")
             Path(str(url.database)).touch(0o600)  # It will hold prompts.
             options = {"timeout": _SQLITE_WAIT_SECONDS}
         elif url.get_backend_name() in ("postgres", "postgresql"):

@@ -46,7 +46,8 @@ class Doubts:
             if row.opinion == Opinion.CLEARS:
                 has_cleared.add(judge)
             elif row.opinion:
-                accused[judge].append(row.provider)
+                name = row.provider.partition("/")[0]  # NAME/1 is a dismissed ledger.
+                accused[judge] += [] if name in accused[judge] else [name]
         self.doubted: dict[Judge, list[str]] = {
             judge: names
             for judge, names in accused.items()

@@ -9,13 +9,14 @@ import sqlalchemy as sa
 
 from vllm_audit.sample import Sample
 from vllm_audit.standing import Standing
+from vllm_audit.store.cases import Entry, note_case
 from vllm_audit.store.database import Database
 from vllm_audit.store.doubts import Doubts, Judge, Opinion
 from vllm_audit.store.schema import judgements, providers, seen
 from vllm_verify.result import ValidationResponse
 
 # They tell what has been done, and go on whoever's evidence is believed.
-_TALLIES = "verdicts", "reasons", "tokens"
+_TALLIES = "verdicts", "reasons", "tokens", "earlier"
 
 
 def locked_standing(db: Database, tx: sa.Connection, name: str) -> Standing:
@@ -35,8 +36,9 @@ def add_verdict(
     sample: Sample,
     result: ValidationResponse,
     judge: Judge,
-) -> Standing:
-    """Store and return the provider's new standing.
+    is_pooled: bool = True,
+) -> tuple[Standing, Entry]:
+    """Store and return the provider's new standing, with what the verdict did to it.
 
     A verdict from a validator that is not in doubt sets aside the evidence of those
     that are. The standing then goes on from what this one alone has found.
@@ -48,10 +50,13 @@ def add_verdict(
         if replaced and not own.checked:  # Or a repeated prompt could never count.
             tx.execute(seen.delete().where(seen.c.provider == name))
         new_keys: list[bytes] = []
+        repeats, own_before = set[str](), own.ledger.model_copy(deep=True)
 
         def is_new(key: bytes) -> bool:
-            if answer := _is_unseen(db, tx, name, key, before.checked + 1):
+            if answer := is_pooled and _is_unseen(db, tx, name, key, before):
                 new_keys.append(key)
+            elif key not in new_keys:
+                repeats.add(key.hex())
             return answer
 
         standing.add(sample, result, is_new)
@@ -69,7 +74,13 @@ def add_verdict(
         tx.execute(_update(name, judge).values(is_set_aside=False))
     stored = providers.update().where(providers.c.name == name)
     tx.execute(stored.values(standing=standing.model_dump_json()))
-    return standing
+    if replaced:
+        tx.execute(stored.values(case_from=None, case_to=None))
+    start = own_before if replaced else before.ledger
+    entry = Entry(before=start, after=standing.ledger, repeats=sorted(repeats))
+    entry.is_left_out = is_left_out
+    note_case(tx, name, standing.last_number, entry)
+    return standing, entry
 
 
 @contextmanager
@@ -93,10 +104,11 @@ def _update(name: str, judge: Judge) -> sa.Update:
 
 
 def _is_unseen(
-    db: Database, tx: sa.Connection, name: str, key: bytes, number: int
+    db: Database, tx: sa.Connection, name: str, key: bytes, standing: Standing
 ) -> bool:
-    own = hashlib.sha256(key + f" {name}".encode()).digest()[:16]
-    last = {"provider": name, "number": number}
+    ledger = f"{name}/{standing.earlier}" if standing.earlier else name
+    own = hashlib.sha256(key + f" {ledger}".encode()).digest()[:16]
+    last = {"provider": name, "number": standing.last_number + 1}
     if db.insert_new(tx, seen, {"key": own, **last}):
         return True
     # What keeps coming is never forgotten.

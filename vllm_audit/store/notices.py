@@ -30,7 +30,7 @@ def announce(
         tx.execute(providers.update().where(own).values(notified=state))
     if state == (previous := notified or before):
         return
-    last = sa.select(answers.c.id).filter_by(provider=name, number=standing.checked)
+    last = sa.select(answers.c.id).filter_by(provider=name, number=standing.last_number)
     notice_id, now = uuid.uuid4().hex, time.time()
     body = {
         "id": notice_id,

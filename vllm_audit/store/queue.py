@@ -106,19 +106,24 @@ class Queue:
                 number = add_counts(self._db, tx, {counter: 1})[counter]
                 row = {"verdict": REFUSED, "validator": refusal.address}
                 result = ValidationResponse(detail=refusal.detail)
-                self._keep(tx, job, result, number=number, **row)
+                self._keep(tx, job, result, None, number=number, **row)
 
     def conclude(self, job: Job, result: ValidationResponse, judge: Judge) -> None:
         """One transaction, so an answer counts once, whoever else has checked it."""
         db, sample = self._db, job.sample
         with db.writing() as tx:
             before = locked_standing(db, tx, sample.provider)
-            if not tx.execute(_waiting(job.id).values(due_at=None)).rowcount:
+            leaving = _waiting(job.id).values(due_at=None)
+            if not (
+                row := tx.execute(leaving.returning(answers.c.is_unpooled)).first()
+            ):
                 return
-            standing = add_verdict(db, tx, before, sample, result, judge)
+            standing, entry = add_verdict(
+                db, tx, before, sample, result, judge, not row.is_unpooled
+            )
             self._keep(
-                *(tx, job, result),
-                number=standing.checked,
+                *(tx, job, result, entry.model_dump_json()),
+                number=standing.last_number,
                 verdict=result.verdict,
                 reason=result.reason,
                 log10_total=standing.ledger.distance.log10_total,
@@ -128,10 +133,15 @@ class Queue:
             note_verdict(db, tx, *judge)
 
     def _keep(
-        self, tx: sa.Connection, job: Job, result: ValidationResponse, **row: Any
+        self,
+        tx: sa.Connection,
+        job: Job,
+        result: ValidationResponse,
+        entry: str | None,
+        **row: Any,
     ) -> None:
         packed = zlib.compress(result.model_dump_json(exclude_unset=True).encode(), 1)
-        content: dict[str, Any] = {"result": packed}
+        content: dict[str, Any] = {"result": packed, "entry": entry}
         row |= {"trouble": None, "owner": None, "model": None, "size": None}
         if result.verdict != "honest":
             row["size"] = answers.c.size + len(packed)

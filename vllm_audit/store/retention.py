@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from vllm_audit.config import Config
+from vllm_audit.store.cases import hold_case
 from vllm_audit.store.database import Database
 from vllm_audit.store.evidence import locked_standing
 from vllm_audit.store.notices import GIVE_UP_SECONDS
@@ -24,7 +25,9 @@ from vllm_audit.store.standings import ANSWERS
 
 # Rows in one transaction, which holds up the gateway's writes under SQLite.
 _BATCH = 2000
-_GRAVEST_FIRST = "fraud", "inconclusive", REFUSED
+# An honest answer is evidence only as a part of the case against its provider.
+_GRAVEST_FIRST = "fraud", "honest", "inconclusive", REFUSED
+_IS_NO_EVIDENCE = answers.c.size.is_(None)
 
 
 class Retention:
@@ -42,6 +45,8 @@ class Retention:
             tx.execute(notices.delete().where(given_up))
             counted = sa.select(counters.c.provider).filter_by(name=ANSWERS)
             names = list(tx.scalars(counted.union(sa.select(providers.c.name))))
+        for name in names:
+            self._hold_case(name)
         is_old = contents.c.honest_at < now - 3600 * config.keep_honest_hours
         has_more = self._drop_texts(is_old)
         for name in names:
@@ -50,27 +55,41 @@ class Retention:
 
     def drop_expired(self) -> bool:
         """The texts that a run of `import` or `probe` was told to keep until now."""
-        has_more = self._drop_texts(contents.c.drop_at <= time.time())
+        is_due = contents.c.drop_at <= time.time()
+        owners = sa.select(answers.c.provider).where(answers.c.id == contents.c.id)
+        with self._db.reading() as tx:
+            names = tx.scalars(owners.where(is_due, _IS_NO_EVIDENCE).distinct()).all()
+        for name in names:
+            self._hold_case(name)
+        has_more = self._drop_texts(is_due)
         self._is_log_clean = self._is_log_clean or self._db.empty_log()
         return has_more
 
+    def _hold_case(self, name: str) -> None:
+        is_wanted = self._config.keep_case and self._config.keep_honest_hours > 0
+        with self._db.writing() as tx:
+            locked_standing(self._db, tx, name)
+            hold_case(tx, name, is_wanted)
+
     def _drop_texts(self, is_due: sa.ColumnElement[bool]) -> bool:
-        due = sa.select(contents.c.id).where(is_due).limit(_BATCH)
+        is_held = sa.exists().where(answers.c.id == contents.c.id, ~_IS_NO_EVIDENCE)
+        due = sa.select(contents.c.id).where(is_due, ~is_held).limit(_BATCH)
+        due = due.correlate(None)
         with self._db.writing() as tx:
             return self._delete_contents(tx, due) == _BATCH
 
     def _trim_verdicts(self, name: str) -> bool:
         own = providers.c.name == name
         with self._db.writing() as tx:
-            checked = locked_standing(self._db, tx, name).checked
-            last = checked - self._config.keep_verdicts
+            number = locked_standing(self._db, tx, name).last_number
+            last = number - self._config.keep_verdicts
             done = tx.execute(sa.select(providers.c.trimmed_to).where(own)).scalar_one()
             if (end := min(last, done + _BATCH)) <= done:
                 return False
             old = (
                 answers.c.provider == name,
                 answers.c.number.between(done + 1, end),
-                answers.c.size.is_(None),  # Else it is evidence.
+                _IS_NO_EVIDENCE,
             )
             self._delete_contents(tx, sa.select(answers.c.id).where(*old))
             tx.execute(answers.delete().where(*old))

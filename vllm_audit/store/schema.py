@@ -3,7 +3,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "0002"
+REVISION = "0003"
 # In place of a verdict, for an answer whose request no validator takes.
 REFUSED = "refused"
 
@@ -24,6 +24,20 @@ providers = sa.Table(
     sa.Column("notified", sa.Text),  # The state in its last notice.
     # Verdicts up to this number have been weighed against `keep_verdicts`.
     sa.Column("trimmed_to", sa.BigInteger, nullable=False, server_default="0"),
+    # The numbers of the first and the last verdict of the case against it.
+    sa.Column("case_from", sa.BigInteger),
+    sa.Column("case_to", sa.BigInteger),
+)
+# A provider's earlier ledgers.
+dismissals = sa.Table(
+    "dismissals",
+    metadata,
+    sa.Column("provider", sa.Text, primary_key=True),
+    sa.Column("ledger", sa.Integer, primary_key=True),
+    sa.Column("shown", sa.Text, nullable=False),  # Its entry in `history`.
+    sa.Column("standing", sa.Text, nullable=False),
+    sa.Column("case_from", sa.BigInteger),
+    sa.Column("case_to", sa.BigInteger),
 )
 # What one validator alone has found of one provider.
 judgements = sa.Table(
@@ -74,6 +88,7 @@ answers = sa.Table(
     sa.Column("owner", sa.Text),  # The run of `import` or `probe` that waits for it.
     sa.Column("model", sa.Text),  # A hash of the name.
     sa.Column("size", sa.BigInteger),  # Of its contents, if it waits or is evidence.
+    sa.Column("is_unpooled", sa.Boolean),  # It was picked for its first verdict.
     sa.Index("answers_due", "due_at"),
     _sparse_index("answers_by_attempts", "attempts", "due_at"),
     _sparse_index("answers_by_owner", "owner", "due_at"),
@@ -90,6 +105,7 @@ contents = sa.Table(
     sa.Column("result", sa.LargeBinary),
     sa.Column("honest_at", sa.Double),
     sa.Column("drop_at", sa.Double),  # As its `import` or `probe` was told.
+    sa.Column("entry", sa.Text),  # What its verdict did to the ledger.
     sa.Index("contents_by_age", "honest_at"),
     _sparse_index("contents_to_drop", "drop_at"),
 )

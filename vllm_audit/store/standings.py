@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from vllm_audit.sample import Sample
 from vllm_audit.standing import Standing
+from vllm_audit.store.acts import add_acts
 from vllm_audit.store.backlog import read_backlog
 from vllm_audit.store.database import Database
 from vllm_audit.store.doubts import Doubts, Judge
@@ -65,6 +66,7 @@ def overview(db: Database, configured: Iterable[str]) -> Overview:
                 of(name).answers = value
             else:
                 of(name).skipped[counter] = value
+        add_acts(tx, found, configured if isinstance(configured, Mapping) else {})
     return Overview(list(found.values()), [_as_json(each, doubts) for each in health])
 
 
@@ -80,9 +82,10 @@ def summaries(db: Database, configured: Iterable[str]) -> list[Summary]:
 
 def history(db: Database, summary: Summary, most: int) -> list[Any]:
     """Evenly spaced among the latest `most` verdicts, with the last."""
-    checked = summary.standing.checked
-    span = min(checked, most)
-    numbers = {checked - span * i // _HISTORY_POINTS for i in range(_HISTORY_POINTS)}
+    last, span = summary.standing.last_number, min(summary.standing.checked, most)
+    if not span:
+        return []
+    numbers = {last - span * i // _HISTORY_POINTS for i in range(_HISTORY_POINTS)}
     query = sa.select(answers).where(
         answers.c.provider == summary.name, answers.c.number.in_(numbers)
     )

@@ -1,0 +1,32 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`vllm-audit dismiss`: a new ledger for one provider."""
+
+import argparse
+from contextlib import closing
+
+from vllm_audit.config import Config, ConfigError
+from vllm_audit.store.database import Database
+from vllm_audit.store.dismissals import dismiss
+from vllm_verify.rendering.text import counted, printable
+
+
+async def run(args: argparse.Namespace, config: Config) -> int:
+    if args.ledger and not args.judge_again:
+        raise ConfigError("--ledger needs --judge-again.")
+    with closing(Database(config.db, must_exist=True)) as db:
+        book, requeued = dismiss(
+            db, config, args.name, args.note, args.judge_again, args.ledger
+        )
+    old = f"Ledger {book.number}, in which it was {book.state},"
+    lines = [f"{args.name} is unchecked. {old} is kept as history."]
+    if args.judge_again:
+        lines.append(
+            f"Queued for `serve` or `work`: {counted(requeued.answers, 'answer')}."
+        )
+    if requeued.unpooled:
+        lines.append(
+            f"Of those, {requeued.unpooled:,} will get a verdict but add no evidence, "
+            "since only the worst answers of their time were kept."
+        )
+    print("\n".join(map(printable, lines)))
+    return 0

@@ -1,0 +1,79 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A provider's case: the unbroken run of verdicts over which its evidence rose.
+
+Each of them may be `honest` by itself, so their texts are kept as evidence from when
+the run passes 100 to 1. That is what lets a bundle repeat a pooled finding.
+"""
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from vllm_audit.standing import SUSPECT_LOG10_EVIDENCE
+from vllm_audit.store.schema import answers, contents, providers
+from vllm_verify.evidence.ledger import Ledger, State
+
+
+class Entry(BaseModel):
+    """What one verdict did to the ledger."""
+
+    before: Ledger
+    after: Ledger
+    repeats: list[str] = []
+    """Its keys that earlier answers had, in hexadecimal. Those count once."""
+    is_left_out: bool = False
+    """Its validator's evidence had been set aside."""
+
+
+def log10_totals(ledger: Ledger) -> dict[str, float]:
+    """Of each alarm that can convict."""
+    return {"distance": ledger.distance.log10_total}
+
+
+def note_case(tx: sa.Connection, name: str, number: int, entry: Entry) -> None:
+    """Call it with each verdict, under the provider's lock."""
+    own = providers.c.name == name
+    query = sa.select(providers.c.case_from, providers.c.case_to).where(own)
+    first, last = known = tuple(tx.execute(query).one())
+    before, after = (max(log10_totals(x).values()) for x in (entry.before, entry.after))
+    if entry.before.state is State.FRAUD:
+        # The texts from before 100 to 1 may be gone, so later ones make up for them.
+        beyond = before - entry.before.threshold
+        if last == number - 1 and 0 <= beyond < SUSPECT_LOG10_EVIDENCE:
+            last = number
+    elif entry.after.contradictions:
+        first = last = number
+    else:
+        if before <= 0 or first is None:
+            first, last = number, None
+        if after >= SUSPECT_LOG10_EVIDENCE:
+            last = number
+    if (first, last) != known:
+        tx.execute(providers.update().where(own).values(case_from=first, case_to=last))
+
+
+def hold_case(tx: sa.Connection, name: str, is_wanted: bool) -> None:
+    """Make the honest answers of the case evidence, by giving them a size. Those of a
+    case that is over lose theirs."""
+    query = sa.select(providers.c.case_from, providers.c.case_to).filter_by(name=name)
+    first, last = tx.execute(query).one()
+    is_in_case = answers.c.number.between(first, last) if is_wanted and last else None
+    own = answers.update().filter_by(provider=name)
+    held = sa.select(answers.c.id, answers.c.verdict, answers.c.number).where(
+        answers.c.provider == name, answers.c.size.is_not(None)
+    )
+    # Or it goes through every honest verdict.
+    row = held.cte().prefix_with("MATERIALIZED").c
+    over = sa.select(row.id).where(row.verdict == "honest")
+    if is_in_case is not None:
+        over = over.where(~row.number.between(first, last))
+        size = sa.func.length(contents.c.sample) + sa.func.length(contents.c.result)
+        kept = sa.select(size).where(contents.c.id == answers.c.id)
+        new = own.filter_by(verdict="honest", size=None).where(
+            is_in_case, kept.exists()
+        )
+        tx.execute(new.values(size=kept.scalar_subquery()))
+    if ids := tx.scalars(over).all():
+        tx.execute(
+            own.where(answers.c.id == sa.bindparam("own")).values(size=None),
+            [{"own": each} for each in ids],
+        )

@@ -1,0 +1,112 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Closes a provider's ledger and starts another. The old one is kept as history."""
+
+import json
+import time
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from vllm_audit.config import Config, ConfigError
+from vllm_audit.standing import Standing
+from vllm_audit.store.database import Database
+from vllm_audit.store.doubts import Doubts
+from vllm_audit.store.evidence import locked_standing
+from vllm_audit.store.notices import announce
+from vllm_audit.store.rejudging import Requeued, requeue
+from vllm_audit.store.schema import dismissals, judgements, providers
+from vllm_audit.summary import Summary
+
+MAX_NOTE_CHARACTERS = 2000
+
+
+class Book(NamedTuple):
+    """One of a provider's ledgers, which are numbered from 1."""
+
+    number: int
+    standing: Standing
+    state: str
+    why: str
+    case_from: int | None
+    case_to: int | None
+    note: str | None = None
+    """Why it was dismissed, if it was."""
+
+
+def read_book(tx: sa.Connection, name: str, number: int | None = None) -> Book:
+    """By default the present one."""
+    row = tx.execute(sa.select(providers).filter_by(name=name)).first()
+    if row is None:
+        raise ConfigError(f"The database has no verdict on a provider named {name!r}.")
+    closed = sa.select(sa.func.count()).where(dismissals.c.provider == name)
+    present = tx.execute(closed).scalar_one() + 1
+    if number in (None, present):
+        standing = Standing.model_validate_json(row.standing)
+        doubted = [judge.address for judge in Doubts(tx).about(name, standing)]
+        own = Summary(name, standing, doubted=doubted)
+        return Book(present, standing, own.state, own.why, row.case_from, row.case_to)
+    if number is None or not 1 <= number < present:
+        raise ConfigError(f"The ledgers of {name} are numbered from 1 to {present}.")
+    old = tx.execute(
+        sa.select(dismissals).filter_by(provider=name, ledger=number)
+    ).one()
+    standing, shown = Standing.model_validate_json(old.standing), json.loads(old.shown)
+    finding = shown["state"], shown["why"], old.case_from, old.case_to
+    return Book(number, standing, *finding, shown["note"])
+
+
+def dismiss(
+    db: Database,
+    config: Config,
+    name: str,
+    note: str,
+    judges_again: bool = False,
+    from_ledger: int | None = None,
+    expected: int | None = None,
+) -> tuple[Book, Requeued]:
+    """Return the closed ledger. With `judges_again`, the answers that are kept of it,
+    or of all since `from_ledger`, are queued for the new one."""
+    if not 0 < len(note := note.strip()) <= MAX_NOTE_CHARACTERS:
+        raise ConfigError(f"Say why, in 1 to {MAX_NOTE_CHARACTERS:,} characters.")
+    with db.writing() as tx:
+        read_book(tx, name)  # Or the lock would add a provider.
+        old = locked_standing(db, tx, name)
+        book, oldest = read_book(tx, name), read_book(tx, name, from_ledger)
+        if expected not in (None, book.number):
+            raise ConfigError(f"Ledger {expected} of {name} is not the present one.")
+        if oldest.standing.earlier == old.last_number:
+            raise ConfigError(f"The ledger of {name} has no verdict to dismiss.")
+        requeued = Requeued()
+        if judges_again:
+            span = oldest.standing.earlier + 1, old.last_number
+            requeued = requeue(tx, name, *span, config.max_pending)
+        _close(tx, name, book, note, requeued)
+        new = Standing(earlier=old.last_number)
+        afresh = {"standing": new.model_dump_json(), "case_from": None, "case_to": None}
+        tx.execute(providers.update().filter_by(name=name).values(afresh))
+        announce(tx, name, new, book.state, None)
+    return book, requeued
+
+
+def _close(
+    tx: sa.Connection, name: str, book: Book, note: str, requeued: Requeued
+) -> None:
+    standing = book.standing
+    shown: dict[str, Any] = {
+        "ledger": book.number,
+        "dismissed_at": time.time(),
+        "note": note,
+        "state": book.state,
+        "why": book.why,
+        **standing.verdicts,
+        "tokens_checked": standing.tokens,
+        "log10_evidence": standing.ledger.distance.log10_total,
+        "judged_again": requeued.answers,
+    }
+    row = {"provider": name, "ledger": book.number, "shown": json.dumps(shown)}
+    row |= {"case_from": book.case_from, "case_to": book.case_to}
+    tx.execute(dismissals.insert(), row | {"standing": standing.model_dump_json()})
+    # They stay on their validators' record. Or to dismiss one of two providers would
+    # lift the doubt on a wrong validator, and convict the other.
+    own = judgements.update().filter_by(provider=name)
+    tx.execute(own.values(provider=f"{name}/{book.number}"))

@@ -1,0 +1,86 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the page's buttons do. They are POSTs, which `access.guard` takes from no other
+site."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from pydantic import BaseModel, Field, ValidationError
+
+from vllm_audit.config import Config, ConfigError, Name
+from vllm_audit.store.database import Database, DatabaseDown
+from vllm_audit.store.dismissals import dismiss
+from vllm_verify.rendering.html import templates_in
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; "
+    "img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+_MOST_FORM_BYTES = 2**16
+
+
+class _Form(BaseModel):
+    provider: Name
+    note: str = ""
+    ledger: int | None = Field(default=None, ge=1, lt=2**31)
+    """The one that the page showed, so that a second click closes no second one."""
+
+
+Action = Callable[[web.Request, _Form], Awaitable[web.StreamResponse]]
+
+
+class Actions:
+    def __init__(self, config: Config, db: Database) -> None:
+        self._config, self._db = config, db
+        templates = templates_in(Path(__file__).parent / "templates")
+        self._refusal = templates.get_template("action_refused.html")
+
+    def routes(self) -> list[web.RouteDef]:
+        actions: dict[str, Action] = {
+            "dismiss": partial(self._dismiss, judges_again=False),
+            "judge-again": partial(self._dismiss, judges_again=True),
+        }
+        return [
+            web.post(f"/actions/{name}", partial(self._handle, action))
+            for name, action in actions.items()
+        ]
+
+    async def _handle(self, action: Action, request: web.Request) -> web.StreamResponse:
+        try:
+            return await action(request, await _read_form(request))
+        except ConfigError as error:
+            status, message = 400, str(error)
+        except DatabaseDown:
+            status, message = 503, "The database is down."
+        html = self._refusal.render(message=message)
+        return web.Response(
+            status=status, text=html, content_type="text/html", headers=_HEADERS
+        )
+
+    async def _dismiss(
+        self, _: web.Request, form: _Form, judges_again: bool
+    ) -> web.Response:
+        own = form.provider, form.note, judges_again
+        await asyncio.to_thread(
+            dismiss, self._db, self._config, *own, expected=form.ledger
+        )
+        return web.Response(status=303, headers={"Location": "/"})
+
+
+async def _read_form(request: web.Request) -> _Form:
+    try:
+        fields: Any = await request.clone(client_max_size=_MOST_FORM_BYTES).post()
+        return _Form.model_validate(dict(fields))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ConfigError(
+            f"The field `{first['loc'][0]}` is wrong: {first['msg']}."
+        ) from None
+    except (ValueError, LookupError):
+        raise ConfigError("The form cannot be read.") from None
