@@ -16,6 +16,8 @@ from pydantic import (
 )
 from yarl import URL
 
+from vllm_verify.policies.built_in import load_policy
+from vllm_verify.policies.chosen import as_choice, read_choice
 from vllm_verify.samplers import SAMPLERS
 
 DrawName = Literal["contract", "vllm", "any"]
@@ -51,6 +53,13 @@ def check_name(text: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(check_name)]
+
+
+def _policy(choice: Any) -> Any:
+    """A file is read now, and from then on travels as the policy itself."""
+    if isinstance(choice, str):
+        choice = as_choice(load_policy(choice))
+    return None if choice is None else as_choice(read_choice(choice))
 
 
 def secret(variable: str | None) -> str | None:
@@ -91,6 +100,8 @@ class Provider(Endpoint):
     """The provider that gets its requests while it is `fraud`."""
     block: bool = False
     """Whether they are refused then, if no fallback takes them."""
+    policy: Annotated[Any, AfterValidator(_policy)] = None
+    """None is the validator's or the reference's own."""
 
     @model_validator(mode="after")
     def _sampler_fixes_the_draw(self) -> Self:

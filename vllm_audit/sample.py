@@ -45,6 +45,8 @@ class Sample:
     """The one that the operator has promised."""
     reference: Any = None
     """A validator's recorded replay of it."""
+    policy: Any = None
+    """The one that the operator has chosen for its provider."""
 
     def pack(self) -> bytes:
         return zlib.compress(json.dumps(vars(self)).encode(), 1)
@@ -68,6 +70,7 @@ class Sample:
             "profile",
             "sampler",
             "reference",
+            "policy",
             *signed,
         )
         body = {n: value for n in names if (value := getattr(self, n)) is not None}

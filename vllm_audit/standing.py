@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from vllm_audit import advice
 from vllm_audit.books import KEPT, Books, Remark
 from vllm_audit.sample import Sample
+from vllm_audit.terms import Terms
 from vllm_audit.tracks import CONTRACT, NEEDED_LOG10_SUPPORT, USUAL_RATE, Track
 from vllm_audit.tracks import SUSPECT_LOG10_EVIDENCE as SUSPECT_LOG10_EVIDENCE
 from vllm_verify.evidence.accounts import Account
@@ -40,9 +41,11 @@ class Standing(BaseModel):
     books: Books = Field(default_factory=Books)
     earlier: int = 0
     """The verdicts of its dismissed ledgers, after which its own are numbered."""
+    terms: Terms = Field(default_factory=Terms)
 
     def add(self, sample: Sample, result: ValidationResponse, is_new: IsNew) -> None:
         """`is_new` says whether this provider has had a key before, and keeps it."""
+        self.terms.follow(sample.policy, result, self.ledger, self.tracks)
         for index, choice in enumerate(result.choices or [result]):
             self._add_choice(sample, index, choice, cache(is_new))
         self.verdicts[result.verdict] += 1
@@ -180,6 +183,7 @@ class Standing(BaseModel):
             shares[track.path] += self._share(track)  # type: ignore[assignment]
         samplers = (Account.sampler_of(t.borne_out or "") for t in self._by_weight)
         return {
+            "policy": self.terms.name,
             "tokens_needed": self.tokens_needed,
             "findings": [remark._asdict() for remark in self.findings],
             "sampler": next(filter(None, samplers), None),

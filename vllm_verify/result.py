@@ -156,6 +156,7 @@ class ValidationResponse(_Open):
         description="Where the tokens of an answer with no artifact came from.",
     )
     sampler: str | None = _if_given("Which of stock vLLM's seeded draws it follows.")
+    policy: str | dict[str, Any] | None = _if_given("The one that the body chose.")
     findings: list[Discrepancy] = Field(default=[], exclude_if=lambda value: not value)
     replay: ReplayReport | None = None
     distance: DistanceReport | None = None

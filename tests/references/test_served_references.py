@@ -316,6 +316,16 @@ def test_no_score_of_a_changed_model_gets_out(bench, kind):
     own.score()
 
 
+def test_a_narrower_policy_holds_it_to_less_noise(bench):
+    own = bench("ids")
+    own.score()
+    vars(own.hosted).update(on_logprobs(lambda value, _: value - 0.1))
+    own.score()
+    own.run(own.reference.confirm, 0.13)
+    with pytest.raises(Finding, match="noisier than the chosen policy"):
+        own.run(own.reference.confirm, 0.05)
+
+
 def test_it_is_examined_again_in_time_and_under_a_new_fingerprint(bench, monkeypatch):
     own = bench("ids")
 

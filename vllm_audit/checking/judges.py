@@ -13,8 +13,9 @@ from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.spending import add_tokens
 from vllm_verify.client import Cause, Client, Trouble
 from vllm_verify.judging.judge import Judge
-from vllm_verify.policies.built_in import PRODUCTION, load_policy
-from vllm_verify.policies.policy import BasePolicy, NoisePolicy
+from vllm_verify.policies.built_in import PRODUCTION, load_policy, with_noise_model
+from vllm_verify.policies.chosen import read_choice
+from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.references.served import ServedReference
 from vllm_verify.references.served.connection import Connection, NotServed
 from vllm_verify.references.served.local_tokenizer import LocalTokenizer
@@ -60,7 +61,7 @@ class Judges:
                 unknown.append(str(error))
                 continue
             if body.get("reference") is None and _is_adverse(result):
-                result = await _confirmed(result, judge.reference)
+                result = await _confirmed(result, judge.reference, body)
             if result.reason is not Reason.REFERENCE_FAILED:
                 return result
             failed.append(result)
@@ -106,10 +107,14 @@ def _is_adverse(result: ValidationResponse) -> bool:
     )
 
 
-async def _confirmed(result: ValidationResponse, reference: Any) -> ValidationResponse:
+async def _confirmed(
+    result: ValidationResponse, reference: Any, body: dict[str, Any]
+) -> ValidationResponse:
     failed = ValidationResponse(draw=result.draw, digest=result.digest)
+    chosen = body.get("policy")
+    tolerance = _tolerance(read_choice(chosen)) if chosen else None
     with failed.concluding():
-        await reference.confirm()
+        await reference.confirm(tolerance)
         return result
     return failed
 
@@ -133,14 +138,18 @@ def _reference(
         raise ConfigError(str(error)) from None
     client = Client(http, settings.url, settings.authorization, settings.timeout)
     count = partial(_count, db, settings.name) if db else None
-    nats = (policy if isinstance(policy, NoisePolicy) else PRODUCTION).noise.nats
     return ServedReference(
         Connection(client, settings.daily_budget, count),
         model=settings.model,
         own_name=settings.reference_model,
         tokenizer=tokenizer,
-        tolerance=min(max(nats, _LEAST_TOLERANCE), _MOST_TOLERANCE),
+        tolerance=_tolerance(policy),
     )
+
+
+def _tolerance(policy: BasePolicy) -> float:
+    nats = with_noise_model(policy).noise.nats
+    return min(max(nats, _LEAST_TOLERANCE), _MOST_TOLERANCE)
 
 
 async def _count(db: Database, name: str, tokens: int) -> int:

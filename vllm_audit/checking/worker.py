@@ -5,6 +5,7 @@ import asyncio
 import time
 from asyncio import to_thread
 from collections.abc import Awaitable, Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -76,6 +77,9 @@ class Worker:
             return False
         if (job := await to_thread(queue.claim, takes_retries)) is None:
             return False
+        if provider := self._config.providers.get(job.sample.provider):
+            # It may have been queued under another.
+            job = job._replace(sample=replace(job.sample, policy=provider.policy))
         setbacks, verdict, obstacle = await self._validate(job)
         for address, cause, detail in setbacks:
             warn(f"The validator {address} gave no verdict ({cause})", detail)

@@ -62,8 +62,8 @@ def _config(args: argparse.Namespace) -> Config:
         options["references"] = [_reference(given)]
     config = load_config(args.config, options)
     # These judge the records that carry their own reference.
-    has_policy = args.command in ("validator", "check", "calibrate")
-    spared = {"policy"} if has_policy and not config.references else set()
+    has_policy = args.command in ("validator", "calibrate") and not config.references
+    spared = {"policy"} if has_policy or args.command == "check" else set()
     if not args.reference and (lone := _OF_A_REFERENCE.keys() & given.keys() - spared):
         raise ConfigError(f"--{min(lone).replace('_', '-')} needs --reference.")
     if args.command in ("dismiss", "export"):  # They need no key.

@@ -129,6 +129,8 @@ def _sample(
         time=time_of(record),
         sampler=sampler,
         reference=record.get("reference"),
+        # Never the record's, which would let a file set aside a provider's evidence.
+        policy=provider.policy if provider else None,
     )
 
 

@@ -8,7 +8,7 @@ from typing import TextIO
 
 import aiohttp
 
-from vllm_audit.checking.judges import Judges, read_policy
+from vllm_audit.checking.judges import Judges
 from vllm_audit.config import Config, ConfigError
 from vllm_verify.commands import calibrate, check, run_command
 from vllm_verify.commands.exits import CommandError
@@ -19,15 +19,15 @@ def main(args: argparse.Namespace, configure: Callable[[], Config]) -> int:
     def run(out: TextIO) -> int:
         try:
             config = configure()
-            if args.url and (config.references or args.policy):
+            has_own_policy = args.policy and args.command == "calibrate"
+            if args.url and (config.references or has_own_policy):
                 raise ConfigError("A --url has its own reference and policy.")
             own = partial(_judges, config, args.policy)
             if args.command == "calibrate":
                 return calibrate.run(args, out, own_judge=own)
             if args.url or config.references:
                 return check.run(args, out, own_judge=own)
-            policy = read_policy(args.policy or PRODUCTION.name)
-            return check.run(args, out, recorded_policy=policy)
+            return check.run(args, out, recorded_policy=PRODUCTION)
         except ConfigError as error:
             raise CommandError(str(error)) from None
 

@@ -29,6 +29,7 @@ def sample_of(plan: Plan, reading: Reading, response: str, is_whole: bool) -> Sa
         subject,
         is_draw_fixed=provider.draw is not None,
         sampler=provider.sampler if draw == "vllm" else None,
+        policy=provider.policy,
     )
 
 

@@ -3,6 +3,7 @@
 
 import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -121,4 +122,7 @@ def find_answer(db: Database, answer_id: str) -> Kept | None:
     result = row.result and ValidationResponse.model_validate_json(
         zlib.decompress(row.result)
     )
-    return Kept(row, row.sample and Sample.unpack(row.sample), result)
+    sample = row.sample and Sample.unpack(row.sample)
+    if sample and result and result.distance:  # It may have changed in the queue.
+        sample = replace(sample, policy=result.policy)
+    return Kept(row, sample, result)

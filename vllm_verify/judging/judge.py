@@ -8,6 +8,7 @@ from typing import Any
 from vllm_verify.choices import join_results, read_bare_claim, split_case
 from vllm_verify.judging.asks import Asks
 from vllm_verify.judging.bare import BareInquiry
+from vllm_verify.policies.chosen import as_choice, with_policy_read
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.references import Reference
 from vllm_verify.references.recorded import RecordedReference
@@ -43,11 +44,14 @@ class Judge:
             raise BadRequest(
                 "There is no reference: name one, or record it in `reference`."
             )
+        case = with_policy_read(case)
+        policy = case.policy or self.policy
         asks = Asks.of(request, case.route)
         whole, cases = await asyncio.to_thread(split_case, case)
 
         async def validate_choice(choice: Case) -> ValidationResponse:
             results = [result := ValidationResponse(draw=choice.draw)]
+            result.policy = as_choice(case.policy)
             is_pinned = choice.request.profile is not None
             with result.concluding(is_pinned):
                 answer = await asyncio.to_thread(read_bare_claim, choice, result)
@@ -56,8 +60,8 @@ class Judge:
                 for reading in rendering.other_readings:
                     results.append(other := result.model_copy(deep=True))
                     with other.concluding(is_pinned):
-                        await inquiry(reading, self.policy, other).run()
-                await inquiry(rendering, self.policy, result).run()
+                        await inquiry(reading, policy, other).run()
+                await inquiry(rendering, policy, result).run()
             return min(results, key=_gravity)
 
         return join_results(whole, await asyncio.gather(*map(validate_choice, cases)))

@@ -40,7 +40,9 @@ class BasePolicy(Strict):
     def load(path: str | Path) -> "Policy | NoisePolicy":
         """Read a file of either format."""
         try:
-            return _FILE.validate_json(Path(path).read_text(encoding="utf-8-sig"))
+            return EITHER_FORMAT.validate_json(
+                Path(path).read_text(encoding="utf-8-sig")
+            )
         except (OSError, UnicodeError, ValidationError) as error:
             raise ValueError(f"Cannot use the policy file {path}: {error}") from None
 
@@ -161,7 +163,7 @@ def _format_of(fields: Any) -> str | None:
     return f"format {fields.get('format', 1)}" if isinstance(fields, dict) else None
 
 
-_FILE: TypeAdapter[Policy | NoisePolicy] = TypeAdapter(
+EITHER_FORMAT: TypeAdapter[Policy | NoisePolicy] = TypeAdapter(
     Annotated[
         Annotated[Policy, Tag("format 1")] | Annotated[NoisePolicy, Tag("format 2")],
         Discriminator(

@@ -20,7 +20,7 @@ from vllm_verify.wire.document import (
 from vllm_verify.wire.request import Case
 
 _BODY_FIELDS = "request", "response", "signature", "public_key", "stages", "profile"
-_OPTIONS = "per_position", "draw", "model", "sampler", "fallback", "reference"
+_OPTIONS = "per_position", "draw", "model", "sampler", "fallback", "reference", "policy"
 T = TypeVar("T")
 
 

@@ -95,6 +95,8 @@ class Case:
     """Whether an answer that does not follow the seed is judged under `any`."""
     reference: Any = None
     """The validator's recorded replay of the same tokens. It is trusted."""
+    policy: Any = None
+    """The caller's choice, in place of the validator's own. See policies/chosen.py."""
 
     # Only the fork reads artifacts. Its ContractCase has its own of these.
     @staticmethod
@@ -167,6 +169,7 @@ def read_case(body: Any, route: Route | None = None) -> Case:
         sampler=sampler,
         falls_back=fallback is not None,
         reference=body.get("reference"),
+        policy=body.get("policy"),
     )
 
 

@@ -7,14 +7,18 @@ import pytest
 from transformers import AutoConfig, GraniteMoeConfig
 
 from tests.support.answers import FLOAT_NOISE, artifact_of, ask, outcome
-from tests.support.servers import SMALL_MODEL, serve
+from tests.support.servers import SMALL_MODEL, VALIDATE, serve
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.openai.validation.policies import choose_policy
 from vllm.v1.deterministic.executing.precision import precision_of, quantised_bits
+from vllm_verify.policies.built_in import PRODUCTION
 
 SELF_CHECK = {"VLLM_VALIDATION_SELF_CHECK": "1"}
 # A short context keeps the self-check short.
 SMALL = "--max-model-len", "96", "--kv-cache-memory-bytes", "64M"
+IDS = {"return_token_ids": True}
+WIDEST = PRODUCTION.model_dump(mode="json") | {"name": "widest"}
+WIDEST["noise"]["nats"] = 10
 
 
 def config_of(folder, model=None):
@@ -73,24 +77,40 @@ def test_a_coarser_executor_is_measured_but_not_honest(tiny_server, bits, counts
     assert (distance["policy"], distance["counts"]) == ("production", counts)
 
 
-def result_with_noise(from_rows):
+@pytest.mark.parametrize("draw", ["contract", "vllm"])
+def test_a_body_chooses_its_policy(tiny_server, draw):
+    request = ask() if draw == "contract" else ask(inference_id=None, **IDS)
+    body = {"request": request, "response": tiny_server.chat(request), "draw": draw}
+    for policy, name in ("production", "production"), (WIDEST, "widest"):
+        result = tiny_server.validate(**body, policy=policy)
+        assert (result["policy"], result["distance"]["policy"]) == (policy, name)
+    assert "policy" not in tiny_server.validate(**body)
+    reply = tiny_server.post(VALIDATE, body | {"policy": __file__})
+    assert reply.status_code == 400 and "cannot be a path" in reply.text
+
+
+def results_with_noise(from_rows, *policies):
     """Decoding one request gives one row of logits, and a prefill many."""
     extension = "tests.v1.validation.noisy_worker.NoisyLogits"
     env = {**SELF_CHECK, "VLLM_VALIDATION_POLICY": "production"}
     env |= {"PYTHONPATH": str(Path(__file__).parents[3]), "NOISY_FROM_ROWS": from_rows}
     with serve(*SMALL, "--worker-extension-cls", extension, env=env) as server:
         request = ask(max_tokens=32, ignore_eos=True)
-        return server.validate(request, server.chat(request))
+        response = server.chat(request)
+        return [server.validate(request, response, policy=each) for each in policies]
 
 
 @pytest.mark.slow
 def test_a_server_whose_prefill_is_wrong_decodes():
-    result = result_with_noise(from_rows="8")
-    assert outcome(result) == ("honest", None, None)
-    assert result["distance"]["mae"] < FLOAT_NOISE
+    for result in results_with_noise("8", None, "default"):
+        assert outcome(result) == ("honest", None, None)
+        assert result["distance"]["mae"] < FLOAT_NOISE
 
 
 @pytest.mark.slow
 def test_a_server_that_disagrees_with_itself_blames_nobody_else():
-    result = result_with_noise(from_rows="1")
-    assert outcome(result) == ("inconclusive", "self_check_failed", "validator")
+    own, narrow, wide = results_with_noise("1", None, "default", WIDEST)
+    for result in own, narrow:
+        assert outcome(result) == ("inconclusive", "self_check_failed", "validator")
+    assert "the body's `policy`" in narrow["detail"]
+    assert wide["distance"]["policy"] == "widest"

@@ -23,6 +23,8 @@ from vllm_verify.commands.processes import Task, check_on_processes
 from vllm_verify.commands.progress import Progress
 from vllm_verify.commands.retrying import OwnJudge, Retrying
 from vllm_verify.commands.terminal import complain, discard_output, json_line
+from vllm_verify.policies.built_in import load_policy
+from vllm_verify.policies.chosen import as_choice, read_choice
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.saved.records import find_records
 from vllm_verify.verdicts import Draw
@@ -43,6 +45,7 @@ def run(
     reference."""
     offline = validate_offline if args.url is None else None
     given = {"draw": args.draw, "model": args.model, "sampler": args.sampler}
+    given["policy"] = _named_policy(args)
     found = find_records(args.files, args.request, kind, **given)
     records = (read() for read in found)
     threshold = args.similarity_threshold if args.similarity else None
@@ -50,6 +53,8 @@ def run(
         raise CommandError(f"--draw {args.draw} has no Stage 1, so it needs --url.")
     if offline and args.sampler:
         raise CommandError("--sampler has no Stage 1, so it needs --url.")
+    if offline and args.policy:
+        raise CommandError("--policy is for Stage 2, so it needs --url.")
     if offline and args.similarity:
         raise CommandError("--similarity replays each answer, so it needs --url.")
     with ExitStack() as stack:
@@ -91,6 +96,16 @@ def run(
             raise
         _conclude(tally, report, server, args, out)
         return tally.exit_status()
+
+
+def _named_policy(args: argparse.Namespace) -> BasePolicy | None:
+    try:
+        policy = load_policy(args.policy) if args.policy else None
+        if policy and args.url:
+            read_choice(as_choice(policy))  # Or the server would refuse each record.
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    return policy
 
 
 def _list(

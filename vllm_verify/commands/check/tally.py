@@ -66,6 +66,7 @@ class Tally:
         self.honest_without_text = 0
         self.honest_without_seed = 0
         self.disputed = 0
+        self.under_own_policy = 0
         self.has_similarity = False
         self._accounts: dict[Hashable, Account] = {}
         # A nameless database is a temporary file, so memory does not grow with it.
@@ -96,6 +97,7 @@ class Tally:
         self.disputed += outcome.is_disputed
         account, case = self._account(record.executor), record.case
         account.verdicts[result.verdict] += 1
+        self.under_own_policy += isinstance(case.policy, str | dict)
         if outcome.similarity and outcome.similarity.value is not None:
             self.has_similarity = True
             account.similarity_sum += outcome.similarity.value
@@ -150,6 +152,11 @@ class Tally:
         ):
             if count:
                 notes.append(f"{gap} for {counted(count, 'honest answer')}.")
+        if count := self.under_own_policy:
+            notes.append(
+                f"The record itself chose the policy for {counted(count, 'answer')}. "
+                "If an executor may have written it, choose your own with --policy."
+            )
         if self.disputed:
             notes.append(
                 f"Gonka's similarity disagrees on {counted(self.disputed, 'answer')}."

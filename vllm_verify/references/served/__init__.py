@@ -81,14 +81,16 @@ class ServedReference(Reference):
                 self._due = time.monotonic() + EXAMINED_EVERY_SECONDS
             return self._offer
 
-    async def confirm(self) -> None:
+    async def confirm(self, tolerance: float | None = None) -> None:
         """Call it before anyone is blamed. The canary vouches only for the scores, and
-        this for the prompts and the texts."""
+        this for the prompts and the texts. `tolerance` is for this one answer."""
         try:
-            await (await self.ready()).prompts.check()
+            await (offer := await self.ready()).prompts.check()
         except Failed:
             self._due = 0
             raise
+        if tolerance:
+            offer.canary.hold_to(tolerance)
 
     async def render(self, case: Case, request: dict[str, Any]) -> Rendering:
         name = case.model or case.request.model

@@ -25,6 +25,7 @@ class Canary:
         self._scorer, self._tolerance = scorer, tolerance
         self.passage = Passage(tokens)
         self._first: Rows | None = None
+        self._drift = 0.0
 
     async def examine(self) -> None:
         """The first time that it passes, its scores are kept for `compare`."""
@@ -45,13 +46,20 @@ class Canary:
 
     def compare(self, rows: Rows) -> None:
         assert self._first is not None
-        if (error := _error(self._first, rows)) > self._tolerance:
+        self._drift = error = _error(self._first, rows)
+        if error > self._tolerance:
             raise Failed(f"has changed its model since the start: {self._by(error)}.")
 
-    def _by(self, error: float) -> str:
+    def hold_to(self, tolerance: float) -> None:
+        """Of the last comparison, for an answer whose policy is not the usual one."""
+        if self._drift > tolerance:
+            by = self._by(self._drift, tolerance)
+            raise Failed(f"is noisier than the chosen policy allows for: {by}.")
+
+    def _by(self, error: float, tolerance: float | None = None) -> str:
         return (
             f"its logprobs of one text differ by {error:.2f} nats, "
-            f"and {self._tolerance:.2f} are allowed"
+            f"and {tolerance or self._tolerance:.2f} are allowed"
         )
 
     async def _check_continuations(self, rows: Rows) -> None:

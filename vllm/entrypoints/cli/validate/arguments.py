@@ -18,6 +18,8 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
 
     check = command("check", "Give a verdict on each answer.", shared.CHECK_EXITS)
     shared.add_check(check)
+    text = "`default`, `production` or a file, in place of the server's or a record's"
+    Options(check).value("--policy POLICY", text)
     Options(check).value("--tokenizer MODEL", _TOKENIZER)
     shared.add_server(check, "Without one, only Stage 1 runs")
 

@@ -22,6 +22,7 @@ from vllm.validation.scoring.scores import score_draws
 from vllm.validation.wire.artifact import Artifact, read_artifact
 from vllm_verify.evidence.betting import judge
 from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.scores.arrays import ScoreArrays
 from vllm_verify.verdicts import Finding, Reason, Verdict
 
 logger = init_logger(__name__)
@@ -31,6 +32,7 @@ NUM_TOKENS = 256
 _PROMPT = "Write a long story about a lighthouse."
 _ID = "self-check"
 _SAMPLING = {"temperature": 1.0, "top_k": 20, "seed": 0, "ignore_eos": True}
+_TOO_NARROW = "This server's own answers are noisier than the body's `policy` allows."
 
 
 # A request of the server's own, with its default settings.
@@ -51,13 +53,20 @@ class SelfCheck:
     def __init__(self, render_text: RenderText, policy: BasePolicy) -> None:
         """Starts at once, beside the server's first requests."""
         self._render_text, self._policy = render_text, policy
+        self._scores: ScoreArrays
+        """Of its own answer, measured in the last way that it tried."""
         self._task = asyncio.create_task(self._run())
 
-    async def must_decode(self) -> bool:
-        """Wait for the outcome, and raise a Finding if Stage 2 cannot be trusted."""
+    async def must_decode(self, chosen: BasePolicy | None = None) -> bool:
+        """Wait for the outcome, and raise a Finding if Stage 2 cannot be trusted: under
+        the policy that a body has `chosen`, or else under this server's."""
         if self._task.done() and self._task.result() is Outcome.NOT_RUN:
             self._task = asyncio.create_task(self._run())
         outcome = await asyncio.shield(self._task)
+        if chosen and outcome is not Outcome.NOT_RUN:
+            if not _is_within(self._scores, chosen):
+                raise Finding(Reason.SELF_CHECK_FAILED, _TOO_NARROW)
+            return outcome is not Outcome.PREFILL
         if outcome in (Outcome.NOT_RUN, Outcome.FAILED):
             raise Finding(Reason.SELF_CHECK_FAILED, outcome.value)
         return outcome is Outcome.DECODE
@@ -97,9 +106,14 @@ class SelfCheck:
         measured = await measure_answer(
             rendered, draws.tokens.tolist(), draws.ids, decode
         )
-        judgement = judge(score_draws(draws, measured, rule, contract), self._policy)
-        # Any gain would add up to fraud over a longer answer.
-        return judgement.verdict is not Verdict.FRAUD and judgement.log10_evidence <= 0
+        self._scores = score_draws(draws, measured, rule, contract)
+        return _is_within(self._scores, self._policy)
+
+
+def _is_within(scores: ScoreArrays, policy: BasePolicy) -> bool:
+    judgement = judge(scores, policy)
+    # Any gain would add up to fraud over a longer answer.
+    return judgement.verdict is not Verdict.FRAUD and judgement.log10_evidence <= 0
 
 
 async def _generate(rendered: Rendered) -> Artifact:

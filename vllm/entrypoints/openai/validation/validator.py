@@ -5,6 +5,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import vllm.envs as envs
@@ -24,6 +25,7 @@ from vllm.validation.wire.artifact import read_artifact
 from vllm_verify.choices import is_plain, join_results, read_bare_claim, split_case
 from vllm_verify.differences import raise_gravest, raise_if_fraud
 from vllm_verify.judging.bare import BareInquiry
+from vllm_verify.policies.chosen import as_choice, with_policy_read
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Draw, Finding, Reason
 from vllm_verify.wire.bare import BareAnswer
@@ -67,6 +69,7 @@ class Validator:
     ) -> ValidationResponse:
         """`rendered` is a Finding if the request is beyond this server's limits.
         Without `bind`, the delivered text is not checked."""
+        case = with_policy_read(case)
         if not isinstance(rendered, Finding):
             request = replace(case.request, roles=frozenset((rendered.role,)))
             case = replace(case, request=request)
@@ -107,7 +110,7 @@ class Validator:
         rendered: Rendered | Finding,
         replay: Callable[[ValidationResponse], Claim | BareAnswer],
     ) -> ValidationResponse:
-        result = ValidationResponse(draw=case.draw)
+        result = ValidationResponse(draw=case.draw, policy=as_choice(case.policy))
         is_pinned = case.request.profile is not None
         with result.concluding(is_pinned):
             with self.metrics.stage_seconds.labels("replay").time():
@@ -133,26 +136,29 @@ class Validator:
             replace(rendered, is_streamed=answer.chunk_sizes is not None),
             self.off_loop,
             is_pinned=case.request.profile is not None,
-            must_decode=self._must_decode,
+            must_decode=partial(self._must_decode, case),
         )
+        policy = case.policy or self.policy
         await BareInquiry(
-            case, answer, own.asks(), own, self.policy, result, self.off_loop
+            case, answer, own.asks(), own, policy, result, self.off_loop
         ).run()
 
     async def _inquire(
         self, case: Case, claim: Claim, rendered: Rendered, result: ValidationResponse
     ) -> None:
-        inquiry = await ContractInquiry.open(case, claim, rendered, self.policy, result)
+        policy = case.policy or self.policy
+        inquiry = await ContractInquiry.open(case, claim, rendered, policy, result)
         try:
             await self._check_tokens(inquiry)
         except Finding as finding:
             inquiry.fail(finding)
         raise_gravest(inquiry.failures, inquiry.differences)
 
-    async def _must_decode(self) -> bool:
+    async def _must_decode(self, case: Case) -> bool:
         """Raises a Finding if this server cannot run Stage 2."""
         _require_flag()
-        return self._self_check is not None and await self._self_check.must_decode()
+        check = self._self_check
+        return check is not None and await check.must_decode(case.policy)
 
     async def _check_tokens(self, inquiry: Inquiry) -> None:
         tokens = await self.off_loop(inquiry.read_tokens)
@@ -166,7 +172,7 @@ class Validator:
 
         _require_flag()
         _check_room(inquiry, len(tokens))
-        decode = await self._must_decode()
+        decode = await self._must_decode(inquiry.case)
         with self.metrics.stage_seconds.labels("distance").time():
             measured = await _measure(inquiry, tokens, decode)
             scores = await self.off_loop(inquiry.score, measured)

@@ -11,6 +11,7 @@ from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.entrypoints.openai.validation.routes.messages import MessagesAdapter
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
+from vllm_verify.policies.built_in import BUILT_IN
 from vllm_verify.result import ValidationResponse
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.verdicts import Draw
@@ -46,6 +47,7 @@ def _validate_route(route: Route, request: str, whole: Json, chunk: Json) -> Any
             "sampler": {"type": "string", "enum": list(SAMPLERS)},
             "fallback": {"type": "string", "enum": [Draw.ANY]},
             "reference": {"description": "A recorded replay of the same tokens."},
+            "policy": {"anyOf": [{"enum": list(BUILT_IN)}, {"type": "object"}]},
             "model": {"type": "string"},
             "signature": {"type": "string"},
             "public_key": {"type": "string"},

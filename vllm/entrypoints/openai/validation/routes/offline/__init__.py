@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.outputs import RequestOutput
     from vllm.sampling_params import SamplingParams
+    from vllm_verify.policies.policy import BasePolicy
     from vllm_verify.result import ValidationResponse
 
 
@@ -22,13 +23,14 @@ class ValidationOfflineMixin:
         draw: str = "contract",
         lora_request: "LoRARequest | None" = None,
         per_position: bool = False,
+        policy: "str | BasePolicy | None" = None,
     ) -> "list[ValidationResponse]":
         """Check what another `LLM.generate` gave for these arguments, in one batch."""
         from vllm.entrypoints.openai.validation.routes.offline.batch import (
             validate_batch,
         )
 
-        options = {"draw": draw, "per_position": per_position}
+        options = {"draw": draw, "per_position": per_position, "policy": policy}
         return validate_batch(
             self, prompts, sampling_params, outputs, lora_request, options
         )
