@@ -97,6 +97,7 @@ class Model:
         bits: int | None = None,
         dtype: torch.dtype = torch.float32,
         fp8: bool = False,
+        group: int = 32,
     ) -> None:
         """`bits` rounds the weights, and `fp8` the activations and the KV cache."""
         self._model: Any = AutoModelForCausalLM.from_pretrained(
@@ -108,7 +109,7 @@ class Model:
         ).requires_grad_(False)
         for module in self._model.model.modules() if bits else ():
             if isinstance(module, torch.nn.Linear):
-                module.weight.copy_(_quantised(module.weight.float(), bits or 0))
+                module.weight.copy_(_quantised(module.weight.float(), bits or 0, group))
         for path, module in self._model.named_modules() if fp8 else ():
             if path.endswith(_FP8_INPUTS):
                 module.register_forward_pre_hook(lambda _, x: (_as_fp8(x[0]), *x[1:]))
@@ -128,6 +129,19 @@ class Model:
         steer: Callable[[Position, torch.Tensor], Position] = lambda honest, _: honest,
     ) -> list[Text]:
         """Draw `length` tokens by the contract. `steer` may change each one."""
+
+        def choose(job: Job, index: int, logits: torch.Tensor) -> int:
+            (honest,) = job.draw(logits[None], [index])
+            return int(steer(honest, logits).token)
+
+        return self.write(jobs, length, choose)
+
+    def write(
+        self,
+        jobs: Sequence[Job],
+        length: int,
+        choose: Callable[[Job, int, torch.Tensor], int],
+    ) -> list[Text]:
         contexts = [job.prompt for job in jobs]
         padded = tokenizer(jobs[0].model).pad(
             {"input_ids": contexts}, padding_side="left", return_tensors="pt"
@@ -142,10 +156,9 @@ class Model:
                 cache=past,
                 logits_to_keep=1,
             )
-            logits, chosen = output.logits[:, 0].float(), []
-            for job, row in zip(jobs, logits, strict=True):
-                (honest,) = job.draw(row[None], [index])
-                chosen.append(int(steer(honest, row).token))
+            logits = output.logits[:, 0].float()
+            rows = zip(jobs, logits, strict=True)
+            chosen = [choose(job, index, row) for job, row in rows]
             steps.append(logits)
             tokens.append(chosen)
             ids, past = torch.tensor(chosen)[:, None], output.cache
@@ -156,12 +169,12 @@ class Model:
         ]
 
 
-def _quantised(weight: torch.Tensor, bits: int) -> torch.Tensor:
-    """Round to nearest: int8 per row, int4 in groups of 32 with a zero point."""
+def _quantised(weight: torch.Tensor, bits: int, group: int) -> torch.Tensor:
+    """Round to nearest: int8 per row, int4 in groups with a zero point."""
     if bits == 8:
         step = weight.abs().amax(1, keepdim=True) / 127
         return (weight / step).round() * step
-    groups = weight.view(-1, 32)
+    groups = weight.view(-1, group)
     low, high = groups.aminmax(dim=1, keepdim=True)
     step = (high - low).clamp(min=1e-9) / (2**bits - 1)
     return (((groups - low) / step).round() * step + low).view_as(weight)

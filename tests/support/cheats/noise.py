@@ -31,7 +31,13 @@ def with_noise(
     """
     if not nats:
         return executor, validator
-    length = len(executor)
+    sizes = error_sizes(len(executor), nats, rng)[:, None]
+    first, second = torch.from_numpy(sizes * unit_errors((2, *executor.shape), rng))
+    return executor + first.float(), validator + second.float()
+
+
+def error_sizes(length: int, nats: float, rng: np.random.Generator) -> np.ndarray:
+    """[length] Of one party's error in one logit, along an answer."""
 
     def spread(sigma: float, count: int) -> np.ndarray:
         return rng.lognormal(-(sigma**2), sigma, count)  # Its mean square is 1.
@@ -40,9 +46,9 @@ def with_noise(
     start = rng.integers(_STRETCH_LENGTH)
     sizes = stretches.repeat(_STRETCH_LENGTH)[start : start + length]
     sizes *= spread(_POSITION_SPREAD, length)
-    sizes *= nats * rng.uniform(1 - _ANSWER_SPREAD, 1 + _ANSWER_SPREAD) / 2
+    return sizes * nats * rng.uniform(1 - _ANSWER_SPREAD, 1 + _ANSWER_SPREAD) / 2
+
+
+def unit_errors(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     freedom = _TOKEN_DEGREES_OF_FREEDOM
-    errors = rng.standard_t(freedom, (2, *executor.shape))
-    errors *= sizes[:, None] / math.sqrt(freedom / (freedom - 2))
-    first, second = torch.from_numpy(errors).float()
-    return executor + first, validator + second
+    return rng.standard_t(freedom, shape) / math.sqrt(freedom / (freedom - 2))

@@ -1,0 +1,114 @@
+# SPDX-License-Identifier: Apache-2.0
+"""How much nearer an answer is to one model than to another, at each position.
+
+Each score changes its sign if the two models change places, and hardly changes if one
+of them is made sharper. So a provider's temperature or filters favour neither.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from vllm_verify.scores.contest import Contest
+from vllm_verify.scores.gaps import log_sum
+from vllm_verify.scores.lists import Lists, Tail
+from vllm_verify.scores.measurements import Filters
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR
+
+Pair = tuple[Lists, Lists]
+"""The claimed model's, and then the suspect's."""
+
+_MOST_ENTRIES = 20
+_TEMPERATURES = np.array([0.25, 0.4, 0.6, 0.8, 1.0, 1.3, 1.7, 2.2])
+# No one position may decide the temperature.
+_LEAST_LOG_CHANCE = -16.0
+# How far below the end of a list the tokens that it leaves out are taken to be.
+_TAIL_DEPTH, _UNLISTED_DEPTH = 2.0, 0.5
+# The error, in nats, that makes a lead in the seeded draw count as a near miss.
+_SOFTNESS = 0.6
+_NUM_COMPARED = 5
+
+
+def alike(pair: Pair) -> Pair:
+    """Cut to one width, with one guess at the tail, so that neither list knows more."""
+    width = min(_MOST_ENTRIES, *((lists.ids >= 0).sum(1).max() for lists in pair))
+    is_unknown = np.isnan(pair[0].token + pair[1].token)
+
+    def cut(lists: Lists) -> Lists:
+        ids, logprobs = lists.ids[:, :width], lists.logprobs[:, :width]
+        rest = np.column_stack((lists.logprobs[:, width:], lists.tail_range(1)[0]))
+        ceiling = np.fmax(logprobs[:, -1], lists.ceiling)
+        level = (ceiling - _TAIL_DEPTH).clip(min=LOGPROB_FLOOR)
+        tail = Tail(level[:, None], (log_sum(rest) - level)[:, None])
+        token = np.where(is_unknown, np.fmax(lists.token, ceiling), lists.token)
+        own = Lists(ids, logprobs, token, ceiling, (tail,))
+        return replace(own, is_shaped=lists.is_shaped, is_filtered=lists.is_filtered)
+
+    return cut(pair[0]), cut(pair[1])
+
+
+def by_tokens(pair: Pair) -> np.ndarray:
+    """[n] The log of how much likelier the suspect finds each token."""
+    claimed, suspect = map(_log_chances, pair)
+    return suspect - claimed
+
+
+def _log_chances(lists: Lists) -> np.ndarray:
+    """At the temperatures that suit the tokens before."""
+    scales = _TEMPERATURES[:, None]
+    tails = np.array([lists.tails[0].log_mass(each) for each in _TEMPERATURES])
+    totals = np.logaddexp(log_sum(lists.logprobs / scales[..., None]), tails)
+    chances = np.fmax(lists.token / scales - totals, _LEAST_LOG_CHANCE)
+    return np.diff(log_sum(chances.cumsum(1).T), prepend=np.log(len(scales)))
+
+
+def seeded_chances(
+    pair: Pair, tokens: np.ndarray, filters: Filters, noises: Sequence[np.ndarray]
+) -> np.ndarray:
+    """[2, n] For each model, the log chance that the token wins. `noises` are in nats,
+    and [n, 1 + width]: the token's, and then the list's."""
+    needed = [
+        Contest(lists, tokens, filters).least(noise)
+        for lists, noise in zip(pair, noises, strict=True)
+    ]
+    return -np.logaddexp(0, np.array(needed) / _SOFTNESS)
+
+
+def by_logprobs(pair: Pair, ids: np.ndarray, reported: np.ndarray) -> np.ndarray:
+    """[n] How much smaller the error of the [n, any] reported logprobs is against the
+    suspect. NaN where there is nothing to compare."""
+    claimed, suspect = logprob_errors(pair, ids, reported)
+    return claimed - suspect
+
+
+def logprob_errors(pair: Pair, ids: np.ndarray, reported: np.ndarray) -> np.ndarray:
+    """[2, n] The root mean square error in a gap between two of them, in nats."""
+    ids, reported = ids[:, :_NUM_COMPARED], reported[:, :_NUM_COMPARED]
+    is_usable = (ids >= 0) & (reported > LOGPROB_FLOOR)
+    counts = is_usable.sum(1, keepdims=True)
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        values = np.where(is_usable, values, 0)
+        return (values - values.sum(1, keepdims=True) / counts.clip(min=1)) * is_usable
+
+    own = [centred(_listed_or_less(lists, ids)) for lists in pair]
+    # All three get one size, since the reported ones may be at any temperature.
+    size = np.mean([np.linalg.norm(values) for values in own])
+    theirs, *ours = (v * size / np.linalg.norm(v) for v in (centred(reported), *own))
+    squares = np.square(np.array(ours) - theirs).sum(2)
+    return np.sqrt(2 * squares / np.where(counts > 1, counts - 1, np.nan)[:, 0])
+
+
+def gap_between(pair: Pair) -> float:
+    """The root mean square difference, in nats, in the gap between two likely tokens."""
+    errors = []
+    for first, second in pair, pair[::-1]:
+        is_pair = first.ids[:, 1:2].max(1, initial=-1) >= 0
+        both = first.logprobs[:, :2] - _listed_or_less(second, first.ids[:, :2])
+        errors += np.diff(both[is_pair]).ravel().tolist()
+    return float(np.sqrt(np.square(errors).sum() / max(len(errors), 1)))
+
+
+def _listed_or_less(lists: Lists, ids: np.ndarray) -> np.ndarray:
+    return np.fmax(lists.look_up(ids), lists.ceiling[:, None] - _UNLISTED_DEPTH)
