@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from vllm_verify.verdicts import BadRequest, Draw, Fault, Finding, Reason, Verdict
 
 TokenSource = Literal["token_ids", "logprobs", "text"]
+Control = Literal["sound", "none", "failed"]
 
 logger = logging.getLogger(__name__)
 
@@ -132,6 +133,36 @@ class DistanceReport(_Open):
     )
 
 
+class Passage(_Open):
+    """A run of an answer's tokens. A ledger counts each `context` once."""
+
+    context: str
+    log10_evidence: dict[str, float] = Field(description="For each bet.")
+    log10_support: float = Field(description="That it is nearer the claimed model.")
+
+
+class Resemblance(_Open):
+    """Whether an answer is nearer a suspect than the claimed model."""
+
+    name: str
+    log10_evidence: float = 0.0
+    control: Control = Field(
+        default="none",
+        description="Whether answers that are known to be honest are clearly nearer "
+        "the claimed model.",
+    )
+    counts: bool = Field(
+        default=False,
+        description="False if the prompts may differ, or if the two models are as "
+        "close as honest noise. Then it can name the suspect, but not convict.",
+    )
+    problem: str | None = _if_given("Why the two were not compared.")
+    logprob_errors: tuple[float, float] | None = _if_given(
+        "Of the reported logprobs, in nats: against the claimed model, and the suspect."
+    )
+    passages: list[Passage] = []
+
+
 class ValidationResponse(_Open):
     object: Literal["validation"] = "validation"
     verdict: Verdict = Verdict.INCONCLUSIVE
@@ -160,6 +191,7 @@ class ValidationResponse(_Open):
     findings: list[Discrepancy] = Field(default=[], exclude_if=lambda value: not value)
     replay: ReplayReport | None = None
     distance: DistanceReport | None = None
+    lineup: list[Resemblance] = Field(default=[], exclude_if=lambda value: not value)
     choices: list["ValidationResponse"] | None = Field(
         default=None,
         exclude_if=lambda value: value is None,

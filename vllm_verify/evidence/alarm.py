@@ -40,6 +40,8 @@ class Alarm(BaseModel):
     """The answer, counted from 1, at which the total first reached the threshold."""
     is_raised: bool = False
     """From the threshold until the total is back below 1, so that it does not flap."""
+    stake: float = 1.0
+    """Its part of a budget that it shares with other alarms."""
 
     def add(self, log10_e_value: float, log10_threshold: float) -> None:
         if math.isnan(log10_e_value):
@@ -59,4 +61,11 @@ class Alarm(BaseModel):
 
     @property
     def log10_total(self) -> float:
-        return math.log10(sum(self.wealth) + _unspent(self.answers))
+        return math.log10(self.stake * (sum(self.wealth) + _unspent(self.answers)))
+
+    def give_away(self, share: float) -> float:
+        """A stake for other alarms. It is no more than this one gives up, so the sum
+        of their totals is still a supermartingale."""
+        given = share * self.stake * _unspent(self.answers)
+        self.stake *= 1 - share
+        return given

@@ -8,6 +8,8 @@ probability at most `false_fraud_bound`, however many answers come. That needs:
 - for `unverifiable`, that every answer is unverifiable with probability at most
   `allowed_unverifiable`, given the earlier answers;
 - for both, that answers are chosen and ordered without a look at their results.
+
+Each suspect of a lineup takes its stake from `distance`, so they share that one bound.
 """
 
 import math
@@ -19,10 +21,12 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from vllm_verify.evidence.alarm import Alarm
+from vllm_verify.evidence.lineup import Likeness
 from vllm_verify.evidence.pool import counted_report, fraud_threshold, pooled_evidence
 from vllm_verify.result import ValidationResponse
 
 AlarmName = Literal["distance", "unverifiable"]
+MAX_SUSPECTS = 64
 
 
 class State(StrEnum):
@@ -34,7 +38,7 @@ class State(StrEnum):
 
 
 class Ledger(BaseModel):
-    """Its size is fixed. Store it with `model_dump_json` and `model_validate_json`."""
+    """Its size is bounded. Store it with `model_dump_json` and `model_validate_json`."""
 
     false_fraud_bound: float = Field(default=1e-6, gt=0, lt=1)
     allowed_unverifiable: float = Field(default=0.05, gt=0, lt=1)
@@ -44,6 +48,7 @@ class Ledger(BaseModel):
     """How many answers were unverifiable, for each reason."""
     contradictions: int = 0
     """Frauds that chance cannot explain, such as a failed replay."""
+    lineup: dict[str, Likeness] = Field(default_factory=dict)
 
     def add(
         self,
@@ -53,10 +58,9 @@ class Ledger(BaseModel):
     ) -> None:
         """Answers with one base seed share their random numbers, so must count once.
 
-
         `is_new` says whether this is the first with its seed to reach that alarm. A
         retry may bring the evidence that a broken first try did not. `is_first` says
-        the same of a report's `opening`.
+        the same of a report's `opening`, and of each `context` in a lineup.
         """
         if result.choices:
             for_all = cache(is_new)
@@ -66,6 +70,8 @@ class Ledger(BaseModel):
         # Stage 2's verdict has a bound for one answer, not for a lifetime of them.
         if result.verdict == "fraud":
             self.contradictions += result.reason != "distance_exceeded"
+        if result.distance:
+            self._add_lineup(result, is_first)
         if (report := counted_report(result)) and is_new("distance"):
             evidence = pooled_evidence(report)
             # It may come from a cache. To drop it would leave only the rare answers.
@@ -77,6 +83,20 @@ class Ledger(BaseModel):
     def add_evidence(self, log10_evidence: float) -> None:
         """The part of `add` that needs only Stage 2's number."""
         self.distance.add(log10_evidence, self.threshold)
+
+    def _add_lineup(
+        self, result: ValidationResponse, is_first: Callable[[str], bool]
+    ) -> None:
+        entries = {entry.name: entry for entry in result.lineup}
+        new = [name for name in entries if name not in self.lineup]
+        if new := new[: MAX_SUSPECTS - len(self.lineup)]:
+            given = self.distance.give_away(
+                len(new) / (1 + len(self.lineup) + len(new))
+            )
+            self.lineup |= {name: Likeness(stake=given / len(new)) for name in new}
+        for name, likeness in self.lineup.items():
+            if entry := entries.get(name):
+                likeness.add(entry, is_first, self.threshold)
 
     def _add_verdict(self, result: ValidationResponse) -> None:
         # The validator's own faults count as verifiable. If they were left out, only
@@ -101,7 +121,21 @@ class Ledger(BaseModel):
 
     @property
     def evidence_convicts(self) -> bool:
-        return self.distance.raised_at is not None
+        return self.distance.raised_at is not None or self.lineup_convicts
+
+    @property
+    def lineup_convicts(self) -> bool:
+        return any(likeness.convicts for likeness in self.lineup.values())
+
+    @property
+    def resembles(self) -> str | None:
+        """Of the suspects whose evidence has passed the bound, that with the most."""
+        named = {
+            name: (likeness.convicts, likeness.log10_total)
+            for name, likeness in self.lineup.items()
+            if likeness.is_named
+        }
+        return max(named, key=named.__getitem__, default=None)
 
     @property
     def state(self) -> State:

@@ -2,7 +2,7 @@
 """The steps of a validation, for an answer that has no artifact."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ from vllm_verify.judging.accounts import Accounts
 from vllm_verify.judging.asks import Asks
 from vllm_verify.judging.delivery import DeliveryCheck
 from vllm_verify.judging.freedom import Freedom
+from vllm_verify.judging.lineup import Comparison, finding_of
 from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.prompts import bare_differences
 from vllm_verify.judging.tokens import CUT_SHORT, Found, find_tokens, top_logprobs
@@ -28,6 +29,7 @@ from vllm_verify.judging.weighing import Weighing
 from vllm_verify.policies.built_in import with_noise_model
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.references import Rendering
+from vllm_verify.references.suspects import Suspect
 from vllm_verify.result import ValidationResponse
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import Draw, Fault, Finding, Reason
@@ -47,6 +49,7 @@ class BareInquiry:
     policy: BasePolicy
     result: ValidationResponse
     off_loop: Callable[..., Awaitable[Any]] = asyncio.to_thread
+    suspects: Sequence[Suspect] = ()
     notes: Notes = field(init=False)
     _found: Found = field(init=False)
 
@@ -61,6 +64,8 @@ class BareInquiry:
                 raise  # Or what is wrong with the bill would stand for a verdict.
             self.notes.failures.append(FailedCheck.of(finding))
         raise_gravest(self.notes.failures, self.notes.differences)
+        if finding := finding_of(self.result.lineup, self.policy.false_fraud_bound):
+            raise finding
 
     @property
     def _is_pinned(self) -> bool:
@@ -119,6 +124,9 @@ class BareInquiry:
         if finding := await self.off_loop(weighing.weigh, self.result, counts, texts):
             self.notes.failures.insert(0, FailedCheck.of(finding))
         self._list_unjudged(accounts)
+        if self.result.distance and (self.suspects or case.suspects):
+            comparison = Comparison(case, accounts, ids, reported, counts)
+            self.result.lineup = await comparison.with_suspects(self.suspects)
         has_other_context = excuse_for(
             Effect.TOKENS, [d for d in self.notes.differences if d.withholds_honest]
         )

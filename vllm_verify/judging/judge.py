@@ -2,6 +2,7 @@
 """Validates answers that have no artifact, against any reference."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from vllm_verify.policies.chosen import as_choice, with_policy_read
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.references import Reference
 from vllm_verify.references.recorded import RecordedReference
+from vllm_verify.references.suspects import Suspect
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import BadRequest, Draw, Verdict
 from vllm_verify.wire.request import Case, read_case
@@ -21,9 +23,14 @@ from vllm_verify.wire.routes import Route
 class Judge:
     """Keeps no state between validations. Its arithmetic runs in threads."""
 
-    def __init__(self, reference: Reference | None, policy: BasePolicy) -> None:
+    def __init__(
+        self,
+        reference: Reference | None,
+        policy: BasePolicy,
+        suspects: Sequence[Suspect] = (),
+    ) -> None:
         """With no reference, it judges only bodies that carry a recorded one."""
-        self.reference, self.policy = reference, policy
+        self.reference, self.policy, self.suspects = reference, policy, suspects
 
     async def validate(
         self, body: Any, route: Route | None = None
@@ -56,7 +63,9 @@ class Judge:
             with result.concluding(is_pinned):
                 answer = await asyncio.to_thread(read_bare_claim, choice, result)
                 rendering = await reference.render(choice, request)
-                inquiry = partial(BareInquiry, choice, answer, asks)
+                inquiry = partial(
+                    BareInquiry, choice, answer, asks, suspects=self.suspects
+                )
                 for reading in rendering.other_readings:
                     results.append(other := result.model_copy(deep=True))
                     with other.concluding(is_pinned):

@@ -101,7 +101,7 @@ def logprob_errors(pair: Pair, ids: np.ndarray, reported: np.ndarray) -> np.ndar
 
 
 def gap_between(pair: Pair) -> float:
-    """The root mean square difference, in nats, in the gap between two likely tokens."""
+    """The root mean square difference, in nats, in the gap between the top two."""
     errors = []
     for first, second in pair, pair[::-1]:
         is_pair = first.ids[:, 1:2].max(1, initial=-1) >= 0

@@ -4,7 +4,7 @@
 import hashlib
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_verify.samplers import SAMPLERS
@@ -21,7 +21,8 @@ MIN_TEMPERATURE = 0.01
 
 PROFILE_PATTERN = "^[0-9a-f]{64}$"
 
-_PROMPT_FIELDS = "messages", "prompt", "input"
+_MOST_SUSPECTS = 16
+PROMPT_FIELDS = "messages", "prompt", "input"
 _ASSISTANT = frozenset(("assistant",))
 
 # The chat route takes " .7", "007" and "1_000" for numbers, and even "0-7" for -7.
@@ -97,6 +98,10 @@ class Case:
     """The validator's recorded replay of the same tokens. It is trusted."""
     policy: Any = None
     """The caller's choice, in place of the validator's own. See policies/chosen.py."""
+    suspects: dict[str, Any] = field(default_factory=dict)
+    """By name, such a replay on each model that the executor may have run instead."""
+    sent: dict[str, Any] = field(default_factory=dict)
+    """The request, as it was sent."""
 
     # Only the fork reads artifacts. Its ContractCase has its own of these.
     @staticmethod
@@ -170,7 +175,26 @@ def read_case(body: Any, route: Route | None = None) -> Case:
         falls_back=fallback is not None,
         reference=body.get("reference"),
         policy=body.get("policy"),
+        suspects=_suspects(body, Draw(draw)),
+        sent=body["request"],
     )
+
+
+def _suspects(body: dict[str, Any], draw: Draw) -> dict[str, Any]:
+    if (suspects := body.get("suspects")) is None:
+        return {}
+    if not (
+        isinstance(suspects, dict)
+        and len(suspects) <= _MOST_SUSPECTS
+        and all(0 < len(name) <= 64 and name.isprintable() for name in suspects)
+    ):
+        raise BadRequest(
+            f"`suspects` must map at most {_MOST_SUSPECTS} names, of 1 to 64 printable "
+            "characters, to recorded replays."
+        )
+    if suspects and draw is Draw.CONTRACT:
+        raise BadRequest("`suspects` is for the draws `vllm` and `any`.")
+    return suspects
 
 
 def read_request(
@@ -236,7 +260,7 @@ def _without_contract(
         key = _stock_noise_key(sent.seed)
     else:
         # By the request, because to drop equal answers would leave the rare ones.
-        key = hash_value([fields.get(name) for name in _PROMPT_FIELDS])
+        key = hash_value([fields.get(name) for name in PROMPT_FIELDS])
     return replace(sent, base_seed=key, sha256=hash_value(fields))
 
 

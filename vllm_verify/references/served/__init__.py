@@ -19,6 +19,7 @@ from vllm_verify.references.served.connection import (
     Failed,
     NotServed,
     Refused,
+    decode,
 )
 from vllm_verify.references.served.listing import Model, find_model
 from vllm_verify.references.served.remote_tokenizer import SAMPLE, RemoteTokenizer
@@ -28,8 +29,10 @@ from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import BadRequest, Fault, Finding, Reason, UnknownModel
 from vllm_verify.wire.request import Case
+from vllm_verify.wire.routes import Route
 
 EXAMINED_EVERY_SECONDS = 900
+_MOST_BYTES_AN_ANSWER = 2**22
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,14 @@ class ServedReference(Reference):
                 rows = await self._score(offer, Passage(whole[:count], len(prompt)))
         scorer.tokenizer.notice(rows.ids)
         return await asyncio.to_thread(Lists.of_raw, *rows, scorer.tokenizer.size)
+
+    async def answer(self, request: dict[str, Any]) -> Any:
+        """Its own answer to a chat request."""
+        body = request | {"model": (await self.ready()).model.name}
+        content = await self._connection.buy(
+            Route.CHAT, body, request["max_tokens"], _MOST_BYTES_AN_ANSWER
+        )
+        return decode(content, dict, Route.CHAT)
 
     async def _score(self, offer: Offer, passage: Passage) -> Rows:
         """The canary goes with every answer, so no score of another model gets out."""

@@ -1,0 +1,29 @@
+# SPDX-License-Identifier: Apache-2.0
+"""An executor that is known to be honest, as the control of the others' lineups."""
+
+from collections.abc import Sequence
+
+from vllm_verify.evidence.ledger import Ledger
+from vllm_verify.result import ValidationResponse
+
+_FAILED = (
+    "A trusted provider is nearer to it too, so the reference may be the noisier one."
+)
+
+
+def apply_trust(
+    result: ValidationResponse, trusted: Sequence[Ledger], is_trusted: bool
+) -> None:
+    """It outranks the reference's own answers, which share the reference's errors."""
+    for each in result, *(result.choices or ()):
+        for entry in each.lineup:
+            found = (ledger.lineup.get(entry.name) for ledger in trusted)
+            controls = {likeness.as_control for likeness in found if likeness}
+            if entry.control == "failed":
+                continue
+            if is_trusted:
+                entry.control = "none"
+            elif "failed" in controls:
+                entry.control, entry.problem = "failed", _FAILED
+            elif controls:
+                entry.control = "sound" if "sound" in controls else "none"

@@ -1,0 +1,152 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Asks of each suspect whether an answer is nearer to it than to the claimed model."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vllm_verify.evidence import lineup
+from vllm_verify.evidence.pool import fraud_threshold
+from vllm_verify.judging.accounts import Accounts
+from vllm_verify.references.suspects import RecordedSuspect, Suspect, problem_of
+from vllm_verify.result import Resemblance
+from vllm_verify.samplers import SAMPLERS, V2, noises
+from vllm_verify.scores import nearness
+from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
+from vllm_verify.scores.measurements import Filters
+from vllm_verify.scores.nearness import Pair
+from vllm_verify.verdicts import BadRequest, Draw, Finding, Reason
+from vllm_verify.wire.canonical import hash_value
+from vllm_verify.wire.request import PROMPT_FIELDS, SAMPLING_FIELDS, Case
+
+# Answers to one prompt share their first contexts, and so the models' errors in them.
+_OPENING_TOKENS = 24
+# A policy grants about 1.5 times the honest noise.
+_LEAST_GAP_OF_THE_POLICYS_NOISE = 0.75
+# By how much the seed's numbers must explain the tokens better than others do.
+_FOLLOWS_SEED_NATS = 8
+_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
+
+
+@dataclass
+class Comparison:
+    case: Case
+    accounts: Accounts
+    reported_ids: np.ndarray
+    reported: np.ndarray
+    counts: bool
+
+    async def with_suspects(self, suspects: Sequence[Suspect]) -> list[Resemblance]:
+        """A body's own replay of a suspect takes the place of its server."""
+        case, accounts = self.case, self.accounts
+        by_name = {each.name: each for each in suspects if each.applies_to(case)}
+        by_name |= {name: RecordedSuspect(name) for name in case.suspects}
+
+        async def compare(suspect: Suspect) -> Resemblance:
+            try:
+                lists = await suspect.score(
+                    case, accounts.rendering, accounts.tokens.tolist(), accounts.lists
+                )
+            except BadRequest:
+                raise
+            except Finding as finding:  # The verdict does not wait for a suspect.
+                return Resemblance(name=suspect.name, problem=problem_of(finding))
+            if not len(lists):
+                return Resemblance(name=suspect.name, problem="It scored no token.")
+            return await asyncio.to_thread(self.with_lists, suspect.name, lists)
+
+        return await asyncio.gather(*map(compare, by_name.values()))
+
+    @np.errstate(all="ignore")
+    def with_lists(self, name: str, lists: Lists) -> Resemblance:
+        """The suspect's `lists` may end early."""
+        accounts, rows = self.accounts, slice(len(lists))
+        pair = nearness.alike((accounts.lists.rows(rows), lists))
+        pair, is_skipped = self._unmoved(pair)
+        scores = {lineup.TOKENS: nearness.by_tokens(pair)}
+        if (seeded := self._by_seed(pair)) is not None:
+            scores[lineup.SEED] = seeded
+        ids = self.reported_ids[rows]
+        ids = np.where(self._is_moved(ids), -1, ids)
+        errors = nearness.logprob_errors(pair, ids, self.reported[rows])
+        entry = Resemblance(name=name)
+        if np.isfinite(errors).any():
+            scores[lineup.LOGPROBS] = errors[0] - errors[1]
+            entry.logprob_errors = tuple(np.sqrt(np.nanmean(errors**2, 1)).tolist())
+        scores = {bet: np.where(is_skipped, 0, s) for bet, s in scores.items()}
+        entry.passages = [
+            lineup.passage_of(context, {bet: s[part] for bet, s in scores.items()})
+            for context, part in self._passages(name, len(lists))
+        ]
+        entry.log10_evidence = lineup.log10_mean(lineup.evidence_of(entry.passages))
+        least = _LEAST_GAP_OF_THE_POLICYS_NOISE * accounts.policy.noise.nats
+        entry.counts = self.counts and nearness.gap_between(pair) >= least
+        return entry
+
+    def _unmoved(self, pair: Pair) -> tuple[Pair, np.ndarray]:
+        """Without the entries that a setting may have moved, and whether it may have
+        moved the token."""
+        first, second = (own.without(self._is_moved(own.ids)) for own in pair)
+        return (first, second), self._is_moved(self._ids(first))[:, 0]
+
+    def _is_moved(self, ids: np.ndarray) -> np.ndarray:
+        accounts, rows = self.accounts, slice(len(ids))
+        is_moved = np.zeros(ids.shape, dtype=bool)
+        if accounts.freedom.causes:
+            # Freedom is known only for the claimed model's list.
+            is_same = ids[:, :, None] == accounts.ids[rows, None]
+            is_moved = (is_same & accounts.freedom.is_free[rows, None]).any(2)
+        if any(accounts.sampling[n] != SAMPLING_FIELDS[n][0] for n in _PENALTIES):
+            whole = np.pad(ids, ((0, len(accounts.tokens) - len(ids)), (0, 0)))
+            is_moved = is_moved | accounts.history.has_seen(whole)[rows]
+        return is_moved
+
+    def _ids(self, lists: Lists) -> np.ndarray:
+        return np.column_stack((self.accounts.tokens[: len(lists)], lists.ids))
+
+    def _by_seed(self, pair: Pair) -> np.ndarray | None:
+        """None unless the tokens follow one of stock vLLM's draws. Both models have
+        the same say in that."""
+        accounts, named = self.accounts, self.case.sampler
+        if self.case.draw is not Draw.VLLM or not (temperature := accounts.temperature):
+            return None
+        filters = accounts.asked.filters or Filters(temperature)
+        tokens = accounts.tokens[: len(pair[0])]
+        ids = np.hstack([self._ids(lists) for lists in pair])
+
+        def chances(noise: np.ndarray) -> np.ndarray:
+            halves = np.hsplit(temperature * noise, 2)
+            return nearness.seeded_chances(pair, tokens, filters, halves)
+
+        other_seed = accounts.request.seed + 1
+        by_chance = chances(noises(V2, other_seed, 1, ids, LARGEST_VOCABULARY)[0])
+        for sampler in [named] if named else SAMPLERS:
+            ways = map(chances, accounts.noises(sampler, ids))
+            best = max(ways, key=np.sum, default=by_chance)
+            if (best - by_chance).mean(0).sum() >= _FOLLOWS_SEED_NATS:
+                return best[1] - best[0]
+        return None
+
+    def _passages(self, name: str, count: int) -> Iterator[tuple[str, slice]]:
+        prompt = self.accounts.rendering.prompt or list(
+            map(self.case.sent.get, PROMPT_FIELDS)
+        )
+        yield hash_value([name, prompt])[:32], slice(_OPENING_TOKENS)
+        if count > _OPENING_TOKENS:
+            opening = self.accounts.tokens[:_OPENING_TOKENS].tolist()
+            yield hash_value([name, prompt, opening])[:32], slice(_OPENING_TOKENS, None)
+
+
+def finding_of(entries: list[Resemblance], false_fraud_bound: float) -> Finding | None:
+    """It withholds `honest`. Only a ledger convicts, since it knows the controls."""
+    nearest = max(entries, key=lambda entry: entry.log10_evidence, default=None)
+    threshold = fraud_threshold(false_fraud_bound / max(len(entries), 1))
+    if nearest is None or nearest.log10_evidence < threshold:
+        return None
+    return Finding(
+        Reason.DISTANCE_SUSPECT,
+        f"The evidence that this answer is nearer to the suspect `{nearest.name}` than "
+        f"to the model is 10^{nearest.log10_evidence:.1f}.",
+    )

@@ -1,0 +1,87 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A reference that runs a model which the executor may have used instead."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vllm_verify.references import Reference, Rendering
+from vllm_verify.references.recorded import RecordedReference
+from vllm_verify.scores.lists import Lists
+from vllm_verify.verdicts import BadRequest, Finding, Reason
+from vllm_verify.wire.request import Case
+
+OTHER_TOKENIZER = (
+    "It has another tokenizer than the claimed model, so the two cannot score the same "
+    "tokens."
+)
+_OTHER_MODE = "One of the two replays has raw logprobs, and the other processed ones."
+
+
+@dataclass(frozen=True)
+class Suspect:
+    name: str
+    reference: Reference
+    model: str | None = None
+    """The model in requests that it may stand in for. None is any."""
+
+    def applies_to(self, case: Case) -> bool:
+        return self.model in (None, case.model or case.request.model or self.model)
+
+    async def score(
+        self, case: Case, claimed: Rendering, tokens: list[int], like: Lists
+    ) -> Lists:
+        """Along the claimed model's own prompt, whatever the suspect's template. It
+        raises a Finding if they cannot be compared."""
+        unnamed = replace(case, model=None, request=replace(case.request, model=None))
+        try:
+            own = await self.reference.render(unnamed, case.sent)
+            if claimed.prompt:
+                own = replace(own, prompt=claimed.prompt)
+            if own.vocabulary and claimed.vocabulary:
+                whole = (own.prompt or []) + tokens
+                text = await claimed.vocabulary.decode(whole)
+                if await own.vocabulary.decode(whole) != text:
+                    raise _refusal(OTHER_TOKENIZER)
+            return await own.score(tokens, np.empty((len(tokens), 0), dtype=int))
+        except BadRequest as error:  # The claimed model took the same request.
+            raise _refusal(str(error)) from None
+
+
+@dataclass(frozen=True)
+class RecordedSuspect(Suspect):
+    """A flaw in its replay is the caller's mistake."""
+
+    reference: Reference = RecordedReference()
+
+    async def score(
+        self, case: Case, claimed: Rendering, tokens: list[int], like: Lists
+    ) -> Lists:
+        recorded = replace(case, reference=case.suspects[self.name])
+        try:
+            own = await self.reference.render(recorded, case.sent)
+            if own.prompt and claimed.prompt and own.prompt != claimed.prompt:
+                raise BadRequest(f"Its prompt has other tokens. {OTHER_TOKENIZER}")
+            for reading in own, *own.other_readings:
+                lists = await reading.score(tokens, np.empty((len(tokens), 0), int))
+                if lists.is_filtered == like.is_filtered:
+                    return lists
+        except BadRequest as error:
+            problem = str(error).replace("`reference`", "It")
+            raise BadRequest(
+                f"The suspect `{self.name}` is refused. {problem}"
+            ) from None
+        raise _refusal(_OTHER_MODE)
+
+
+def _refusal(detail: str) -> Finding:
+    return Finding(Reason.REFERENCE_FAILED, detail)
+
+
+def problem_of(finding: Finding) -> str:
+    """In words that fit a suspect, which has no options of its own."""
+    return (
+        finding.detail.replace("The reference", "Its server")
+        .replace("--model", "`reference_model` in the config")
+        .replace("--tokenizer", "`tokenizer` in the config")
+    )
