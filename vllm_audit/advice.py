@@ -2,14 +2,17 @@
 """Why a provider has its state, and what to do next, in a sentence each."""
 
 from vllm_audit.books import Remark
+from vllm_audit.errors import Errors
 from vllm_audit.tracks import CONTRACT, Doubt, Track
 from vllm_verify.evidence.accounts import Account
 from vllm_verify.evidence.ledger import Ledger
+from vllm_verify.evidence.lineup import Likeness
 from vllm_verify.rendering.text import counted
 
 Advice = tuple[str, str]
 _SHOW = "Stop sending it work, and show it the answers that failed."
 _PROBE = "Run `vllm-audit probe`, whose greedy prompts tell most."
+_RESEMBLES = "Its answers are nearer to the suspect {} than to the model that it sells."
 _DOUBTS: dict[Doubt, Advice] = {
     "logprobs": (
         "Its own logprobs are not the model's.",
@@ -63,13 +66,58 @@ _UNVERIFIABLE: dict[str, Advice] = {
 def of_fraud(ledger: Ledger) -> Advice:
     if not ledger.evidence_convicts:
         return "It delivered or billed something that its own tokens contradict.", _SHOW
+    deed = "It did not run the model as asked."
+    if ledger.lineup_convicts:
+        deed = _RESEMBLES.format(ledger.resembles)
     return (
         (
-            "It did not run the model as asked. An honest provider would ever be "
+            f"{deed} An honest provider would ever be "
             "accused like this with a chance of at most "
             f"1 in {1 / ledger.false_fraud_bound:,.0f}."
         ),
         _SHOW,
+    )
+
+
+def of_likeness(name: str, likeness: Likeness) -> Advice:
+    if not likeness.is_named:
+        return (
+            f"Its answers lean toward the suspect {name}, but that may be chance.",
+            "Keep sending requests.",
+        )
+    named = _RESEMBLES.format(name)
+    if likeness.control != "sound":
+        return (
+            f"{named} No control shows yet that an honest provider's would not be.",
+            "Add a provider that you know to be honest, with `trusted = true`.",
+        )
+    return (
+        f"{named} Too few of them could prove it.",
+        (
+            "Keep sending requests. If this lasts, its prompts may differ, or the two "
+            "models are within the policy's noise: calibrate a policy."
+        ),
+    )
+
+
+def of_uncompared(name: str, problem: str) -> Advice:
+    return (
+        f"It could not be compared with the suspect {name}. {problem}",
+        "Mend that suspect, or take it out of the settings.",
+    )
+
+
+def of_errors(errors: Errors) -> Advice:
+    is_alone = errors.oddity == "peers"
+    other = errors.peers if is_alone else errors.baseline
+    assert errors.current and other
+    against = "the other providers have" if is_alone else "it used to be"
+    return (
+        (
+            f"Its error against the reference is {errors.current.estimate:.2f} nats, "
+            f"and {against} {other.estimate:.2f}. Hardware can cause that too."
+        ),
+        "Ask which checkpoint and precision it serves, and add that as a --suspect.",
     )
 
 
@@ -106,6 +154,8 @@ def of_unchecked(
     track: Track | None, tokens_needed: int, has_fixed_seed: bool
 ) -> Advice:
     more = f"Send about {counted(tokens_needed, 'more token')} through the gateway."
+    if track and track.borne_out and track.open_suspects:
+        return f"The suspect {track.open_suspects[0]} is not ruled out yet.", more
     if track and track.is_colder:
         return (
             "It draws colder than was asked, and a smaller model would look the same.",

@@ -18,6 +18,7 @@ from yarl import URL
 
 from vllm_verify.policies.built_in import load_policy
 from vllm_verify.policies.chosen import as_choice, read_choice
+from vllm_verify.evidence.ledger import MAX_SUSPECTS
 from vllm_verify.samplers import SAMPLERS
 
 DrawName = Literal["contract", "vllm", "any"]
@@ -96,6 +97,8 @@ class Provider(Endpoint):
     """None goes by the setting for all providers."""
     sampler: str | None = None
     """The operator's promise that it has this seeded draw of stock vLLM."""
+    trusted: bool = False
+    """Whether it is known to be honest, which makes it the control of a lineup."""
     fallback: str | None = None
     """The provider that gets its requests while it is `fraud`."""
     block: bool = False
@@ -114,13 +117,13 @@ class Provider(Endpoint):
         return self
 
 
-class ReferenceSettings(Endpoint):
+class ScorerSettings(Endpoint):
     model: str | None = None
-    """Its name in requests. None is the one that the reference lists."""
+    """The name in requests. None is the one that a reference lists, and any for a
+    suspect."""
     reference_model: str | None = None
     """The reference's name for it, if that is another."""
     tokenizer: str | None = None
-    policy: str = "production"
     daily_budget: int | None = Field(default=None, ge=1)
     timeout: float = Field(default=300, gt=0, le=1e6)
 
@@ -131,10 +134,16 @@ class ReferenceSettings(Endpoint):
         return f"{model} at {self.url}" if model else self.url
 
 
+class ReferenceSettings(ScorerSettings):
+    policy: str = "production"
+
+
 class Config(_Strict):
     providers: dict[Name, Provider] = {}
     validators: list[Endpoint] = []
     references: list[ReferenceSettings] = []
+    suspects: dict[Name, ScorerSettings] = Field(default={}, max_length=MAX_SUSPECTS)
+    """Servers of the models that a provider may run instead."""
     db: str = "sqlite:///vllm-audit.db"
     sample_rate: float = Field(default=0.1, ge=0, le=1)
     keep_honest_hours: float = Field(default=24, ge=0, le=1e6)
@@ -167,9 +176,11 @@ def load_config(path: Path | None, options: dict[str, Any]) -> Config:
         raise ConfigError(f"Cannot read {path} as UTF-8 TOML: {error}") from None
     try:
         own = Config.model_validate(fields).model_dump()
-        for name, provider in options.get("providers", {}).items():
-            own["providers"][name] = own["providers"].get(name, {}) | provider
-        return Config.model_validate(own | options | {"providers": own["providers"]})
+        named = {kind: own[kind] for kind in ("providers", "suspects")}
+        for kind, settings in named.items():
+            for name, given in options.get(kind, {}).items():
+                settings[name] = settings.get(name, {}) | given
+        return Config.model_validate(own | options | named)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

@@ -30,6 +30,8 @@ class Point(NamedTuple):
 
 
 class Errors(BaseModel):
+    model: str = ""
+    """The validators' name for it, which its peers share."""
     log_likelihoods: dict[str, list[float]] = {}
     current: Estimate | None = None
     history: list[Point] = []

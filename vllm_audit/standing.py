@@ -2,6 +2,7 @@
 """All that is known of one provider, and what to call it."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
@@ -11,11 +12,13 @@ from pydantic import BaseModel, Field
 
 from vllm_audit import advice
 from vllm_audit.books import KEPT, Books, Remark
+from vllm_audit.errors import Errors
 from vllm_audit.sample import Sample
 from vllm_audit.terms import Terms
 from vllm_audit.tracks import CONTRACT, NEEDED_LOG10_SUPPORT, USUAL_RATE, Track
 from vllm_audit.tracks import SUSPECT_LOG10_EVIDENCE as SUSPECT_LOG10_EVIDENCE
 from vllm_verify.evidence.accounts import Account
+from vllm_verify.evidence.error_size import log_likelihoods
 from vllm_verify.evidence.ledger import Ledger, State
 from vllm_verify.evidence.pool import counted_report
 from vllm_verify.result import DistanceReport, ValidationResponse
@@ -39,6 +42,8 @@ class Standing(BaseModel):
     unjudged: float = 0.0
     """The weight of recent answers that reached no track."""
     books: Books = Field(default_factory=Books)
+    errors: dict[str, Errors] = {}
+    """For each model that has a track."""
     earlier: int = 0
     """The verdicts of its dismissed ledgers, after which its own are numbered."""
     terms: Terms = Field(default_factory=Terms)
@@ -118,9 +123,32 @@ class Standing(BaseModel):
             self.tracks[_MOST_TRACKS - 1 :] = [own := Track.model_validate(kind)]
         self._fade()
         own.weight += tokens
+        own.suspects = [entry.name for entry in result.lineup]
+        for track in self.tracks:
+            track.open_suspects = self._not_ruled_out(track.suspects)
+        self._add_errors(sample, result, own, bool(evidence))
         if evidence:
             fit = result.distance.fit if result.distance else None
             own.add(evidence, tokens, fit, sample.time)
+
+    def _not_ruled_out(self, names: list[str]) -> list[str]:
+        lineup = self.ledger.lineup
+        return [n for n in names if n in lineup and not lineup[n].is_ruled_out]
+
+    def _add_errors(
+        self, sample: Sample, result: ValidationResponse, track: Track, is_new: bool
+    ) -> None:
+        models = {each.model for each in self.tracks}
+        self.errors = {m: own for m, own in self.errors.items() if m in models}
+        if not (is_new and (report := counted_report(result)) and report.positions):
+            return
+        found = log_likelihoods(report.positions)
+        if track.path == "text" and track.sampling != "greedy":
+            found.pop("draws", None)  # Another split moves the seed's noise.
+        if found:
+            own = self.errors.setdefault(track.model, Errors())
+            own.model = (sample.model or track.model)[:200]
+            own.add(found, len(report.positions.text), sample.time or time.time())
 
     def _fade(self) -> None:
         self.unjudged *= KEPT
@@ -140,7 +168,17 @@ class Standing(BaseModel):
         """By the evidence on its model, which a wrong validator could have given."""
         is_high = self.ledger.distance.log10_total >= SUSPECT_LOG10_EVIDENCE
         has_doubt = any(track.doubt for track in self.tracks)
-        return self.ledger.evidence_convicts or is_high or has_doubt
+        return (
+            self.ledger.evidence_convicts
+            or is_high
+            or has_doubt
+            or bool(self._nearest_suspect)
+        )
+
+    @property
+    def _nearest_suspect(self) -> str | None:
+        doubtful = (name for name, own in self.ledger.lineup.items() if own.is_doubtful)
+        return self.ledger.resembles or next(doubtful, None)
 
     @property
     def state(self) -> StateName:
@@ -182,8 +220,17 @@ class Standing(BaseModel):
         for track in self.tracks:
             shares[track.path] += self._share(track)  # type: ignore[assignment]
         samplers = (Account.sampler_of(t.borne_out or "") for t in self._by_weight)
+        errors = {
+            track.model: {"model": track.model, **own.as_json()}
+            for track in self._by_weight
+            if (own := self.errors.get(track.model))
+        }
         return {
             "policy": self.terms.name,
+            "resembles": self.ledger.resembles,
+            "lineup": self.ledger.lineup_as_json(),
+            "error_nats": next((own["error_nats"] for own in errors.values()), None),
+            "errors": list(errors.values()),
             "tokens_needed": self.tokens_needed,
             "findings": [remark._asdict() for remark in self.findings],
             "sampler": next(filter(None, samplers), None),
@@ -193,12 +240,17 @@ class Standing(BaseModel):
     def _judged(self) -> tuple[StateName, str, str]:
         if self.ledger.state is State.FRAUD:
             return "fraud", *advice.of_fraud(self.ledger)
+        if name := self._nearest_suspect:
+            return "suspect", *advice.of_likeness(name, self.ledger.lineup[name])
         for track in self._by_weight:
             if doubt := track.doubt:
                 return "suspect", *advice.of_doubt(doubt)
         for remark in self.books.remarks():
             if remark.is_real:
                 return "suspect", *advice.of_remark(remark)
+        for errors in self.errors.values():
+            if errors.oddity:
+                return "suspect", *advice.of_errors(errors)
         if self.ledger.state is State.UNVERIFIABLE:
             return "unverifiable", *advice.of_unverifiable(self.ledger)
         if self.is_accused or self.last_verdict == "fraud":
@@ -209,6 +261,9 @@ class Standing(BaseModel):
             return "unchecked", *advice.of_unverifiable(self.ledger)
         if self.checked and self._lagging is None and self.reasons:
             return "unchecked", *advice.of_unjudged(self.reasons)
+        for name in self._lagging.open_suspects if self._lagging else ():
+            if problem := self.ledger.lineup[name].problem:
+                return "unchecked", *advice.of_uncompared(name, problem)
         has_fixed_seed = "fixed_seed" in self.books.entries
         return "unchecked", *advice.of_unchecked(
             self._lagging, self.tokens_needed, has_fixed_seed

@@ -67,6 +67,9 @@ class Track(BaseModel):
     log_likelihoods: list[float] = [0.0] * len(GRID)
     temperature: float | None = None
     """What was last asked for."""
+    suspects: list[str] = []
+    open_suspects: list[str] = []
+    """Those of its last lineup, and those of them that are not ruled out."""
 
     def add(
         self,
@@ -130,7 +133,7 @@ class Track(BaseModel):
 
     @property
     def is_ok(self) -> bool:
-        return self.doubt is None and self.borne_out is not None
+        return not (self.doubt or self.open_suspects) and self.borne_out is not None
 
     @property
     def is_colder(self) -> bool:
@@ -154,7 +157,8 @@ class Track(BaseModel):
         if support >= NEEDED_LOG10_SUPPORT:
             support = NEEDED_LOG10_SUPPORT - self._lacking_for_tokens_alone
         rate = max(support / self.tokens, _LEAST_RATE) if self.tokens else USUAL_RATE
-        return max(math.ceil((NEEDED_LOG10_SUPPORT - support) / rate), 1)
+        least = NEEDED_LOG10_SUPPORT / USUAL_RATE if self.open_suspects else 1
+        return math.ceil(max((NEEDED_LOG10_SUPPORT - support) / rate, least))
 
     @property
     def _candidates(self) -> list[str]:

@@ -52,7 +52,7 @@ def scene_of(
 ) -> Scene:
     """The servers are as noisy as the writer, unless that is given."""
     rows, lists = np.arange(len(text.ids)), {}
-    for name in "real", *SUSPECTS:
+    for name in sorted(text.logits.keys() & {"real", *SUSPECTS}):
         nats = (reference_nats if name == "real" else suspect_nats) or text.nats
         logprobs = _normalised(text, errors.added(text.logits[name], nats))
         token = logprobs[rows, text.columns]

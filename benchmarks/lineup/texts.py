@@ -27,9 +27,9 @@ SUSPECTS = "int4", "135M"
 TEMPERATURES = 0.5, 0.7, 1.0, 1.2
 _NUM_PROMPTS, _NUM_FITTING_PROMPTS = 160, 40
 # Writer -> answers to fit on, and answers held out.
-_COUNTS = {"real": (16, 48), "int4": (24, 72), "135M": (16, 80), "other int4": (0, 24)}
+_COUNTS = {"real": (16, 48), "int4": (24, 64), "135M": (16, 64), "other int4": (0, 24)}
 _NUM_LIKELIEST, _NUM_OF_THE_TAIL, _TAIL_TEMPERATURE = 96, 32, 1.5
-_BATCH = 48
+_BATCH, _PREFILLS = 64, 8
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Text:
     """[n, columns] The likeliest tokens, and a few that each stand for many others."""
     logits: dict[str, np.ndarray]
     """Those that the `writer` drew from, the same without added noise as `quiet`, and
-    those of a prefill on `real` and on each suspect."""
+    those of a prefill on `real` and on suspects."""
     columns: np.ndarray
     """[n] Those of the tokens."""
 
@@ -107,13 +107,21 @@ def _write_batch(writer: str, jobs: list[Job]) -> Iterator[Text]:
         (noise,) = noises("v2", job.request["seed"], place, ids, len(row))
         return int((filtered(logits[None], job.request) + noise).argmax())
 
-    for job, text in zip(jobs, _model(writer).write(jobs, LENGTH, choose), strict=True):
-        count = [*text.tokens, end := tokenizer().eos_token_id].index(end) + 1
-        tokens = text.tokens[:count]
-        logits = {n: _model(n).score(job, tokens).logits for n in ("real", *SUSPECTS)}
-        logits["quiet"] = text.logits[:count]
-        logits["writer"] = torch.from_numpy(np.stack(drawn_from.pop(id(job))[:count]))
-        yield _compact(job, torch.tensor(tokens)[:, None], logits)
+    texts, end = _model(writer).write(jobs, LENGTH, choose), tokenizer().eos_token_id
+    answers = [text.tokens[: [*text.tokens, end].index(end) + 1] for text in texts]
+    # A substitute is compared only with the suspect that is like it.
+    names = "real", *(name for name in SUSPECTS if name in writer or writer == "real")
+    for start in range(0, len(jobs), _PREFILLS):
+        part = slice(start, start + _PREFILLS)
+        scored = {n: _model(n).score_all(jobs[part], answers[part]) for n in names}
+        scored["quiet"] = texts[part]
+        for row, (job, tokens) in enumerate(
+            zip(jobs[part], answers[part], strict=True)
+        ):
+            logits = {name: own[row].logits for name, own in scored.items()}
+            logits["writer"] = torch.from_numpy(np.stack(drawn_from.pop(id(job))))
+            logits = {name: own[: len(tokens)] for name, own in logits.items()}
+            yield _compact(job, torch.tensor(tokens)[:, None], logits)
 
 
 def _compact(job: Job, tokens: torch.Tensor, logits: dict[str, torch.Tensor]) -> Text:

@@ -22,9 +22,11 @@ from vllm_audit.store.notices import (
     claim_notice,
     finish_notice,
 )
+from vllm_audit.store.peers import ledgers_of
 from vllm_audit.store.queue import LEASE_SECONDS, Job, Queue
 from vllm_audit.store.retention import Retention
 from vllm_verify.client import Cause
+from vllm_verify.evidence.trust import apply_trust
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason
 
@@ -88,6 +90,7 @@ class Worker:
         if verdict:
             result, judge = verdict
             result = _with_lapse(result, job.sample.lapse)
+            await self._apply_trust(job.sample.provider, result)
             await to_thread(queue.conclude, job, result, judge)
             self.failing_since = None
         elif obstacle and obstacle.cause == Cause.REFUSED:
@@ -98,6 +101,12 @@ class Worker:
             await to_thread(queue.postpone, job, wait, obstacle.cause)
             return not job.attempts  # Or a long queue would hammer a broken validator.
         return True
+
+    async def _apply_trust(self, provider: str, result: ValidationResponse) -> None:
+        names = [name for name, own in self._config.providers.items() if own.trusted]
+        if names and any(each.lineup for each in result.choices or [result]):
+            trusted = await to_thread(ledgers_of, self._db, names)
+            apply_trust(result, trusted, provider in names)
 
     async def _validate(self, job: Job) -> Outcome:
         async def renew() -> None:

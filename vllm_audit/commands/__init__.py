@@ -60,6 +60,7 @@ def _config(args: argparse.Namespace) -> Config:
         options["validators"] = [{"url": u, "api_key_env": key} for u in args.validator]
     if args.reference:
         options["references"] = [_reference(given)]
+    options["suspects"] = _suspects(given)
     config = load_config(args.config, options)
     # These judge the records that carry their own reference.
     has_policy = args.command in ("validator", "calibrate") and not config.references
@@ -70,7 +71,8 @@ def _config(args: argparse.Namespace) -> Config:
         return config
     uses_providers = args.command in ("serve", "probe")
     providers = config.providers.values() if uses_providers else ()
-    for endpoint in *config.validators, *config.references, *providers:
+    scorers = *config.references, *config.suspects.values()
+    for endpoint in *config.validators, *scorers, *providers:
         secret(endpoint.api_key_env)  # A missing key is found now, not in a request.
     for name in args.provider if uses_providers else ():
         if name.partition("=")[0] not in config.providers:
@@ -84,3 +86,17 @@ def _reference(given: dict[str, Any]) -> dict[str, Any]:
     if os.environ.get(REFERENCE_KEY_VARIABLE):
         own.setdefault("api_key_env", REFERENCE_KEY_VARIABLE)
     return {"url": given["reference"], **own}
+
+
+def _suspects(given: dict[str, Any]) -> dict[str, Any]:
+    pairs = [text.partition("=") for text in given.get("suspect", ())]
+    if not all(url for _, _, url in pairs):
+        raise ConfigError("--suspect must be NAME=URL.")
+    if len({name for name, _, _ in pairs}) < len(pairs):
+        raise ConfigError("Each --suspect needs a name of its own.")
+    if pairs and given["command"] == "calibrate":
+        raise ConfigError("A lineup needs no calibration, so leave --suspect out.")
+    if (key := given.get("suspect_key_env")) and not pairs:
+        raise ConfigError("--suspect-key-env needs --suspect.")
+    own = {"api_key_env": key} if key else {}
+    return {name: {"url": url, **own} for name, _, url in pairs}

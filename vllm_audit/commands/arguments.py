@@ -110,6 +110,9 @@ def _add_reference(add: Options) -> None:
     )
     add.value("--reference-budget TOKENS", "The most to send it in a day", shared.count)
     add.value("--tokenizer MODEL", "A name or a folder. Needed if it has no /tokenize")
+    text = "A server of a model that may be sold in its place. It may be repeated."
+    add.parser.add_argument("--suspect", action="append", metavar="NAME=URL", help=text)
+    add.value("--suspect-key-env VAR", "The variable that holds the key of those")
     text = "`default`, `production` or a file from `calibrate` (default: production)"
     add.value("--policy POLICY", text)
 

@@ -12,6 +12,7 @@ from vllm_audit.standing import Standing
 from vllm_audit.store.database import Database
 from vllm_audit.store.doubts import Doubts
 from vllm_audit.store.evidence import locked_standing
+from vllm_audit.store.peers import compare_errors
 from vllm_audit.store.schema import REFUSED, answers, notices, providers
 from vllm_audit.summary import Summary
 
@@ -51,8 +52,10 @@ def announce_changes(
     """Time changes a state too, and so does a verdict on another provider."""
     with db.reading() as tx:
         doubts, rows = Doubts(tx), tx.execute(sa.select(providers)).all()
+    standings = {row.name: Standing.model_validate_json(row.standing) for row in rows}
+    compare_errors(db, standings)
     for row in rows:
-        state = _state(row.name, Standing.model_validate_json(row.standing), doubts)
+        state = _state(row.name, standings[row.name], doubts)
         if state != row.notified and (names is None or row.name in names):
             with db.writing() as tx:
                 standing = locked_standing(db, tx, row.name)

@@ -16,7 +16,7 @@ import math
 from collections.abc import Callable
 from enum import StrEnum
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -38,7 +38,7 @@ class State(StrEnum):
 
 
 class Ledger(BaseModel):
-    """Its size is bounded. Store it with `model_dump_json` and `model_validate_json`."""
+    """Its size is bounded. It is stored as any pydantic model is."""
 
     false_fraud_bound: float = Field(default=1e-6, gt=0, lt=1)
     allowed_unverifiable: float = Field(default=0.05, gt=0, lt=1)
@@ -126,6 +126,14 @@ class Ledger(BaseModel):
     @property
     def lineup_convicts(self) -> bool:
         return any(likeness.convicts for likeness in self.lineup.values())
+
+    def lineup_as_json(self) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "log10_evidence": likeness.log10_total}
+            | {"ruled_out": likeness.is_ruled_out}
+            | likeness.model_dump(include={"control", "problem"})
+            for name, likeness in self.lineup.items()
+        ]
 
     @property
     def resembles(self) -> str | None:

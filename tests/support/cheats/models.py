@@ -122,6 +122,17 @@ class Model:
         output = self._model(ids, use_cache=False, logits_to_keep=len(tokens))
         return Text(tokens, output.logits[0].float())
 
+    def score_all(self, jobs: Sequence[Job], texts: list[list[int]]) -> list[Text]:
+        """In one batch, which reads the weights once."""
+        pairs = list(zip(jobs, texts, strict=True))
+        rows = [torch.tensor(job.prompt + tokens[:-1]) for job, tokens in pairs]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        batch = self._model(ids, use_cache=False).logits
+        return [
+            Text(tokens, logits[len(job.prompt) - 1 :][: len(tokens)].float())
+            for (job, tokens), logits in zip(pairs, batch, strict=True)
+        ]
+
     def generate(
         self,
         jobs: Sequence[Job],
