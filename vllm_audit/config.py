@@ -16,9 +16,9 @@ from pydantic import (
 )
 from yarl import URL
 
+from vllm_verify.evidence.ledger import MAX_SUSPECTS
 from vllm_verify.policies.built_in import load_policy
 from vllm_verify.policies.chosen import as_choice, read_choice
-from vllm_verify.evidence.ledger import MAX_SUSPECTS
 from vllm_verify.samplers import SAMPLERS
 
 DrawName = Literal["contract", "vllm", "any"]

@@ -47,6 +47,8 @@ class Sample:
     """A validator's recorded replay of it."""
     policy: Any = None
     """The one that the operator has chosen for its provider."""
+    suspects: dict[str, Any] | None = None
+    """By name, the same on each suspect."""
 
     def pack(self) -> bytes:
         return zlib.compress(json.dumps(vars(self)).encode(), 1)
@@ -71,6 +73,7 @@ class Sample:
             "sampler",
             "reference",
             "policy",
+            "suspects",
             *signed,
         )
         body = {n: value for n in names if (value := getattr(self, n)) is not None}

@@ -13,6 +13,8 @@ import aiohttp
 from aiohttp import web
 
 from vllm_audit.checking.judges import Judges
+from vllm_audit.checking.lineups import LinedUp
+from vllm_audit.checking.scorers import served_suspects
 from vllm_audit.checking.validators import Validators
 from vllm_audit.checking.worker import Worker
 from vllm_audit.config import Config
@@ -98,6 +100,8 @@ async def warn_of_references(judges: Judges) -> None:
     """Now, and not when the first answer comes."""
     for problem in await judges.examine():
         logger.warning("%s Answers will wait for it.", printable(problem))
+    for problem in await judges.examine_suspects():
+        logger.warning("%s", printable(problem))
 
 
 @asynccontextmanager
@@ -115,9 +119,10 @@ async def running(config: Config, is_one_run: bool = False) -> AsyncIterator[Ser
                 raise
             warn("The database is down", first_line(error))
         http = await stack.enter_async_context(new_session())
-        judges = Judges(http, config.references, db)
-        own = [judges] if config.references else []
-        validators = Validators(http, config.validators, *own)
+        suspects = served_suspects(http, config, db)
+        judges = Judges(http, config.references, db, suspects=suspects)
+        remote = [LinedUp(http, each, suspects, db) for each in config.validators]
+        validators = Validators([*remote, judges] if config.references else remote)
         owner = Owner(uuid.uuid4().hex, 3600 * config.keep_honest_hours)
         queue = Queue(db, owner if is_one_run else None)
         worker = Worker(config, db, queue, http, validators)

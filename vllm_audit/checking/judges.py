@@ -1,30 +1,25 @@
 # SPDX-License-Identifier: Apache-2.0
 """Judges in this process, against the configured references."""
 
-import asyncio
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import aiohttp
 
+from vllm_audit.checking.scorers import problem_with, served_reference, tolerance_of
 from vllm_audit.config import ConfigError, ReferenceSettings
-from vllm_audit.store.database import Database, DatabaseDown
-from vllm_audit.store.spending import add_tokens
-from vllm_verify.client import Cause, Client, Trouble
+from vllm_audit.store.database import Database
+from vllm_verify.client import Cause, Trouble
+from vllm_verify.judging.control import ControlledJudge
 from vllm_verify.judging.judge import Judge
-from vllm_verify.policies.built_in import PRODUCTION, load_policy, with_noise_model
+from vllm_verify.policies.built_in import PRODUCTION, load_policy
 from vllm_verify.policies.chosen import read_choice
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.references.served import ServedReference
-from vllm_verify.references.served.connection import Connection, NotServed
-from vllm_verify.references.served.local_tokenizer import LocalTokenizer
+from vllm_verify.references.suspects import Suspect
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import BadRequest, Fault, Finding, Reason, UnknownModel
 from vllm_verify.wire.routes import Route
-
-# In nats. A reference may differ from itself by what the policy grants, within these.
-_LEAST_TOLERANCE, _MOST_TOLERANCE = 0.02, 0.3
 
 
 class Judges:
@@ -36,18 +31,21 @@ class Judges:
         settings: Sequence[ReferenceSettings],
         db: Database | None = None,
         policy: str | None = None,
+        suspects: Sequence[Suspect] = (),
     ) -> None:
         """With no reference, it judges by `policy` the records that carry their own.
         With no `db`, tokens are counted only while the process lasts."""
         self.address = ", ".join(each.name for each in settings) or "no server"
         self._references: list[ServedReference] = []
         self._judges: list[Judge] = []
+        self.suspects = suspects
         for each in settings:
             own = read_policy(each.policy)
-            self._references.append(reference := _reference(http, each, own, db))
-            self._judges.append(Judge(reference, own))
+            self._references.append(reference := served_reference(http, each, own, db))
+            self._judges.append(ControlledJudge(reference, own, suspects))
         if not settings:
-            self._judges.append(Judge(None, read_policy(policy or PRODUCTION.name)))
+            own = read_policy(policy or PRODUCTION.name)
+            self._judges.append(Judge(None, own, suspects))
 
     async def judge(
         self, body: dict[str, Any], route: Route | None = None
@@ -97,11 +95,19 @@ class Judges:
                 problems.append(f"{reference.address}: {finding.detail}")
         return problems
 
+    async def examine_suspects(self) -> list[str]:
+        return [
+            f"The suspect {suspect.name} is refused. {problem}"
+            for suspect in self.suspects
+            if (problem := await problem_with(suspect, self._references))
+        ]
+
 
 def _is_adverse(result: ValidationResponse) -> bool:
     return any(
         each.fault not in (None, Fault.VALIDATOR)
         or each.findings
+        or any(entry.log10_evidence > 0 for entry in each.lineup)
         or (each.distance and each.distance.log10_evidence > 0)
         for each in result.choices or [result]
     )
@@ -112,7 +118,7 @@ async def _confirmed(
 ) -> ValidationResponse:
     failed = ValidationResponse(draw=result.draw, digest=result.digest)
     chosen = body.get("policy")
-    tolerance = _tolerance(read_choice(chosen)) if chosen else None
+    tolerance = tolerance_of(read_choice(chosen)) if chosen else None
     with failed.concluding():
         await reference.confirm(tolerance)
         return result
@@ -124,36 +130,3 @@ def read_policy(name: str) -> BasePolicy:
         return load_policy(name)
     except ValueError as error:
         raise ConfigError(str(error)) from None
-
-
-def _reference(
-    http: aiohttp.ClientSession,
-    settings: ReferenceSettings,
-    policy: BasePolicy,
-    db: Database | None,
-) -> ServedReference:
-    try:
-        tokenizer = LocalTokenizer(settings.tokenizer) if settings.tokenizer else None
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
-    client = Client(http, settings.url, settings.authorization, settings.timeout)
-    count = partial(_count, db, settings.name) if db else None
-    return ServedReference(
-        Connection(client, settings.daily_budget, count),
-        model=settings.model,
-        own_name=settings.reference_model,
-        tokenizer=tokenizer,
-        tolerance=_tolerance(policy),
-    )
-
-
-def _tolerance(policy: BasePolicy) -> float:
-    nats = with_noise_model(policy).noise.nats
-    return min(max(nats, _LEAST_TOLERANCE), _MOST_TOLERANCE)
-
-
-async def _count(db: Database, name: str, tokens: int) -> int:
-    try:
-        return await asyncio.to_thread(add_tokens, db, name, tokens)
-    except DatabaseDown:
-        raise NotServed("is sent nothing while its tokens cannot be counted.") from None

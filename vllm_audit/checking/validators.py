@@ -6,14 +6,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import aiohttp
-
 from vllm_audit.checking.seat import Seat, Validator
-from vllm_audit.config import Endpoint
 from vllm_audit.sample import Sample
 from vllm_audit.store.doubts import Judge
 from vllm_audit.store.health import Setback
-from vllm_verify.client import Cause, Client
+from vllm_verify.client import Cause
 from vllm_verify.result import ValidationResponse
 
 
@@ -27,14 +24,8 @@ class Outcome(NamedTuple):
 
 
 class Validators:
-    def __init__(
-        self,
-        http: aiohttp.ClientSession,
-        endpoints: Sequence[Endpoint],
-        *own: Validator,
-    ) -> None:
-        clients = (Client(http, each.url, each.authorization) for each in endpoints)
-        self._seats = deque([*map(Seat, clients), *map(Seat, own)])
+    def __init__(self, validators: Sequence[Validator]) -> None:
+        self._seats = deque(map(Seat, validators))
 
     @property
     def addresses(self) -> set[str]:

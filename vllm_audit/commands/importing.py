@@ -131,6 +131,7 @@ def _sample(
         reference=record.get("reference"),
         # Never the record's, which would let a file set aside a provider's evidence.
         policy=provider.policy if provider else None,
+        suspects=record.get("suspects"),
     )
 
 

@@ -38,7 +38,8 @@ async def run(args: argparse.Namespace, config: Config) -> int:
     own = {name: p.model_copy(update=direct) for name, p in config.providers.items()}
     config = config.model_copy(update={"sample_rate": 1, "providers": own})
     async with running(config, is_one_run=True) as service:
-        if problems := await service.judges.examine():  # Before anything is bought.
+        judges = service.judges  # Before anything is bought.
+        if problems := await judges.examine() + await judges.examine_suspects():
             raise ConfigError(" ".join(problems))
         call = await _connect(service, names[0])
         model = args.model or _first_model(await call("models", None))

@@ -9,6 +9,7 @@ from typing import TextIO
 import aiohttp
 
 from vllm_audit.checking.judges import Judges
+from vllm_audit.checking.scorers import served_suspects
 from vllm_audit.config import Config, ConfigError
 from vllm_verify.commands import calibrate, check, run_command
 from vllm_verify.commands.exits import CommandError
@@ -22,10 +23,12 @@ def main(args: argparse.Namespace, configure: Callable[[], Config]) -> int:
             has_own_policy = args.policy and args.command == "calibrate"
             if args.url and (config.references or has_own_policy):
                 raise ConfigError("A --url has its own reference and policy.")
+            if args.url and config.suspects:
+                raise ConfigError("A --url has its own suspects. Give --suspect to it.")
             own = partial(_judges, config, args.policy)
             if args.command == "calibrate":
                 return calibrate.run(args, out, own_judge=own)
-            if args.url or config.references:
+            if args.url or config.references or config.suspects:
                 return check.run(args, out, own_judge=own)
             return check.run(args, out, recorded_policy=PRODUCTION)
         except ConfigError as error:
@@ -37,7 +40,8 @@ def main(args: argparse.Namespace, configure: Callable[[], Config]) -> int:
 async def _judges(
     config: Config, policy: str | None, http: aiohttp.ClientSession
 ) -> Judges:
-    judges = Judges(http, config.references, policy=policy)
-    if problems := await judges.examine():
+    suspects = served_suspects(http, config, None)
+    judges = Judges(http, config.references, None, policy, suspects)
+    if problems := await judges.examine() + await judges.examine_suspects():
         raise ConfigError(" ".join(problems))
     return judges

@@ -6,6 +6,7 @@ import asyncio
 from contextlib import AsyncExitStack
 
 from vllm_audit.checking.judges import Judges
+from vllm_audit.checking.scorers import served_suspects
 from vllm_audit.commands.arguments import KEY_VARIABLE
 from vllm_audit.commands.serve import listening_key, stop_event
 from vllm_audit.config import Config, ConfigError
@@ -20,7 +21,8 @@ async def run(args: argparse.Namespace, config: Config) -> int:
     stop = stop_event()
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(new_session())
-        judges = Judges(http, config.references, policy=args.policy)
+        suspects = served_suspects(http, config, None)
+        judges = Judges(http, config.references, None, args.policy, suspects)
         stack.callback(asyncio.create_task(warn_of_references(judges)).cancel)
         app = validator_app(judges, config.concurrency, key)
         address = await listen(app, args.host, args.port, stack)

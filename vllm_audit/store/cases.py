@@ -26,7 +26,8 @@ class Entry(BaseModel):
 
 def log10_totals(ledger: Ledger) -> dict[str, float]:
     """Of each alarm that can convict."""
-    return {"distance": ledger.distance.log10_total}
+    lineup = {f"lineup {name}": own.log10_total for name, own in ledger.lineup.items()}
+    return {"distance": ledger.distance.log10_total, **lineup}
 
 
 def note_case(tx: sa.Connection, name: str, number: int, entry: Entry) -> None:

@@ -63,6 +63,10 @@ def add_check(parser: argparse.ArgumentParser) -> None:
     add.value("--false-fraud-bound P", text, _fraction, 1e-6)
     text = "The share of answers that may be inconclusive, validator's faults aside"
     add.value("--allowed-unverifiable SHARE", text, _fraction, 0.05)
+    text = "An executor known to be honest, as the control of a lineup. Put it first."
+    parser.add_argument(
+        "--trusted", action="append", default=[], metavar="EXECUTOR", help=text
+    )
     add.switch("--similarity", "Also show Gonka's similarity beside each verdict.")
     text = "What Gonka's similarity must exceed"
     add.value("--similarity-threshold SCORE", text, _fraction, 0.9)

@@ -47,7 +47,7 @@ class Task:
             similarity = measure_similarity(record, None, self.similarity_threshold)
         # To send all of it back would cost the one process that lists the results.
         response = case.response if self.is_for_report else None
-        case = replace(case, response=response, reference=None)
+        case = replace(case, response=response, reference=None, suspects={}, sent={})
         return Checked(replace(record, body={}, case=case), result, similarity)
 
 

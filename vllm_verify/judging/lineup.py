@@ -41,7 +41,8 @@ class Comparison:
     async def with_suspects(self, suspects: Sequence[Suspect]) -> list[Resemblance]:
         """A body's own replay of a suspect takes the place of its server."""
         case, accounts = self.case, self.accounts
-        by_name = {each.name: each for each in suspects if each.applies_to(case)}
+        model = case.model or case.request.model
+        by_name = {each.name: each for each in suspects if each.applies_to(model)}
         by_name |= {name: RecordedSuspect(name) for name in case.suspects}
 
         async def compare(suspect: Suspect) -> Resemblance:

@@ -25,8 +25,8 @@ class Suspect:
     model: str | None = None
     """The model in requests that it may stand in for. None is any."""
 
-    def applies_to(self, case: Case) -> bool:
-        return self.model in (None, case.model or case.request.model or self.model)
+    def applies_to(self, model: str | None) -> bool:
+        return None in (self.model, model) or self.model == model
 
     async def score(
         self, case: Case, claimed: Rendering, tokens: list[int], like: Lists

@@ -20,7 +20,8 @@ from vllm_verify.wire.document import (
 from vllm_verify.wire.request import Case
 
 _BODY_FIELDS = "request", "response", "signature", "public_key", "stages", "profile"
-_OPTIONS = "per_position", "draw", "model", "sampler", "fallback", "reference", "policy"
+_REPLAYS = "reference", "suspects"
+_OPTIONS = "per_position", "draw", "model", "sampler", "fallback", "policy", *_REPLAYS
 T = TypeVar("T")
 
 

@@ -75,7 +75,10 @@ def run(
                 records, client, args.concurrency, options, threshold
             )
         tally = Tally(
-            args.false_fraud_bound, args.allowed_unverifiable, offline=server is None
+            args.false_fraud_bound,
+            args.allowed_unverifiable,
+            server is None,
+            args.trusted,
         )
         stack.callback(tally.close)
         interrupts = Interrupts(stack)

@@ -74,6 +74,9 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
 
 def flag_text(ledger: Ledger) -> str:
     """The ledger's state with its cause, or nothing if it is not flagged."""
+    if name := ledger.resembles:
+        grade = "fraud" if ledger.state is State.FRAUD else "suspect"
+        return f"{grade}, it resembles {name}"
     if ledger.evidence_convicts:
         return f"fraud, by the evidence at pooled answer {ledger.distance.raised_at:,}"
     return "" if ledger.state is State.NOT_FLAGGED else ledger.state
@@ -176,6 +179,8 @@ def _executor_json(account: Account) -> dict[str, Any]:
         "log10_evidence": account.log10_evidence_sum if pooled else None,
         "peak_log10_evidence": ledger.distance.log10_peak if pooled else None,
         **({} if mean is None else {"mean_gonka_similarity": mean}),
+        "resembles": ledger.resembles,
+        "lineup": ledger.lineup_as_json(),
         "pool_is_fraud": ledger.evidence_convicts,
         "pool_fraud_at": ledger.distance.raised_at,
         "unverifiable": {

@@ -3,7 +3,7 @@
 
 import sqlite3
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,6 +11,7 @@ from vllm_verify.commands.exits import Exit
 from vllm_verify.commands.outcomes import Checked, Outcome
 from vllm_verify.evidence.ledger import Ledger, State
 from vllm_verify.evidence.pool import counted_report, fraud_threshold
+from vllm_verify.evidence.trust import apply_trust
 from vllm_verify.rendering.text import counted
 from vllm_verify.result import ValidationResponse
 from vllm_verify.saved.executors import Executor
@@ -49,7 +50,11 @@ class Account:
 
 class Tally:
     def __init__(
-        self, false_fraud_bound: float, allowed_unverifiable: float, offline: bool
+        self,
+        false_fraud_bound: float,
+        allowed_unverifiable: float,
+        offline: bool,
+        trusted: Collection[str] = (),
     ) -> None:
         self.false_fraud_bound = false_fraud_bound
         self.allowed_unverifiable = allowed_unverifiable
@@ -68,6 +73,9 @@ class Tally:
         self.disputed = 0
         self.under_own_policy = 0
         self.has_similarity = False
+        self.trusted = trusted
+        self.uncompared: dict[str, tuple[int, str]] = {}
+        """For each suspect, how many answers it was not compared with, and why."""
         self._accounts: dict[Hashable, Account] = {}
         # A nameless database is a temporary file, so memory does not grow with it.
         self._seen = sqlite3.connect("")
@@ -102,10 +110,23 @@ class Tally:
             self.has_similarity = True
             account.similarity_sum += outcome.similarity.value
             account.num_similarities += 1
+        self._note_lineup(account, result)
         for index, choice in enumerate(result.choices or [result]):
             self._pool(
                 account, choice, case.request.of_choice(index, case.draw).base_seed
             )
+
+    def _note_lineup(self, account: Account, result: ValidationResponse) -> None:
+        if self.trusted:
+            own = [
+                a for a in self._accounts.values() if a.executor.name in self.trusted
+            ]
+            is_trusted = account.executor.name in self.trusted
+            apply_trust(result, [each.ledger for each in own], is_trusted)
+        for entry in result.lineup:
+            if entry.problem:
+                count, _ = self.uncompared.get(entry.name, (0, ""))
+                self.uncompared[entry.name] = count + 1, entry.problem
 
     def _pool(self, account: Account, result: ValidationResponse, seed: str) -> None:
         pooled = account.ledger.distance.answers
@@ -130,6 +151,7 @@ class Tally:
             self._accounts.values(),
             key=lambda account: (
                 list(State).index(account.ledger.state),
+                account.ledger.resembles is None,
                 -account.verdicts[Verdict.FRAUD],
                 -account.ledger.distance.log10_peak,
                 -account.ledger.num_unverifiable,
@@ -137,8 +159,10 @@ class Tally:
         )
 
     def num_flagged(self) -> int:
-        states = (account.ledger.state for account in self._accounts.values())
-        return sum(state is not State.NOT_FLAGGED for state in states)
+        ledgers = (account.ledger for account in self._accounts.values())
+        return sum(
+            own.state is not State.NOT_FLAGGED or bool(own.resembles) for own in ledgers
+        )
 
     def caveats(self) -> list[str]:
         """What the counts do not cover."""
@@ -157,6 +181,12 @@ class Tally:
                 f"The record itself chose the policy for {counted(count, 'answer')}. "
                 "If an executor may have written it, choose your own with --policy."
             )
+        for name, (count, problem) in self.uncompared.items():
+            answers = counted(count, "answer")
+            notes.append(f"The suspect {name} was not compared on {answers}. {problem}")
+        names = {account.executor.name for account in self._accounts.values()}
+        for name in sorted(set(self.trusted) - names):
+            notes.append(f"No record is from the trusted executor {name}.")
         if self.disputed:
             notes.append(
                 f"Gonka's similarity disagrees on {counted(self.disputed, 'answer')}."
@@ -174,7 +204,9 @@ class Tally:
             return Exit.FRAUD
         if self.errors or self.failures:
             return Exit.WRONG_CALL
-        return Exit.INCONCLUSIVE if self.verdicts[Verdict.INCONCLUSIVE] else Exit.OK
+        is_named = any(account.ledger.resembles for account in self._accounts.values())
+        is_open = self.verdicts[Verdict.INCONCLUSIVE] or is_named
+        return Exit.INCONCLUSIVE if is_open else Exit.OK
 
     def _account(self, executor: Executor) -> Account:
         if (identity := executor.identity) not in self._accounts:

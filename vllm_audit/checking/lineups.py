@@ -1,0 +1,72 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Adds a lineup to the verdicts of a validator that has no suspects of its own.
+
+A server of the fork also scores prompts as stock vLLM does, so it is the reference.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import aiohttp
+
+from vllm_audit.checking.judges import Judges
+from vllm_audit.config import Endpoint, ReferenceSettings
+from vllm_audit.store.database import Database
+from vllm_verify.choices import join_results
+from vllm_verify.client import Client, Trouble
+from vllm_verify.judging.lineup import finding_of
+from vllm_verify.policies.built_in import PRODUCTION
+from vllm_verify.references.suspects import Suspect
+from vllm_verify.result import Resemblance, ValidationResponse
+from vllm_verify.verdicts import Draw, Verdict
+from vllm_verify.wire.routes import Route
+
+# They hold an answer to more than its tokens, which the validator has seen to.
+_PROMISES = "inference_id", "profile", "signature", "public_key"
+_ADVICE = "If it is a `vllm-audit validator`, give --suspect to that."
+
+
+class LinedUp(Client):
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        endpoint: Endpoint,
+        suspects: Sequence[Suspect],
+        db: Database | None,
+    ) -> None:
+        super().__init__(http, endpoint.url, endpoint.authorization)
+        settings = ReferenceSettings(**endpoint.model_dump())
+        self._judges = Judges(http, [settings], db, suspects=suspects)
+
+    async def validate(
+        self, body: dict[str, Any], route: Route | None = None
+    ) -> ValidationResponse:
+        result = await super().validate(body, route)
+        results = result.choices or [result]
+        model = body.get("model") or body["request"].get("model")
+        names = [each.name for each in self._judges.suspects if each.applies_to(model)]
+        if not (names and result.distance) or any(each.lineup for each in results):
+            return result
+        try:
+            compared = await self._judges.validate(_as_bare(body), route)
+        except Trouble as trouble:
+            compared = ValidationResponse(detail=str(trouble))
+        problem = f"The validator did not score the answer. {compared.detail} {_ADVICE}"
+        lacking = [Resemblance(name=name, problem=problem) for name in names]
+        others = compared.choices or [compared] * len(results)
+        for each, other in zip(results, others, strict=True):
+            each.lineup = other.lineup or lacking
+            finding = finding_of(each.lineup, PRODUCTION.false_fraud_bound)
+            if finding and each.verdict is Verdict.HONEST:
+                with each.concluding():
+                    raise finding
+        return join_results(result, results)
+
+
+def _as_bare(body: dict[str, Any]) -> dict[str, Any]:
+    bare, request = (
+        {name: value for name, value in fields.items() if name not in _PROMISES}
+        for fields in (body, body["request"])
+    )
+    draw = Draw.VLLM if body.get("draw") == Draw.VLLM else Draw.ANY
+    return bare | {"request": request, "draw": draw, "per_position": False}
