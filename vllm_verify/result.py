@@ -162,6 +162,11 @@ class Resemblance(_Open):
     )
     passages: list[Passage] = []
 
+    def withdraw(self, problem: str) -> None:
+        """Its control has failed."""
+        self.control, self.problem = "failed", problem
+        self.log10_evidence, self.passages, self.counts = 0.0, [], False
+
 
 class ValidationResponse(_Open):
     object: Literal["validation"] = "validation"

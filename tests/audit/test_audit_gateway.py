@@ -3,7 +3,6 @@
 
 import sqlite3
 import subprocess
-import time
 import zlib
 from types import SimpleNamespace
 
@@ -149,10 +148,13 @@ def test_it_samples_and_more_under_suspicion(watch, stand_in):
         after = eventually(lambda: not (p := auditor.provider("acme"))["pending"] and p)
         return (after["honest"] - before["honest"]) / count
 
+    # Until it is `ok`, every answer is checked.
+    eventually(lambda: post(auditor) and auditor.provider("acme")["state"] == "ok")
+    eventually(lambda: share_picked(10) < 1)
     assert 0 < share_picked(200) < 0.3
     stand_in.verdict = {"evidence": 9}
     eventually(lambda: post(auditor) and auditor.provider("acme")["state"] == "fraud")
-    time.sleep(2)
+    eventually(lambda: share_picked(10) >= 1)  # The gateway reads states in turns.
     assert share_picked(20) >= 1
 
 

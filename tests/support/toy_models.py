@@ -21,11 +21,15 @@ from vllm_verify.scores.lists import Lists
 from vllm_verify.wire.request import Case
 
 Json = dict[str, Any]
+Noise = tuple[float, int]
+"""Its size on each logit, and the number of the machine that has it."""
 VOCAB_SIZE, END = 300, 0
 PROMPT = [END, 1, 2]
 
 
-def logprobs_of(request: Json, count: int, error: float = 0) -> np.ndarray:
+def logprobs_of(
+    request: Json, count: int, error: float = 0, noise: Noise = (0, 0)
+) -> np.ndarray:
     """A position's logits depend on the prompt, and not on the tokens before it."""
     prompt = zlib.crc32(str(request["messages"]).encode())
     rng, errors = (np.random.default_rng((prompt, n)) for n in range(2))
@@ -35,6 +39,9 @@ def logprobs_of(request: Json, count: int, error: float = 0) -> np.ndarray:
     if request.get("ends"):  # At every eighth token, against a token of the prompt.
         logits[7::8, :2] = logits[7::8].max(1, keepdims=True) + np.array([5, 3.5])
     logits += error * errors.standard_normal(logits.shape)
+    if noise[0]:
+        own = np.random.default_rng((prompt, 2, noise[1]))
+        logits += noise[0] * own.standard_normal(logits.shape)
     return logits - log_sum(logits)[:, None]
 
 
@@ -67,10 +74,11 @@ class ToyEngine:
     overrides: Json | None = None
     logprobs: str | None = None
     """`own`, `forged` from the real model, or `rubbish`."""
+    noise: Noise = (0, 0)
 
     def answer(self, request: Json) -> Json:
         sampling = request | (self.overrides or {})
-        own = logprobs_of(request, request["max_tokens"], self.error)
+        own = logprobs_of(request, request["max_tokens"], self.error, self.noise)
         tokens = self._draw(own, sampling)
         ends = END in tokens and not sampling.get("ignore_eos")
         tokens = tokens[: tokens.index(END) + 1] if ends else tokens
@@ -78,9 +86,8 @@ class ToyEngine:
         choice["finish_reason"] = "stop" if ends else "length"
         if self.logprobs:
             error = {"own": self.error, "forged": 0, "rubbish": 3}[self.logprobs]
-            rows = zip(
-                tokens, *top_of(logprobs_of(request, len(own), error), 5), strict=False
-            )
+            listed = top_of(logprobs_of(request, len(own), error, self.noise), 5)
+            rows = zip(tokens, *listed, strict=False)
             choice["logprobs"] = {"content": [_position(*row) for row in rows]}
         usage = {"prompt_tokens": len(PROMPT), "completion_tokens": len(tokens)}
         return {"choices": [choice], "usage": usage}
@@ -119,17 +126,31 @@ class ToyEngine:
 @dataclass(kw_only=True)
 class _ToyRendering(Rendering):
     request: Json
-    width: int
+    model: "ToyReference"
 
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
-        real = logprobs_of(self.request, self.request["max_tokens"])[: len(tokens)]
-        own = real[np.arange(len(tokens)), tokens]
-        return Lists.of_raw(*top_of(real, self.width), own, VOCAB_SIZE)
+        return Lists.of_raw(*self.model.along(self.request, tokens), VOCAB_SIZE)
 
 
 @dataclass
 class ToyReference(Reference):
     width: int = 20
+    error: float = 0
+    noise: Noise = (0, 0)
+
+    def along(self, request: Json, tokens: list[int]) -> tuple[np.ndarray, ...]:
+        """The top ids, their logprobs, and those of the tokens."""
+        count = request["max_tokens"]
+        real = logprobs_of(request, count, self.error, self.noise)[: len(tokens)]
+        return *top_of(real, self.width), real[np.arange(len(tokens)), tokens]
+
+    def replay(self, request: Json, response: Json) -> Json:
+        """As a validator records it."""
+        ids, logprobs, own = self.along(request, tokens := tokens_of(response))
+        rows = zip(tokens, ids, logprobs, own.tolist(), strict=True)
+        content = [_position(*row) | {"logprob": logprob} for *row, logprob in rows]
+        usage = response["usage"]
+        return {"choices": [{"logprobs": {"content": content}}], "usage": usage}
 
     async def render(self, case: Case, request: Json) -> Rendering:
         return _ToyRendering(
@@ -140,8 +161,12 @@ class ToyReference(Reference):
             defaults={"temperature": 1},
             end_ids=frozenset([END]),
             request=request,
-            width=self.width,
+            model=self,
         )
+
+
+def tokens_of(response: Json) -> list[int]:
+    return response["choices"][0]["token_ids"]
 
 
 def toy_request(number: int, **fields: Any) -> Json:

@@ -35,7 +35,8 @@ class Bet(NamedTuple):
         return float(np.log10(1 + self.stake * clipped).sum())
 
 
-BETS = {TOKENS: Bet(1, 0.3), SEED: Bet(1, 0.3), LOGPROBS: Bet(0.5, 0.6)}
+# Chosen for int4 at the louder recorded noise, on other text than the figures'.
+BETS = {TOKENS: Bet(0.5, 0.3), SEED: Bet(0.5, 0.4), LOGPROBS: Bet(0.75, 0.85)}
 
 
 def passage_of(context: str, scores: Mapping[str, np.ndarray]) -> Passage:

@@ -24,6 +24,6 @@ def apply_trust(
             if is_trusted:
                 entry.control = "none"
             elif "failed" in controls:
-                entry.control, entry.problem = "failed", _FAILED
+                entry.withdraw(_FAILED)
             elif controls:
                 entry.control = "sound" if "sound" in controls else "none"

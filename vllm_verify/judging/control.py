@@ -37,7 +37,7 @@ _REQUEST |= {"logprobs": True, "top_logprobs": 5}
 # the suspect to that against the reference allows for as much again as they show.
 SOUND_RATIO = 2**0.5
 # Below it, an honest provider is about as near to the one as to the other.
-FAIR_RATIO = 1.15
+FAIR_RATIO = 1.2
 _LEAST_NATS = 0.01
 _VALID_SECONDS, _RETRY_SECONDS = 86400, 600
 _FAILED = (
@@ -60,7 +60,7 @@ def control_of(entries: Sequence[Resemblance]) -> Control | None:
 def set_control(entry: Resemblance, control: Control) -> None:
     entry.control = control
     if control == "failed":
-        entry.problem = entry.problem or _FAILED
+        entry.withdraw(_FAILED)
 
 
 class ControlledJudge(Judge):

@@ -26,7 +26,7 @@ _OPENING_TOKENS = 24
 # A policy grants about 1.5 times the honest noise.
 _LEAST_GAP_OF_THE_POLICYS_NOISE = 0.75
 # By how much the seed's numbers must explain the tokens better than others do.
-_FOLLOWS_SEED_NATS = 8
+_FOLLOWS_SEED_NATS, _FOLLOWS_SEED_SHARE = 8, 0.25
 _PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 
 
@@ -68,7 +68,8 @@ class Comparison:
         pair, is_skipped = self._unmoved(pair)
         scores = {lineup.TOKENS: nearness.by_tokens(pair)}
         if (seeded := self._by_seed(pair)) is not None:
-            scores[lineup.SEED] = seeded
+            is_listed = nearness.is_listed_by_both(pair, accounts.tokens[rows])
+            scores[lineup.SEED] = np.where(is_listed, seeded, scores[lineup.TOKENS])
         ids = self.reported_ids[rows]
         ids = np.where(self._is_moved(ids), -1, ids)
         errors = nearness.logprob_errors(pair, ids, self.reported[rows])
@@ -90,7 +91,8 @@ class Comparison:
         """Without the entries that a setting may have moved, and whether it may have
         moved the token."""
         first, second = (own.without(self._is_moved(own.ids)) for own in pair)
-        return (first, second), self._is_moved(self._ids(first))[:, 0]
+        tokens = self.accounts.tokens[: len(first), None]
+        return (first, second), self._is_moved(tokens)[:, 0]
 
     def _is_moved(self, ids: np.ndarray) -> np.ndarray:
         accounts, rows = self.accounts, slice(len(ids))
@@ -104,9 +106,6 @@ class Comparison:
             is_moved = is_moved | accounts.history.has_seen(whole)[rows]
         return is_moved
 
-    def _ids(self, lists: Lists) -> np.ndarray:
-        return np.column_stack((self.accounts.tokens[: len(lists)], lists.ids))
-
     def _by_seed(self, pair: Pair) -> np.ndarray | None:
         """None unless the tokens follow one of stock vLLM's draws. Both models have
         the same say in that."""
@@ -115,18 +114,23 @@ class Comparison:
             return None
         filters = accounts.asked.filters or Filters(temperature)
         tokens = accounts.tokens[: len(pair[0])]
-        ids = np.hstack([self._ids(lists) for lists in pair])
+        ids = np.hstack([lists.ids for lists in pair])
+        is_token = ids == tokens[:, None]  # The right way gives those the most noise.
 
         def chances(noise: np.ndarray) -> np.ndarray:
             halves = np.hsplit(temperature * noise, 2)
             return nearness.seeded_chances(pair, tokens, filters, halves)
 
         other_seed = accounts.request.seed + 1
-        by_chance = chances(noises(V2, other_seed, 1, ids, LARGEST_VOCABULARY)[0])
+        (other,) = noises(V2, other_seed, 1, ids, LARGEST_VOCABULARY)
+        by_chance = chances(other).mean(0).sum()
+        least = max(_FOLLOWS_SEED_NATS, -_FOLLOWS_SEED_SHARE * by_chance)
         for sampler in [named] if named else SAMPLERS:
-            ways = map(chances, accounts.noises(sampler, ids))
-            best = max(ways, key=np.sum, default=by_chance)
-            if (best - by_chance).mean(0).sum() >= _FOLLOWS_SEED_NATS:
+            ways = accounts.noises(sampler, ids)
+            if not ways:
+                continue
+            best = chances(max(ways, key=lambda way: way[is_token].sum()))
+            if best.mean(0).sum() - by_chance >= least:
                 return best[1] - best[0]
         return None
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vllm_verify.scores.contest import Contest
+from vllm_verify.scores.filters import Edges
 from vllm_verify.scores.gaps import log_sum
 from vllm_verify.scores.lists import Lists, Tail
 from vllm_verify.scores.measurements import Filters
@@ -25,8 +25,12 @@ _TEMPERATURES = np.array([0.25, 0.4, 0.6, 0.8, 1.0, 1.3, 1.7, 2.2])
 _LEAST_LOG_CHANCE = -16.0
 # How far below the end of a list the tokens that it leaves out are taken to be.
 _TAIL_DEPTH, _UNLISTED_DEPTH = 2.0, 0.5
-# The error, in nats, that makes a lead in the seeded draw count as a near miss.
-_SOFTNESS = 0.6
+# For the seeded draw: multiples of the temperature, and errors in nats that blur it.
+_MULTIPLES = np.array([0.6, 0.8, 1.0, 1.3, 1.7, 2.2], dtype=np.float32)
+_BLURS = np.array([0.25, 0.5, 0.9], dtype=np.float32)
+_LEAST_SEEDED_LOG_CHANCE = -6.0
+# A rival that a filter cuts by less than this may have been in the draw.
+_NEARLY_KEPT = 0.3
 _NUM_COMPARED = 5
 
 
@@ -60,26 +64,36 @@ def _log_chances(lists: Lists) -> np.ndarray:
     tails = np.array([lists.tails[0].log_mass(each) for each in _TEMPERATURES])
     totals = np.logaddexp(log_sum(lists.logprobs / scales[..., None]), tails)
     chances = np.fmax(lists.token / scales - totals, _LEAST_LOG_CHANCE)
-    return np.diff(log_sum(chances.cumsum(1).T), prepend=np.log(len(scales)))
+    return _in_turn(chances)
+
+
+def _in_turn(chances: np.ndarray) -> np.ndarray:
+    """Of [account, n] log chances: each by the accounts that suit those before."""
+    return np.diff(log_sum(chances.cumsum(1, float).T), prepend=np.log(len(chances)))
+
+
+def is_listed_by_both(pair: Pair, tokens: np.ndarray) -> np.ndarray:
+    return np.all([(lists.ids == tokens[:, None]).any(1) for lists in pair], axis=0)
 
 
 def seeded_chances(
     pair: Pair, tokens: np.ndarray, filters: Filters, noises: Sequence[np.ndarray]
 ) -> np.ndarray:
-    """[2, n] For each model, the log chance that the token wins. `noises` are in nats,
-    and [n, 1 + width]: the token's, and then the list's."""
-    needed = [
-        Contest(lists, tokens, filters).least(noise)
-        for lists, noise in zip(pair, noises, strict=True)
-    ]
-    return -np.logaddexp(0, np.array(needed) / _SOFTNESS)
-
-
-def by_logprobs(pair: Pair, ids: np.ndarray, reported: np.ndarray) -> np.ndarray:
-    """[n] How much smaller the error of the [n, any] reported logprobs is against the
-    suspect. NaN where there is nothing to compare."""
-    claimed, suspect = logprob_errors(pair, ids, reported)
-    return claimed - suspect
+    """[2, n] The log chance that the token wins on each list, whose noise in nats is
+    [n, width]. 0 unless both list it."""
+    found, is_listed = [], is_listed_by_both(pair, tokens)
+    for lists, noise in zip(pair, noises, strict=True):
+        is_token = lists.ids == tokens[:, None]
+        is_drawn = is_token | (Edges(lists, filters).slack() > -_NEARLY_KEPT)
+        values = np.where(is_drawn, lists.logprobs, -np.inf).astype(np.float32)
+        scores = np.multiply.outer(
+            1 / _BLURS, values + _MULTIPLES[:, None, None] * noise
+        )
+        scores = scores.reshape(-1, *values.shape)
+        own = scores[:, np.arange(len(tokens)), is_token.argmax(1)]
+        chances = np.fmax(own - log_sum(scores), _LEAST_SEEDED_LOG_CHANCE)
+        found.append(_in_turn(chances * is_listed))
+    return np.array(found)
 
 
 def logprob_errors(pair: Pair, ids: np.ndarray, reported: np.ndarray) -> np.ndarray:
