@@ -45,7 +45,10 @@ class Terms(BaseModel):
                 for balance in (b for track in tracks for b in track.balances.values()):
                     balance.support = 0  # It must earn its `ok` again.
             else:
-                ledger.distance = Alarm(answers=ledger.distance.answers)
+                old = ledger.distance
+                ledger.distance = Alarm(answers=old.answers, stake=old.stake)
+                for likeness in ledger.lineup.values():
+                    likeness.acquit()  # Its suspect may now be within honest noise.
                 ledger.unverifiable = Alarm(answers=ledger.unverifiable.answers)
                 tracks.clear()
                 self.granted = None

@@ -86,8 +86,8 @@ class Likeness(BaseModel):
         self.control, self.problem = entry.control, entry.problem
         if entry.control == "failed" and not self.convicts:
             self.is_named = False
-            for alarm in *self.alarms.values(), *self.controlled.values():
-                alarm.wealth = [0.0] * len(alarm.wealth)
+            _empty(self.alarms)
+            self.acquit()
         if entry.problem:
             self.support *= _KEPT
             return
@@ -101,6 +101,10 @@ class Likeness(BaseModel):
         support = self.support + sum(each.log10_support for each in passages)
         self.support = min(max(support, 0), _MOST_LOG10_SUPPORT)
         self.was_ruled_out |= support >= _MOST_LOG10_SUPPORT
+
+    def acquit(self) -> None:
+        _empty(self.controlled)
+        self.convicts = False
 
     @property
     def log10_total(self) -> float:
@@ -124,3 +128,9 @@ class Likeness(BaseModel):
     def _total(self, alarms: dict[str, Alarm]) -> float:
         totals = {bet: alarm.log10_total for bet, alarm in alarms.items()}
         return log10_mean(totals) + math.log10(self.stake)
+
+
+def _empty(alarms: dict[str, Alarm]) -> None:
+    """They keep their count of answers, and so what they have spent."""
+    for alarm in alarms.values():
+        alarm.wealth = [0.0] * len(alarm.wealth)
