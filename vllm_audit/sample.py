@@ -49,6 +49,8 @@ class Sample:
     """The one that the operator has chosen for its provider."""
     suspects: dict[str, Any] | None = None
     """By name, the same on each suspect."""
+    request_id: str | None = None
+    """The provider's own, from a header of its reply."""
 
     def pack(self) -> bytes:
         return zlib.compress(json.dumps(vars(self)).encode(), 1)

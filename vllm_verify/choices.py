@@ -84,6 +84,7 @@ def join_results(
             "text_checked": all(result.text_checked for result in results),
             "unchecked": sorted({name for r in results for name in r.unchecked}),
             "choices": results,
+            "recording": None,
         }
     )
 

@@ -197,6 +197,9 @@ class ValidationResponse(_Open):
     replay: ReplayReport | None = None
     distance: DistanceReport | None = None
     lineup: list[Resemblance] = Field(default=[], exclude_if=lambda value: not value)
+    recording: dict[str, Any] | None = _if_given(
+        "With `record`: the policy, and all that the model told the judge."
+    )
     choices: list["ValidationResponse"] | None = Field(
         default=None,
         exclude_if=lambda value: value is None,

@@ -48,7 +48,7 @@ class LinedUp(Client):
         if not (names and result.distance) or any(each.lineup for each in results):
             return result
         try:
-            compared = await self._judges.validate(_as_bare(body), route)
+            compared = await self._judges.validate(as_bare(body), route)
         except Trouble as trouble:
             compared = ValidationResponse(detail=str(trouble))
         problem = f"The validator did not score the answer. {compared.detail} {_ADVICE}"
@@ -56,6 +56,8 @@ class LinedUp(Client):
         others = compared.choices or [compared] * len(results)
         for each, other in zip(results, others, strict=True):
             each.lineup = other.lineup or lacking
+            if each.recording and other.lineup:
+                each.recording["lineup"] = other.recording
             finding = finding_of(each.lineup, PRODUCTION.false_fraud_bound)
             if finding and each.verdict is Verdict.HONEST:
                 with each.concluding():
@@ -63,7 +65,7 @@ class LinedUp(Client):
         return join_results(result, results)
 
 
-def _as_bare(body: dict[str, Any]) -> dict[str, Any]:
+def as_bare(body: dict[str, Any]) -> dict[str, Any]:
     bare, request = (
         {name: value for name, value in fields.items() if name not in _PROMISES}
         for fields in (body, body["request"])

@@ -63,7 +63,7 @@ class Seat:
 
     async def _ask(self, sample: Sample) -> ValidationResponse:
         body, route = (
-            sample.body() | {"per_position": True},
+            sample.body() | {"per_position": True, "record": True},
             Route(f"/v1/{sample.route}"),
         )
         try:

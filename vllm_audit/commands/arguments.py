@@ -63,6 +63,13 @@ def make_parser() -> argparse.ArgumentParser:
         _add_db(Options(own))
         return Options(own)
 
+    add = action("export", "Write the case against a provider as a zip, to send to it.")
+    text = "It will hold prompts."
+    add.parser.add_argument("--output", required=True, metavar="FILE.zip", help=text)
+    add.value(
+        "--ledger N", "A dismissed one, in place of the present one", shared.count
+    )
+
     add = action("dismiss", "Start a new ledger for a provider, and keep the old one.")
     add.parser.add_argument("--note", required=True, metavar="TEXT", help="Why.")
     add.switch("--judge-again", "Queue the answers that are kept, for the new ledger.")
@@ -76,7 +83,8 @@ def make_parser() -> argparse.ArgumentParser:
     _add_setting(add, "--concurrency N", int, "Validations in flight")
 
     without = "Without one, they are judged in this process"
-    add = plain("check", "Give a verdict on each saved answer.", shared.CHECK_EXITS)
+    text = "Give a verdict on each saved answer, or repeat the finding of a bundle."
+    add = plain("check", text, shared.CHECK_EXITS)
     shared.add_check(add.parser)
     text = "How many judge records that carry their own reference (default: the CPUs)."
     add.parser.add_argument(

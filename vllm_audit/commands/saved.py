@@ -8,8 +8,10 @@ from typing import TextIO
 
 import aiohttp
 
+from vllm_audit.bundle.archive import is_zip
 from vllm_audit.checking.judges import Judges
 from vllm_audit.checking.scorers import served_suspects
+from vllm_audit.commands.bundles import check_bundle
 from vllm_audit.config import Config, ConfigError
 from vllm_verify.commands import calibrate, check, run_command
 from vllm_verify.commands.exits import CommandError
@@ -28,8 +30,12 @@ def main(args: argparse.Namespace, configure: Callable[[], Config]) -> int:
             own = partial(_judges, config, args.policy)
             if args.command == "calibrate":
                 return calibrate.run(args, out, own_judge=own)
-            if args.url or config.references or config.suspects:
-                return check.run(args, out, own_judge=own)
+            is_live = args.url or config.references or config.suspects
+            live = partial(check.run, args, out, own_judge=own) if is_live else None
+            if any(map(is_zip, args.files)):
+                return check_bundle(args, out, live)
+            if live:
+                return live()
             return check.run(args, out, recorded_policy=PRODUCTION)
         except ConfigError as error:
             raise CommandError(str(error)) from None

@@ -3,7 +3,7 @@
 
 import asyncio
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import aiohttp
 from aiohttp import web
@@ -12,7 +12,7 @@ from vllm_audit.gateway.asking import Ask
 from vllm_audit.gateway.discovery import Plan
 from vllm_audit.gateway.events import EventFilter
 from vllm_audit.gateway.evidence import sample_of
-from vllm_audit.gateway.forwarding import Downstream, Upstream
+from vllm_audit.gateway.forwarding import Downstream, Upstream, request_id
 from vllm_audit.gateway.reading import Reading
 from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.sample import RESPONSES
@@ -168,5 +168,6 @@ class Exchange:
         if self.recorder.picks(self.plan.key[0]):
             text = b"".join(self._parts).decode(errors="replace")
             sample = sample_of(self.plan, self._reading, text, is_whole)
+            sample = replace(sample, request_id=request_id(self._reply))
             size = self._size + (self.request.content_length or 0)
             await self.recorder.save(sample, size)

@@ -68,6 +68,11 @@ def reply_headers(
     return headers
 
 
+def request_id(reply: aiohttp.ClientResponse) -> str | None:
+    own = reply.headers.get("X-Request-Id") or reply.headers.get("Request-Id")
+    return own and own[:200]
+
+
 class Upstream:
     """Where one request of the app goes."""
 

@@ -12,6 +12,8 @@ from vllm_audit.standing import SUSPECT_LOG10_EVIDENCE
 from vllm_audit.store.schema import answers, contents, providers
 from vllm_verify.evidence.ledger import Ledger, State
 
+UNCONTROLLED = "uncontrolled"
+
 
 class Entry(BaseModel):
     """What one verdict did to the ledger."""
@@ -25,9 +27,12 @@ class Entry(BaseModel):
 
 
 def log10_totals(ledger: Ledger) -> dict[str, float]:
-    """Of each alarm that can convict."""
-    lineup = {f"lineup {name}": own.log10_total for name, own in ledger.lineup.items()}
-    return {"distance": ledger.distance.log10_total, **lineup}
+    """Of each alarm that accuses. An uncontrolled one cannot convict."""
+    totals = {"distance": ledger.distance.log10_total}
+    for name, own in ledger.lineup.items():
+        totals[f"lineup {name}"] = own.log10_controlled
+        totals[f"{UNCONTROLLED} {name}"] = own.log10_total
+    return totals
 
 
 def note_case(tx: sa.Connection, name: str, number: int, entry: Entry) -> None:

@@ -39,7 +39,7 @@ class Doubts:
     def __init__(self, tx: sa.Connection) -> None:
         query = sa.select(*(c for c in judgements.c if c.name != "standing"))
         self._of_provider = defaultdict(list)
-        accused, has_cleared = defaultdict(list), set()
+        accused, has_cleared = defaultdict[Judge, list[str]](list), set()
         for row in tx.execute(query.order_by(judgements.c.provider)):
             judge = Judge(row.validator, row.profile)
             self._of_provider[row.provider].append((judge, row))

@@ -50,7 +50,7 @@ def add_verdict(
         if replaced and not own.checked:  # Or a repeated prompt could never count.
             tx.execute(seen.delete().where(seen.c.provider == name))
         new_keys: list[bytes] = []
-        repeats, own_before = set[str](), own.ledger.model_copy(deep=True)
+        repeats, own_before = set[str](), own.model_copy(deep=True)
 
         def is_new(key: bytes) -> bool:
             if answer := is_pooled and _is_unseen(db, tx, name, key, before):
@@ -76,8 +76,10 @@ def add_verdict(
     tx.execute(stored.values(standing=standing.model_dump_json()))
     if replaced:
         tx.execute(stored.values(case_from=None, case_to=None))
-    start = own_before if replaced else before.ledger
-    entry = Entry(before=start, after=standing.ledger, repeats=sorted(repeats))
+    start = own_before if replaced else before.model_copy(deep=True)
+    if not is_left_out:  # Another policy may have set the evidence aside.
+        start.terms.follow(sample.policy, result, start.ledger, start.tracks)
+    entry = Entry(before=start.ledger, after=standing.ledger, repeats=sorted(repeats))
     entry.is_left_out = is_left_out
     note_case(tx, name, standing.last_number, entry)
     return standing, entry

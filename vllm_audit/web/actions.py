@@ -3,6 +3,7 @@
 site."""
 
 import asyncio
+import tempfile
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
+from vllm_audit.bundle.exporting import export
 from vllm_audit.config import Config, ConfigError, Name
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.dismissals import dismiss
@@ -38,11 +40,13 @@ Action = Callable[[web.Request, _Form], Awaitable[web.StreamResponse]]
 class Actions:
     def __init__(self, config: Config, db: Database) -> None:
         self._config, self._db = config, db
+        self._exporting = asyncio.Semaphore(2)
         templates = templates_in(Path(__file__).parent / "templates")
         self._refusal = templates.get_template("action_refused.html")
 
     def routes(self) -> list[web.RouteDef]:
         actions: dict[str, Action] = {
+            "export": self._export,
             "dismiss": partial(self._dismiss, judges_again=False),
             "judge-again": partial(self._dismiss, judges_again=True),
         }
@@ -62,6 +66,22 @@ class Actions:
         return web.Response(
             status=status, text=html, content_type="text/html", headers=_HEADERS
         )
+
+    async def _export(self, request: web.Request, form: _Form) -> web.StreamResponse:
+        async with self._exporting:  # Each judges its answers again.
+            with tempfile.TemporaryFile() as file:
+                own = form.provider, form.ledger, file
+                done = await asyncio.to_thread(export, self._db, *own)
+                response = web.StreamResponse(headers=_HEADERS)
+                response.content_type = "application/zip"
+                response.content_length = file.tell()
+                saving = f'attachment; filename="{done.file_name}"'
+                response.headers["Content-Disposition"] = saving
+                await response.prepare(request)
+                file.seek(0)
+                while part := await asyncio.to_thread(file.read, 2**20):
+                    await response.write(part)
+        return response
 
     async def _dismiss(
         self, _: web.Request, form: _Form, judges_again: bool

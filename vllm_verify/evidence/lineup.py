@@ -97,7 +97,7 @@ class Likeness(BaseModel):
             for bet, log10_evidence in evidence_of(passages).items():
                 alarms.setdefault(bet, Alarm()).add(log10_evidence, math.inf)
         self.is_named |= self.log10_total >= threshold
-        self.convicts |= self.is_named and self._total(self.controlled) >= threshold
+        self.convicts |= self.is_named and self.log10_controlled >= threshold
         support = self.support + sum(each.log10_support for each in passages)
         self.support = min(max(support, 0), _MOST_LOG10_SUPPORT)
         self.was_ruled_out |= support >= _MOST_LOG10_SUPPORT
@@ -109,6 +109,10 @@ class Likeness(BaseModel):
     @property
     def log10_total(self) -> float:
         return self._total(self.alarms)
+
+    @property
+    def log10_controlled(self) -> float:
+        return self._total(self.controlled)
 
     @property
     def is_doubtful(self) -> bool:

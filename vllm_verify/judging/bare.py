@@ -2,6 +2,7 @@
 """The steps of a validation, for an answer that has no artifact."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +31,7 @@ from vllm_verify.policies.built_in import with_noise_model
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.references import Rendering
 from vllm_verify.references.suspects import Suspect
+from vllm_verify.references.taped import Tape, TapedRendering, TapedSuspect
 from vllm_verify.result import ValidationResponse
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import Draw, Fault, Finding, Reason
@@ -55,6 +57,8 @@ class BareInquiry:
 
     async def run(self) -> None:
         """Fills in the result, and returns only if the answer is honest."""
+        if self.case.records:
+            self._record()
         differences = bare_differences(self.case, self.answer, self.rendering)
         self.notes = Notes(self.result, differences)
         try:
@@ -66,6 +70,26 @@ class BareInquiry:
         raise_gravest(self.notes.failures, self.notes.differences)
         if finding := finding_of(self.result.lineup, self.policy.false_fraud_bound):
             raise finding
+
+    def _record(self) -> None:
+        case, calls = self.case, list[Any]()
+        tape, model = Tape(calls, is_playing=False), case.model or case.request.model
+        self.suspects = [
+            TapedSuspect(each.name, tapes={case.request.choice: tape}, live=each)
+            for each in self.suspects
+            if each.applies_to(model)
+        ]
+        self.result.recording = own = {
+            "policy": self.policy.model_dump(mode="json"),
+            "suspects": [each.name for each in self.suspects],
+            "calls": calls,
+        }
+        if case.reference is None:  # Or the body has the numbers already.
+            # As text, since a request may hold strings that a result cannot.
+            own["asks"] = json.dumps(self.asks.model_dump(exclude_defaults=True))
+            own["roles"] = sorted(case.request.roles)
+            self.rendering = taped = TapedRendering.recording(self.rendering, tape)
+            own["rendering"] = taped.facts()
 
     @property
     def _is_pinned(self) -> bool:

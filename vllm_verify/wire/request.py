@@ -102,6 +102,8 @@ class Case:
     """By name, such a replay on each model that the executor may have run instead."""
     sent: dict[str, Any] = field(default_factory=dict)
     """The request, as it was sent."""
+    records: bool = False
+    """Whether the result gets a `recording`."""
 
     # Only the fork reads artifacts. Its ContractCase has its own of these.
     @staticmethod
@@ -177,6 +179,7 @@ def read_case(body: Any, route: Route | None = None) -> Case:
         policy=body.get("policy"),
         suspects=_suspects(body, Draw(draw)),
         sent=body["request"],
+        records=bool(_optional(body, "record", bool)),
     )
 
 

@@ -82,4 +82,6 @@ class ContractInquiry(Inquiry[Measurements, ScoreArrays]):
     def report(
         self, scores: ScoreArrays, texts: list[str] | None
     ) -> tuple[DistanceReport, Finding | None]:
+        if self.case.records:  # Under the contract, the scores are the rest.
+            self.result.recording = {"policy": self.policy.model_dump(mode="json")}
         return report_distance(scores, self.policy, self.evidence_counts, texts)

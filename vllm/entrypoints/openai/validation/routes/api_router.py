@@ -53,6 +53,7 @@ def _validate_route(route: Route, request: str, whole: Json, chunk: Json) -> Any
             "public_key": {"type": "string"},
             "profile": {"type": "string", "pattern": PROFILE_PATTERN},
             "per_position": {"type": "boolean"},
+            "record": {"type": "boolean"},
         },
     }
     content = {"application/json": {"schema": body}}

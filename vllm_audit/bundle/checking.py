@@ -1,0 +1,26 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Repeats the finding of a bundle, with no network."""
+
+from vllm_audit.bundle.archive import Archive, BadBundle
+from vllm_audit.bundle.exhibit import Exhibit, reading
+from vllm_audit.bundle.review import Review
+from vllm_verify.wire.document import decode_document
+
+
+def review_archive(archive: Archive) -> Review:
+    review, seen = Review(), set[str]()
+    with reading():
+        policies = {n: decode_document(archive.read_small(n)) for n in archive.policies}
+    for line, lines in enumerate(archive.lines(), 1):
+        try:
+            with reading():
+                exhibit = Exhibit.of_lines(lines)
+                if exhibit.record["executor"] != archive.manifest.provider:
+                    raise BadBundle("It is of another provider.")
+                review.add(exhibit, exhibit.repeat(policies, seen))
+        except BadBundle as error:
+            raise BadBundle(
+                f"Answer {line}: {error} The bundle was edited, or was made by a "
+                "version of vllm-audit that judges otherwise."
+            ) from None
+    return review

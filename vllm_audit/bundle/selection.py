@@ -1,0 +1,103 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Which of a ledger's answers go in its bundle."""
+
+import zlib
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from vllm_audit.bundle.archive import MOST_ANSWERS
+from vllm_audit.bundle.exhibit import Exhibit
+from vllm_audit.sample import Sample
+from vllm_audit.store.cases import Entry, log10_totals
+from vllm_audit.store.dismissals import Book
+from vllm_audit.store.schema import REFUSED, answers, contents
+from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import BadRequest, Finding
+from vllm_verify.wire.fields import Survey
+from vllm_verify.wire.stored import unwrap
+
+_MOST_WEIGHED, _MOST_FRAUDS, _MOST_OTHERS = 20_000, 10, 25
+_KEPT = answers.join(contents, answers.c.id == contents.c.id)
+
+
+def select_answers(tx: sa.Connection, name: str, book: Book) -> list[str]:
+    """The case, and the first answers that are `fraud` alone. With no conviction to
+    show, also the latest others. Their ids, in the order of their verdicts."""
+    row, standing = answers.c, book.standing
+    own = (
+        sa.select(row.number, row.id, contents.c.entry)
+        .select_from(_KEPT)
+        .where(row.provider == name, row.verdict != REFUSED)
+        .where(row.number.between(standing.earlier + 1, standing.last_number))
+    )
+    latest = own.order_by(row.number.desc())
+    frauds = own.where(row.verdict == "fraud").order_by(row.number).limit(_MOST_FRAUDS)
+    found, case = tx.execute(frauds).all(), []
+    if book.case_to:
+        is_in_case = row.number.between(book.case_from, book.case_to)
+        case = list(tx.execute(latest.where(is_in_case).limit(_MOST_WEIGHED)))
+    if book.state != "fraud" or not case:
+        for verdict in "inconclusive", "honest":
+            others = latest.where(row.verdict == verdict).limit(_MOST_OTHERS)
+            found = [*found, *tx.execute(others)]
+    case.sort(key=lambda each: -_rise(each.entry))
+    chosen = {each.id: each.number for each in [*found, *case]}
+    return sorted(list(chosen)[:MOST_ANSWERS], key=chosen.__getitem__)
+
+
+def _rise(text: str | None) -> float:
+    if text is None:
+        return 0
+    entry = Entry.model_validate_json(text)
+    before, after = log10_totals(entry.before), log10_totals(entry.after)
+    return max(total - before.get(name, 0) for name, total in after.items())
+
+
+def read_exhibit(tx: sa.Connection, answer_id: str) -> Exhibit | None:
+    """None if it has just been dropped, or queued again."""
+    query = sa.select(answers.c.number, answers.c.created_at, contents).select_from(
+        _KEPT
+    )
+    row = tx.execute(query.where(answers.c.id == answer_id)).first()
+    if row is None or row.result is None:
+        return None
+    sample = Sample.unpack(row.sample)
+    result = ValidationResponse.model_validate_json(zlib.decompress(row.result))
+    if result.distance:  # It may have changed in the queue.
+        sample = replace(sample, policy=result.policy)
+    recordings: list[Any] = []
+    for choice in result.choices or [result]:
+        recordings.append(choice.recording)
+        choice.recording = None
+    record = {
+        "id": answer_id,
+        "executor": sample.provider,
+        "time": timestamp(row.created_at),
+        "request_ids": _request_ids(sample),
+        "route": sample.route,
+        **sample.body(),
+    }
+    entry = row.entry and Entry.model_validate_json(row.entry)
+    return Exhibit(
+        record, row.number, result, entry, recordings if all(recordings) else None
+    )
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _request_ids(sample: Sample) -> list[str]:
+    """Those by which the provider can find it in its own logs."""
+    found = [sample.request_id]
+    with suppress(Finding, BadRequest):
+        stored = unwrap(sample.response, Survey(), is_named=True)
+        match stored[0] if stored and isinstance(stored, list) else stored:
+            case {"id": own} | {"response": {"id": own}} | {"message": {"id": own}}:
+                found.append(own)
+    found.append(sample.request.get("inference_id"))
+    return list(dict.fromkeys(each[:200] for each in found if isinstance(each, str)))
