@@ -81,6 +81,12 @@ def add_calibrate(parser: argparse.ArgumentParser) -> None:
     add.value("--name NAME", "The policy's name in verdicts, if not the output's stem")
     text = "The share of answers kept back to count false alarms"
     add.value("--held-out SHARE", text, _fraction, 0.3)
+    text = "Answers of a known cheat, to try the policy on. It may be repeated."
+    parser.add_argument(
+        "--cheat", action="append", default=[], metavar="FILE", help=text
+    )
+    text = "The most that the policy may need to catch a cheat"
+    add.value("--within TOKENS", text, count, 10_000)
     text = "What the honest noise is multiplied by, at least 1"
     add.value("--margin FACTOR", text, _positive, 1.5)
     text = "Each FILE holds {executor, validator} top logprobs, so no server is needed."

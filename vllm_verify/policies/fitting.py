@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from vllm_verify.policies.built_in import DEFAULT
-from vllm_verify.policies.noise import Noise, Spikes, Stretches
+from vllm_verify.policies.noise import MOST_NATS, Noise, Spikes, Stretches
 from vllm_verify.policies.policy import NoiseBet, NoisePolicy
 from vllm_verify.scores.arrays import Scored
 from vllm_verify.scores.errors import ErrorRange
@@ -21,7 +21,7 @@ MIN_DRAWS = 500
 # The error between SmolLM2-135M and 360M, which stands for any swapped model.
 SWAP_NATS = 1.6
 
-_LEAST_NATS = 0.002
+LEAST_NATS = 0.002
 _NEARLY_NATS = 2
 _STRETCH_LENGTH = 32
 _SPIKES = [
@@ -36,11 +36,13 @@ _SIZES = np.geomspace(0.25, 1.2, 33)
 _MOST_FITTED_POSITIONS = 2**16
 
 
-def long_answers(answers: Sequence[Scored]) -> list[Scored]:
+def long_answers(
+    answers: Sequence[Scored], least: int = MIN_CALIBRATION_ANSWERS
+) -> list[Scored]:
     long = [a for a in answers if len(a.draw_gap) >= MIN_CALIBRATION_POSITIONS]
-    if len(long) < MIN_CALIBRATION_ANSWERS:
+    if len(long) < least:
         raise ValueError(
-            f"calibration needs {MIN_CALIBRATION_ANSWERS} answers of at least "
+            f"calibration needs {least} answers of at least "
             f"{MIN_CALIBRATION_POSITIONS} tokens, and has {len(long)}"
         )
     return long
@@ -68,7 +70,7 @@ def fit_noise(answers: Sequence[np.ndarray]) -> Noise:
             if is_noisy
         ]
     )
-    rms = max(math.sqrt(np.nanmean(np.square(errors))), _LEAST_NATS)
+    rms = max(math.sqrt(np.nanmean(np.square(errors))), LEAST_NATS)
     sample = ErrorRange(*[errors[:_MOST_FITTED_POSITIONS]] * 2)
 
     def sized(spikes: Spikes, stretches: Stretches) -> tuple[float, Noise]:
@@ -91,6 +93,11 @@ def fit_noise_to_draws(answers: Sequence[ErrorRange]) -> Noise:
     That says too little about the shape, so it is the built-in one. Few errors also
     say little about the size, so it is the largest that fits nearly as well as any.
     """
+    return noise_range_of_draws(answers)[1]
+
+
+def noise_range_of_draws(answers: Sequence[ErrorRange]) -> tuple[Noise, Noise]:
+    """The least and the most that fit nearly as well as any."""
     errors = ErrorRange(*np.concatenate([answer[:2] for answer in answers], axis=1))
     count = np.count_nonzero(~np.isnan(errors.least))
     if count < MIN_DRAWS:
@@ -99,9 +106,10 @@ def fit_noise_to_draws(answers: Sequence[ErrorRange]) -> Noise:
             f"have the draw `vllm`, and has {count}"
         )
     sample = ErrorRange(*(ends[:_MOST_FITTED_POSITIONS] for ends in errors[:2]))
-    sizes = np.geomspace(_LEAST_NATS, 5, 97) / DEFAULT.noise.nats
+    sizes = np.geomspace(LEAST_NATS, 5, 97) / DEFAULT.noise.nats
     totals = [DEFAULT.noise.log_chances(sample, size).sum() for size in sizes[:, None]]
-    return DEFAULT.noise.scaled(sizes[totals >= np.max(totals) - _NEARLY_NATS].max())
+    near = sizes[totals >= np.max(totals) - _NEARLY_NATS]
+    return DEFAULT.noise.scaled(near.min()), DEFAULT.noise.scaled(near.max())
 
 
 def policy_for(
@@ -115,6 +123,8 @@ def policy_for(
     one step between them, and on another seed."""
     if not margin >= 1:
         raise ValueError("the margin must be at least 1")
+    if noise.nats * margin > MOST_NATS:
+        raise ValueError(f"the noise times the margin is over {MOST_NATS} nats")
     granted = noise.scaled(margin)
     close = 1.4
     far = max(math.hypot(SWAP_NATS, noise.rms) / granted.rms, 1.25 * close)

@@ -47,6 +47,7 @@ def fit_policy(
     name: str = "calibrated",
     margin: float = 1.5,
     false_fraud_bound: float = 1e-6,
+    least_answers: int = MIN_CALIBRATION_ANSWERS,
 ) -> Policy:
     """Set each honest mean to `margin` times that of the noisiest honest answers.
 
@@ -54,7 +55,7 @@ def fit_policy(
     """
     if not margin >= 1:
         raise ValueError("the margin must be at least 1")
-    long = long_answers(answers)
+    long = long_answers(answers, least_answers)
     bets = []
     for bet in DEFAULT_POLICY.bets:
         means = [
@@ -62,7 +63,7 @@ def fit_policy(
             for answer in long
             if (weights := bet.weights(answer)).any()
         ]
-        if len(means) >= MIN_CALIBRATION_ANSWERS:  # Else too few draws were in a tail.
+        if len(means) >= least_answers:  # Else too few draws were in a tail.
             mean = margin * np.quantile(means, _CALIBRATION_QUANTILE)
             mean = float(np.clip(mean, bet.clip / MAX_ODDS_PER_POSITION, bet.clip))
             bet = bet.model_copy(update={"honest_mean": mean})

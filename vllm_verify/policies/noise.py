@@ -11,6 +11,7 @@ from vllm_verify.scores.gaps import Values
 
 # A logistic distribution's scale, for a root mean square of 1.
 LOGISTIC_SCALE = math.sqrt(3) / math.pi
+MOST_NATS = 10
 # A range with no width stands for the density there.
 _NARROWEST = 1e-6
 
@@ -33,7 +34,7 @@ class Stretches(Spikes):
 
 
 class Noise(Strict):
-    nats: float = Field(ge=1e-4, le=10)
+    nats: float = Field(ge=1e-4, le=MOST_NATS)
     """The root mean square of the error in the gap between two logits, at an
     ordinary position. It has a logistic distribution."""
     spikes: Spikes

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
+from vllm_verify.saved.executors import Executor, find_executor
 from vllm_verify.saved.records import Failure, Place, read_objects
 from vllm_verify.saved.text import check_inputs
 from vllm_verify.scores.arrays import uncertainty
@@ -43,6 +44,7 @@ _Side = Annotated[list[_Position], BeforeValidator(_content), Field(min_length=1
 class _Recorded(BaseModel):
     executor: _Side
     validator: _Side
+    executor_name: str | int | None = None
     temperature: float = Field(default=1, gt=0, le=2)
     """What the logprobs were divided by, if they are processed ones."""
 
@@ -51,6 +53,7 @@ class Pair(NamedTuple):
     place: Place
     logprob_error: np.ndarray
     uncertainty: np.ndarray
+    executor: Executor
 
 
 def read_pairs(paths: Sequence[str]) -> Iterator[Pair | Failure]:
@@ -80,4 +83,6 @@ def _read(place: Place, fields: dict[str, Any]) -> Pair | Failure:
             [side[t] for t in common] for side in (own, claimed)
         ]
     table *= recorded.temperature
-    return Pair(place, logprob_errors(*table), np.nan_to_num(uncertainty(table[0], 1)))
+    errors, unsure = logprob_errors(*table), np.nan_to_num(uncertainty(table[0], 1))
+    name = recorded.executor_name
+    return Pair(place, errors, unsure, find_executor(name, None, place.file))

@@ -26,10 +26,10 @@ def side(logits, tokens):
     ]
 
 
-def pair(seed, temperature=1):
+def pair(seed, temperature=1, nats=NATS):
     rng = np.random.default_rng(seed)
     logits = 4 * rng.standard_normal((48, 30))
-    noisy = logits + rng.normal(0, NATS / 2**0.5, logits.shape)
+    noisy = logits + rng.normal(0, nats / 2**0.5, logits.shape)
     return {
         "executor": side(noisy / temperature, noisy.argmax(1)),
         "validator": side(logits / temperature, noisy.argmax(1)),
@@ -40,9 +40,9 @@ def pair(seed, temperature=1):
 PAIRS = [pair(seed) for seed in range(16)]
 
 
-def calibrate(path):
+def calibrate(path, *options):
     output = path.parent / "fleet.json"
-    run = validate("calibrate", "--pairs", path, "--output", output, "--json")
+    run = validate("calibrate", "--pairs", path, "--output", output, "--json", *options)
     return run, load_policy(str(output)) if output.exists() else None
 
 
@@ -73,6 +73,36 @@ def test_bad_and_repeated_records_are_named_and_left_out(tmp_path):
     assert [run.summary[key] for key in ("fitted", "repeated", "skipped")] == [11, 1, 2]
     assert ":18: " in run.err and "`executor`" in run.err
     assert "begin with different tokens" in run.err
+
+
+def named(name, seeds, nats):
+    return [pair(seed, nats=nats) | {"executor_name": name} for seed in seeds]
+
+
+def test_it_names_the_executor_that_spoils_the_policy(tmp_path):
+    fleet = *named("a", range(6), 0.2), *named("b", range(6, 12), 0.25)
+    run, _ = calibrate(save(tmp_path, *fleet))
+    assert (run.status, run.summary["problems"]) == (0, [])
+    assert not any(each["is_outlier"] for each in run.summary["executors"])
+
+    run, _ = calibrate(save(tmp_path, *fleet, *named("swap", range(12, 18), 2)))
+    found = [(e["executor"], e["is_outlier"]) for e in run.summary["executors"]]
+    assert found == [("swap", True), ("b", False), ("a", False)]
+    assert (run.status, run.summary["tokens_to_convict_a_swap"]) == (3, None)
+    assert run.summary["tokens_without_outliers"] < 200
+
+
+def test_a_rare_noisy_executor_is_not_left_to_be_convicted(tmp_path):
+    fleet = *named("many", range(24), 0.1), *named("rare", [24], 0.5)
+    run, _ = calibrate(save(tmp_path, *fleet))
+    assert run.status == 1
+    assert "rare is noisier than it grants" in run.summary["problems"][-1]
+
+
+def test_a_slow_policy_is_no_success(tmp_path):
+    run, _ = calibrate(save(tmp_path, *PAIRS), "--within", 20)
+    assert run.status == 3
+    assert "to catch a swapped model; --within is 20" in run.summary["problems"][0]
 
 
 def test_it_reads_a_real_servers_responses(tiny_server, tmp_path):

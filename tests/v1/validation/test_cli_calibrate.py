@@ -60,6 +60,34 @@ def test_writes_format_1_on_request(tmp_path):
     assert "False alarms on 6 held-out answers: 0 fraud, 0 inconclusive" in run.out
 
 
+@pytest.mark.parametrize("form", [1, 2])
+def test_ten_answers_are_enough(tmp_path, form):
+    short = [made_up_record(f"short-{n}", length=31, listed=1) for n in range(4)]
+    options = "--format", form, "--json"
+    run, policy = calibrate(tmp_path, quiet, RECORDS[:10] + short, *options)
+    assert (run.status, run.summary["fitted"]) == (0, 7)
+    assert run.summary["held_out"]["honest"] == 3 + 4
+    assert policy == calibrate(tmp_path, quiet, RECORDS, *options)[1]
+
+
+@pytest.mark.parametrize(("form", "score"), [(1, 0.2), (2, 3)])
+def test_a_policy_that_catches_nothing_is_no_success(tmp_path, form, score):
+    def loud(body, request):
+        return Reply(made_up_result(body, score=score))
+
+    run, _ = calibrate(tmp_path, loud, RECORDS, "--format", form)
+    assert run.status == 3
+    assert "Do not use this policy:\n  It does not catch a swapped model." in run.out
+    assert "Serve with" not in run.out
+
+
+def test_nodes_may_answer_the_same_requests(tmp_path):
+    records = [record | {"executor": name} for name in "abc" for record in RECORDS[:5]]
+    run, _ = calibrate(tmp_path, quiet, records, "--json")
+    assert [each["answers"] for each in run.summary["executors"]] == [5, 5, 5]
+    assert run.summary["fitted"] == 9, "No seed is both fitted and held out."
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_held_out_answers_are_judged_but_not_fitted(tmp_path, order):
     def two_noisy(body, request):
@@ -88,7 +116,11 @@ def test_repeats_and_unscored_answers_are_left_out(tmp_path):
 @pytest.mark.parametrize(
     ("answer", "count", "options", "cause"),
     [
-        (quiet, 5, [], "calibration needs"),
+        (quiet, 9, [], "needs 10 answers of at least 32 tokens, and has 9"),
+        (quiet, 10, ["--held-out", 0.6], "needs 5 answers to fit, and has 4"),
+        (quiet, 20, ["--margin", 1e5], "over 10 nats"),
+        (quiet, 20, ["--cheat", "none.jsonl"], "none.jsonl does not exist"),
+        (quiet, 20, ["--cheat", __file__], "has no usable answer"),
         (lambda *_: Reply({}, 401), 20, [], "refuses the API key"),
         (quiet, 20, ["--margin", 0.5], "--margin must be at least 1"),
         (quiet, 20, ["--false-fraud-bound", 0.5], "--false-fraud-bound: "),

@@ -1,35 +1,47 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`calibrate`: a policy from honest answers, tested on some kept back."""
+"""`calibrate`: a policy from honest answers, tested on some kept back and on cheats."""
 
 import argparse
 import math
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any, TextIO
+from contextlib import ExitStack, closing, suppress
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import pydantic
 
+from vllm_verify.commands.calibrate import wording
+from vllm_verify.commands.calibrate.executors import compare_executors
 from vllm_verify.commands.calibrate.samples import Sample, from_pairs, from_server
+from vllm_verify.commands.calibrate.trials import Trial
 from vllm_verify.commands.exits import CommandError, Exit
 from vllm_verify.commands.files import check_output
-from vllm_verify.commands.retrying import OwnJudge
-from vllm_verify.commands.terminal import json_line, table
-from vllm_verify.evidence.betting import judge
-from vllm_verify.evidence.pool import Pool
+from vllm_verify.commands.retrying import OwnJudge, Retrying
+from vllm_verify.commands.terminal import json_line
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
 from vllm_verify.policies.fitting import (
+    MIN_CALIBRATION_ANSWERS,
+    MIN_CALIBRATION_POSITIONS,
     fit_noise,
     fit_noise_to_draws,
-    long_answers,
     policy_for,
 )
-from vllm_verify.policies.mean_fitting import DEFAULT_POLICY, fit_policy
+from vllm_verify.policies.mean_fitting import fit_policy
+from vllm_verify.policies.noise import Noise
 from vllm_verify.policies.policy import BasePolicy, NoisePolicy, error_range
 from vllm_verify.policies.power import tokens_to_convict_a_swap
-from vllm_verify.rendering.text import counted, printable
-from vllm_verify.verdicts import Verdict
+from vllm_verify.rendering.text import printable
+from vllm_verify.saved.text import check_inputs, display_name
 from vllm_verify.wire.request import Case
+
+_LEAST_FITTED = 5
+
+
+class Fitted(NamedTuple):
+    policy: BasePolicy
+    noise: Noise | None
+    """What was found. Format 1 finds none."""
+    tokens_to_convict_a_swap: int | None
 
 
 def run(
@@ -38,43 +50,67 @@ def run(
     kind: type[Case] = Case,
     own_judge: OwnJudge | None = None,
 ) -> Exit:
-    path = check_output(args.output, args.files)
+    check_inputs(inputs := [*args.files, *args.cheat])
+    path = check_output(args.output, inputs)
     options = {
         "name": args.name or path.stem,
         "false_fraud_bound": args.false_fraud_bound,
     }
     _check_options(options, args, own_judge is not None)
     counts: Counter[str] = Counter()
-    samples = (
-        from_pairs(args, counts)
-        if args.pairs
-        else from_server(args, counts, kind, own_judge)
-    )
-    held_count = math.ceil(round(len(samples) * args.held_out, 9))
-    held_out, fitted = samples[:held_count], samples[held_count:]
-    fit = _fit_means if args.format == 1 else _fit_noise
-    try:
-        policy, findings = fit(fitted, margin=args.margin, **options)
-    except ValueError as error:
-        raise CommandError(
-            f"No policy written: {error}. Of {counted(len(samples), 'usable answer')}, "
-            f"{held_count} are held out."
-        ) from None
-    policy.save(path)
+    with ExitStack() as stack:
+        client = None
+        if not args.pairs:
+            client = stack.enter_context(closing(Retrying(args, own_judge)))
 
+        def gather(files: list[str], counts: Counter[str]) -> list[Sample]:
+            if client is None:
+                return from_pairs(files, counts)
+            return from_server(files, counts, args, kind, client)
+
+        honest = gather(args.files, counts)
+        held_out, fitted = _split(honest, args.held_out)
+        options |= {"margin": args.margin, "precision_bits": _precision_bits(honest)}
+        try:
+            found = _fit(fitted, args.format, options)
+        except ValueError as error:
+            held = f"{len(held_out)} of the {len(honest)} answers are held out"
+            raise CommandError(f"No policy written: {error}. {held}.") from None
+        cheats = gather(args.cheat, Counter()) if args.cheat else []
+        if empty := {*map(display_name, args.cheat)} - {c.place.file for c in cheats}:
+            raise CommandError(f"No policy written: {min(empty)} has no usable answer.")
+        trial = Trial(found.policy, client, args.concurrency)
+        alarms, catches = trial.false_alarms(held_out), trial.catches(cheats)
+
+    executors = compare_executors(honest)
+    outliers = {e.executor.identity for e in executors if e.is_outlier}
     summary: dict[str, Any] = {
         "object": "calibration",
         "output": args.output,
-        "policy": policy.model_dump(mode="json"),
+        "policy": found.policy.model_dump(mode="json"),
         "fitted": len(fitted),
         **{key: counts[key] for key in ("skipped", "repeated", "flagged_by_server")},
-        **findings,
-        "held_out": _false_alarms(held_out, policy),
+        "has_bare_answers": any(each.body for each in honest),
+        "tokens_to_convict_a_swap": found.tokens_to_convict_a_swap,
+        "executors": [each.as_json() for each in executors],
+        "held_out": alarms,
+        "cheats": catches,
     }
-    lines = [json_line(summary)] if args.json else map(printable, _as_lines(summary))
-    print(*lines, sep="\n", file=out)
-    alarms = summary["held_out"]
-    return Exit.FRAUD if alarms[Verdict.FRAUD] or alarms["pool_is_fraud"] else Exit.OK
+    if noise := found.noise:
+        summary["noise"] = {**noise.model_dump(), "rms": noise.rms}
+    others = [each for each in fitted if each.executor.identity not in outliers]
+    if outliers and others:
+        with suppress(ValueError):
+            tokens = _fit(others, args.format, options).tokens_to_convict_a_swap
+            summary["tokens_without_outliers"] = tokens
+    unsafe = list(wording.dangers_to_the_honest(summary, found.policy))
+    weak = list(wording.weaknesses(summary, found.policy, args.within))
+    summary["problems"] = unsafe + weak
+
+    found.policy.save(path)
+    lines = map(printable, wording.lines(summary))
+    print(*([json_line(summary)] if args.json else lines), sep="\n", file=out)
+    return Exit.FRAUD if unsafe else Exit.INCONCLUSIVE if weak else Exit.OK
 
 
 def _check_options(
@@ -97,110 +133,45 @@ def _check_options(
         raise CommandError(f"--{option}: {problem['msg']}.") from None
 
 
-def _fit_noise(
-    samples: list[Sample], **options: Any
-) -> tuple[BasePolicy, dict[str, Any]]:
-    answers = long_answers([sample.scores for sample in samples])
-    errors = [error_range(scores, "logprobs").least for scores in answers]
-    if all(np.isnan(each).all() for each in errors):
-        noise = fit_noise_to_draws([error_range(s, "draws") for s in answers])
-    else:
-        noise = fit_noise(errors)
+def _split(samples: list[Sample], share: float) -> tuple[list[Sample], list[Sample]]:
+    """Those to hold out, and those to fit. A short answer is of use only as a test."""
+    long = [each for each in samples if each.tokens >= MIN_CALIBRATION_POSITIONS]
+    if len(long) < MIN_CALIBRATION_ANSWERS:
+        raise CommandError(
+            f"No policy written: calibration needs {MIN_CALIBRATION_ANSWERS} answers "
+            f"of at least {MIN_CALIBRATION_POSITIONS} tokens, and has {len(long)}."
+        )
+    count = max(math.ceil(round(len(long) * share, 9)), 1)
+    count = sum(each.key <= long[count - 1].key for each in long)
+    if (left := len(long) - count) < _LEAST_FITTED:
+        raise CommandError(
+            f"No policy written: calibration needs {_LEAST_FITTED} answers to fit, "
+            f"and has {left}. Lower --held-out, or add answers with other seeds."
+        )
+    short = [each for each in samples if each.tokens < MIN_CALIBRATION_POSITIONS]
+    return long[:count] + short, long[count:]
+
+
+def _precision_bits(samples: list[Sample]) -> int:
     # Answers that do not say may be from quantised nodes, whose noise was then fitted.
     bits = (sample.precision_bits or PRODUCTION.precision_bits for sample in samples)
-    policy = policy_for(
-        noise, precision_bits=min(DEFAULT.precision_bits, *bits), **options
-    )
+    return min(DEFAULT.precision_bits, *bits)
+
+
+def _fit(samples: list[Sample], form: int, options: dict[str, Any]) -> Fitted:
+    answers, noise = [sample.scores for sample in samples], None
+    policy: BasePolicy
+    if form == 1:
+        own = {name: v for name, v in options.items() if name != "precision_bits"}
+        least = min(len(answers), MIN_CALIBRATION_ANSWERS)
+        policy = fit_policy(answers, least_answers=least, **own)
+    else:
+        errors = [error_range(scores, "logprobs").least for scores in answers]
+        if all(np.isnan(each).all() for each in errors):
+            noise = fit_noise_to_draws([error_range(s, "draws") for s in answers])
+        else:
+            noise = fit_noise(errors)
+        policy = policy_for(noise, **options)
     uncertainty = np.concatenate([scores.uncertainty for scores in answers])
-    return policy, {
-        "noise": {**noise.model_dump(), "rms": noise.rms},
-        "tokens_to_convict_a_swap": tokens_to_convict_a_swap(
-            policy, noise, uncertainty
-        ),
-    }
-
-
-def _fit_means(
-    samples: list[Sample], **options: Any
-) -> tuple[BasePolicy, dict[str, Any]]:
-    return fit_policy([sample.scores for sample in samples], **options), {}
-
-
-def _false_alarms(held_out: list[Sample], policy: BasePolicy) -> dict[str, Any]:
-    judged = [(place, judge(scores, policy)) for place, scores, _ in held_out]
-    verdicts = Counter(judgement.verdict for _, judgement in judged)
-    pool = Pool(policy.false_fraud_bound).extend(j.log10_evidence for _, j in judged)
-    return {
-        "answers": len(held_out),
-        **{verdict: verdicts[verdict] for verdict in Verdict},
-        "log10_evidence": pool.log10_evidence,
-        "pool_is_fraud": pool.is_fraud,
-        "false_alarms": [
-            {"file": place.file, "line": place.line, "verdict": judgement.verdict}
-            for place, judgement in judged
-            if judgement.verdict is not Verdict.HONEST
-        ],
-    }
-
-
-def _as_lines(summary: dict[str, Any]) -> Iterator[str]:
-    policy, held = summary["policy"], summary["held_out"]
-    yield (
-        f"Wrote policy {policy['name']!r} to {summary['output']}, fitted to "
-        f"{counted(summary['fitted'], 'answer')} ({summary['skipped']} skipped, "
-        f"{summary['repeated']} repeated)."
-    )
-    yield ""
-    yield from _noise_lines(summary) if "noise" in summary else _mean_lines(policy)
-    yield ""
-    yield (
-        f"False alarms on {counted(held['answers'], 'held-out answer')}: "
-        f"{held['fraud']} fraud, {held['inconclusive']} inconclusive; "
-        f"pooled log10 evidence {held['log10_evidence']:+.2f}."
-    )
-    for alarm in held["false_alarms"]:
-        yield f"  {alarm['file']}:{alarm['line']}: {alarm['verdict']}"
-    if flagged := summary["flagged_by_server"]:
-        yield (
-            f"The server's current policy flags {counted(flagged, 'answer')} used "
-            "here. Make sure that they are honest, or the new policy lets a cheat pass."
-        )
-    if held["fraud"] or held["pool_is_fraud"]:
-        yield "Do not use this policy: raise --margin or add more varied answers."
-    else:
-        yield (
-            f"Serve with VLLM_VALIDATION_POLICY={summary['output']} to use it, "
-            "or give it to vllm-audit with --policy."
-        )
-
-
-def _noise_lines(summary: dict[str, Any]) -> Iterator[str]:
-    noise, tokens = summary["noise"], summary["tokens_to_convict_a_swap"]
-    spikes, stretches = noise["spikes"], noise["stretches"]
-    yield f"Honest error in the gap between two logits: {noise['rms']:.3g} nats (rms)."
-    yield f"  Usually: {noise['nats']:.3g} nats"
-    yield (
-        f"  Spikes: {spikes['factor']:g} times that, at {spikes['share']:.0%} "
-        "of positions"
-    )
-    yield (
-        f"  Stretches: {stretches['factor']:g} times that, in {stretches['share']:.0%} "
-        f"of runs of {stretches['length']}"
-    )
-    yield (
-        f"The policy grants {summary['policy']['noise']['nats']:.3g} nats (`default` "
-        f"grants {DEFAULT.noise.nats}, and `production` {PRODUCTION.noise.nats})."
-    )
-    if tokens is None:
-        yield "At this noise, the policy cannot convict a swapped model."
-    else:
-        yield f"About {tokens} tokens at temperature 1 will convict a swapped model."
-
-
-def _mean_lines(policy: dict[str, Any]) -> Iterator[str]:
-    rows: list[list[object]] = [["score", "floor", "clip", "honest mean", "reference"]]
-    for bet, reference in zip(policy["bets"], DEFAULT_POLICY.bets, strict=True):
-        numbers = bet["floor"], bet["clip"], bet["honest_mean"], reference.honest_mean
-        name = bet["score"] + ", by uncertainty" * bet["by_uncertainty"]
-        rows.append([name, *(f"{number:.3g}" for number in numbers)])
-    yield from table(rows, "<>>>>")
+    tokens = tokens_to_convict_a_swap(policy, noise or DEFAULT.noise, uncertainty)
+    return Fitted(policy, noise, tokens)
