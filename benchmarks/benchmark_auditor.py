@@ -6,7 +6,7 @@ import asyncio
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -16,9 +16,6 @@ import psutil
 from benchmarks.tables import print_table
 from tests.support.auditor import Auditor
 from tests.support.servers import running
-from vllm_audit.standing import Standing
-from vllm_audit.store import schema
-from vllm_audit.store.database import Database
 
 _MESSAGES = [{"role": "user", "content": "Tell me about tides. " * 40}]
 
@@ -79,37 +76,6 @@ async def compare(direct: str, auditor: Auditor, num_requests: int) -> None:
         print_table(("Requests", "Resident MiB", "Ratio to the first"), rows)
 
 
-def fill(folder: Path, count: int) -> None:
-    standing = Standing(verdicts={"honest": count, "fraud": 0, "inconclusive": 0})
-    row = {
-        "provider": "acme",
-        "created_at": time.time(),
-        "verdict": "honest",
-        "log10_total": -1,
-    }
-    with (
-        closing(Database(f"sqlite:///{folder}/vllm-audit.db")) as db,
-        db.writing() as tx,
-    ):
-        tx.execute(
-            schema.providers.insert(),
-            {"name": "acme", "standing": standing.model_dump_json()},
-        )
-        for start in range(0, count, 1000):
-            numbers = range(start + 1, start + 1001)
-            tx.execute(
-                schema.answers.insert(),
-                [row | {"id": f"{n:032x}", "number": n} for n in numbers],
-            )
-
-
-def page_seconds(count: int) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        fill(Path(folder), count)
-        with Auditor(Path(folder), "serve") as auditor:
-            return median(auditor.get("/").elapsed.total_seconds() for _ in range(21))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=100_000)
@@ -124,9 +90,6 @@ def main() -> None:
         print(f"Started on a new database in {time.perf_counter() - start:.2f} s.\n")
         asyncio.run(compare(f"{provider.url}/v1", auditor, args.requests))
         print(auditor.provider("acme"), end="\n\n")
-    few, many = page_seconds(1000), page_seconds(1_000_000)
-    row = f"{few * 1e3:.1f}", f"{many * 1e3:.1f}", f"{many / few:.2f}"
-    print_table(("The page at 1,000 verdicts, ms", "At 1,000,000", "Ratio"), [row])
 
 
 if __name__ == "__main__":

@@ -194,6 +194,9 @@ class ValidationResponse(_Open):
     sampler: str | None = _if_given("Which of stock vLLM's seeded draws it follows.")
     policy: str | dict[str, Any] | None = _if_given("The one that the body chose.")
     findings: list[Discrepancy] = Field(default=[], exclude_if=lambda value: not value)
+    expected_text: str | None = _if_given(
+        "With `text_mismatch`: the reasoning, content and calls that the tokens give."
+    )
     replay: ReplayReport | None = None
     distance: DistanceReport | None = None
     lineup: list[Resemblance] = Field(default=[], exclude_if=lambda value: not value)
@@ -215,6 +218,8 @@ class ValidationResponse(_Open):
             raise
         except Finding as finding:
             self._conclude(finding.reason, finding.detail)
+            if finding.expected_text is not None:
+                self.expected_text = finding.expected_text
             self.fault = finding.fault_under_pin() if is_pinned else finding.fault
         except Exception as error:
             # The message may quote the answer, which stays out of logs.

@@ -98,6 +98,8 @@ _BEYOND_A_PIN = (
 class Finding(Exception):
     """Ends a validation with a verdict other than honest."""
 
+    expected_text: str | None = None
+
     def __init__(self, reason: Reason, detail: str, fault: Fault | None = None) -> None:
         super().__init__(detail)
         self.reason = reason

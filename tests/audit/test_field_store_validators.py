@@ -152,7 +152,7 @@ def test_a_refusal_is_held_against_whoever_caused_it(watch, stand_in, db_url):
     (path,) = re.findall(r"/answers/\w+", listing)
     page = auditor.get(path).text
     assert "Bad request" in page and "No such role" in page and stand_in.url in page
-    assert path in auditor.get("/").text
+    assert path in auditor.get("/providers/acme").text
 
 
 def test_another_validator_takes_over_and_is_recorded(watch, stand_in):

@@ -5,10 +5,11 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Browser, Locator, sync_playwright
 
 from tools.fork import system
 
+WIDE, NARROW = {"width": 1100, "height": 800}, {"width": 360, "height": 740}
 _QUIET = (
     "--disable-background-networking",
     "--disable-component-update",
@@ -22,3 +23,9 @@ def chromium() -> Iterator[Browser]:
     with sync_playwright() as playwright:
         path = shutil.which("chromium")
         yield playwright.chromium.launch(executable_path=path, args=list(_QUIET))
+
+
+def follow(link: Locator) -> None:
+    """Click it, and wait until all of the next page has come."""
+    with link.page.expect_navigation():
+        link.click()

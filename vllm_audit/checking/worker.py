@@ -25,6 +25,7 @@ from vllm_audit.store.notices import (
 from vllm_audit.store.peers import ledgers_of
 from vllm_audit.store.queue import LEASE_SECONDS, Job, Queue
 from vllm_audit.store.retention import Retention
+from vllm_audit.store.words import read_new_words
 from vllm_verify.client import Cause
 from vllm_verify.evidence.trust import apply_trust
 from vllm_verify.result import ValidationResponse
@@ -61,6 +62,7 @@ class Worker:
         if self._queue.owner_id is None:
             steps.append((partial(to_thread, self._retention.apply), 10))
             steps.append((partial(to_thread, announce_changes, self._db), 2))
+            steps.append((partial(to_thread, read_new_words, self._db), 1))
         if self._config.webhook:
             steps.append((self._notify, _IDLE_SECONDS))
         await asyncio.gather(*(repeat(*step) for step in steps))

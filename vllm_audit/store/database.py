@@ -112,7 +112,8 @@ class Database:
 
 def _set_up_sqlite(connection: Any, _: Any) -> None:
     connection.isolation_level = None  # Transactions begin where we say.
-    for pragma in "journal_mode=WAL", "synchronous=NORMAL", "secure_delete=ON":
+    pragmas = "journal_mode=WAL", "synchronous=NORMAL", "secure_delete=ON"
+    for pragma in *pragmas, "foreign_keys=ON":
         connection.execute(f"PRAGMA {pragma}")
 
 

@@ -14,8 +14,9 @@ from vllm_audit.store.doubts import Judge
 from vllm_audit.store.evidence import add_verdict, locked_standing
 from vllm_audit.store.health import Setback, note_verdict
 from vllm_audit.store.notices import announce
-from vllm_audit.store.schema import REFUSED, answers, contents
+from vllm_audit.store.schema import REFUSED, answers, contents, search
 from vllm_audit.store.standings import ANSWERS, add_counts
+from vllm_audit.store.words import listed_name
 from vllm_verify.result import ValidationResponse
 
 LEASE_SECONDS = 12
@@ -49,11 +50,13 @@ class Queue:
             "due_at": now,
             "owner": self.owner_id,
             "model": model_key(sample),
+            "model_name": listed_name(sample.request.get("model")),
             "size": len(packed),
         }
         with self._db.writing() as tx:
             if is_new := self._db.insert_new(tx, answers, row):
                 tx.execute(contents.insert(), {"id": answer_id, "sample": packed})
+                tx.execute(search.insert(), {n: row[n] for n in ("id", "created_at")})
                 add_counts(self._db, tx, {(sample.provider, ANSWERS): 1})
             elif self._owner:  # An earlier run has left it waiting.
                 afresh = {"due_at": now, "attempts": 0, "trouble": None}

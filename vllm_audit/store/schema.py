@@ -3,17 +3,22 @@
 
 import sqlalchemy as sa
 
-REVISION = "0003"
+REVISION = "0004"
 # In place of a verdict, for an answer whose request no validator takes.
 REFUSED = "refused"
 
 metadata = sa.MetaData()
+_LISTED, _IS_NAMED = ("verdict", "created_at"), "model_name IS NOT NULL"
 
 
 def _sparse_index(name: str, *columns: str) -> sa.Index:
     """Of the few rows in which the last column is set."""
-    is_set = sa.text(f"{columns[-1]} IS NOT NULL")
-    return sa.Index(name, *columns, sqlite_where=is_set, postgresql_where=is_set)
+    return _index_where(f"{columns[-1]} IS NOT NULL", name, *columns)
+
+
+def _index_where(condition: str, name: str, *columns: str) -> sa.Index:
+    only = sa.text(condition)
+    return sa.Index(name, *columns, sqlite_where=only, postgresql_where=only)
 
 
 providers = sa.Table(
@@ -89,14 +94,22 @@ answers = sa.Table(
     sa.Column("model", sa.Text),  # A hash of the name.
     sa.Column("size", sa.BigInteger),  # Of its contents, if it waits or is evidence.
     sa.Column("is_unpooled", sa.Boolean),  # It was picked for its first verdict.
+    sa.Column("model_name", sa.Text),  # The request's, or empty if it names none.
     sa.Index("answers_due", "due_at"),
     _sparse_index("answers_by_attempts", "attempts", "due_at"),
     _sparse_index("answers_by_owner", "owner", "due_at"),
     _sparse_index("answers_by_size", "provider", "size"),
     sa.Index("answers_in_order", "provider", "number"),
     sa.Index("answers_by_verdict", "provider", "verdict", "number"),
+    sa.Index("answers_listed", *_LISTED),
+    sa.Index("answers_listed_by_provider", "provider", *_LISTED),
+    _index_where(_IS_NAMED, "answers_listed_by_model", "model_name", *_LISTED),
+    _index_where(
+        f"{_IS_NAMED} AND verdict IS NOT NULL",
+        *("answers_listed_by_both", "provider", "model_name", *_LISTED),
+    ),
 )
-# Prompts and answers are here alone.
+# Prompts and answers are here and in `search` alone.
 contents = sa.Table(
     "contents",
     metadata,
@@ -108,6 +121,21 @@ contents = sa.Table(
     sa.Column("entry", sa.Text),  # What its verdict did to the ledger.
     sa.Index("contents_by_age", "honest_at"),
     _sparse_index("contents_to_drop", "drop_at"),
+)
+search = sa.Table(
+    "search",
+    metadata,
+    sa.Column(
+        "id",
+        sa.Text,
+        sa.ForeignKey("contents.id", ondelete="CASCADE"),
+        primary_key=True,
+    ),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("preview", sa.Text),
+    sa.Column("words", sa.Text),  # Null until its contents have been read.
+    sa.Index("search_by_time", "created_at", "id"),
+    _index_where("words IS NULL", "search_unread", "created_at"),
 )
 # Which random numbers have reached which alarm of which provider.
 seen = sa.Table(

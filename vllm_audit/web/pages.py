@@ -3,9 +3,8 @@
 
 import asyncio
 import json
+from collections import defaultdict
 from collections.abc import Callable
-from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from aiohttp import web
@@ -13,45 +12,41 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from vllm_audit.config import Config
 from vllm_audit.gateway.forwarding import error_reply
-from vllm_audit.store import standings
+from vllm_audit.store import listing, standings
 from vllm_audit.store.database import Database, DatabaseDown
-from vllm_audit.store.schema import REFUSED
+from vllm_audit.store.health import read_health
 from vllm_audit.store.spending import spent
-from vllm_audit.troubles import explain
-from vllm_audit.web import wording
+from vllm_audit.web import answer
 from vllm_audit.web.chart import Chart
+from vllm_audit.web.error_charts import charts_of
+from vllm_audit.web.filters import BadQuery, Query
+from vllm_audit.web.headline import gravest_first, headline
 from vllm_audit.web.metrics import Metrics
+from vllm_audit.web.models import models_of, worst_answer
 from vllm_audit.web.reference_metrics import ReferenceMetrics
-from vllm_verify.rendering.html import templates_in
-from vllm_verify.rendering.shading import by_scores
+from vllm_audit.web.rendering import HEADERS, page, problem_page
+from vllm_audit.web.working import Working
 
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; "
-    "img-src data:; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
-}
-_GRAVEST_FIRST = "fraud", "unverifiable", "suspect", "unchecked", "ok"
-_VERDICTS = "fraud", "inconclusive", REFUSED, "honest"
-_RECENT, _PAGE = 3, 100
+_RECENT = 8
+_NO_ANSWER = (
+    "No answer has this id. Only a sample of the answers is stored, and the oldest "
+    "leave the list after `keep_verdicts` more."
+)
 
 
 class Pages:
     def __init__(self, config: Config, db: Database) -> None:
         self._config, self._db = config, db
-        self._templates = templates_in(Path(__file__).parent / "templates")
-        self._templates.filters["when"] = _when
-        self._templates.globals.update(wording=wording, explain=explain)
 
     def routes(self) -> list[web.RouteDef]:
-        answer = "/answers/{id:[0-9a-f]+}"
         return [
-            web.get(path, _in_thread(page))
-            for path, page in {
+            web.get(path, _in_thread(handler))
+            for path, handler in {
                 "/": self._overview,
+                "/providers/{provider:[^/]+}": self._provider,
                 "/answers": self._answers,
-                answer: self._answer,
-                f"{answer}.json": self._download,
+                "/answers/{id:[^/]+}.json": self._download,
+                "/answers/{id:[^/]*}": self._answer,
                 "/api/providers": self._providers,
                 "/metrics": self._metrics,
             }.items()
@@ -75,73 +70,111 @@ class Pages:
         text += ReferenceMetrics(spent(self._db, self._config.references)).text()
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
+    def _last_verdicts(self) -> dict[str, list[Any]]:
+        of_provider = defaultdict(list)
+        for row in listing.last_verdicts(self._db):
+            of_provider[row.provider].append(row)
+        return of_provider
+
     def _overview(self, _: web.Request) -> web.Response:
-        (summaries, validators), cards = self._read(), []
-        for summary in summaries:
-            history = standings.history(self._db, summary, self._config.keep_verdicts)
-            recent = [
-                row
-                for verdict in _VERDICTS
-                for row in standings.latest(self._db, summary.name, verdict, _RECENT)
-            ]
-            chart = Chart.of(history, summary.standing.ledger.threshold)
-            cards.append((summary, history, chart, recent))
-        cards.sort(key=lambda card: _GRAVEST_FIRST.index(card[0].state))
-        return self._page(
-            "overview.html", cards=cards, validators=validators, config=self._config
+        config, (summaries, validators) = self._config, self._read()
+        references, last = spent(self._db, config.references), self._last_verdicts()
+        with self._db.reading() as tx:
+            health = read_health(tx)
+        working = Working.of(config, summaries, validators, health, references)
+        ordered = gravest_first(summaries)
+        return page(
+            "overview.html",
+            headline=headline(ordered, working),
+            providers=[
+                (s, models_of(s, last[s.name]), worst_answer(s, last[s.name]))
+                for s in ordered
+            ],
+            working=working,
+            references=references,
+            config=config,
+        )
+
+    def _provider(self, request: web.Request) -> web.Response:
+        name, summaries = request.match_info["provider"], self._read().providers
+        if (summary := next((s for s in summaries if s.name == name), None)) is None:
+            return _problem(
+                request, 404, "No such provider", "No provider has this name."
+            )
+        history = standings.history(self._db, summary, self._config.keep_verdicts)
+        last = self._last_verdicts()[name]
+        return page(
+            "provider.html",
+            summary=summary,
+            models=models_of(summary, last),
+            worst=worst_answer(summary, last),
+            history=history,
+            error_charts=list(charts_of(summary, summaries)),
+            chart=Chart.of(history, summary.standing.ledger.threshold),
+            recent=listing.find(self._db, listing.Filters(name), _RECENT).rows,
         )
 
     def _answers(self, request: web.Request) -> web.Response:
-        name, verdict = request.query.get("provider", ""), request.query.get("verdict")
-        before = request.query.get("before", "9" * 18)
-        is_count = before.isascii() and before.isdigit() and len(before) <= 18
-        if verdict not in _VERDICTS or not is_count or not name.isprintable():
-            return error_reply(
-                400, "Give a `provider`, a `verdict`, and maybe `before`."
-            )
-        rows = standings.latest(self._db, name, verdict, _PAGE, int(before))
-        has_more = len(rows) == _PAGE
-        return self._page(
-            "answers.html", name=name, verdict=verdict, rows=rows, has_more=has_more
+        try:
+            query = Query.read(request.query)
+        except BadQuery as error:
+            return _problem(request, 400, "These filters cannot be used", str(error))
+        if not request.query and not _is_browser(request):  # As it was released.
+            return error_reply(400, "Give a filter, such as `provider` or `verdict`.")
+        last = listing.last_verdicts(self._db)
+        names = {*self._config.providers, *listing.provider_names(self._db)}
+        return page(
+            "answers.html",
+            query=query,
+            found=listing.find(self._db, query.filters()),
+            providers=sorted(filter(None, {query.provider, *names})),
+            models=sorted(filter(None, {query.model, *(r.model_name for r in last)})),
+            config=self._config,
         )
 
+    def _find(self, request: web.Request) -> standings.Kept | None:
+        answer_id = request.match_info["id"].lower()
+        is_id = answer_id.isascii() and answer_id.isalnum()
+        return standings.find_answer(self._db, answer_id) if is_id else None
+
     def _answer(self, request: web.Request) -> web.Response:
-        if (kept := standings.find_answer(self._db, request.match_info["id"])) is None:
-            return error_reply(404, "No answer has this id.")
-        results = kept.result and (kept.result.choices or [kept.result])
-        shaded = [
-            by_scores(dict(result.distance.positions))
-            for result in results or ()
-            if result.distance and result.distance.positions
-        ]
-        return self._page(
-            "answer.html", **kept._asdict(), shaded=shaded, config=self._config
+        if (kept := self._find(request)) is None:
+            return _problem(request, 404, "No such answer", _NO_ANSWER)
+        return page(
+            "answer.html",
+            **answer.values_of(kept, request.query.get("choice", "")),
+            is_dismissed=listing.is_dismissed(self._db, kept.row),
+            config=self._config,
         )
 
     def _download(self, request: web.Request) -> web.Response:
-        kept = standings.find_answer(self._db, request.match_info["id"])
-        if kept is None or kept.sample is None:
-            return error_reply(404, "No answer with this id is kept.")
+        if (kept := self._find(request)) is None or kept.sample is None:
+            message = "No answer with this id is kept."
+            return _problem(request, 404, "Nothing to download", message)
         record = kept.sample.body() | {"executor": kept.sample.provider}
         saving = {"Content-Disposition": f'attachment; filename="{kept.row.id}.json"'}
         return web.json_response(text=json.dumps(record) + "\n", headers=saving)
 
-    def _page(self, name: str, /, **values: Any) -> web.Response:
-        html = self._templates.get_template(name).render(values)
-        return web.Response(text=html, content_type="text/html")
+
+def _is_browser(request: web.Request) -> bool:
+    return "text/html" in request.headers.get("Accept", "")
 
 
-def _in_thread(page: Callable[[web.Request], web.Response]) -> Any:
+def _problem(request: web.Request, status: int, title: str, text: str) -> web.Response:
+    """A page for a person, and JSON for a program."""
+    if _is_browser(request):
+        return problem_page(status, title, text)
+    return error_reply(status, text)
+
+
+def _in_thread(respond: Callable[[web.Request], web.Response]) -> Any:
     async def handler(request: web.Request) -> web.Response:
         try:
-            response = await asyncio.to_thread(page, request)
+            response = await asyncio.to_thread(respond, request)
         except DatabaseDown:
-            response = error_reply(503, "The database is down.")
-        response.headers.update(_HEADERS)
+            title = "The auditor is not working"
+            response = _problem(request, 503, title, "The database is down.")
+        response.headers.update(HEADERS)
         return response
 
     return handler
-
-
-def _when(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")

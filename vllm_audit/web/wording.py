@@ -1,9 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A provider's state, and a stored answer, in plain words."""
+"""Codes and times, in plain words."""
 
-import json
-from collections.abc import Iterator
-from typing import Any
+import time
+from datetime import UTC, datetime
+
+from vllm_verify.rendering.text import counted
 
 SKIPPED = {
     "client_left": "the app left before the end",
@@ -20,21 +21,69 @@ SKIPPED = {
     "validator_failed": "the validator kept failing",
     "validator_refused": "the validator refused the request",
 }
+REASONS = {
+    "replay_mismatch": "A token is not the one that the seed picks",
+    "parameter_mismatch": "It ran with other settings than were asked for",
+    "usage_mismatch": "The bill does not match the tokens",
+    "text_mismatch": "The text is not what the model wrote",
+    "finish_mismatch": "It did not end where the model did",
+    "distance_exceeded": "The model that was asked for did not write this",
+    "malformed_response": "The answer is not in a form that can be read",
+    "missing_evidence": "The record of how it was written is missing",
+    "malformed_evidence": "The record of how it was written is damaged",
+    "unknown_contract": "The record of how it was written is of an unknown version",
+    "unbounded_support": "Its record is too old a kind for these settings",
+    "token_not_allowed": "It breaks the format that was asked for",
+    "offers_less": "The provider gave less to check than it is held to",
+    "greedy_needs_distance": "It was not compared with the real model",
+    "distance_unavailable": "The validator could not run the model",
+    "limit_exceeded": "It is too long for the validator",
+    "validator_error": "The validator failed",
+    "self_check_failed": "The validator failed its own test",
+    "profile_differs": "The validator has other settings than were pinned",
+    "reference_failed": "The trusted server gave nothing usable",
+    "bad_signature": "Its signature does not match",
+    "incomplete_stream": "Part of the answer is missing",
+    "seed_rounded": "The seed was rounded on its way",
+    "model_differs": "It names another model",
+    "request_differs": "The provider says that it got another request",
+    "defaults_differ": "The provider has other default settings",
+    "prompt_differs": "The provider gave the model another prompt",
+    "prompt_unstable": "The prompt may have changed since",
+    "setup_differs": "The provider's server is set up differently",
+    "response_rewritten": "Something rewrote the answer on its way",
+    "text_ambiguous": "The text was split up in an unexpected way",
+    "distance_suspect": "It fits the model badly, short of proof",
+    "partial_evidence": "It hides some of what the model wrote",
+    "draw_differs": "It does not follow the seed",
+    "setting_ignored": "The provider seems to have ignored the temperature",
+    "bill_differs": "The bill is higher than the answer explains",
+    "text_differs": "The text differs from what the model wrote",
+}
+FAULTS = {
+    "executor": "The cause lies with the provider.",
+    "validator": "The cause lies with the validator, and not with the provider.",
+    "unknown": "The cause may be innocent, such as a proxy or another setting.",
+}
+DRAWS = {
+    "contract": "Each token was replayed from the provider's artifact.",
+    "vllm": "The tokens were held to what the seed gives in stock vLLM.",
+    "any": "The tokens were weighed by how likely the real model finds them.",
+}
+_UNITS = {"day": 86400, "hour": 3600, "minute": 60}
 
 
-def turns_of(request: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Who said what. A request may have any shape."""
-    for name in "instructions", "prompt", "input", "messages":
-        value = request.get(name)
-        if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-            for item in value:
-                yield (
-                    _text(item.get("role") or item.get("type")),
-                    _text(item.get("content") or item),
-                )
-        elif value is not None:
-            yield name, _text(value)
+def of_reason(reason: str) -> str:
+    return REASONS.get(reason, reason.replace("_", " ").capitalize())
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def when(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")
+
+
+def ago(seconds: float) -> str:
+    age = time.time() - seconds
+    for unit, length in _UNITS.items():
+        if age >= length:
+            return f"{counted(int(age // length), unit)} ago"
+    return "just now"

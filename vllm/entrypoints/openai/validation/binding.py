@@ -138,11 +138,14 @@ def _check_text(
     only_omits = not delivered.tool_calls and _is_subsequence(
         _letters(delivered.reasoning, delivered.content), _letters(raw)
     )
-    return _failed(
+    failure = _failed(
         Reason.TEXT_MISMATCH,
         "The delivered text does not follow from the tokens.",
         Effect.OMISSION if only_omits else Effect.WORDING,
     )
+    calls = "".join(call.name + call.arguments for call in expected.tool_calls)
+    failure.finding.expected_text = expected.reasoning + expected.content + calls
+    return failure
 
 
 def _failed(

@@ -1,0 +1,64 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The auditor's pages with 50 providers, at few verdicts and at many."""
+
+import argparse
+import tempfile
+from contextlib import ExitStack
+from statistics import median
+
+import requests
+
+from benchmarks.tables import print_table
+from tests.support.ledgers import MODELS, id_of, site
+from tests.support.postgres import Postgres
+
+_FEW = 10_000
+_PATHS = {
+    "All providers": "/",
+    "One provider": "/providers/provider-9",
+    "The latest answers": "/answers?q=",
+    "By provider, model and verdict": "/answers?provider=provider-9&verdict=honest&"
+    f"model={MODELS[1]}",
+    "By a model that has no answers": "/answers?model=other&verdict=honest",
+    "By a time that has no answers": "/answers?until=2001-01-01T00:00",
+    "One answer": f"/answers/{id_of(500)}",
+    "Search for an id": f"/answers?q={id_of(_FEW)}",
+    "Search for a common word": "/answers?q=order",
+    "The same, in rare answers": "/answers?q=order&provider=provider-9&verdict=fraud",
+    "Search for a word that none has": "/answers?q=refund",
+}
+
+
+def seconds(is_sqlite: bool, verdicts: int) -> list[float]:
+    with ExitStack() as stack:
+        if is_sqlite:
+            url = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/a.db"
+        else:
+            url = stack.enter_context(Postgres()).url
+        own = stack.enter_context(site(url))
+        own.fill(providers=50, verdicts=verdicts, texts=verdicts // 10)
+
+        def once(path: str) -> float:
+            (reply := requests.get(own.url + path, timeout=60)).raise_for_status()
+            return reply.elapsed.total_seconds()
+
+        return [median(once(path) for _ in range(5)) for path in _PATHS.values()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--verdicts", type=int, default=1_000_000)
+    many = parser.parse_args().verdicts
+    for name in "SQLite", "PostgreSQL":
+        columns = (seconds(name == "SQLite", count) for count in (_FEW, many))
+        print_table(
+            (f"{name}, ms", f"{_FEW:,} verdicts", f"{many:,}", "Ratio"),
+            (
+                [page, f"{a * 1e3:.0f}", f"{b * 1e3:.0f}", f"{b / a:.1f}"]
+                for page, a, b in zip(_PATHS, *columns, strict=True)
+            ),
+        )
+
+
+if __name__ == "__main__":
+    main()

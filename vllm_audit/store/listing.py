@@ -1,0 +1,162 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Finds answers, the latest first. No query grows with the verdicts."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from vllm_audit.standing import Standing
+from vllm_audit.store.database import Database
+from vllm_audit.store.schema import REFUSED, answers, counters, providers, search
+from vllm_audit.store.words import IS_UNREAD, words_of
+
+WAITING = "waiting"
+VERDICTS = "fraud", "inconclusive", REFUSED, "honest", WAITING
+PAGE = 100
+# One search reads this many texts, and then offers to go on.
+TEXTS_A_SEARCH = 100_000
+_MOST_GROUPS = 5000
+_START_OF_ID = re.compile("[0-9a-f]{8,}")
+
+
+class Place(NamedTuple):
+    """In the order of all answers."""
+
+    created_at: float
+    id: str
+
+
+@dataclass(frozen=True)
+class Filters:
+    provider: str | None = None
+    verdict: str | None = None
+    model: str | None = None
+    since: float | None = None
+    below: Place | None = None
+    before_number: int | None = None
+    text: str = ""
+
+
+class Found(NamedTuple):
+    rows: list[Any]
+    rest: Place | None
+    """What comes below this has not been looked at."""
+    unread: int = 0
+    """The texts that cannot be searched yet."""
+
+
+def find(db: Database, filters: Filters, count: int = PAGE) -> Found:
+    with db.reading() as tx:
+        if filters.text:
+            return _search(tx, filters, count)
+        # With one verdict, every set of filters has an index in the order of time.
+        rows = [
+            row
+            for verdict in ([filters.verdict] if filters.verdict else VERDICTS)
+            for row in tx.execute(
+                _latest_first(_matching(filters, verdict), answers).limit(count + 1)
+            )
+        ]
+    return _first(rows, count)
+
+
+def last_verdicts(db: Database) -> list[Any]:
+    """The latest answer with each verdict, for each model of each provider.
+
+    It leaps through an index from one such group to the next.
+    """
+    names = "provider", "model_name", "verdict", "created_at"
+    inner = answers.alias()
+    key = [inner.c[name] for name in names]
+    last = (
+        sa.select(inner.c.id)
+        .where(inner.c.model_name.is_not(None), inner.c.verdict.is_not(None))
+        .order_by(*(column.desc() for column in key))
+        .limit(1)
+    )
+    own = sa.select(
+        answers.c.id, answers.c.number, *(answers.c[name] for name in names)
+    )
+    found = own.where(answers.c.id == last.scalar_subquery()).cte(recursive=True)
+    start = sa.tuple_(*(found.c[name] for name in names[:-1]), sa.literal(-1e300))
+    below = last.where(sa.tuple_(*key) < start).correlate(found).scalar_subquery()
+    found = found.union_all(own.join_from(found, answers, answers.c.id == below))
+    with db.reading() as tx:
+        return list(tx.execute(sa.select(found).limit(_MOST_GROUPS)))
+
+
+def provider_names(db: Database) -> list[str]:
+    with db.reading() as tx:
+        return list(tx.scalars(sa.select(counters.c.provider).distinct()))
+
+
+def is_dismissed(db: Database, row: Any) -> bool:
+    """Whether this answer's verdict is in a ledger that has been closed."""
+    with db.reading() as tx:
+        text = tx.scalar(sa.select(providers.c.standing).filter_by(name=row.provider))
+    earlier = Standing.model_validate_json(text or "{}").earlier
+    return row.verdict not in (None, REFUSED) and row.number <= earlier
+
+
+def _search(tx: sa.Connection, filters: Filters, count: int) -> Found:
+    """By the start of an id, and by words that the text has all of."""
+    in_time = list(_in_time(filters, search))
+    places = sa.select(search.c.created_at, search.c.id).where(*in_time)
+    ends = tx.execute(_latest_first(places, search).offset(TEXTS_A_SEARCH - 1).limit(2))
+    end = Place(*last[0]) if len(last := ends.all()) == 2 else None
+    if end:
+        in_time.append(sa.tuple_(search.c.created_at, search.c.id) >= end)
+
+    words = words_of(filters.text)
+    has_words = (search.c.words.contains(word, autoescape=True) for word in words)
+    # Or a database may go through every answer that passes the other filters.
+    own = _matching(filters, filters.verdict).with_only_columns(answers.c.id)
+    own = own.where(answers.c.id == search.c.id).correlate(search)
+    hits = sa.select(search.c.id).where(*in_time, *has_words)
+    hits = hits.where(own.scalar_subquery().is_not(None))
+    ids = set(tx.scalars(_latest_first(hits, search).limit(count + 1)))
+    if len(words) == 1 and _START_OF_ID.fullmatch(words[0]):
+        starts = sa.select(answers.c.id).where(answers.c.id >= words[0])
+        near = tx.scalars(starts.order_by(answers.c.id).limit(count))
+        named = {each for each in near if each.startswith(words[0])}
+        ids, end = ids | named, None if named else end
+
+    rows = tx.execute(_matching(filters, filters.verdict).where(answers.c.id.in_(ids)))
+    found = _first(list(rows), count)
+    unread = tx.execute(sa.select(sa.func.count()).where(IS_UNREAD)).scalar_one()
+    return Found(found.rows, found.rest or end, unread)
+
+
+def _matching(filters: Filters, verdict: str | None) -> sa.Select:
+    preview = sa.select(search.c.preview).where(search.c.id == answers.c.id)
+    query = sa.select(answers, preview.scalar_subquery().label("preview"))
+    query = query.where(*_in_time(filters, answers))
+    if verdict:
+        query = query.filter_by(verdict=None if verdict == WAITING else verdict)
+    if filters.provider:
+        query = query.filter_by(provider=filters.provider)
+    if filters.model:
+        query = query.filter_by(model_name=filters.model)
+    if filters.before_number is not None:
+        query = query.where(answers.c.number < filters.before_number)
+    return query
+
+
+def _in_time(filters: Filters, table: sa.Table) -> Iterator[sa.ColumnElement[bool]]:
+    if filters.since is not None:
+        yield table.c.created_at >= filters.since
+    if filters.below:
+        yield sa.tuple_(table.c.created_at, table.c.id) < filters.below
+
+
+def _latest_first(query: sa.Select, table: sa.Table) -> sa.Select:
+    return query.order_by(table.c.created_at.desc(), table.c.id.desc())
+
+
+def _first(rows: list[Any], count: int) -> Found:
+    rows.sort(key=lambda row: (row.created_at, row.id), reverse=True)
+    last = rows[count - 1] if len(rows) > count else None
+    return Found(rows[:count], last and Place(last.created_at, last.id))

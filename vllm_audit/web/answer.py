@@ -1,0 +1,41 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the page of one answer shows. Of several choices, that is one."""
+
+from typing import Any
+
+from vllm_audit.store.standings import Kept
+from vllm_audit.transcript import Transcript, as_text
+from vllm_audit.web.gaps import Gaps
+from vllm_audit.web.mismatch import mismatch_of
+from vllm_verify.choices import worst_of
+from vllm_verify.rendering.shading import by_scores
+
+
+def values_of(kept: Kept, asked_choice: str) -> dict[str, Any]:
+    row, sample, whole = kept
+    transcript = Transcript.of(sample) if sample else None
+    results = whole.choices if whole and whole.choices else []
+    replies = transcript.replies if transcript else []
+    indexes = range(len(results or replies))
+    at_fault = worst_of(results) if results else 0
+    choice = next((i for i in indexes if str(i) == asked_choice), at_fault)
+    result = results[choice] if results else whole
+    scores = result and result.distance and result.distance.positions
+    mismatch = None
+    if result and sample and transcript:
+        mismatch = mismatch_of(result, sample.request, transcript, choice)
+    return {
+        "row": row,
+        "sample": sample,
+        "transcript": transcript,
+        "reply": replies[choice] if choice < len(replies) else None,
+        "raw": sample and as_text(sample.response),
+        "choices": {i: results[i].verdict if results else "" for i in indexes},
+        "choice": choice,
+        "result": result,
+        "verdict": result.verdict if result and results else row.verdict or "waiting",
+        "reason": result.reason if result and results else row.reason,
+        "mismatch": mismatch,
+        "gaps": Gaps.of(result) if result and result.verdict == "honest" else None,
+        "shaded": list(by_scores(dict(scores))) if scores else [],
+    }

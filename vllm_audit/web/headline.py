@@ -1,0 +1,77 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The first screen: is anyone cheating, how sure is that, and what is next."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from vllm_audit.summary import Summary
+from vllm_audit.web import odds
+from vllm_audit.web.working import Working
+
+GRAVEST_FIRST = "fraud", "suspect", "unverifiable", "unchecked", "ok"
+_MOST_NAMES = 2
+# Of one provider, and of several.
+_CLAIMS = {
+    "fraud": ("is cheating.", "are cheating."),
+    "suspect": ("may be cheating.", "may be cheating."),
+    "unverifiable": ("cannot be checked.", "cannot be checked."),
+    "unchecked": ("needs more checking.", "need more checking."),
+}
+
+
+class Headline(NamedTuple):
+    """Its sentence is the opening, the names and the claim."""
+
+    state: str
+    opening: str
+    names: list[str]
+    claim: str
+    counts: dict[str, int]
+    sureness: odds.Sureness
+    next_step: str
+    about: str | None = None
+    """The provider that the last two are about, if the sentence has several."""
+
+
+def gravest_first(summaries: list[Summary]) -> list[Summary]:
+    return sorted(summaries, key=lambda s: (GRAVEST_FIRST.index(s.state), s.name))
+
+
+def next_step(summary: Summary) -> str:
+    acts = summary.acts
+    if acts.is_blocked or acts.sent_to not in (None, summary.name):
+        return "It no longer gets your requests. Download the evidence, and send it."
+    return summary.next_step
+
+
+def headline(ordered: list[Summary], working: Working) -> Headline:
+    if not ordered:
+        sureness = odds.Sureness("Nothing is known.", "No answer has been checked.")
+        step = "Start the gateway with `--provider NAME=URL`."
+        return Headline(
+            "unchecked", "No provider is set up.", [], "", {}, sureness, step
+        )
+    counts = Counter[str](summary.state for summary in ordered)
+    first, state = ordered[0], ordered[0].state
+    opening, claim, count = "", "", counts[state]
+    names = [summary.name for summary in ordered[:count]]
+    if state == "ok" and working.has_stopped:
+        opening, names = "No sign of cheating so far, but checks have stopped.", []
+        state = "unchecked"
+    elif state == "ok":
+        opening, names = "No sign of cheating.", []
+    elif state == "unchecked" and "ok" not in counts:
+        opening, names = "It is too early to say.", []
+    else:
+        opening = "No sign of cheating, but" if state == "unchecked" else ""
+        claim = _CLAIMS[state][count > 1]
+        if count > _MOST_NAMES:
+            names, claim = [], f"{count} providers {claim}"
+    # Short of a conviction, a broken auditor is the first thing to put right.
+    step = working.next_step if state != "fraud" and working.next_step else None
+    about = first.name if count > 1 and first.state != "ok" else None
+    return Headline(
+        *(state, opening, names, claim, counts, odds.of_state(first)),
+        next_step=step or next_step(first),
+        about=about,
+    )
