@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -57,13 +58,16 @@ def serve(
 
 @contextmanager
 def running(
-    command: Sequence[str], env: Mapping[str, str], health: str
+    command: Sequence[str],
+    env: Mapping[str, str],
+    health: str,
+    log_path: Path | None = None,
 ) -> Iterator[Started]:
     """Any server that takes --host and --port, on a free port."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    with tempfile.TemporaryFile() as log:
+    with log_path.open("w+b") if log_path else tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port)],
             env={**os.environ, **env},

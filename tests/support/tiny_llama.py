@@ -19,7 +19,7 @@ _VOCAB_SIZE = 2101
 def save_tiny_llama(folder: Path, habit: str = "", noise: float = 0) -> str:
     """It tends to follow a token as the text `habit` does. With `noise` in its
     weights, it agrees only in part with the model that has none."""
-    _save_tokenizer(folder)
+    save_tiny_tokenizer(folder)
     config = LlamaConfig(
         vocab_size=_VOCAB_SIZE,
         hidden_size=128,
@@ -42,7 +42,7 @@ def save_tiny_llama(folder: Path, habit: str = "", noise: float = 0) -> str:
     return str(folder)
 
 
-def _save_tokenizer(folder: Path) -> None:
+def save_tiny_tokenizer(folder: Path) -> None:
     """SmolLM2's first tokens, which are the commonest."""
     save_tokenizer(folder, PLAIN_TEMPLATE, {})
     path = folder / "tokenizer.json"

@@ -1,33 +1,42 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Check the fork on this GPU, and print the tables of docs/design/performance.md.
-
-The kernel step needs only torch with CUDA, NumPy and nvcc. The rest need `make setup`.
-"""
+"""Check the fork on this machine's GPUs. docs/reference/building.md has the steps."""
 
 import argparse
-import subprocess
+import signal
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
-import torch
+from tools.gpu_check.host import GIB, ROOT, Host
+from tools.gpu_check.isolation import Crashed, call_apart
+from tools.gpu_check.outcomes import Outcome, conclude, skipped
 
-from benchmarks.tables import print_table
-from tools.gpu_check import kernel, older_draw
-
-STEPS = ("kernel", "tests", "serving", "validation")
-_NO_GPU = (
-    "torch sees no CUDA device, so nothing was checked. To try the serving and "
-    "validation steps on the CPU: python -m tools.gpu_check --tiny"
-)
+STEPS = {
+    "kernel": "kernel:check",
+    "older-draw": "older_draw:check",
+    "tests": "suite:check",
+    "serving": "deployments:default",
+    "validation": "validation:speed",
+    "full-memory": "validation:at_full_memory",
+    "speculation": "deployments:speculation",
+    "tensor-parallel": "deployments:tensor_parallel",
+    "fp8-kv-cache": "deployments:fp8_kv_cache",
+    "no-waits": "deployments:no_waits",
+}
+_WITHOUT_VLLM = "kernel", "older-draw"
+_STEP_SECONDS = 3600
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m tools.gpu_check", description=__doc__)
-    parser.add_argument("--steps", nargs="+", choices=STEPS, help="default: all")
     parser.add_argument(
-        "--tiny",
-        action="store_true",
-        help="serving and validation alone, at a size that a CPU can run",
+        "--steps", nargs="+", choices=STEPS, default=STEPS, help="default: all"
+    )
+    parser.add_argument(
+        "--tiny", action="store_true", help="rehearse, at a size that a CPU can run"
+    )
+    parser.add_argument(
+        "--logs", type=Path, default=ROOT / "build/gpu-check", help="the servers' logs"
     )
     parser.add_argument(
         "server_args", nargs="*", metavar="-- ARG", help="passed to `vllm serve`"
@@ -35,54 +44,50 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def choose_steps(asked: list[str] | None, tiny: bool) -> list[str]:
-    steps = asked or list(STEPS[2:] if tiny else STEPS)
-    if not torch.cuda.is_available():
-        if not tiny or {"kernel", "tests"} & set(steps):
-            sys.exit(_NO_GPU)
-        print("There is no GPU. These figures show only that the steps run.\n")
+def run_step(name: str, host: Host) -> Outcome:
+    if not host.cards and not host.is_rehearsal:
+        return skipped("torch sees no CUDA device; `--tiny` rehearses on the CPU")
     # In a bare checkout, `vllm` is a namespace package of the fork's own files.
     package = find_spec("vllm")
-    if (package is None or package.origin is None) and steps != ["kernel"]:
-        if asked or tiny:
-            sys.exit("vLLM is not installed, so only `--steps kernel` can run.")
-        print("vLLM is not installed, so only the kernel is checked.\n")
-        return ["kernel"]
-    return steps
+    if name not in _WITHOUT_VLLM and (package is None or package.origin is None):
+        return skipped("vLLM is not installed: run `make setup`")
+    print(f"==> {name}", flush=True)
+    host.logs.mkdir(parents=True, exist_ok=True)
+    try:
+        outcome = call_apart(
+            f"tools.gpu_check.{STEPS[name]}", host, seconds=_STEP_SECONDS
+        )
+    except Crashed as crash:
+        outcome = Outcome([str(crash)])
+    if outcome.problems and any(host.logs.iterdir()):
+        outcome.notes.append(f"see {host.logs}")
+    return outcome
 
 
-def check_kernel() -> bool:
-    device = torch.device("cuda", 0)
-    agrees = all(
-        [kernel.agrees_with_the_cpu(device), older_draw.agrees_with_the_card()]
-    )
-    print(f"\nThe draw on {torch.cuda.get_device_name(device)}, in ms:\n")
-    print_table(*kernel.time_steps(device))
-    torch.cuda.empty_cache()
-    return agrees
-
-
-def run_tests() -> bool:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "tests/v1"]
-    return subprocess.run(command, cwd=kernel.ROOT).returncode == 0
-
-
-def main() -> None:
+def main() -> int:
     args = parse_arguments()
-    steps, passed = choose_steps(args.steps, args.tiny), {}
-    if "kernel" in steps:
-        passed["kernel"] = check_kernel()
-    if "tests" in steps:
-        passed["tests"] = run_tests()
-    if {"serving", "validation"} & set(steps):
-        from tools.gpu_check import model, throughput
+    for ending in signal.SIGTERM, signal.SIGHUP:  # So that these stop the servers too.
+        signal.signal(ending, signal.default_int_handler)
+    try:
+        cards = call_apart("tools.gpu_check.host:find_cards", seconds=_STEP_SECONDS)
+    except Crashed as crash:
+        sys.exit(f"The cards could not be listed, so nothing was checked: {crash}")
 
-        size = model.TINY if args.tiny else model.FULL
-        passed |= throughput.measure(steps, size, args.server_args)
-    for step, has_passed in passed.items():
-        print(f"{step}: {'passed' if has_passed else 'FAILED'}")
-    sys.exit(not all(passed.values()))
+    outcomes = {
+        name: skipped("interrupted" if name in args.steps else "not asked for")
+        for name in STEPS
+    }
+    is_interrupted = False
+    try:
+        for name in filter(args.steps.__contains__, STEPS):
+            host = Host(cards, args.tiny, tuple(args.server_args), args.logs / name)
+            outcomes[name] = run_step(name, host)
+    except KeyboardInterrupt:
+        is_interrupted = True
+    names = ", ".join(f"{card.name} ({card.memory / GIB:.0f} GiB)" for card in cards)
+    print(f"\nOn {names or 'the CPU'}:\n")
+    return conclude(outcomes, args.tiny) or is_interrupted
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

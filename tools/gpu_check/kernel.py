@@ -1,26 +1,29 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Builds the exact draw, checks a GPU against the CPU, and times the GPU's step.
+"""Checks a GPU's exact draw against the CPU's, and times it.
 
-Nothing here needs upstream vLLM.
+Nothing here needs upstream vLLM: in a bare checkout, the step builds the draw itself.
 """
 
 import ctypes
 import importlib
 import json
-import shutil
-import statistics
 import subprocess
-import sys
 import sysconfig
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch.utils.benchmark import Timer
 
-ROOT = Path(__file__).parents[2]
-VOCABULARY = 151_936
+from benchmarks.tables import print_table
+from tools.gpu_check.host import ROOT, VOCABULARY, Host, devices
+from tools.gpu_check.outcomes import Outcome
+
+Draw = Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
 # This project's modules look for the libraries when they are imported, so they are
 # imported inside the functions below, after the build.
@@ -34,8 +37,6 @@ def build(architecture: str = "native") -> None:
     cuda = ["nvcc", *flags, "-Xcompiler=-fPIC", f"-arch={architecture}"]
     cuda += ["csrc/cuda_draw.cu"]
     for command, name in (cpu, "_exact_draw.abi3.so"), (cuda, "libexact_draw_cuda.so"):
-        if shutil.which(command[0]) is None:
-            sys.exit(f"{command[0]} is not on PATH")
         subprocess.run([*command, "-o", f"vllm/{name}"], cwd=ROOT, check=True)
     importlib.invalidate_caches()
 
@@ -93,16 +94,16 @@ def corpus_agrees(library: ctypes.CDLL, device: torch.device, count: int) -> boo
     return not differing and digest == pinned[str(count)]
 
 
-def steps_agree(device: torch.device) -> bool:
+def steps_agree(draw: Draw, device: torch.device, vocabulary: int) -> bool:
     from tests.support.logit_cases import every_case
     from vllm.v1.sample.ops.deterministic import deterministic_sample
     from vllm.v1.sample.ops.draw_kernels import LOGIT_TYPES
 
     failures = 0
     for dtype in LOGIT_TYPES:
-        labels, inputs = every_case(VOCABULARY, dtype)
+        labels, inputs = every_case(vocabulary, dtype)
         expected_tokens, expected = deterministic_sample(*inputs)
-        tokens, listing = deterministic_sample(*(t.to(device) for t in inputs))
+        tokens, listing = draw(*(tensor.to(device) for tensor in inputs))
         differs = (listing.cpu() != expected).flatten(1).any(1)
         differs |= tokens.cpu() != expected_tokens
         print(
@@ -115,40 +116,56 @@ def steps_agree(device: torch.device) -> bool:
 
 
 def median_ms(run: Callable[[], object]) -> float:
-    times = []
-    for _ in range(50):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        run()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    return statistics.median(times)
+    timer = Timer("run()", globals={"run": run})  # It waits for the current card.
+    return 1000 * timer.blocked_autorange(min_run_time=0.1).median
 
 
-def time_steps(device: torch.device) -> tuple[list[str], list[list[str]]]:
-    """A table's header and rows."""
+def print_times(device: torch.device, vocabulary: int) -> None:
     from tests.support.logit_cases import TYPICAL_RULES, step_inputs, typical_logits
     from vllm.v1.sample.ops.deterministic import deterministic_sample
 
     rows = []
     for batch in 1, 64, 256:
-        logits = typical_logits(batch, VOCABULARY)
+        logits = typical_logits(batch, vocabulary)
         for dtype in torch.bfloat16, torch.float32:
             row = [str(batch), str(dtype).removeprefix("torch.")]
             for rule in TYPICAL_RULES.values():
                 inputs = step_inputs(logits.to(dtype), [rule] * batch, device=device)
                 row.append(f"{median_ms(partial(deterministic_sample, *inputs)):.3f}")
             rows.append(row)
-    return ["Batch", "Logits", *TYPICAL_RULES], rows
+    print_table(["The draw in ms, at batch", "Logits", *TYPICAL_RULES], rows)
 
 
-def agrees_with_the_cpu(device: torch.device) -> bool:
-    build()
+def emulate() -> tuple[ctypes.CDLL, Draw]:
+    from tests.v1.sample.native_build import compile_emulated
+    from vllm.v1.sample.ops.draw_kernels import Step, load_cuda_library, run_kernel
+
+    with TemporaryDirectory() as folder:
+        library = load_cuda_library(compile_emulated(Path(folder)))
+
+    def launch(step: Step, device: torch.device) -> None:
+        library.exact_draw_sample(ctypes.byref(step), 0, None)
+
+    return library, partial(run_kernel, launch)
+
+
+def check(host: Host) -> Outcome:
+    # An installation's own library is the one that will serve, so it is not rebuilt.
+    if (package := find_spec("vllm")) is None or package.origin is None:
+        build("native" if host.cards else "sm_90")
+    from vllm.v1.sample.ops.deterministic import deterministic_sample
     from vllm.v1.sample.ops.draw_kernels import cuda_library
 
-    if (library := cuda_library()) is None:
-        sys.exit("`import vllm` finds an installation that has no CUDA library")
-    agrees = all([corpus_agrees(library, device, 1_000_000), steps_agree(device)])
-    print(f"This GPU {'draws' if agrees else 'does NOT draw'} as the CPU does.")
-    return agrees
+    library, draw = (cuda_library(), deterministic_sample) if host.cards else emulate()
+    if library is None:
+        return Outcome(["the installed vLLM has no CUDA library for the draw"])
+    count, vocabulary = (20_000, 300) if host.is_rehearsal else (1_000_000, VOCABULARY)
+    outcome = Outcome()
+    for name, device in devices(host, "the emulated kernel"):
+        corpus = corpus_agrees(library, device, count)
+        if steps_agree(draw, device, vocabulary) and corpus:
+            outcome.notes.append(f"{name} draws {count:,} positions as the CPU does")
+        else:
+            outcome.problems.append(f"{name} does not draw as the CPU does")
+        print_times(device, vocabulary)
+    return outcome

@@ -30,14 +30,18 @@ def post_all(server: Server, path: str, bodies: Sequence[Any], at_once: int) -> 
 
 async def _post_all(url: str, bodies: list[bytes], at_once: int) -> list[bytes]:
     connector = aiohttp.TCPConnector(limit=at_once)
-    async with aiohttp.ClientSession(connector=connector, headers=_HEADERS) as session:
+    unlimited = aiohttp.ClientTimeout()  # The step has a limit.
+    async with aiohttp.ClientSession(
+        connector=connector, headers=_HEADERS, timeout=unlimited
+    ) as session:
 
         async def post(body: bytes) -> bytes:
             async with session.post(url, data=body) as reply:
                 content = await reply.read()
             # A stream has said 200 by the time that it fails.
             if not reply.ok or b'data: {"error"' in content[-2000:]:
-                raise RuntimeError(f"{url} failed: {content[-2000:]!r}")
+                error = content[max(content.rfind(b'{"error"'), 0) :][:2000]
+                raise RuntimeError(f"{url} failed: {error.decode(errors='replace')}")
             return content
 
         return await asyncio.gather(*map(post, bodies))

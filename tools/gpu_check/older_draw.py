@@ -7,6 +7,8 @@ from itertools import product
 import numpy as np
 import torch
 
+from tools.gpu_check.host import Host, devices
+from tools.gpu_check.outcomes import Outcome, skipped
 from vllm_verify.samplers import V1_CUDA, noises
 from vllm_verify.samplers.cards import COMMON
 
@@ -50,6 +52,14 @@ def agrees(threads: int, exponentials: Exponentials = on_the_card) -> bool:
     return not failures
 
 
-def agrees_with_the_card() -> bool:
-    card = torch.cuda.get_device_properties(0)
-    return agrees(card.multi_processor_count * card.max_threads_per_multi_processor)
+def check(host: Host) -> Outcome:
+    if not host.cards:
+        return skipped("it needs a GPU's own generator")
+    outcome = Outcome()
+    for name, device in devices(host):
+        card = torch.cuda.get_device_properties(device)
+        if agrees(card.multi_processor_count * card.max_threads_per_multi_processor):
+            outcome.notes.append(f"`{V1_CUDA}` is torch's noise on {name}")
+        else:
+            outcome.problems.append(f"`{V1_CUDA}` is not torch's noise on {name}")
+    return outcome

@@ -29,3 +29,10 @@ def compile_cpp(output, *arguments):
     command = [COMPILER, "-std=c++17", f"-I{CSRC}", *arguments, "-o", output]
     subprocess.run(command, check=True)
     return output
+
+
+def compile_emulated(folder):
+    """The CUDA library, with each of a block's threads as a fibre on the CPU."""
+    # A fortified longjmp refuses to change stacks.
+    flags = ["-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", f"-I{HARNESS}"]
+    return compile_cpp(folder / "emulated.so", *flags, "-xc++", CSRC / "cuda_draw.cu")

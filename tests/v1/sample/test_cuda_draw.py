@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.support.logit_cases import RULES, every_case, logit_rows, step_inputs
-from tests.v1.sample.native_build import CSRC, HARNESS, ROOT, compile_cpp, needs_native
+from tests.v1.sample.native_build import ROOT, compile_emulated, needs_native
 from tools.conformance import corpus
 from tools.gpu_check import kernel
 from vllm.v1.sample.ops.deterministic import deterministic_sample
@@ -26,10 +26,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(scope="module")
 def emulated(tmp_path_factory):
-    path = tmp_path_factory.mktemp("emulated") / "emulated.so"
-    # A fortified longjmp refuses to change stacks.
-    flags = ["-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", f"-I{HARNESS}"]
-    return load_cuda_library(compile_cpp(path, *flags, "-xc++", CSRC / "cuda_draw.cu"))
+    return load_cuda_library(compile_emulated(tmp_path_factory.mktemp("emulated")))
 
 
 def assert_equals_the_cpu(library, inputs):
