@@ -26,7 +26,7 @@ def lists_of(
 ) -> Lists:
     """`ids` are the tokens of the logits' columns. With no `width`, as the engine's."""
     if width is None:
-        own = unpack_lists(measure_lists(logits, logits, columns).numpy())
+        own = unpack_lists(measure_lists(logits, columns).numpy())
         listed = np.where(own.ids < 0, -1, np.take_along_axis(ids, own.ids, 1))
         return replace(own, ids=listed, listed=None, listed_raw=None)
     logprobs = logits.log_softmax(1)

@@ -63,4 +63,4 @@ class StockAnswer:
         return json.dumps(body, separators=(",", ":")).encode()
 
     def measure(self, given: GivenTokens) -> np.ndarray:
-        return measure_lists(self._logits, self._logits, self._tokens).numpy()
+        return measure_lists(self._logits, self._tokens).numpy()

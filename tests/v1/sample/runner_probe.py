@@ -4,6 +4,7 @@
 from torch.overrides import TorchFunctionMode
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.deterministic.measuring.memory import CHUNK_POSITIONS, Reserve
 from vllm.v1.deterministic.params import first_measured_row
 
 
@@ -37,6 +38,16 @@ class Recorder(TorchFunctionMode):
 class RunnerProbe:
     def runner_name(self):
         return type(self.model_runner).__name__
+
+    def bytes_held_by_a_profile(self):
+        runner, measurer = self.model_runner, self.model_runner.sampler.measurer
+        measurer.reserve = Reserve(CHUNK_POSITIONS)  # As at start-up.
+        runner.profile_run()
+        return self.bytes_held()
+
+    def bytes_held(self):
+        held = self.model_runner.sampler.measurer.reserve._held
+        return 0 if held is None else held.nbytes
 
     def record_torch_calls(self):
         """Watch the sampler from processed logits to records, prefills included."""

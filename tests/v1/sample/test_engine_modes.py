@@ -87,6 +87,7 @@ def test_the_gpu_runner(tmp_path):
 
         # CPUModelRunner is the GPU runner, with another warm-up.
         assert probe("runner_name") in ("GPUModelRunner", "CPUModelRunner")
+        assert int(probe("bytes_held_by_a_profile")) == 2 * 64 * 2101 * 4
         probe("record_torch_calls")
         check_honest(
             server,
@@ -95,8 +96,9 @@ def test_the_gpu_runner(tmp_path):
                 ask("Hi", max_tokens=2, top_p=0.9, structured_outputs={"regex": ".+"}),
             ],
         )
+        assert int(probe("bytes_held")) == 0
         calls = set(probe("torch_calls"))
-        assert {"data_ptr", "log_softmax", "scatter_add_"} <= calls
+        assert {"data_ptr", "index_put_", "scatter_add_"} <= calls
         assert not calls & {*HOST_READS, "sort"}
 
         exercise(server, count=5, length=12)

@@ -10,7 +10,8 @@ from tests.support.servers import SMALL_MODEL, become_a_server
 from vllm import LLM, SamplingParams
 from vllm.entrypoints.openai.validation_sampling import verify_sequence
 from vllm.exceptions import VLLMValidationError
-from vllm.v1.deterministic.measuring.measurer import CHUNK_POSITIONS, Measurer
+from vllm.v1.deterministic.measuring.measurer import Measurer
+from vllm.v1.deterministic.measuring.memory import CHUNK_POSITIONS
 from vllm.v1.deterministic.params import GivenTokens, Purpose, pad_ids
 from vllm.v1.deterministic.step import Step
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed

@@ -200,6 +200,15 @@ def test_a_token_that_the_grammar_rejects(engine, decode):
     assert caught.value.reason is Reason.TOKEN_NOT_ALLOWED
 
 
+def test_the_profile_holds_room_until_the_first_validation(engine):
+    def probe(method):
+        return engine.run(engine.llm.collective_rpc(method))[0]
+
+    assert probe("bytes_held_by_a_profile") == 2 * 64 * 49152 * 4
+    engine.run(measured(engine.rendered("Hi", {}), [300]))
+    assert probe("bytes_held") == 0
+
+
 def test_validation_and_generation_share_each_step(engine):
     fields = {"ignore_eos": True, "max_tokens": 14}
     rendered, tokens = engine.rendered("Hi", fields), list(range(300, 364))

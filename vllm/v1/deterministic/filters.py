@@ -2,15 +2,15 @@
 """Where a rule's filters cut a row of logprobs, in stock vLLM's order."""
 
 import math
+from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 
 from vllm.v1.deterministic.ranking import top
 from vllm.v1.sample.deterministic_utils import DrawRule
 
-# exp is several times slower where it underflows, and e^-80 changes no sum.
-_LEAST_EXPONENT = -80
+# A power is several times slower where it underflows, and 2^-115 changes no sum.
+_LEAST_EXPONENT = -115
 
 # top_p's edge is found in a histogram of tempered nats below the best token, and then
 # among the best of its bin. A bin with more has an error of at most its own width.
@@ -18,20 +18,18 @@ _BINS_A_NAT = 256
 _NUM_BINS = 32 * _BINS_A_NAT
 _RANKED_IN_BIN = 64
 
-Rows = torch.Tensor | slice
+
+def weights_(nats: torch.Tensor, temperature: float) -> torch.Tensor:
+    """Turn nats below some best token, in place, into tempered weights."""
+    # On a CPU, torch's exp can take several times as long as its exp2.
+    bits = nats.mul_(math.log2(math.e) / temperature)
+    return bits.clamp_(min=_LEAST_EXPONENT).exp2_()
 
 
-def relative_weights_(
-    logprobs: torch.Tensor, best: torch.Tensor, temperature: float
-) -> torch.Tensor:
-    """Turn logprobs, in place, into tempered weights that are 1 at `best`."""
-    return _exp_(logprobs.sub_(best), temperature)
-
-
-def set_logprob_(logprobs: torch.Tensor, temperature: float) -> torch.Tensor:
-    """[n, 1] T * log(sum(exp(logprob / T))). It overwrites `logprobs`."""
+def set_logprob(logprobs: torch.Tensor, temperature: float) -> torch.Tensor:
+    """[n, 1] T * log(sum(exp(logprob / T)))"""
     best = logprobs.amax(1, keepdim=True)
-    weights = relative_weights_(logprobs, best.nan_to_num(neginf=0), temperature)
+    weights = weights_(logprobs - best.nan_to_num(neginf=0), temperature)
     return best + temperature * weights.sum(1, keepdim=True).log()
 
 
@@ -43,15 +41,10 @@ def as_drawn(logits: torch.Tensor, rule: DrawRule) -> torch.Tensor:
     return logits.masked_fill(logits < edge, -math.inf).div_(float(rule.temperature))
 
 
-def _exp_(nats: torch.Tensor, temperature: float) -> torch.Tensor:
-    if temperature != 1:
-        nats.div_(temperature)
-    return nats.clamp_(min=_LEAST_EXPONENT).exp_()
-
-
 class FilterEdges:
     """Weighs [n, vocab] logprobs once, and answers for any top_p. All results are
-    [n, 1] logprobs, and a token is kept if it is at or above its row's edge.
+    [n, 1] logprobs, and a token is kept if it is at or above its row's edge. A row may
+    have any offset, which its results then share.
 
     `ranked` is the best of each row, in order, if the caller has them already.
     """
@@ -69,70 +62,51 @@ class FilterEdges:
             self._values, self._floor = logprobs, torch.full_like(best, -math.inf)
         else:
             self._values, self._floor = ranked[:, :top_k], ranked[:, top_k - 1, None]
-
-        self._weights: torch.Tensor | None = None
-        self._histogram: tuple[torch.Tensor, torch.Tensor] | None = None
-        if rule == DrawRule("1.0"):
-            self.survivors = best * 0  # They sum to 1 already.
-            return
-        weights = self._weights = _exp_(self._values - best, temperature)
+        self._has_min_p = rule.min_p is not None
         if rule.min_p is not None:
             min_p_edge = best + temperature * math.log(float(rule.min_p))
             self._floor = self._floor.maximum(min_p_edge)
-            weights.masked_fill_(self._values < self._floor, 0)
-        self._total = weights.sum(1, keepdim=True)
-        self.survivors = best + temperature * self._total.log()
-        if rule.top_p is None:
-            self._weights = None  # Frees a tensor of the vocabulary's width.
 
-    def edge(self, top_p: float, rows: Rows = slice(None)) -> torch.Tensor:
-        """For a rule without a top_p, only 1 may be asked for."""
+    def survivors(self) -> torch.Tensor:
+        """The logprob of the set that min_p and top_k keep."""
+        total = self._weights.sum(1, keepdim=True)
+        return self._best + self._temperature * total.log()
+
+    def edge(self, top_p: float) -> torch.Tensor:
         if top_p >= 1:
-            return self._floor[rows]
-        assert self._weights is not None
+            return self._floor
         if self._is_ranked:
-            ranked, weights = self._values[rows], self._weights[rows]
-            wanted = top_p * self._total[rows]
+            ranked, weights = self._values, self._weights
+            wanted = top_p * weights.sum(1, keepdim=True)
         else:
-            ranked, wanted = self._bin_at(top_p, rows)
-            weights = _exp_(ranked - self._best[rows], self._temperature)
+            ranked, wanted = self._bin_at(top_p)
+            weights = weights_(ranked - self._best, self._temperature)
         last = torch.searchsorted(weights.cumsum(1), wanted.contiguous())
         # Rounding can carry a search past the last token, and NaN past the end.
         last = last.minimum((ranked > -math.inf).sum(1, keepdim=True) - 1).clamp_(min=0)
-        return ranked.gather(1, last).maximum(self._floor[rows])
+        return ranked.gather(1, last).maximum(self._floor)
 
-    def share_above(self, values: torch.Tensor) -> torch.Tensor:
-        """The share of the survivors that is likelier than each of [n, k] logprobs.
-        Only for a rule with a top_p."""
-        assert self._weights is not None
-        if self._is_ranked:
-            counts = torch.searchsorted(-self._values, -values)
-            return (
-                F.pad(self._weights.cumsum(1), (1, 0)).gather(1, counts) / self._total
-            )
-        cumulative = self._binned()[1]
-        above = cumulative.gather(1, self._bins_of(values).long() - 1)
-        return (above / cumulative[:, -1:]).float()
+    @cached_property
+    def _weights(self) -> torch.Tensor:
+        weights = weights_(self._values - self._best, self._temperature)
+        if self._has_min_p:
+            weights.masked_fill_(self._values < self._floor, 0)
+        return weights
 
-    def _bins_of(self, values: torch.Tensor) -> torch.Tensor:
-        depth = (self._best - values).mul_(_BINS_A_NAT / self._temperature)
-        return depth.clamp_(max=_NUM_BINS - 1).int().clamp_(0, _NUM_BINS - 1).add_(1)
-
-    def _bin_at(self, top_p: float, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
+    def _bin_at(self, top_p: float) -> tuple[torch.Tensor, torch.Tensor]:
         """The best of the bin where top_p is reached, and the weight still wanted."""
-        bins, cumulative = (part[rows] for part in self._binned())
+        bins, cumulative = self._histogram
         wanted = top_p * cumulative[:, -1:]
         found = torch.searchsorted(cumulative, wanted).clamp_(1, _NUM_BINS)
-        members = self._values[rows].where(bins == found.to(bins.dtype), -math.inf)
+        members = self._values.where(bins == found.to(bins.dtype), -math.inf)
         wanted = wanted - cumulative.gather(1, found - 1)
         return top(members, _RANKED_IN_BIN)[0], wanted.float()
 
-    def _binned(self) -> tuple[torch.Tensor, torch.Tensor]:
+    @cached_property
+    def _histogram(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's bin, from 1 on, and the weight in all bins up to each."""
-        if self._histogram is None:
-            assert self._weights is not None
-            bins = self._bins_of(self._values)
-            masses = self._weights.new_zeros(len(bins), _NUM_BINS + 1)
-            masses.scatter_add_(1, bins, self._weights)
-            self._histogram = bins, masses.cumsum(1, dtype=torch.float64)
-        return self._histogram
+        bins = (self._best - self._values).mul_(_BINS_A_NAT / self._temperature)
+        bins = bins.clamp_(max=_NUM_BINS - 1).int().clamp_(0, _NUM_BINS - 1).add_(1)
+        masses = self._weights.new_zeros(len(bins), _NUM_BINS + 1)
+        masses.scatter_add_(1, bins, self._weights)
+        return bins, masses.cumsum(1, dtype=torch.float64)

@@ -18,6 +18,7 @@ from vllm.v1.deterministic.measuring.forcer import Forcer
 from vllm.v1.deterministic.measuring.head import compute_logits
 from vllm.v1.deterministic.measuring.masks import GrammarOutputWithAnswers
 from vllm.v1.deterministic.measuring.measurer import Measurer
+from vllm.v1.deterministic.measuring.sweep import compile_sweeps
 from vllm.v1.deterministic.step import Step
 from vllm.v1.deterministic.transport.records import RecordTensors
 
@@ -51,6 +52,7 @@ class DeterministicSamplerMixin(ABC, Base):
         dtypes: set[Any] = {torch.float32, model.dtype}
         for dtype in dtypes:
             run_self_test(kwargs["vocab_size"], device, dtype)
+            compile_sweeps(kwargs["vocab_size"], device, dtype)
 
     @property
     @abstractmethod
@@ -80,6 +82,7 @@ class DeterministicSamplerMixin(ABC, Base):
     def __call__(
         self, logits: torch.Tensor, input_batch: "InputBatch"
     ) -> "SamplerOutput":
+        self.measurer.reserve.hold(logits)
         self.begin_step(input_batch)
         self._raw_logits = logits
         output = super().__call__(logits, input_batch)

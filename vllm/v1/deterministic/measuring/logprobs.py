@@ -6,22 +6,27 @@ import torch
 
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.deterministic.filters import as_drawn
+from vllm.v1.deterministic.measuring.memory import slabs
 from vllm.v1.deterministic.params import LogprobsQuery
 from vllm.v1.sample.deterministic_utils import DrawRule
 
 
 def measure_logprobs(
-    logits: torch.Tensor,
-    raw: torch.Tensor,
-    rule: DrawRule,
-    query: LogprobsQuery,
-    ids: np.ndarray,
+    logits: torch.Tensor, rule: DrawRule, query: LogprobsQuery, ids: np.ndarray
 ) -> torch.Tensor:
-    """Packed ReportedLogprobs. `ids` is each row's token, and then its listed ids."""
-    scores = raw.float()
+    """Packed ReportedLogprobs. `logits` are raw or processed, as the query's mode is.
+    `ids` is each row's token, and then its listed ids."""
+    wanted = async_tensor_h2d(ids.clip(min=0).astype(np.int64), logits.device)
+    return torch.cat(
+        [_report(logits[s].float(), rule, query, wanted[s]) for s in slabs(logits)]
+    )
+
+
+def _report(
+    scores: torch.Tensor, rule: DrawRule, query: LogprobsQuery, wanted: torch.Tensor
+) -> torch.Tensor:
     if query.mode.startswith("processed"):
-        scores = as_drawn(logits.float(), rule)
-    wanted = async_tensor_h2d(ids.clip(min=0).astype(np.int64), scores.device)
+        scores = as_drawn(scores, rule)
     # As upstream's, on the same values, so that ties at -inf give the same ids.
     top_ids = scores.topk(query.num_top).indices
     ranks = (scores >= scores.gather(1, wanted[:, :1])).sum(1, keepdim=True)

@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.deterministic.filters import FilterEdges, set_logprob_
+from vllm.v1.deterministic.filters import FilterEdges, set_logprob
+from vllm.v1.deterministic.measuring.memory import slabs
+from vllm.v1.deterministic.measuring.sweep import below_best, left_out, weigh_rest
 from vllm.v1.deterministic.ranking import top
 from vllm.v1.sample.deterministic_utils import MAX_LISTED, DrawRule
 from vllm.v1.sample.measurements import EDGE_SLACK_NATS, EDGE_SLACK_TOP_P
@@ -26,59 +28,120 @@ def measure(
         listed: [n, width] The ids that the executor listed. Negative ones are padding.
     """
     rule = rule.for_scoring()
-    temperature, top_p = float(rule.temperature), float(rule.top_p or 1)
-    device = logits.device
+    temperature = float(rule.temperature)
+    token_ids, listed_ids, is_repeat, in_tail = _upload(tokens, listed, logits.device)
+
+    # A small top_k keeps nothing but the best tokens, and those tied with the last.
+    keeps_few = (rule.top_k or math.inf) <= MAX_LISTED
+    count = max(MAX_LISTED * (2 if keeps_few else 1), listed.shape[1] + 1)
+    ranked, ranked_ids = top(logits, count)
+    # Until the end, values are nats relative to this.
+    best = ranked[:, :1].float()
+    ranked = ranked - best
+    at_listed = logits.gather(1, listed_ids) - best
+    distinct = at_listed.masked_fill(is_repeat, -math.inf)
+
+    survivors = None
+    if keeps_few:
+        edge, survivors = _cut(ranked, rule, ranked)
+    elif rule.top_k or rule.top_p:
+        cuts = [
+            _cut(below_best(logits[s], best[s]), rule, ranked[s]) for s in slabs(logits)
+        ]
+        edge, survivors = map(torch.cat, zip(*cuts, strict=True))
+    else:
+        edge = FilterEdges(ranked, rule, ranked).edge(1)
+
+    with left_out(logits, listed_ids):
+        unlisted = logits.gather(1, ranked_ids) - best
+        ceiling = unlisted.amax(1, keepdim=True)
+        if keeps_few:
+            rest, _ = weigh_rest(logits, best, ceiling)
+            tail = set_logprob(_kept(unlisted[:, : 2 * MAX_LISTED], edge), temperature)
+        else:
+            floor = edge if rule.top_k or rule.top_p or rule.min_p else None
+            rest, tail = weigh_rest(logits, best, ceiling, temperature, floor)
+    total = set_logprob(torch.cat((distinct, rest), 1), 1)
+    if survivors is None:
+        survivors = set_logprob(
+            torch.cat((_kept(distinct, edge), tail), 1), temperature
+        )
+
+    interval = best.new_full((len(tokens), 2), math.nan)
+    for slab in slabs(logits, len(in_tail)):
+        rows = in_tail[slab]
+        interval[rows] = _place_in_tail(
+            logits[rows].float().sub_(best[rows]),
+            rule,
+            token_ids[rows],
+            listed_ids[rows],
+        )
+
+    head, head_ids = ranked[:, :MAX_LISTED], ranked_ids[:, :MAX_LISTED]
+    short = (0, MAX_LISTED - head.shape[1])
+    columns = (
+        torch.cat((logits.gather(1, token_ids) - best, survivors, tail), 1) - total,
+        interval,
+        edge - total,
+        F.pad(head_ids, short, value=-1).float(),
+        F.pad(head - total, short, value=-math.inf),
+        at_listed - total,
+    )
+    return torch.cat(columns, dim=1)
+
+
+def _upload(
+    tokens: np.ndarray, listed: np.ndarray, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """In one copy: the tokens, the listed ids, which of those repeat an earlier one,
+    and the rows whose token is not listed."""
     # Padding repeats a listed id, so it changes no set.
     padded = np.where(listed >= 0, listed, listed[:, :1])
     padded = np.where(padded >= 0, padded, tokens[:, None])
+    order = padded.argsort(axis=1, kind="stable")
+    steps = np.diff(np.take_along_axis(padded, order, 1), prepend=-1)
+    is_repeat = np.empty(padded.shape, dtype=bool)
+    np.put_along_axis(is_repeat, order, steps == 0, 1)
     in_tail = np.flatnonzero((listed != tokens[:, None]).all(axis=1))
-    # One upload for all three.
-    uploaded = np.concatenate((tokens, padded.ravel(), in_tail), dtype=np.int64)
-    token_ids, listed_ids, rows = async_tensor_h2d(uploaded, device).split(
-        (len(tokens), padded.size, len(in_tail))
+    parts = tokens, padded.ravel(), is_repeat.ravel(), in_tail
+    uploaded = async_tensor_h2d(np.concatenate(parts, dtype=np.int64), device)
+    token_ids, ids, repeats, rows = uploaded.split(list(map(len, parts)))
+    return (
+        token_ids[:, None],
+        ids.view(padded.shape),
+        repeats.view(padded.shape) > 0,
+        rows,
     )
-    token_ids, listed_ids = token_ids[:, None], listed_ids.view(padded.shape)
 
-    logprobs = logits.log_softmax(1, dtype=torch.float32)
-    # A small top_k keeps nothing but the best tokens, and those tied with the last.
-    keeps_few = (rule.top_k or math.inf) <= MAX_LISTED
-    ranked, ranked_ids = top(logprobs, MAX_LISTED * (2 if keeps_few else 1))
-    head, head_ids = ranked[:, :MAX_LISTED], ranked_ids[:, :MAX_LISTED]
-    short = (0, MAX_LISTED - head.shape[1])
-    edges = FilterEdges(logprobs, rule, ranked)
 
-    interval = logprobs.new_full((len(tokens), 2), math.nan)
-    if len(in_tail):
-        slack = EDGE_SLACK_TOP_P if rule.top_p else 0
-        unlisted = logprobs[rows].scatter_(1, listed_ids[rows], -math.inf)
-        interval[rows] = _tail_interval(
-            (unlisted / temperature).softmax(1),
-            token_ids[rows],
-            unlisted >= edges.edge(top_p - slack, rows) + EDGE_SLACK_NATS,
-            unlisted >= edges.edge(top_p + slack, rows) - EDGE_SLACK_NATS,
-        )
+def _cut(
+    values: torch.Tensor, rule: DrawRule, ranked: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    edges = FilterEdges(values, rule, ranked)
+    return edges.edge(float(rule.top_p or 1)), edges.survivors()
 
-    token, at_listed = logprobs.gather(1, token_ids), logprobs.gather(1, listed_ids)
-    edge = edges.edge(top_p)
-    # From here on `logprobs` is overwritten, which saves copies of its size.
-    unlisted = logprobs.scatter_(1, listed_ids, -math.inf)
-    if keeps_few:
-        unlisted = unlisted.gather(1, ranked_ids)
-    if rule.top_k or rule.top_p or rule.min_p:
-        unlisted.masked_fill_(unlisted < edge, -math.inf)
-    tail = set_logprob_(unlisted, temperature)
 
-    columns = (
-        token,
-        edges.survivors,
-        tail,
-        interval,
-        edge,
-        F.pad(head_ids, short, value=-1).float(),
-        F.pad(head, short, value=-math.inf),
-        at_listed,
+def _kept(values: torch.Tensor, edge: torch.Tensor) -> torch.Tensor:
+    return values.masked_fill(values < edge, -math.inf)
+
+
+def _place_in_tail(
+    values: torch.Tensor,
+    rule: DrawRule,
+    token_ids: torch.Tensor,
+    listed_ids: torch.Tensor,
+) -> torch.Tensor:
+    top_p, slack = float(rule.top_p or 1), EDGE_SLACK_TOP_P if rule.top_p else 0
+    edges = FilterEdges(values, rule)
+    highest, lowest = edges.edge(top_p - slack), edges.edge(top_p + slack)
+    del edges  # It holds copies of the rows.
+    unlisted = values.scatter_(1, listed_ids, -math.inf)
+    return _tail_interval(
+        (unlisted / float(rule.temperature)).softmax(1),
+        token_ids,
+        unlisted >= highest + EDGE_SLACK_NATS,
+        unlisted >= lowest - EDGE_SLACK_NATS,
     )
-    return torch.cat(columns, dim=1)
 
 
 def _tail_interval(
@@ -93,7 +156,7 @@ def _tail_interval(
     own = weights.gather(1, token_ids)
 
     def mass(members: torch.Tensor) -> torch.Tensor:
-        return (weights * members).sum(1, keepdim=True)
+        return weights.where(members, 0).sum(1, keepdim=True)
 
     least_before = mass(surely_kept & before)
     most_through = mass(maybe_kept & before) + own

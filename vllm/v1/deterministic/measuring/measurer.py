@@ -3,28 +3,28 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import torch
 
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.measuring.masks import AnswerMasks
-from vllm.v1.deterministic.measuring.shaping import force_tokens, shape_logits
+from vllm.v1.deterministic.measuring.memory import Reserve, chunk_size
+from vllm.v1.deterministic.measuring.shaping import (
+    force_tokens,
+    needs_float32,
+    shape_logits,
+)
 from vllm.v1.deterministic.measuring.spans import (
     GivenAnswer,
     Span,
     chunks,
     measure_chunk,
-    needs_raw,
     rows_of,
 )
 from vllm.v1.deterministic.params import Purpose, is_measured
 from vllm.v1.deterministic.step import Step
-
-# How many rows of the vocabulary's width exist at once. A server has set memory aside
-# to sample all its requests, so it may take as many rows as those, up to a limit.
-CHUNK_POSITIONS = 64
-MAX_CHUNK_POSITIONS = 256
 
 # From hidden states, and the slot of each row's request.
 LogitsFn = Callable[[torch.Tensor, np.ndarray], torch.Tensor]
@@ -33,13 +33,15 @@ LogitsFn = Callable[[torch.Tensor, np.ndarray], torch.Tensor]
 class Measurer:
     def __init__(self, num_slots: int) -> None:
         self._answers: dict[int, GivenAnswer] = {}
-        self._chunk_size = min(max(num_slots, CHUNK_POSITIONS), MAX_CHUNK_POSITIONS)
+        self._chunk_size = chunk_size(num_slots)
+        self.reserve = Reserve(self._chunk_size)
 
     def add_request(self, slot: int, params: SamplingParams) -> bool:
         """Return whether the request is measured here."""
         self._answers.pop(slot, None)
         if is_measured(params):
             self._answers[slot] = GivenAnswer(params, slot)
+            self.reserve.release()
         return slot in self._answers
 
     def measure_decodes(
@@ -52,8 +54,9 @@ class Measurer:
             if step.yields[row] and step.positions[row] < len(answer.tokens)
         ]
         for chunk in chunks((span for _, span in spans), self._chunk_size):
-            unshaped = rows_of(chunk, raw) if needs_raw(chunk) else None
-            measure_chunk(chunk, rows_of(chunk, logits), unshaped)
+            measure_chunk(
+                chunk, partial(rows_of, chunk, raw), partial(rows_of, chunk, logits)
+            )
         for row, span in spans:
             step.records.measurements[step.req_ids[row]] = span.answer.take_measured()
 
@@ -81,17 +84,7 @@ class Measurer:
             spans.append(Span(answer, start, last - (end - start), size))
 
         for chunk in chunks(spans, self._chunk_size):
-            sizes = [span.size for span in chunk]
-            slots = np.repeat([span.answer.slot for span in chunk], sizes)
-            logits = logits_fn(rows_of(chunk, hidden_states), slots).float()
-            logits = logits.contiguous()
-            parts = list(zip(chunk, logits.split(sizes), strict=True))
-            for span, rows in parts:
-                _mask(rows, span, masks[span.answer.slot])
-            raw = logits.clone() if needs_raw(chunk) else None
-            for span, rows in parts:
-                _shape(rows, span, prompt_of(span.answer.slot))
-            measure_chunk(chunk, logits, raw)
+            _measure_rows(chunk, logits_fn, hidden_states, prompt_of, masks)
 
         for row, answer in prefills:
             if step.positions[row] >= 0:
@@ -103,6 +96,31 @@ class Measurer:
         return [
             (row, answer) for row, answer in rows if answer.given.purpose is purpose
         ]
+
+
+def _measure_rows(
+    chunk: list[Span],
+    logits_fn: LogitsFn,
+    hidden_states: torch.Tensor,
+    prompt_of: Callable[[int], torch.Tensor],
+    masks: Mapping[int, AnswerMasks | None],
+) -> None:
+    """A function of its own, so that a chunk's logits are gone before the next's."""
+    answers, sizes = [span.answer for span in chunk], [span.size for span in chunk]
+    slots = np.repeat([answer.slot for answer in answers], sizes)
+    logits = logits_fn(rows_of(chunk, hidden_states), slots)
+    if any(needs_float32(a.params) or a.given.forced is not None for a in answers):
+        logits = logits.float()
+    parts = list(zip(chunk, logits.split(sizes), strict=True))
+    for span, rows in parts:
+        _mask(rows, span, masks[span.answer.slot])
+
+    def processed() -> torch.Tensor:
+        for span, rows in parts:
+            _shape(rows, span, prompt_of(span.answer.slot))
+        return logits
+
+    measure_chunk(chunk, lambda: logits, processed)
 
 
 def _mask(logits: torch.Tensor, span: Span, masks: AnswerMasks | None) -> None:

@@ -5,14 +5,27 @@ Upstream's own keep one history per request, so they cannot serve a prefill. A t
 holds these equal to them, through forced decode.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.deterministic.measuring.memory import slab_size
 from vllm.v1.deterministic.measuring.thinking import FORCED_LOGIT
+
+
+def needs_float32(params: SamplingParams) -> bool:
+    """A mask is exact in any type, but arithmetic is not."""
+    return bool(params.logit_bias) or _has_penalties(params)
+
+
+def _has_penalties(params: SamplingParams) -> bool:
+    penalties = params.frequency_penalty, params.presence_penalty
+    return params.repetition_penalty != 1 or any(penalties)
 
 
 def shape_logits(
@@ -23,12 +36,12 @@ def shape_logits(
     answer: np.ndarray,
     min_tokens: int,
 ) -> None:
-    """Process, in place, the float32 logits of answer positions from `start` on."""
+    """Process, in place, the logits of answer positions from `start` on."""
     device = logits.device
     if params.allowed_token_ids:
         allowed = _ids(params.allowed_token_ids, device)
-        kept = logits[:, allowed]
-        logits.fill_(-math.inf)[:, allowed] = kept
+        banned = logits.new_ones(logits.shape[1], dtype=torch.bool)
+        logits.masked_fill_(banned.index_fill_(0, allowed, False), -math.inf)
     if params.logit_bias:
         bias = async_tensor_h2d(list(params.logit_bias.values()), device, logits.dtype)
         logits.index_add_(
@@ -37,13 +50,11 @@ def shape_logits(
     if start < min_tokens and params.all_stop_token_ids:
         stop_ids = _ids(list(params.all_stop_token_ids), device)
         has_grammar = params.structured_outputs is not None
-        _ban_stopping(logits[: min_tokens - start], stop_ids, has_grammar)
-    if (
-        params.repetition_penalty != 1
-        or params.frequency_penalty
-        or params.presence_penalty
-    ):
-        _penalise(logits, start, params, prompt, answer)
+        for _, rows in _pieces(logits[: min_tokens - start], len(stop_ids)):
+            _ban_stopping(rows, stop_ids, has_grammar)
+    if _has_penalties(params):
+        for first, rows in _pieces(logits, len(prompt) + start + len(logits)):
+            _penalise(rows, start + first, params, prompt, answer)
     if params.bad_words_token_ids:
         _ban_words(logits, start, params.bad_words_token_ids, answer)
 
@@ -51,8 +62,18 @@ def shape_logits(
 def force_tokens(logits: torch.Tensor, forced: np.ndarray) -> None:
     """Make each row's id in `forced` certain, unless it is -1."""
     if len(rows := np.flatnonzero(forced >= 0)):
-        cells = _ids(rows * logits.shape[1] + forced[rows], logits.device)
-        logits.view(-1).index_fill_(0, cells, FORCED_LOGIT)
+        _fill_cells(logits, np.stack((rows, forced[rows])), FORCED_LOGIT)
+
+
+def _pieces(logits: torch.Tensor, width: int) -> Iterator[tuple[int, torch.Tensor]]:
+    """Runs of rows, and the first of each, whose `width` columns fit in a slab."""
+    size = max(slab_size(logits) * logits.shape[1] // width, 1)
+    return zip(itertools.count(0, size), logits.split(size), strict=False)
+
+
+def _fill_cells(logits: torch.Tensor, cells: np.ndarray, value: float) -> None:
+    rows, columns = _ids(cells, logits.device)
+    logits.index_put_((rows, columns), logits.new_full((), value))
 
 
 def _ban_stopping(logits: torch.Tensor, ids: torch.Tensor, has_grammar: bool) -> None:
@@ -106,9 +127,8 @@ def _ban_words(
         matches = positions[positions >= len(prefix)]
         for back, token in enumerate(reversed(prefix), 1):
             matches = matches[answer[matches - back] == token]
-        banned.append((matches - start) * logits.shape[1] + last)
-    cells = _ids(np.concatenate(banned), logits.device)
-    logits.view(-1).index_fill_(0, cells, -math.inf)
+        banned.append(np.stack((matches - start, np.full_like(matches, last))))
+    _fill_cells(logits, np.hstack(banned), -math.inf)
 
 
 def _ids(values: list[int] | np.ndarray, device: torch.device) -> torch.Tensor:

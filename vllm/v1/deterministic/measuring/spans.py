@@ -2,7 +2,7 @@
 """Measures rows of many answers together, so that launches do not grow with them."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 
 from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.deterministic.measuring.lists import measure_lists
+from vllm.v1.deterministic.measuring.lists import gaps, measure_lists
 from vllm.v1.deterministic.measuring.logprobs import measure_logprobs
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.params import GivenTokens, draw_rule_of
@@ -76,10 +76,12 @@ def rows_of(chunk: list[Span], source: torch.Tensor) -> torch.Tensor:
 
 
 def measure_chunk(
-    chunk: list[Span], logits: torch.Tensor, raw: torch.Tensor | None = None
+    chunk: list[Span],
+    raw: Callable[[], torch.Tensor],
+    processed: Callable[[], torch.Tensor],
 ) -> None:
-    """Add to each answer's `measured`, from processed logits in the chunk's order.
-    `raw` is those logits before penalties and bias, if any answer needs them."""
+    """Add to each answer's `measured`. The two give the chunk's logits before penalties
+    and bias, and after. The second may overwrite the first's, so only one is held."""
     first, sizes = chunk[0].answer, [span.size for span in chunk]
     widths = [span.answer.given.listed.shape[1] for span in chunk]
     tokens = np.concatenate([span.answer.tokens[span.positions] for span in chunk])
@@ -87,23 +89,29 @@ def measure_chunk(
     for span, width, end in zip(chunk, widths, np.cumsum(sizes), strict=True):
         listed[end - span.size : end, :width] = span.answer.given.listed[span.positions]
 
-    raw = logits if raw is None else raw
     if query := first.given.logprobs:
+        logits = raw() if query.mode.startswith("raw") else processed()
         ids = np.column_stack((tokens, listed))
-        packed = measure_logprobs(logits, raw, first.rule, query, ids)
+        packed = measure_logprobs(logits, first.rule, query, ids)
     elif first.given.bare:
         ids = np.column_stack((tokens, listed.clip(min=0))).astype(np.int64)
-        packed = measure_lists(logits, raw, async_tensor_h2d(ids, logits.device))
+        packed = _measure_bare(ids, raw, processed)
     else:
-        packed = measure(logits, first.rule, tokens, listed)
+        packed = measure(processed(), first.rule, tokens, listed)
     for span, width, own in zip(chunk, widths, packed.split(sizes), strict=True):
         padding = (max(widths) - width) * (2 if first.given.bare else 1)
         span.answer.measured.append(own[:, : own.shape[1] - padding])
 
 
-def needs_raw(chunk: list[Span]) -> bool:
-    if query := chunk[0].answer.given.logprobs:
-        return query.mode.startswith("raw")
-    return any(
-        span.answer.given.bare and span.answer.given.listed.size for span in chunk
-    )
+def _measure_bare(
+    ids: np.ndarray,
+    raw: Callable[[], torch.Tensor],
+    processed: Callable[[], torch.Tensor],
+) -> torch.Tensor:
+    unshaped = None
+    if ids.shape[1] > 1:
+        logits = raw()
+        unshaped = gaps(logits, async_tensor_h2d(ids, logits.device))
+        del logits
+    logits = processed()
+    return measure_lists(logits, async_tensor_h2d(ids, logits.device), unshaped)
