@@ -2,8 +2,7 @@
 """One step of vLLM's CPU sampler: requests with an `inference_id` beside seeded ones.
 
 Both ask for 5 logprobs, as Gonka's nodes do. The last column is the same step
-with the artifact alone. Then the host's part of a step, and what it costs to measure
-a position for Stage 2.
+with the artifact alone. Then the host's part of a step.
 
     python -m benchmarks.benchmark_sampler_step
 """
@@ -21,7 +20,6 @@ from benchmarks.tables import print_table
 from tests.support.logit_cases import TYPICAL_RULES, step_inputs, typical_logits
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.cpu_sampler import DeterministicCPUSampler
-from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.sample.deterministic_utils import DrawRule
 from vllm.v1.sample.ops.deterministic import deterministic_sample
 from vllm.v1.worker.cpu.input_batch import InputBatch, InputBuffers
@@ -90,17 +88,6 @@ def host_row(size: int, seconds: float) -> tuple[object, ...]:
     return size, *(f"{ms * 1e3:.0f}" for ms in best_milliseconds(steps, seconds))
 
 
-def measuring_row(name: str, dtype: torch.dtype, seconds: float) -> tuple[str, ...]:
-    logits = typical_logits(32, VOCABULARY).to(dtype)
-    listed = logits.float().topk(40).indices.numpy()
-    steps: list[Callable[[], object]] = [
-        partial(measure, logits, TYPICAL_RULES[name], listed[:, 0], listed),
-        partial(logits.log_softmax, 1, dtype=torch.float32),
-    ]
-    ours, peer = best_milliseconds(steps, seconds)
-    return name, f"{ours / len(logits):.2f}", f"{ours / peer:.1f}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, nargs="*", default=[1, 64, 256])
@@ -133,11 +120,6 @@ def main() -> None:
     print_table(
         ("batch", "stock, µs", "ours with its records, µs", "of which the draw, µs"),
         [host_row(size, args.seconds) for size in (1, 256)],
-    )
-    dtype = getattr(torch, args.dtype)
-    print_table(
-        ("measuring", "ms a position", "in log_softmax calls"),
-        [measuring_row(name, dtype, args.seconds) for name in TYPICAL_RULES],
     )
 
 

@@ -42,12 +42,12 @@ def save_tiny_llama(folder: Path, habit: str = "", noise: float = 0) -> str:
     return str(folder)
 
 
-def save_tiny_tokenizer(folder: Path) -> None:
+def save_tiny_tokenizer(folder: Path, count: int = _VOCAB_SIZE) -> None:
     """SmolLM2's first tokens, which are the commonest."""
     save_tokenizer(folder, PLAIN_TEMPLATE, {})
     path = folder / "tokenizer.json"
     content = json.loads(path.read_text())
     bpe = content["model"]
-    bpe["vocab"] = {text: i for text, i in bpe["vocab"].items() if i < _VOCAB_SIZE}
+    bpe["vocab"] = {text: i for text, i in bpe["vocab"].items() if i < count}
     bpe["merges"] = [pair for pair in bpe["merges"] if "".join(pair) in bpe["vocab"]]
     path.write_text(json.dumps(content))
