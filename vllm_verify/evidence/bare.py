@@ -3,7 +3,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -43,9 +43,19 @@ class BareScores:
     """For a View with no winner."""
     other_seed: np.ndarray | None = None
     """For a seeded one: the log gains of the bet that it ignores the seed."""
+    _gains: list[tuple[NoisePolicy, np.ndarray]] = field(
+        default_factory=list, init=False, repr=False, compare=False
+    )
 
     def log_gains(self, policy: NoisePolicy) -> np.ndarray:
         """[gambler, position], in the order of `gamblers`."""
+        for known, gains in self._gains:
+            if known is policy:
+                return gains
+        self._gains.append((policy, gains := self._log_gains(policy)))
+        return gains
+
+    def _log_gains(self, policy: NoisePolicy) -> np.ndarray:
         gains = policy.log_gains(self.columns)[self._bets(policy)]
         if self.other_seed is not None:
             return np.vstack((gains, policy.capped(self.other_seed)))
@@ -89,9 +99,10 @@ class BareScores:
 
     def judge(self, policy: NoisePolicy) -> Judgement:
         gamblers: list[str] = [policy.bets[row].on for row in self._bets(policy)]
-        outlier = policy.outlier(self.columns)
         gamblers += ["seed"] * (self.other_seed is not None)
-        if self.rarity is not None:
+        if self.rarity is None:
+            outlier = policy.outlier(self.columns)
+        else:
             gamblers += ["rarity"] * len(BETS)
             rarest = np.nanmin(self.rarity.high, initial=0)
             outlier = "rarity" if is_outlier(rarest, len(self.rarity.high)) else None

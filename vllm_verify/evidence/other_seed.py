@@ -33,6 +33,8 @@ def log_gains(
     has_choice = np.isfinite(finalists.values).sum(1) > 1
     is_finalist = finalists.is_token.any(1)
     for rows, bet in (is_finalist & has_choice, _on_which), (~is_finalist, _on_luck):
+        if not rows.any():
+            continue
         chosen = Finalists(*(array[rows] for array in finalists))
         honest[..., rows], other[rows] = bet(chosen, temperature, scales)
     return other * applies - noise.in_turn(honest[..., applies], applies)[0]
@@ -70,4 +72,6 @@ def _on_luck(
 
 def _log_chance(blocking: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """That errors get a token past all its rivals, which are on the last axis."""
-    return -np.log1p(np.exp((blocking / scale).clip(-60, 60)).sum(-1))
+    odds = np.exp((blocking / scale).clip(-60, 60))
+    # numpy is slow to sum along so short an axis.
+    return -np.log1p(sum(odds[..., rival] for rival in range(odds.shape[-1])))

@@ -61,7 +61,9 @@ class Noise(Strict):
         by each pull. 0 for NaN."""
         applies = ~np.isnan(errors.least)
         sizes = self.sizes(factors)
-        least, most, centring = (e[applies] for e in np.broadcast_arrays(*errors))
+        least, most, centring = (
+            e[applies] if np.ndim(e) else np.full(1, e) for e in errors
+        )
         lean = np.multiply.outer(pulls, centring)
         by_size = _log_chance(least - lean, most - least, sizes[..., None])
         return self.in_turn(by_size, applies)
@@ -80,14 +82,16 @@ class Noise(Strict):
         by_run[..., np.flatnonzero(applies)] = _mix(by_size, spikes.share)
         runs = by_run.reshape(2, count, num_runs, stretches.length)
         so_far = _mix(runs.cumsum(-1), stretches.share)
-        return np.diff(so_far, prepend=0).reshape(count, -1)[:, : len(applies)]
+        so_far[..., 1:] -= so_far[..., :-1]
+        return so_far.reshape(count, -1)[:, : len(applies)]
 
     def log_chance_beyond(self, error: float) -> float:
         """Of an error of at least this size, either way, at one position."""
-        least, most = np.array([[error], [math.inf]])
-        return (
-            math.log(2) + self.log_chances(ErrorRange(least, most), np.ones(1)).item()
-        )
+        spikes, stretches = self.spikes.share, self.stretches.share
+        shares = np.log(np.outer((1 - spikes, spikes), (1 - stretches, stretches)))
+        scales = self.sizes(np.array(LOGISTIC_SCALE))
+        chances = shares - np.logaddexp(0, error / scales)
+        return math.log(2) + float(np.logaddexp.reduce(chances, axis=None))
 
 
 def _log_chance(least: np.ndarray, width: np.ndarray, rms: np.ndarray) -> np.ndarray:

@@ -85,7 +85,7 @@ def capped(probability: Values, nats: Values) -> Values:
 
 @np.errstate(divide="ignore")
 def log_odds(probability: Values) -> Values:
-    probability = np.clip(probability, 0, 1)
+    probability = np.minimum(np.maximum(probability, 0), 1)
     return np.log(probability) - np.log1p(-probability)
 
 

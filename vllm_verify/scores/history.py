@@ -12,15 +12,18 @@ class History:
     def __init__(self, prompt: Sequence[int] | None, tokens: np.ndarray) -> None:
         """A prompt that is not known may hold any token."""
         self._prompt = None if prompt is None else np.unique(prompt)
-        self._positions = np.arange(len(tokens))[:, None]
-        self._places = np.sort(tokens * len(tokens) + self._positions[:, 0])
+        self._tokens = tokens
+        self._places = np.sort(tokens * len(tokens) + np.arange(len(tokens)))
 
     def counts(self, ids: np.ndarray) -> np.ndarray:
         """In the answer alone."""
-        first = ids.astype(np.int64) * len(self._places)
-        return self._places.searchsorted(first + self._positions) - (
-            self._places.searchsorted(first)
-        )
+        # A search is slow, and most ids are nowhere in the answer.
+        rows, columns = np.isin(ids, self._tokens).nonzero()
+        first = ids[rows, columns].astype(np.int64) * len(self._places)
+        start, end = self._places.searchsorted((first, first + rows))
+        counts = np.zeros(ids.shape, dtype=np.intp)
+        counts[rows, columns] = end - start
+        return counts
 
     def has_seen(self, ids: np.ndarray) -> np.ndarray:
         if self._prompt is None:
