@@ -61,6 +61,9 @@ def tail_errors(rows: Rows) -> tuple[Values, Values]:
     """The same for the second draw, inside the tail. NaN where there is none, or
     where the validator's filters cut the token, which `draw_errors` answers for."""
     own = rows.own
+    applies = ~rows.is_listed & ~np.isnan(own.tail_low) & (not rows.greedy)
+    if not applies.any():
+        return (np.full(len(applies), np.nan),) * 2
     # No token of the tail is much likelier than one at the list's last rank.
     rank = np.count_nonzero(rows.is_id, axis=1).clip(1, MAX_LISTED)
     likeliest = np.exp((rows.head[rows.index, rank - 1] - own.tail) / rows.temperature)
@@ -72,7 +75,6 @@ def tail_errors(rows: Rows) -> tuple[Values, Values]:
         rows.draws.tail_numbers,
         rows.temperature,
     )
-    applies = ~rows.is_listed & ~np.isnan(own.tail_low) & (not rows.greedy)
     least, most, _ = np.where(applies, errors.bounded(found), np.nan)
     return least, most
 

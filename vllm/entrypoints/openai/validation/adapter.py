@@ -6,7 +6,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import Enum
 from itertools import accumulate, pairwise
+from types import NoneType
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -21,6 +23,8 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.validation.wire.answer import Answer, read_answer
 from vllm_verify.wire.message import Message
 from vllm_verify.wire.routes import Route
+
+_IMMUTABLE = NoneType, int, float, str, Enum, frozenset
 
 
 class Retelling(NamedTuple):
@@ -142,6 +146,15 @@ class Rendered(ABC):
         return labels | {"tool_calls"} if message.tool_calls else labels
 
 
+def own_copy(params: SamplingParams) -> SamplingParams:
+    """A quicker deep copy, since few fields can be changed in place."""
+    clone = copy.copy(params)
+    for name, value in msgspec.structs.asdict(params).items():
+        if not isinstance(value, _IMMUTABLE):
+            setattr(clone, name, copy.deepcopy(value))
+    return clone
+
+
 async def resolve(
     engine: EngineClient,
     engine_input: EngineInput,
@@ -151,7 +164,7 @@ async def resolve(
     return await engine.input_processor.process_inputs_async(
         "validation",
         engine_input,
-        copy.deepcopy(params),
+        own_copy(params),
         supported_tasks=("generate",),
         lora_request=lora,
     )

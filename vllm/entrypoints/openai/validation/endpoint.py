@@ -69,7 +69,8 @@ async def _validate(
                     case, rendered, read=route.read_answer
                 )
             validator.metrics.record(result)
-            content = await validator.off_loop(result.model_dump_json)
+            dump = result.model_dump_json
+            content = await validator.off_loop(dump) if case.per_position else dump()
     except asyncio.CancelledError:
         validator.metrics.dropped.labels("client_gone").inc()
         raise

@@ -1,12 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """Has this server's engine measure someone else's answer."""
 
-import copy
 from typing import Any
 
 import numpy as np
 
-from vllm.entrypoints.openai.validation.adapter import Rendered
+from vllm.entrypoints.openai.validation.adapter import Rendered, own_copy
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
@@ -58,7 +57,7 @@ async def run_given(
     bare: bool = False,
     logprobs: LogprobsQuery | None = None,
 ) -> RequestOutput:
-    params = copy.deepcopy(rendered.params)
+    params = own_copy(rendered.params)
     prompt: Any = rendered.engine_input
     params.output_kind = RequestOutputKind.FINAL_ONLY
     params.logprobs = params.logprob_token_ids = None

@@ -18,7 +18,6 @@ from vllm.entrypoints.openai.validation.policies import choose_policy
 from vllm.entrypoints.openai.validation.reference import EngineRendering
 from vllm.entrypoints.openai.validation.self_check import RenderText, SelfCheck
 from vllm.entrypoints.openai.validation.slots import ValidationSlots
-from vllm.utils.async_utils import make_async
 from vllm.validation.replay import Claim, check_artifact, read_claim
 from vllm.validation.wire.answer import Answer, read_answer
 from vllm.validation.wire.artifact import read_artifact
@@ -58,7 +57,9 @@ class Validator:
             return True
 
     async def off_loop(self, function: Callable[..., T], *args: Any) -> T:
-        return await make_async(function, self._threads)(*args)
+        """A call costs as much as a small step, so join consecutive steps."""
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, function, *args)
 
     async def validate(
         self,
@@ -161,10 +162,7 @@ class Validator:
         return check is not None and await check.must_decode(case.policy)
 
     async def _check_tokens(self, inquiry: Inquiry) -> None:
-        tokens = await self.off_loop(inquiry.read_tokens)
-        self.metrics.positions.inc(len(tokens))
-        with self.metrics.stage_seconds.labels("binding").time():
-            await self.off_loop(inquiry.check_delivery, tokens)
+        tokens = await self.off_loop(self._bind, inquiry)
         raise_if_fraud(inquiry.failures, inquiry.differences)
         if DISTANCE not in inquiry.case.stages:
             inquiry.end_without_distance()
@@ -174,10 +172,18 @@ class Validator:
         _check_room(inquiry, len(tokens))
         decode = await self._must_decode(inquiry.case)
         with self.metrics.stage_seconds.labels("distance").time():
-            measured = await _measure(inquiry, tokens, decode)
-            scores = await self.off_loop(inquiry.score, measured)
-            del measured  # It is over half the size of the body.
-            await self.off_loop(inquiry.judge, tokens, scores)
+            # They are over half the size of the body, so nothing here may keep them.
+            measured = [await _measure(inquiry, tokens, decode)]
+            await self.off_loop(
+                lambda: inquiry.judge(tokens, inquiry.score(measured.pop()))
+            )
+
+    def _bind(self, inquiry: Inquiry) -> list[int]:
+        tokens = inquiry.read_tokens()
+        self.metrics.positions.inc(len(tokens))
+        with self.metrics.stage_seconds.labels("binding").time():
+            inquiry.check_delivery(tokens)
+        return tokens
 
 
 def _require_flag() -> None:
