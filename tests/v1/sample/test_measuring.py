@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.logit_cases import RULES, logit_rows
+from tests.support.logit_cases import RULES, logit_rows, typical_logits
+from tests.support.measured import CASES, Prefill
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.deterministic.measuring import measurer as measurer_module
+from vllm.v1.deterministic.measuring.lists import measure_lists
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.measuring.measurer import Measurer
 from vllm.v1.deterministic.measuring.share import ValidationShare
@@ -108,6 +111,28 @@ def test_answers_that_share_a_rule_share_their_launches():
             rows, draw_rule_of(params), np.array(given.tokens), given.listed
         )
         torch.testing.assert_close(packed, alone, equal_nan=True)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_chunk_of_bfloat16_is_measured_as_each_row_in_float32(case, monkeypatch):
+    """With slabs, a prompt that is penalised in pieces, and rows that are padded."""
+    logits = typical_logits(20, 515).bfloat16()
+    padded = logits.clone()[:, :512]
+    whole = Prefill(case, 20, 512).measure(lambda _: padded)
+    monkeypatch.setattr(measurer_module, "chunk_size", lambda _: 1)
+    rows = iter(logits[:, :512].float().split(1))
+    each = Prefill(case, 20, 512).measure(lambda _: next(rows))
+    ours, theirs = (step.records.measurements["a"] for step in (whole, each))
+    assert ours[:, 0].isfinite().any()
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+
+
+def test_measuring_leaves_the_logits_as_they_were():
+    logits = typical_logits(3, 500)
+    listed, before = logits.topk(4).indices, logits.clone()
+    measure(logits, RULES[1], listed[:, 0].numpy(), listed.numpy())
+    measure_lists(logits, listed)
+    assert torch.equal(logits, before)
 
 
 def test_a_grammar_without_its_masks_measures_nothing():

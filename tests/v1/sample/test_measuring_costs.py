@@ -72,8 +72,8 @@ def test_one_operator_and_the_kernel_read_the_vocabulary(case, kernel):
         for name, shapes in work
         if any(torch.Size(s).numel() > 128 * QWEN_VOCABULARY for s in shapes)
     }
-    views = {"slice", "view", "alias", "split_with_sizes"}
-    assert wide - views == {"amax", "gather", "index_put_"}
+    reads_nothing = {"slice", "view", "alias", "split_with_sizes", "new_full"}
+    assert wide - reads_nothing == {"amax", "gather", "index_put_"}
     assert kernel.grids == [(256,)]
 
 
