@@ -35,7 +35,7 @@ _ANSWERS: dict[str, Json] = {
 def chunk_row(case: str, logits: torch.Tensor) -> tuple[str, ...]:
     worst = Prefill(case, *logits.shape)
     peak = peak_bytes(lambda: worst.measure(lambda _: logits.clone()))
-    usual = Prefill(case, *logits.shape, is_worst=False)
+    usual = Prefill(case, len(logits), VOCABULARY, is_worst=False)
     scratch, logprobs = logits.clone(), logits.float()
     steps: list[Callable[[], object]] = [
         lambda: usual.measure(lambda _: scratch.copy_(logits)),

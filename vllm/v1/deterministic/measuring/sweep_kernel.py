@@ -8,8 +8,9 @@ from vllm.triton_utils import tl, triton
 BLOCK, NUM_WARPS = 4096, 16
 
 
+# Triton reads annotations as its own types.
 @triton.jit
-def sweep_kernel(
+def sweep_kernel(  # type: ignore[no-untyped-def]
     logits_ptr,
     row_stride,
     vocab_size,
