@@ -3,16 +3,17 @@
 
 import argparse
 import tempfile
-from contextlib import ExitStack
-from statistics import median
+import time
+from contextlib import ExitStack, suppress
 
+import psutil
 import requests
 
 from benchmarks.tables import print_table
 from tests.support.ledgers import MODELS, id_of, site
 from tests.support.postgres import Postgres
 
-_FEW = 10_000
+_FEW, _RUNS = 10_000, 5
 _PATHS = {
     "All providers": "/",
     "One provider": "/providers/provider-9",
@@ -38,11 +39,29 @@ def seconds(is_sqlite: bool, verdicts: int) -> list[float]:
         own = stack.enter_context(site(url))
         own.fill(providers=50, verdicts=verdicts, texts=verdicts // 10)
 
-        def once(path: str) -> float:
-            (reply := requests.get(own.url + path, timeout=60)).raise_for_status()
-            return reply.elapsed.total_seconds()
+        server = None
+        if not is_sqlite:
+            with own.db.reading() as tx:
+                backend = tx.exec_driver_sql("SELECT pg_backend_pid()").scalar()
+            server = psutil.Process(backend).parent()
 
-        return [median(once(path) for _ in range(5)) for path in _PATHS.values()]
+        def mean(path: str) -> float:
+            requests.get(own.url + path, timeout=60).raise_for_status()
+            start = cpu_seconds(server)
+            for _ in range(_RUNS):
+                requests.get(own.url + path, timeout=60)
+            return (cpu_seconds(server) - start) / _RUNS
+
+        return list(map(mean, _PATHS.values()))
+
+
+def cpu_seconds(server: psutil.Process | None) -> float:
+    """Of the page, its client and its database. Other work then does not count."""
+    total = time.process_time()
+    for process in [*server.children(), server] if server else ():
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def main() -> None:
@@ -52,7 +71,7 @@ def main() -> None:
     for name in "SQLite", "PostgreSQL":
         columns = (seconds(name == "SQLite", count) for count in (_FEW, many))
         print_table(
-            (f"{name}, ms", f"{_FEW:,} verdicts", f"{many:,}", "Ratio"),
+            (f"{name}, ms of CPU", f"{_FEW:,} verdicts", f"{many:,}", "Ratio"),
             (
                 [page, f"{a * 1e3:.0f}", f"{b * 1e3:.0f}", f"{b / a:.1f}"]
                 for page, a, b in zip(_PATHS, *columns, strict=True)

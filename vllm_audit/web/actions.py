@@ -6,7 +6,6 @@ import asyncio
 import tempfile
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from aiohttp import web
@@ -16,14 +15,8 @@ from vllm_audit.bundle.exporting import export
 from vllm_audit.config import Config, ConfigError, Name
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.dismissals import dismiss
-from vllm_verify.rendering.html import templates_in
+from vllm_audit.web.rendering import HEADERS, problem_page
 
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; "
-    "img-src data:; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
-}
 _MOST_FORM_BYTES = 2**16
 
 
@@ -41,8 +34,6 @@ class Actions:
     def __init__(self, config: Config, db: Database) -> None:
         self._config, self._db = config, db
         self._exporting = asyncio.Semaphore(2)
-        templates = templates_in(Path(__file__).parent / "templates")
-        self._refusal = templates.get_template("action_refused.html")
 
     def routes(self) -> list[web.RouteDef]:
         actions: dict[str, Action] = {
@@ -62,17 +53,14 @@ class Actions:
             status, message = 400, str(error)
         except DatabaseDown:
             status, message = 503, "The database is down."
-        html = self._refusal.render(message=message)
-        return web.Response(
-            status=status, text=html, content_type="text/html", headers=_HEADERS
-        )
+        return problem_page(status, "Nothing was done", message)
 
     async def _export(self, request: web.Request, form: _Form) -> web.StreamResponse:
         async with self._exporting:  # Each judges its answers again.
             with tempfile.TemporaryFile() as file:
                 own = form.provider, form.ledger, file
                 done = await asyncio.to_thread(export, self._db, *own)
-                response = web.StreamResponse(headers=_HEADERS)
+                response = web.StreamResponse(headers=HEADERS)
                 response.content_type = "application/zip"
                 response.content_length = file.tell()
                 saving = f'attachment; filename="{done.file_name}"'

@@ -34,13 +34,19 @@ class Headline(NamedTuple):
 
 
 def gravest_first(summaries: list[Summary]) -> list[Summary]:
-    return sorted(summaries, key=lambda s: (GRAVEST_FIRST.index(s.state), s.name))
+    """A fraud that still gets requests goes before one that does not."""
+    return sorted(
+        summaries, key=lambda s: (GRAVEST_FIRST.index(s.state), _is_cut_off(s), s.name)
+    )
+
+
+def _is_cut_off(summary: Summary) -> bool:
+    return summary.acts.is_blocked or summary.acts.sent_to not in (None, summary.name)
 
 
 def next_step(summary: Summary) -> str:
-    acts = summary.acts
-    if acts.is_blocked or acts.sent_to not in (None, summary.name):
-        return "It no longer gets your requests. Download the evidence, and send it."
+    if _is_cut_off(summary):
+        return "It gets no more requests. Send it the evidence."
     return summary.next_step
 
 

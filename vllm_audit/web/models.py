@@ -15,7 +15,7 @@ from vllm_audit.tracks import Track
 _COVERED = 0.8
 _WORDS = {
     "fraud": "answers failed",
-    "replaced": "another model runs",
+    "replaced": "swapped",
     "suspect": "in doubt",
     "uncleared": "not cleared",
     "unchecked": "too little checked",

@@ -163,7 +163,7 @@ def _is_browser(request: web.Request) -> bool:
 def _problem(request: web.Request, status: int, title: str, text: str) -> web.Response:
     """A page for a person, and JSON for a program."""
     if _is_browser(request):
-        return problem_page(status, title, text)
+        return problem_page(status, title, text, is_live=status == 503)
     return error_reply(status, text)
 
 

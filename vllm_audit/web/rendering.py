@@ -35,11 +35,13 @@ _templates.globals.update(
 
 
 def page(name: str, /, status: int = 200, **values: Any) -> web.Response:
-    html = _templates.get_template(name).render(values, status=status)
+    html = _templates.get_template(name).render(values)
     return web.Response(
         status=status, text=html, content_type="text/html", headers=HEADERS
     )
 
 
-def problem_page(status: int, title: str, message: str) -> web.Response:
-    return page("problem.html", status, title=title, message=message)
+def problem_page(
+    status: int, title: str, message: str, is_live: bool = False
+) -> web.Response:
+    return page("problem.html", status, title=title, message=message, is_live=is_live)

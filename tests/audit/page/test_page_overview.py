@@ -2,6 +2,7 @@
 """The first screen in each state, and how it keeps itself current."""
 
 import time
+import zipfile
 
 import pytest
 import sqlalchemy as sa
@@ -116,7 +117,18 @@ def test_it_says_what_is_done_about_a_fraud(open_site, page, look):
     page.goto(site.url)
     text = look("overview-acting")
     assert "Its requests go to acme." in text and "Its requests are refused" in text
-    assert "no longer gets your requests" in answers(page)[3] and "Stop" not in text
+    assert "gets no more requests" in answers(page)[3] and "Stop" not in text
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download the evidence").first.click()
+    assert zipfile.is_zipfile(download.value.path())
+
+    site.add("unguarded", EXACT)
+    page.evaluate("refresh()")
+    assert answers(page)[3].endswith("More on unguarded")
+    page.get_by_text("Start afresh").first.click()
+    page.get_by_label("Why").first.fill(" ")
+    follow(page.get_by_role("button", name="Dismiss", exact=True))
+    assert "Nothing was done Say why" in look("action-refused")
 
 
 def test_each_model_stands_apart(open_site, db_url, page, look):
@@ -158,7 +170,7 @@ def test_it_names_the_substitute(site, page, look, control, claim):
     text = look(f"overview-lineup-{control}")
     assert answers(page)[0] == f"bargain {claim}"
     assert "resemble int4, and not the model" in page.inner_text("#resembles")
-    assert ("another model runs" in text) == (control == "sound")
+    assert ("Instruct swapped" in text) == (control == "sound")
     follow(page.get_by_text("More on"))
     text = look(f"provider-lineup-{control}")
     assert "int4 resembles it" in text and "<i>small ruled out" in text
@@ -191,7 +203,7 @@ def test_an_error_stands_beside_the_others_and_over_time(site, page, look):
     text = look("overview-errors")
     assert answers(page)[0] == "bargain may be cheating."
     assert "error 0.60, where others have 0.1" in text and text.count("in doubt") == 1
-    follow(page.get_by_text("error 0.60"))
+    follow(page.get_by_text("More on"))
     assert "far above the others" in look("provider-errors")
     names = page.locator(".bars .name").all_inner_texts()
     assert [names[0], *names[-2:]] == ["peer-0", "peer-9", "bargain"]
