@@ -14,6 +14,7 @@ from tools.gpu_check.outcomes import Outcome, conclude, skipped
 STEPS = {
     "kernel": "kernel:check",
     "older-draw": "older_draw:check",
+    "measuring": "measuring:check",
     "tests": "suite:check",
     "serving": "deployments:default",
     "validation": "validation:speed",

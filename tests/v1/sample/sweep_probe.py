@@ -35,9 +35,9 @@ def compare(function, *args):
     assert results[0][-2, 0].isnan()
 
 
-def main():
+def main(vocabulary=BLOCK + 907):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    rows = logit_rows(BLOCK + 907)
+    rows = logit_rows(vocabulary)
     del rows["huge"]  # It is infinite in float16, as the next would be.
     rows["forced"].clamp_(max=6e4)
     rows["all masked"] = torch.full_like(rows["flat"], -math.inf)
