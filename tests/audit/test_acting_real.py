@@ -121,7 +121,7 @@ def test_scores_under_the_contract_are_weighed_again(
 @pytest.mark.slow
 def test_a_lineup_beside_the_forks_verdict(tiny_server, db, tmp_path, without_the_fork):
     (config := tmp_path / "a.toml").write_text(
-        f'[[suspects]]\nname = "twin"\nurl = "{tiny_server.url}/v1"\n'
+        f'[suspects.twin]\nurl = "{tiny_server.url}/v1"\n'
         'api_key_env = "VLLM_API_KEY"'
     )
     options = "--validator", tiny_server.url, "--db", db, "--config", config
