@@ -42,7 +42,7 @@ class Recorder:
     def picks(self, provider: str) -> bool:
         """Call it once the answer is complete."""
         rate, known = self._config.sample_rate, self._known.get(provider)
-        if known and known.state != "ok":
+        if not known or known.state != "ok":
             rate *= _SUSPICION_FACTOR
         is_picked = _random.random() < rate
         if not is_picked:  # The queue counts the others, as it stores them.
