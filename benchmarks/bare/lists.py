@@ -48,10 +48,8 @@ class AtHand(Rendering, Reference):
         return self.lists
 
 
-def judge_by(
-    lists: Lists, prompt: list[int], body: dict[str, Any], policy: BasePolicy
-) -> ValidationResponse:
-    reference = AtHand(
+def at_hand(lists: Lists, prompt: list[int]) -> AtHand:
+    return AtHand(
         prompt=prompt,
         prompt_length=len(prompt),
         vocabulary=None,
@@ -61,6 +59,12 @@ def judge_by(
         profile=PROFILE,
         lists=lists,
     )
+
+
+def judge_by(
+    lists: Lists, prompt: list[int], body: dict[str, Any], policy: BasePolicy
+) -> ValidationResponse:
+    reference = at_hand(lists, prompt)
     return asyncio.run(Judge(reference, policy).validate(body))
 
 

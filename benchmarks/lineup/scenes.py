@@ -1,18 +1,24 @@
 # SPDX-License-Identifier: Apache-2.0
 """One answer, with the noisy lists that a reference and the suspects give along it."""
 
+import asyncio
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from benchmarks.bare.lists import VOCAB_SIZE, at_hand, response_of
 from benchmarks.lineup.texts import SUSPECTS, Text, added_nats
 from tests.support.cheats.noise import error_sizes, unit_errors
+from tests.support.toy_models import position_of
 from tests.support.traffic import Json
+from vllm_verify.judging.judge import Judge
+from vllm_verify.policies.built_in import PRODUCTION
+from vllm_verify.references.suspects import Suspect
+from vllm_verify.result import ValidationResponse
 from vllm_verify.samplers import noises
 from vllm_verify.scores.gaps import log_sum
 from vllm_verify.scores.lists import Lists
 
-VOCAB_SIZE = 49152
 _NUM_REPORTED = 5
 
 
@@ -41,6 +47,23 @@ class Scene:
     lists: dict[str, Lists]
     """Of `real`, and of each suspect."""
 
+    def judged(self, evidence: str, per_position: bool = False) -> ValidationResponse:
+        """Under `production`. `evidence` is `tokens`, `seed` or `logprobs`."""
+        response = response_of(tokens := self.tokens.tolist(), self.prompt)
+        if evidence == "logprobs":
+            content = list(map(position_of, tokens, *self.reported))
+            response["choices"][0]["logprobs"] = {"content": content}
+        body = {
+            "request": self.request | {"max_tokens": len(tokens)},
+            "response": response,
+            "draw": "any" if evidence == "tokens" else "vllm",
+            "per_position": per_position,
+        }
+        own = {name: at_hand(lists, self.prompt) for name, lists in self.lists.items()}
+        real = own.pop("real")
+        judge = Judge(real, PRODUCTION, [Suspect(*each) for each in own.items()])
+        return asyncio.run(judge.validate(body))
+
 
 def scene_of(
     text: Text,
@@ -64,9 +87,15 @@ def scene_of(
     return Scene(text.request, text.prompt, tokens, reported, lists)
 
 
+def shortened(text: Text, length: int) -> Text:
+    logits = {name: rows[:length] for name, rows in text.logits.items()}
+    arrays = {n: getattr(text, n)[:length] for n in ("ids", "log_counts", "columns")}
+    return replace(text, logits=logits, **arrays)
+
+
 def redrawn(text: Text, errors: Errors, nats: float, asked: Json, used: Json) -> Text:
-    """Each token anew, after the same tokens as before, with fresh noise and seed."""
-    seed = int(errors.rng.integers(2**31))
+    """Each token anew, after the same tokens as before, with fresh noise."""
+    seed = asked.get("seed") or int(errors.rng.integers(2**31))
     logits = errors.added(text.logits["quiet"], nats)
     scores = logits - used.get("presence_penalty", 0) * _has_come(text)
     if temperature := used["temperature"]:

@@ -27,9 +27,9 @@ SUSPECTS = "int4", "135M"
 TEMPERATURES = 0.5, 0.7, 1.0, 1.2
 _NUM_PROMPTS, _NUM_FITTING_PROMPTS = 160, 40
 # Writer -> answers to fit on, and answers held out.
-_COUNTS = {"real": (16, 48), "int4": (24, 64), "135M": (16, 64), "other int4": (0, 24)}
+_COUNTS = {"real": (16, 48), "int4": (24, 48), "135M": (16, 64), "other int4": (0, 16)}
 _NUM_LIKELIEST, _NUM_OF_THE_TAIL, _TAIL_TEMPERATURE = 96, 32, 1.5
-_BATCH, _PREFILLS = 64, 8
+_BATCH, _PREFILLS = 48, 4
 
 
 @dataclass(frozen=True)
@@ -94,13 +94,15 @@ def _level(job: Job) -> float:
 def _write_batch(writer: str, jobs: list[Job]) -> Iterator[Text]:
     rng = np.random.default_rng(jobs[0].request["seed"])
     sizes = {id(job): error_sizes(LENGTH, added_nats(_level(job)), rng) for job in jobs}
-    drawn_from: dict[int, list[np.ndarray]] = {id(job): [] for job in jobs}
+    starts = {id(job): rng.integers(2**21, size=LENGTH) for job in jobs}
     errors = unit_errors((2**22,), rng).astype(np.float32)
 
+    def noisy(job: Job, index: int, row: torch.Tensor) -> torch.Tensor:
+        own = torch.from_numpy(errors[starts[id(job)][index] :][: len(row)])
+        return row + float(sizes[id(job)][index]) * own
+
     def choose(job: Job, index: int, row: torch.Tensor) -> int:
-        own = errors[rng.integers(len(errors) - len(row)) :][: len(row)]
-        logits = row.numpy() + float(sizes[id(job)][index]) * own
-        drawn_from[id(job)].append(logits)
+        logits = noisy(job, index, row).numpy()
         if not job.request["temperature"]:
             return int(logits.argmax())
         ids, place = np.arange(len(row))[None], len(job.prompt) + index
@@ -119,7 +121,8 @@ def _write_batch(writer: str, jobs: list[Job]) -> Iterator[Text]:
             zip(jobs[part], answers[part], strict=True)
         ):
             logits = {name: own[row].logits for name, own in scored.items()}
-            logits["writer"] = torch.from_numpy(np.stack(drawn_from.pop(id(job))))
+            rows = enumerate(logits["quiet"])
+            logits["writer"] = torch.stack([noisy(job, *each) for each in rows])
             logits = {name: own[: len(tokens)] for name, own in logits.items()}
             yield _compact(job, torch.tensor(tokens)[:, None], logits)
 

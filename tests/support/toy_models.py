@@ -88,7 +88,7 @@ class ToyEngine:
             error = {"own": self.error, "forged": 0, "rubbish": 3}[self.logprobs]
             listed = top_of(logprobs_of(request, len(own), error, self.noise), 5)
             rows = zip(tokens, *listed, strict=False)
-            choice["logprobs"] = {"content": [_position(*row) for row in rows]}
+            choice["logprobs"] = {"content": [position_of(*row) for row in rows]}
         usage = {"prompt_tokens": len(PROMPT), "completion_tokens": len(tokens)}
         return {"choices": [choice], "usage": usage}
 
@@ -148,7 +148,7 @@ class ToyReference(Reference):
         """As a validator records it."""
         ids, logprobs, own = self.along(request, tokens := tokens_of(response))
         rows = zip(tokens, ids, logprobs, own.tolist(), strict=True)
-        content = [_position(*row) | {"logprob": logprob} for *row, logprob in rows]
+        content = [position_of(*row) | {"logprob": logprob} for *row, logprob in rows]
         usage = response["usage"]
         return {"choices": [{"logprobs": {"content": content}}], "usage": usage}
 
@@ -179,7 +179,7 @@ def judged(body: Json, width: int = 20) -> ValidationResponse:
     return asyncio.run(judge.validate({"draw": "vllm", "per_position": True} | body))
 
 
-def _position(token: int, ids: np.ndarray, logprobs: np.ndarray) -> Json:
+def position_of(token: int, ids: np.ndarray, logprobs: np.ndarray) -> Json:
     pairs = zip(ids.tolist(), logprobs.tolist(), strict=True)
     top = [{"token": f"token_id:{i}", "logprob": value} for i, value in pairs]
     return {"token": f"token_id:{token}", "top_logprobs": top}

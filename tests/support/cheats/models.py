@@ -4,6 +4,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -116,6 +117,9 @@ class Model:
             if path.endswith(_FP8_OUTPUTS):
                 module.register_forward_hook(lambda _, __, output: _as_fp8(output))
 
+    def save(self, folder: Path) -> None:
+        self._model.save_pretrained(folder)
+
     def score(self, job: Job, tokens: list[int]) -> Text:
         """One prefill."""
         ids = torch.tensor([job.prompt + tokens[:-1]])
@@ -158,7 +162,10 @@ class Model:
             {"input_ids": contexts}, padding_side="left", return_tensors="pt"
         )
         ids, mask, past = padded["input_ids"], padded["attention_mask"], None
-        steps, tokens = [], []
+        steps, tokens = (
+            torch.empty(len(jobs), length, self._model.config.vocab_size),
+            [],
+        )
         for index in range(length):
             output = self._model(
                 ids,
@@ -170,14 +177,11 @@ class Model:
             logits = output.logits[:, 0].float()
             rows = zip(jobs, logits, strict=True)
             chosen = [choose(job, index, row) for job, row in rows]
-            steps.append(logits)
+            steps[:, index] = logits
             tokens.append(chosen)
             ids, past = torch.tensor(chosen)[:, None], output.cache
             mask = F.pad(mask, (0, 1), value=1)
-        return [
-            Text([step[row] for step in tokens], torch.stack([s[row] for s in steps]))
-            for row in range(len(jobs))
-        ]
+        return [Text([s[row] for s in tokens], own) for row, own in enumerate(steps)]
 
 
 def _quantised(weight: torch.Tensor, bits: int, group: int) -> torch.Tensor:
