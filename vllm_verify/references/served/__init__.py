@@ -149,7 +149,10 @@ class ServedReference(Reference):
 
     async def answer(self, request: dict[str, Any]) -> Any:
         """Its own answer to a chat request."""
-        body = request | {"model": (await self.ready()).model.name}
+        offer = await self.ready()
+        body = request | {"model": offer.model.name}
+        if offer.scorer.dialect.takes_extras:  # A part of a character has no name.
+            body["return_tokens_as_token_ids"] = True
         content = await self._connection.buy(
             Route.CHAT, body, request["max_tokens"], _MOST_BYTES_AN_ANSWER
         )
