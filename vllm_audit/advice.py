@@ -53,7 +53,7 @@ _UNVERIFIABLE: dict[str, Advice] = {
         "Ask for its chat template, and send a system message of your own.",
     ),
     "partial_evidence": (
-        "they hide tokens, most likely reasoning or tool calls",
+        "they hide tokens, most likely reasoning",
         "Ask it to support `return_token_ids` or `logprobs`.",
     ),
     "offers_less": (
@@ -147,6 +147,13 @@ def of_unjudged(reasons: dict[str, int]) -> Advice:
     return (
         "Too many recent answers could not be judged, and not by its own fault.",
         f"Open one with the reason `{max(reasons, key=reasons.__getitem__)}`.",
+    )
+
+
+def of_doubtful_calls() -> Advice:
+    return (
+        "Too many of its tool calls could not be rebuilt for sure from their text.",
+        "Ask it to support `return_token_ids`, and use the chat route.",
     )
 
 

@@ -73,6 +73,11 @@ class Standing(BaseModel):
         )
 
         tokens = len(report.positions.text) if report and report.positions else 0
+        judged = tokens
+        if report and report.fit and sample.request.get("tools"):
+            # The markup of calls vouches for nothing, and nor does a call in doubt.
+            judged = max(report.fit.tokens - report.fit.doubtful_tokens, 0)
+            self.unjudged += report.fit.doubtful_tokens
         sizes = {finding.kind: finding.size for finding in result.findings}
         if "prompt" in sizes and result.reason is Reason.BILL_DIFFERS:
             sizes["prompt_billing"] = sizes.pop("prompt")
@@ -84,11 +89,11 @@ class Standing(BaseModel):
             elif not is_new(keys["distance"]):
                 self._pool_given_the_seed(result)
                 evidence, sizes["fixed_seed"] = _of_seeds(evidence, *_OF_THE_LOGITS), 1
-            self._add_to_track(sample, result, evidence, tokens)
+            self._add_to_track(sample, result, evidence, judged)
         else:
             self._fade()
             self.unjudged += self.tokens / max(self.checked, 1)
-        self.tokens += tokens
+        self.tokens += judged
         self.books.add(tokens, sizes)
 
     def _pool_given_the_seed(self, result: ValidationResponse) -> None:
@@ -110,6 +115,7 @@ class Standing(BaseModel):
         temperature = sample.request.get("temperature")
         kind = {
             "model": str(sample.request.get("model") or "")[:200],
+            "has_tools": bool(sample.request.get("tools")),
             "path": result.token_source or "artifact",
             "sampling": "left_out"
             if temperature is None
@@ -264,6 +270,8 @@ class Standing(BaseModel):
         for name in self._lagging.open_suspects if self._lagging else ():
             if problem := self.ledger.lineup[name].problem:
                 return "unchecked", *advice.of_uncompared(name, problem)
+        if self.tracks and self._lagging is None:
+            return "unchecked", *advice.of_doubtful_calls()
         has_fixed_seed = "fixed_seed" in self.books.entries
         return "unchecked", *advice.of_unchecked(
             self._lagging, self.tokens_needed, has_fixed_seed

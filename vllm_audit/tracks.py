@@ -59,6 +59,7 @@ class Track(BaseModel):
     path: str
     """Where the tokens came from."""
     sampling: Literal["greedy", "stated", "left_out"]
+    has_tools: bool = False
     balances: dict[str, Balance] = {}
     tokens: int = 0
     weight: float = 0.0

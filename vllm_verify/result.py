@@ -83,6 +83,11 @@ class Fit(_Open):
     """How a bare answer fits each account of how it was drawn. It convicts nobody."""
 
     tokens: int
+    doubtful_tokens: int = Field(
+        default=0,
+        exclude_if=lambda value: not value,
+        description="Those of them in calls that could not be rebuilt for sure.",
+    )
     log10_evidence: dict[str, float] = Field(description="Against each account.")
     log10_support: dict[str, float] = Field(
         default={}, description="For it, where that is not minus the evidence."

@@ -222,3 +222,26 @@ def test_text_that_was_split_another_way_casts_no_doubt():
         track.add(fit.log10_evidence, 48, fit)
         doubts.add(track.doubt)
     assert doubts == {None} and track.borne_out == "v2"
+
+
+def test_plain_chat_does_not_vouch_for_requests_with_tools():
+    tools = [{"type": "function", "function": {"name": "save"}}]
+    standing = Standing()
+
+    def add(number, doubtful=0, **fields):
+        request = toy_request(number)
+        result = judged({"request": request, "response": ToyEngine().answer(request)})
+        result.distance.fit.doubtful_tokens = doubtful
+        sample = Sample("acme", "chat/completions", request | fields, {}, "vllm")
+        standing.add(sample, result, lambda key: True)
+
+    for number in range(5):
+        add(number)
+    assert (standing.state, standing.tokens) == ("ok", 320)
+    for number in range(5, 10):
+        add(number, tools=tools)
+    assert [track.has_tools for track in standing.tracks] == [False, True]
+    for number in range(10, 15):
+        add(number, doubtful=64, tools=tools)
+    assert (standing.state, standing.tokens) == ("unchecked", 640)
+    assert "tool calls could not be rebuilt" in standing.why

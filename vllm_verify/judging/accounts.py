@@ -84,8 +84,11 @@ class Accounts:
         top_k = int(min(sampling["top_k"], 2**31))
         filters = Filters(self.temperature, sampling["top_p"], top_k, sampling["min_p"])
         if lists.is_shaped:
-            return Field(lists, np.zeros(len(lists), dtype=bool), filters)
-        is_free = self.freedom.is_free
+            return Field(
+                lists, np.zeros(len(lists), bool) | self.freedom.is_markup, filters
+            )
+        is_free = self.freedom.is_free.copy()
+        is_free[:, 0] ^= self.freedom.is_doubtful
         presence, frequency = (
             sampling[f"{n}_penalty"] for n in ("presence", "frequency")
         )

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The parts of a request, beside its sampling values, that shape an answer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
@@ -26,6 +26,8 @@ class Asks(BaseModel):
     structured_outputs: dict[str, Any] = {}
     """In vLLM's form, whichever field of the request asked for the grammar."""
     uses_tools: bool = False
+    tools: dict[str, Any] = {}
+    """The schema of each one's arguments, by its name."""
 
     @classmethod
     def of(cls, request: Mapping[str, Any], route: Route = Route.CHAT) -> Self:
@@ -35,12 +37,22 @@ class Asks(BaseModel):
         if isinstance(fields.get("stop"), str):
             fields["stop"] = [fields["stop"]]
         fields["uses_tools"] = bool(fields.get("tools") or fields.get("functions"))
+        fields["tools"] = dict(_schemas_of(fields.get("tools")))
         fields["structured_outputs"] = _grammar_of(fields)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
             problem = error.errors()[0]
             raise BadRequest(f"`{problem['loc'][0]}`: {problem['msg']}.") from None
+
+
+def _schemas_of(tools: Any) -> Iterator[tuple[str, Any]]:
+    for tool in tools if isinstance(tools, list) else ():
+        match tool:
+            case {"function": {"name": str(name)} as own} | (
+                {"name": str(name)} as own
+            ):
+                yield name, own.get("parameters")
 
 
 def _grammar_of(fields: dict[str, Any]) -> Any:

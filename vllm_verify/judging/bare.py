@@ -20,8 +20,10 @@ from vllm_verify.differences import (
 )
 from vllm_verify.judging.accounts import Accounts
 from vllm_verify.judging.asks import Asks
+from vllm_verify.judging.calls import first_doubtful
 from vllm_verify.judging.delivery import DeliveryCheck
 from vllm_verify.judging.freedom import Freedom
+from vllm_verify.judging.layout import Layout
 from vllm_verify.judging.lineup import Comparison, finding_of
 from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.prompts import bare_differences
@@ -122,9 +124,7 @@ class BareInquiry:
         # A reference may have learned the texts of its lists only now.
         ids, reported = await top_logprobs(self.answer, found, vocabulary)
         ids, reported = ids[: len(lists)], reported[: len(lists)]
-        freedom = await Freedom.of(
-            self.asks, rendering, np.column_stack((tokens, lists.ids))
-        )
+        freedom = await self._freedom(np.column_stack((tokens, lists.ids)), lists)
         places = 1 + abs(found.surplus or 0) if found.source == "text" else 0
         accounts = Accounts(
             *(case.request, rendering, tokens, lists, freedom),
@@ -156,6 +156,21 @@ class BareInquiry:
         )
         if self.result.distance and has_other_context:
             self.result.distance.fit = None
+
+    async def _freedom(self, ids: np.ndarray, lists: Lists) -> Freedom:
+        rendering, found, message = self.rendering, self._found, self.answer.message
+        layout, vocabulary = found.layout, rendering.vocabulary
+        # What is cut short may be a call that no parser could finish.
+        is_parsed = message.tool_calls or self.answer.finish_reason not in CUT_SHORT
+        if not layout and vocabulary and self.asks.uses_tools and is_parsed:
+            layout = await Layout.of(found.tokens, message, vocabulary)
+        freedom = await Freedom.of(self.asks, rendering, ids, layout)
+        if found.layout is None:
+            return freedom
+        sampling = {**rendering.defaults, **self.case.request.sampling}
+        temperature, is_as_billed = sampling.get("temperature", 1), found.surplus == 0
+        first = first_doubtful(found.layout, lists, temperature, is_as_billed)
+        return freedom.of_rebuilt(found.layout, first)
 
     def _is_promised(self, lists: Lists) -> bool:
         rendering, stated = self.rendering, self.case.request.sampling

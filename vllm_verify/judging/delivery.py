@@ -8,18 +8,22 @@ from vllm_verify.differences import Difference, FailedCheck
 from vllm_verify.judging import discrepancies
 from vllm_verify.judging.asks import Asks
 from vllm_verify.judging.notes import Notes
-from vllm_verify.judging.tokens import Found
+from vllm_verify.judging.tokens import NOT_REBUILT, Found
+from vllm_verify.judging.turns import opens_a_thought
 from vllm_verify.references import Delivery, Rendering
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import Fault, Reason
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.choices import Usage
+from vllm_verify.wire.message import HIDDEN_REASONING
 from vllm_verify.wire.request import Case
 
 # A text may be tokenised in other ways than ours. Up to this share of its count is put
 # down to that, and more to tokens that the answer hides.
 _RETOKENISED_SHARE = 0.05
 _RETOKENISED_TOKENS = 2
+# So may this share of a call's markup be, which a model is free to space as it likes.
+_RESPELT_SHARE = 0.5
 # A first token this far behind is what an answer has after a hidden `<think>`.
 _HIDDEN_START_NATS = 5
 _BESIDE_TEXT = Reason.USAGE_MISMATCH, Reason.SETUP_DIFFERS, Reason.RESPONSE_REWRITTEN
@@ -55,7 +59,7 @@ class DeliveryCheck:
             fault = Fault.EXECUTOR if self._is_pinned else None
             self.notes.fail(Reason.INCOMPLETE_STREAM, "The executor aborted.", fault)
         if found.source == "text":
-            self._allow_for_text()
+            await self._allow_for_text()
         if self._is_pinned:
             self._check_usage()
             if found.source != "text":
@@ -69,10 +73,12 @@ class DeliveryCheck:
         is_hidden = lists.logprobs[0, 0] - lists.token_at_most()[0] > _HIDDEN_START_NATS
         if self.found.surplus and is_hidden:
             self.notes.hides("The answer's first tokens seem to be hidden.")
+            self.notes.unchecked(not any(self.answer.message[1:]), HIDDEN_REASONING)
         if (
             is_hidden
             or self.answer.message.tool_calls
             or not self.asks.include_reasoning
+            or HIDDEN_REASONING in self.notes.result.unchecked
         ):
             for each in noted:
                 if each.kind == "billing" and self.found.source == "text":
@@ -124,7 +130,7 @@ class DeliveryCheck:
                         Reason.BILL_DIFFERS, "It may hide some of its tokens."
                     )
             elif each.kind == "total" and found.source == "text":
-                self.notes.hides(
+                self._hides_reasoning(
                     "`usage` seems to count reasoning that the answer hides."
                 )
             elif each.kind == "total" and found.source == "logprobs":
@@ -161,15 +167,26 @@ class DeliveryCheck:
     def _usual_surplus(self) -> float:
         if self.found.source != "text":
             return 1
-        return _RETOKENISED_TOKENS + _RETOKENISED_SHARE * len(self.found.tokens)
+        usual = _RETOKENISED_TOKENS + _RETOKENISED_SHARE * len(self.found.tokens)
+        if (layout := self.found.layout) and layout.has_calls:
+            return usual + _RESPELT_SHARE * int((layout.owners < 0).sum())
+        return usual
 
-    def _allow_for_text(self) -> None:
+    async def _allow_for_text(self) -> None:
         """The tokens were made from the text, so there is nothing to bind."""
         surplus, message = self.found.surplus, self.answer.message
         self.notes.result.text_checked = not message.tool_calls
         self.notes.unchecked(
             True, "choices.finish_reason", "choices.token_ids", "usage"
         )
+        self.notes.unchecked(bool(message.tool_calls), "choices.message.tool_calls")
+        if await self._has_hidden_reasoning():
+            self._hides_reasoning(
+                "The answer's reasoning is hidden, and what follows it cannot be "
+                "judged without it."
+            )
+        if message.tool_calls and not self.found.has_rebuilt_calls:
+            self.notes.hides(NOT_REBUILT)
         if surplus is None:
             detail = "But with no `usage`, the answer may hide some of its tokens."
             self.notes.excuse(Reason.PARTIAL_EVIDENCE, detail)
@@ -178,7 +195,28 @@ class DeliveryCheck:
                 f"`usage` is {abs(surplus)} tokens from what the text explains, so the "
                 "answer hides some, or was tokenised in another way."
             )
-        if message.tool_calls:
-            self.notes.hides(
-                "A tool call does not show the tokens that it was made from."
+
+    async def _has_hidden_reasoning(self) -> bool:
+        answer, surplus, vocabulary = (
+            self.answer,
+            self.found.surplus,
+            self.rendering.vocabulary,
+        )
+        if HIDDEN_REASONING in answer.extras.unchecked:
+            return True
+        if surplus is None or surplus <= 0:
+            return False
+        if answer.message.reasoning:  # It may be a summary.
+            return (
+                answer.reasoning_tokens > len(self.found.tokens) + self._usual_surplus
             )
+        if answer.reasoning_tokens:
+            return True
+        is_asked = not self.asks.include_reasoning or bool(
+            vocabulary and await opens_a_thought(self.rendering, vocabulary)
+        )
+        return is_asked and surplus > self._usual_surplus
+
+    def _hides_reasoning(self, detail: str) -> None:
+        self.notes.hides(detail)
+        self.notes.unchecked(True, HIDDEN_REASONING)

@@ -57,6 +57,7 @@ def fit_of(accounts: Accounts, seeded: list[Seeded], tries_others: bool) -> Fit:
     evidence[Account.NOT_COLDER] = (colder - as_asked) / _LN10
     return Fit(
         tokens=int(np.count_nonzero(~accounts.asked.is_free)),
+        doubtful_tokens=int(np.count_nonzero(accounts.freedom.is_doubtful)),
         log10_evidence=evidence,
         log10_support=support,
         temperature=asked,

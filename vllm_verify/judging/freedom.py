@@ -7,7 +7,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from vllm_verify.judging.asks import Asks
+from vllm_verify.judging.calls import allowed_in_calls
 from vllm_verify.judging.grammars import before_markup, surely_allowed
+from vllm_verify.judging.layout import Layout
 from vllm_verify.references import Rendering
 
 # How long the words that close a thought may be, and how early they may come.
@@ -20,9 +22,20 @@ class Freedom(NamedTuple):
     nobody bets on a free token."""
     causes: tuple[str, ...]
     """The request's fields that free something."""
+    is_markup: np.ndarray | bool = False
+    """[n] Tokens that the template has written. They are free with any reference."""
+    is_doubtful: np.ndarray | bool = False
+    """[n] Tokens that are free only because the model may have had another context.
+    They still have to fit for the answer to be honest."""
 
     @classmethod
-    async def of(cls, asks: Asks, rendering: Rendering, ids: np.ndarray) -> Self:
+    async def of(
+        cls,
+        asks: Asks,
+        rendering: Rendering,
+        ids: np.ndarray,
+        layout: Layout | None = None,
+    ) -> Self:
         """Engines differ in these settings, and a list cannot follow them."""
         rows, vocabulary = np.arange(len(ids))[:, None], rendering.vocabulary
         everything = np.ones(ids.shape, dtype=bool)
@@ -61,7 +74,10 @@ class Freedom(NamedTuple):
             freed["bad_words"] = np.isin(ids, banned)
         if vocabulary and asks.uses_tools:
             texts = await vocabulary.texts(ids[:, 0].tolist())
-            freed["tools"] = everything & ~before_markup(texts)[:, None]
+            is_open = before_markup(texts)
+            if layout and layout.has_calls:  # To open a call is the model's own choice.
+                is_open = np.r_[True, is_open[:-1]]
+            freed["tools"] = everything & ~is_open[:, None]
         if vocabulary and asks.structured_outputs:
             known, places = np.unique(ids.clip(min=0), return_inverse=True)
             texts = await vocabulary.texts(known.tolist())
@@ -75,4 +91,17 @@ class Freedom(NamedTuple):
             freed["structured_outputs"] = ~allowed | np.isin(
                 ids, list(rendering.end_ids)
             )
+        if vocabulary and layout and asks.uses_tools:
+            in_calls = await allowed_in_calls(layout, asks, ids, vocabulary)
+            freed["tools"] &= ~(in_calls | layout.is_in("prose")[: len(ids), None])
+            if "tool_choice" in asks.structured_outputs:
+                freed["structured_outputs"] = ~in_calls
         return cls(np.any([~everything, *freed.values()], axis=0), tuple(freed))
+
+    def of_rebuilt(self, layout: Layout, first_doubtful: int) -> Self:
+        is_free = self.is_free.copy()
+        is_markup = layout.owners[: len(is_free)] < 0
+        is_free[:, 0] |= is_markup
+        is_doubtful = ~is_free[:, 0] & (np.arange(len(is_free)) >= first_doubtful)
+        is_free[:, 0] |= is_doubtful
+        return type(self)(is_free, self.causes, is_markup, is_doubtful)

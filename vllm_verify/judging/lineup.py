@@ -97,7 +97,7 @@ class Comparison:
     def _is_moved(self, ids: np.ndarray) -> np.ndarray:
         accounts, rows = self.accounts, slice(len(ids))
         is_moved = np.zeros(ids.shape, dtype=bool)
-        if accounts.freedom.causes:
+        if accounts.freedom.is_free.any():
             # Freedom is known only for the claimed model's list.
             is_same = ids[:, :, None] == accounts.ids[rows, None]
             is_moved = (is_same & accounts.freedom.is_free[rows, None]).any(2)

@@ -7,6 +7,8 @@ from vllm_verify.differences import Difference, Effect, FailedCheck
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Fault, Finding, Reason
 
+ASK_FOR_TOKENS = "Ask for `return_token_ids`, on a route that has it."
+
 
 @dataclass
 class Notes:
@@ -25,7 +27,7 @@ class Notes:
         self.differences.append(Difference(reason, detail, Effect.TOKENS, False))
 
     def hides(self, detail: str) -> None:
-        advice = f"{detail} Ask for `return_token_ids`."
+        advice = f"{detail} {ASK_FOR_TOKENS}"
         self.differences.append(
             Difference(Reason.PARTIAL_EVIDENCE, advice, Effect.TOKENS)
         )

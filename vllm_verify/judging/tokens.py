@@ -6,17 +6,23 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from vllm_verify.judging.asks import Asks
+from vllm_verify.judging.layout import Layout
+from vllm_verify.judging.notes import ASK_FOR_TOKENS
+from vllm_verify.judging.turns import Turn
 from vllm_verify.references import Rendering, Vocabulary
 from vllm_verify.result import TokenSource
 from vllm_verify.verdicts import Finding, Reason
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.logprobs import Token
+from vllm_verify.wire.message import Message, ToolCall
 
 BROKEN = "\ufffd"
 # The most bytes of a character that the end of an answer can cut off.
 _CUT_BYTES = 3
-_THINKING = "<think>", "</think>"
 CUT_SHORT = "length", "max_tokens", "model_length"
+NOT_REBUILT = (
+    "The chat template cannot write its tool calls, so their tokens are unknown."
+)
 
 
 class Found(NamedTuple):
@@ -25,6 +31,12 @@ class Found(NamedTuple):
     surplus: int | None = 0
     """For text: how many more tokens are billed than it explains, or how many fewer.
     None if nothing is billed."""
+    layout: Layout | None = None
+    """For text that was rebuilt with its markup."""
+
+    @property
+    def has_rebuilt_calls(self) -> bool:
+        return self.layout is not None and self.layout.has_calls
 
 
 async def find_tokens(
@@ -84,43 +96,55 @@ async def _as_ids(tokens: list[Token], vocabulary: Vocabulary | None) -> list[in
 async def _from_text(
     answer: BareAnswer, rendering: Rendering, vocabulary: Vocabulary, asks: Asks
 ) -> Found:
-    text = await _spelled_out(answer, rendering, vocabulary)
-    text = text.encode(errors="replace").decode()  # No tokenizer takes a surrogate.
-    # The end of a text is tokenised by what follows it, which was never written.
-    body = text.rstrip(BROKEN).rstrip()
-    if not (tokens := await vocabulary.encode(body) if body else []):
+    message = _well_formed(answer.message, rendering.echo)
+    is_cut = answer.finish_reason in CUT_SHORT
+    texts = await Turn(message, rendering, vocabulary, is_cut).spellings()
+    if message.tool_calls and not texts:  # What comes before them is still measured.
+        message = message._replace(tool_calls=())
+        texts = await Turn(message, rendering, vocabulary, is_cut).spellings()
+    billed = answer.usage.completion_tokens if answer.usage else None
+    count = None if billed is None else billed - (not is_cut)
+    text, tokens = await _spelling_of(count, texts or [message.content], vocabulary)
+    if not tokens:
         detail = "The answer has no tokens and no text to check."
+        if answer.message.tool_calls:
+            detail = f"{NOT_REBUILT} {ASK_FOR_TOKENS}"
         raise Finding(Reason.PARTIAL_EVIDENCE, detail)
-    if answer.usage is None:
-        return Found(tokens, "text", None)
-    unseen = len(text) - len(body) + _CUT_BYTES * text.endswith(BROKEN)
-    if answer.finish_reason not in CUT_SHORT:
-        unseen += max(
-            (len(stop.encode(errors="replace")) for stop in asks.stop), default=1
-        )
-    surplus = answer.usage.completion_tokens - len(tokens)
-    return Found(tokens, "text", min(surplus, 0) or max(surplus - unseen, 0))
+    layout = await Layout.of(tokens, message, vocabulary) if texts else None
+    if billed is None:
+        return Found(tokens, "text", None, layout)
+    unseen = len(text) - len(_body(text)) + _CUT_BYTES * text.endswith(BROKEN)
+    if not is_cut:
+        stops = () if message.tool_calls else asks.stop
+        unseen += max((len(s.encode(errors="replace")) for s in stops), default=1)
+    surplus = billed - len(tokens)
+    return Found(tokens, "text", min(surplus, 0) or max(surplus - unseen, 0), layout)
 
 
-async def _spelled_out(
-    answer: BareAnswer, rendering: Rendering, vocabulary: Vocabulary
-) -> str:
-    """With the markers that a reasoning parser has taken out."""
-    content, reasoning, _ = answer.message
-    content, markers = content.removeprefix(rendering.echo), rendering.reasoning_markers
-    if (
-        reasoning
-        and markers is None
-        and len(await vocabulary.encode(_THINKING[1])) == 1
-    ):
-        markers = _THINKING
-    if not (reasoning and markers):
-        return reasoning + content
-    opening, closing = markers
-    if (
-        (await vocabulary.decode((rendering.prompt or [])[-8:]))
-        .rstrip()
-        .endswith(opening)
-    ):
-        opening = ""
-    return opening + reasoning + (closing + content if content else "")
+async def _spelling_of(
+    count: int | None, texts: list[str], vocabulary: Vocabulary
+) -> tuple[str, list[int]]:
+    """The first that has `count` tokens, or else the very first."""
+    tried = []
+    for text in texts:
+        tokens = await vocabulary.encode(body) if (body := _body(text)) else []
+        if count in (None, len(tokens)):
+            return text, tokens
+        tried.append((text, tokens))
+    return tried[0]
+
+
+def _body(text: str) -> str:
+    """The end of a text is tokenised by what follows it, which was never written."""
+    return text.rstrip(BROKEN).rstrip()
+
+
+def _well_formed(message: Message, echo: str) -> Message:
+    """No tokenizer takes a surrogate."""
+
+    def clean(text: str) -> str:
+        return text.encode(errors="replace").decode()
+
+    content, reasoning, calls = message
+    cleaned = (ToolCall(*map(clean, call)) for call in calls)
+    return Message(clean(content.removeprefix(echo)), clean(reasoning), tuple(cleaned))

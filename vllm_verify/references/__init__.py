@@ -82,6 +82,12 @@ class Rendering(ABC):
         """By the executor's own stop rules and parsers, if the reference has them."""
         return None
 
+    async def templated(self, chat: dict[str, Any]) -> list[int] | None:
+        """The tokens of other `messages`, with their `tools` and their
+        `add_generation_prompt`, under this request's template and its options. None if
+        there is no template, or it refuses them."""
+        return None
+
     @abstractmethod
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
         """The lists along an answer. `listed` is [n, any] more ids whose logprobs

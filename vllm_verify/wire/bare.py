@@ -42,6 +42,8 @@ class BareAnswer:
     has_artifact: bool
     completion_logprobs: Logprobs | None = None
     """Those of /v1/completions. The digest leaves them out."""
+    reasoning_tokens: int = 0
+    """As `usage` has them. The digest leaves them out too."""
 
 
 def read_bare_answer(response: Any) -> BareAnswer:
@@ -83,7 +85,15 @@ def read_bare_answer(response: Any) -> BareAnswer:
         extras,
         has_artifact=bool(column(choices, "artifact")),
         completion_logprobs=read_logprobs(tables, message.content) if tables else None,
+        reasoning_tokens=_reasoning_tokens(usages),
     )
+
+
+def _reasoning_tokens(usages: list[Any]) -> int:
+    match usages:
+        case [*_, {"completion_tokens_details": {"reasoning_tokens": int(count)}}]:
+            return max(count, 0)
+    return 0
 
 
 def _token_ids(extras: Extras) -> list[int]:

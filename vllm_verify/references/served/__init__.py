@@ -13,7 +13,11 @@ from vllm_verify.client import Cause
 from vllm_verify.references import Reference, Rendering
 from vllm_verify.references.served import canary, discovery
 from vllm_verify.references.served.backoff import Backoff
-from vllm_verify.references.served.chats import prompt_fields
+from vllm_verify.references.served.chats import (
+    prompt_fields,
+    with_one_system_turn,
+    with_other_chat,
+)
 from vllm_verify.references.served.connection import (
     Connection,
     Failed,
@@ -106,12 +110,13 @@ class ServedReference(Reference):
             raise _unknown(name, offer.model.name)
         prompt = fields.get("prompt")
         if not isinstance(prompt, list):
-            prompt = await offer.prompts.prompt(fields)
+            prompt = await _prompt(offer.prompts, case.route, fields)
         if not prompt:
             raise BadRequest("The prompt is empty.")
         tokenizer = offer.scorer.tokenizer
         return _Rendering(
             reference=self,
+            fields=fields,
             prompt=prompt,
             prompt_length=len(prompt),
             vocabulary=tokenizer,
@@ -206,9 +211,31 @@ class ServedReference(Reference):
 class _Rendering(Rendering):
     reference: ServedReference
     prompt: list[int]
+    fields: dict[str, Any]
+
+    async def templated(self, chat: dict[str, Any]) -> list[int] | None:
+        if "messages" not in self.fields:
+            return None
+        prompts = (await self.reference.ready()).prompts
+        try:
+            return await prompts.prompt(with_other_chat(self.fields, chat))
+        except BadRequest:
+            return None
 
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
         return await self.reference.score(self.prompt, tokens)
+
+
+async def _prompt(
+    prompts: Tokenizer, route: Route, fields: dict[str, Any]
+) -> list[int]:
+    try:
+        return await prompts.prompt(fields)
+    except BadRequest:
+        if route is not Route.MESSAGES:
+            raise
+    # As vLLM does on this route, for a template that takes no later system turn.
+    return await prompts.prompt(with_one_system_turn(fields))
 
 
 def _unknown(name: str | None, own: str) -> UnknownModel:

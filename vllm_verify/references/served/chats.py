@@ -53,6 +53,18 @@ def prompt_fields(route: Route, request: Json) -> Json:
     return {"messages": messages, **given}
 
 
+def with_other_chat(fields: Json, chat: Json) -> Json:
+    own = "tools", "documents", "continue_final_message"
+    return {name: value for name, value in fields.items() if name not in own} | chat
+
+
+def with_one_system_turn(fields: Json) -> Json:
+    turns = fields["messages"]
+    text = "".join(str(turn["content"]) for turn in turns if turn["role"] == "system")
+    first = [{"role": "system", "content": text}] if text else []
+    return fields | {"messages": first + [t for t in turns if t["role"] != "system"]}
+
+
 def _one_prompt(prompt: Any) -> str | list[int]:
     if isinstance(prompt, list) and len(prompt) == 1 and type(prompt[0]) is not int:
         (prompt,) = prompt

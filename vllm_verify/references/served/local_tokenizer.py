@@ -16,6 +16,7 @@ from vllm_verify.verdicts import BadRequest
 
 # Those that vLLM takes from a generation_config.json.
 _DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+_TOOL_OPTIONS = "strict", "defer_loading"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _LOOPS_OVER_PARTS = re.compile(r"\bfor\s+\w+\s+in\s+\w+(\.content|\[.content.\])")
 
@@ -110,7 +111,7 @@ class LocalTokenizer(Tokenizer):
         if "chat_template" in options:
             raise ValueError("`chat_template_kwargs` may not hold a template.")
         options |= {
-            "tools": fields.get("tools") or None,
+            "tools": list(map(_as_vllm_has, fields.get("tools") or ())) or None,
             "add_generation_prompt": fields.get("add_generation_prompt", True),
             "continue_final_message": fields.get("continue_final_message", False),
             "tokenize": False,
@@ -118,6 +119,8 @@ class LocalTokenizer(Tokenizer):
         options |= {
             n: fields[n] for n in ("documents", "reasoning_effort") if n in fields
         }
+        if "reasoning_effort" in fields:
+            options.setdefault("enable_thinking", fields["reasoning_effort"] != "none")
         messages = list(map(self._for_template, fields["messages"]))
         return self._own.apply_chat_template(messages, **options)
 
@@ -137,9 +140,20 @@ class LocalTokenizer(Tokenizer):
         message = message | {"content": content}
         if message["role"] == "developer" and "developer" not in self._template:
             message["role"] = "system"
+        reasoning = message.get("reasoning") or message.get("reasoning_content")
+        if reasoning is not None:
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = list(map(_with_parsed_arguments, calls))
         return message
+
+
+def _as_vllm_has(tool: Json) -> Json:
+    """A template writes its keys in this order, whatever the request's."""
+    given = tool["function"]
+    function = {name: given.get(name) for name in ("name", "description", "parameters")}
+    function |= {n: given[n] for n in _TOOL_OPTIONS if given.get(n) is not None}
+    return {"type": "function", "function": function}
 
 
 def _with_parsed_arguments(call: Json) -> Json:

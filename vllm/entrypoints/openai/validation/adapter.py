@@ -105,6 +105,14 @@ class Rendered(ABC):
     def header(self) -> dict[str, Any]:
         """The header that this server would put on its own answer."""
 
+    def tool_fields(self) -> dict[str, Any]:
+        """The request's `tools` and `tool_choice`, as JSON has them."""
+        return {}
+
+    async def templated(self, chat: dict[str, Any]) -> list[int] | None:
+        """As the judge's `Rendering.templated`."""
+        return None
+
     def generate_kwargs(self) -> dict[str, Any]:
         """The route's further arguments to `EngineClient.generate`."""
         return {}

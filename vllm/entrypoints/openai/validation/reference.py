@@ -99,7 +99,11 @@ class EngineRendering(Rendering):
             n: getattr(grammar, n) for n in _GRAMMARS
         }
         fields["include_reasoning"] = not rendered.hides_reasoning
-        return Asks.of(fields | {"tools": rendered.uses_tools})
+        asks = Asks.of(fields | rendered.tool_fields())
+        return asks.model_copy(update={"uses_tools": rendered.uses_tools})
+
+    async def templated(self, chat: dict[str, Any]) -> list[int] | None:
+        return await self.rendered.templated(chat)
 
     async def failed_bindings(
         self, delivered: Delivery, tokens: list[int]

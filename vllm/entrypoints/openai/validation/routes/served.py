@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, TypeVar
 
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter, resolve
 from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.entrypoints.openai.validation.routes.commitment import (
@@ -19,7 +20,10 @@ from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.exceptions import GracefulHTTPError
 from vllm.inputs import EngineInput
 from vllm.lora.request import LoRARequest
-from vllm.renderers.inputs.preprocess import extract_prompt_len
+from vllm.renderers.inputs.preprocess import (
+    extract_prompt_components,
+    extract_prompt_len,
+)
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.executing.admission import (
     check_inference_id,
@@ -33,6 +37,8 @@ from vllm.v1.deterministic.executing.header import artifact_header
 from vllm_verify.wire.request import MAX_CHOICES
 
 T = TypeVar("T")
+
+_TEMPLATE_OPTIONS = "chat_template", "chat_template_kwargs", "reasoning_effort"
 
 
 class ServedRoute(RouteAdapter):
@@ -167,6 +173,23 @@ class RenderedOnRoute(Rendered):
 
     async def profile(self) -> Profile:
         return await self.adapter.profile()
+
+    def tool_fields(self) -> dict[str, Any]:
+        return self.request.model_dump(include={"tools", "tool_choice"})
+
+    async def templated(self, chat: dict[str, Any]) -> list[int] | None:
+        handler, request = self.adapter.handler, self.request
+        renderer = handler.online_renderer
+        options = {name: getattr(request, name, None) for name in _TEMPLATE_OPTIONS}
+        try:
+            other = ChatCompletionRequest.model_validate(options | chat)
+            rendered = await renderer.render_chat(other, skip_mm_cache=True)
+        except Exception:  # A template may raise anything, at what an executor wrote.
+            return None
+        if isinstance(rendered, ErrorResponse):
+            return None
+        _, (engine_input,) = rendered
+        return extract_prompt_components(handler.model_config, engine_input).token_ids
 
     def header(self) -> dict[str, Any]:
         params = copy.copy(self.resolved_params)
