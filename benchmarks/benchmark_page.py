@@ -14,6 +14,7 @@ from tests.support.ledgers import MODELS, id_of, site
 from tests.support.postgres import Postgres
 
 _FEW, _RUNS = 10_000, 5
+_DATABASES = "SQLite", "PostgreSQL"
 _PATHS = {
     "All providers": "/",
     "One provider": "/providers/provider-9",
@@ -67,8 +68,9 @@ def cpu_seconds(server: psutil.Process | None) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--verdicts", type=int, default=1_000_000)
-    many = parser.parse_args().verdicts
-    for name in "SQLite", "PostgreSQL":
+    parser.add_argument("--db", choices=_DATABASES, help="By default both.")
+    many = (args := parser.parse_args()).verdicts
+    for name in [args.db] if args.db else _DATABASES:
         columns = (seconds(name == "SQLite", count) for count in (_FEW, many))
         print_table(
             (f"{name}, ms of CPU", f"{_FEW:,} verdicts", f"{many:,}", "Ratio"),

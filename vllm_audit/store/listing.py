@@ -81,7 +81,8 @@ def last_verdicts(db: Database) -> list[Any]:
         answers.c.id, answers.c.number, *(answers.c[name] for name in names)
     )
     found = own.where(answers.c.id == last.scalar_subquery()).cte(recursive=True)
-    start = sa.tuple_(*(found.c[name] for name in names[:-1]), sa.literal(-1e300))
+    # SQLite would seek by the first column alone if these were plain columns.
+    start = sa.tuple_(*(found.c[name] + "" for name in names[:-1]), sa.literal(-1e300))
     below = last.where(sa.tuple_(*key) < start).correlate(found).scalar_subquery()
     found = found.union_all(own.join_from(found, answers, answers.c.id == below))
     with db.reading() as tx:
@@ -112,22 +113,30 @@ def _search(tx: sa.Connection, filters: Filters, count: int) -> Found:
 
     words = words_of(filters.text)
     has_words = (search.c.words.contains(word, autoescape=True) for word in words)
-    # Or a database may go through every answer that passes the other filters.
-    own = _matching(filters, filters.verdict).with_only_columns(answers.c.id)
-    own = own.where(answers.c.id == search.c.id).correlate(search)
-    hits = sa.select(search.c.id).where(*in_time, *has_words)
-    hits = hits.where(own.scalar_subquery().is_not(None))
+    hits = sa.select(search.c.id).where(*in_time, *has_words, _passes(filters, search))
     ids = set(tx.scalars(_latest_first(hits, search).limit(count + 1)))
     if len(words) == 1 and _START_OF_ID.fullmatch(words[0]):
         starts = sa.select(answers.c.id).where(answers.c.id >= words[0])
-        near = tx.scalars(starts.order_by(answers.c.id).limit(count))
-        named = {each for each in near if each.startswith(words[0])}
+        near = starts.order_by(answers.c.id).limit(count).subquery()
+        passing = tx.scalars(sa.select(near).where(_passes(filters, near)))
+        named = {each for each in passing if each.startswith(words[0])}
         ids, end = ids | named, None if named else end
 
-    rows = tx.execute(_matching(filters, filters.verdict).where(answers.c.id.in_(ids)))
+    rows = tx.execute(_matching(Filters(), None).where(answers.c.id.in_(ids)))
     found = _first(list(rows), count)
     unread = tx.execute(sa.select(sa.func.count()).where(IS_UNREAD)).scalar_one()
     return Found(found.rows, found.rest or end, unread)
+
+
+def _passes(filters: Filters, ids: sa.FromClause) -> sa.ColumnElement[bool]:
+    """Row by row. Given a join, a database may go through all that pass the filters."""
+    own = _matching(filters, filters.verdict).with_only_columns(answers.c.id)
+    return (
+        own.where(answers.c.id == ids.c.id)
+        .correlate(ids)
+        .scalar_subquery()
+        .is_not(None)
+    )
 
 
 def _matching(filters: Filters, verdict: str | None) -> sa.Select:
@@ -141,7 +150,8 @@ def _matching(filters: Filters, verdict: str | None) -> sa.Select:
     if filters.model:
         query = query.filter_by(model_name=filters.model)
     if filters.before_number is not None:
-        query = query.where(answers.c.number < filters.before_number)
+        # The sum keeps it to an index that is in the order of time.
+        query = query.where(answers.c.number + 0 < filters.before_number)
     return query
 
 

@@ -74,10 +74,10 @@ def headline(ordered: list[Summary], working: Working) -> Headline:
         if count > _MOST_NAMES:
             names, claim = [], f"{count} providers {claim}"
     # Short of a conviction, a broken auditor is the first thing to put right.
-    step = working.next_step if state != "fraud" and working.next_step else None
+    repair = working.next_step if state != "fraud" and working.next_step else None
     about = first.name if count > 1 and first.state != "ok" else None
     return Headline(
         *(state, opening, names, claim, counts, odds.of_state(first)),
-        next_step=step or next_step(first),
+        next_step=repair or next_step(first),
         about=about,
     )

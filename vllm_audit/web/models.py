@@ -44,7 +44,8 @@ def worst_answer(summary: Summary, last_verdicts: Iterable[Any]) -> Any:
 
 def models_of(summary: Summary, last_verdicts: Iterable[Any]) -> list[Model]:
     """The gravest first. A model whose answers reach no track is listed too."""
-    tracks, verdicts = defaultdict(list), defaultdict(dict[str, float])
+    tracks: dict[str, list[Track]] = defaultdict(list)
+    verdicts: dict[str, dict[str, float]] = defaultdict(dict)
     for track in summary.standing.tracks:
         tracks[listed_name(track.model)].append(track)
     for row in _of_this_ledger(summary, last_verdicts):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import requests
+import sqlalchemy as sa
 
 from tests.support.browser import follow
 from tests.support.ledgers import (
@@ -68,6 +69,7 @@ def test_filters_and_search(open_site, db_url):
         ({"q": "chatcmpl-77"}, [b]),
         ({"q": b[::-1]}, [b]),
         ({"q": f" {c[:8].upper()} "}, [c]),
+        ({"q": c, "provider": "acme"}, []),
         ({"q": "choices"}, []),
     ]:
         assert found(site, **query) == [expected], query
@@ -107,6 +109,33 @@ def test_pages_miss_nothing_and_repeat_nothing(open_site, db_url, monkeypatch):
     monkeypatch.setattr(listing, "TEXTS_A_SEARCH", 90)
     assert found(site, q="order") == [ids[:90], ids[90:180], ids[180:]]
     assert found(site, q="order-3.") == [[], [], [id_of(3)]]
+
+
+def test_no_list_reads_more_as_the_verdicts_grow(open_site, tmp_path):
+    """By the steps of SQLite's virtual machine, which are the same in every run."""
+
+    def steps(verdicts):
+        site, counts = open_site(f"sqlite:///{tmp_path}/{verdicts}.db"), []
+        site.fill(providers=2, verdicts=verdicts, texts=200)
+        sa.event.listen(
+            site.db._engine,
+            "checkout",
+            lambda own, *_: own.set_progress_handler(lambda: counts.append(1), 100),
+        )
+        assert requests.get(site.url).ok
+        for query in (
+            {"q": "order", "provider": "provider-1", "verdict": "honest"},
+            {"q": id_of(7), "provider": "provider-1", "verdict": "honest"},
+            {"provider": "provider-1", "verdict": "honest", "model": "other"},
+            {"model": "other"},
+            {"provider": "provider-1", "verdict": "honest", "before": 10**9},
+            {"provider": "provider-1"},
+            {"until": "2001-01-01T00:00"},
+        ):
+            assert requests.get(f"{site.url}/answers", params=query).ok
+        return len(counts)
+
+    assert steps(20_000) < 1.2 * steps(1000)
 
 
 def test_a_released_database_becomes_searchable(open_site, tmp_path):
