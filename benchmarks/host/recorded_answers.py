@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.host.stock_answers import StockAnswer
 from tests.support.logit_cases import step_inputs
 from tests.support.traffic import Json
 from vllm.entrypoints.openai.validation.adapter import Rendered
@@ -139,7 +138,7 @@ class MeasuringEngine:
         self._encoder = MsgpackEncoder()
         self._decoder = MsgpackDecoder(EngineCoreOutputs)
 
-    def load(self, answer: "RecordedAnswer | StockAnswer") -> None:
+    def load(self, answer: RecordedAnswer) -> None:
         self._answer = answer
         self._packed: np.ndarray | None = None
 

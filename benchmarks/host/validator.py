@@ -27,7 +27,6 @@ import uvloop
 from fastapi import FastAPI
 
 from benchmarks.host.recorded_answers import MeasuringEngine, RecordedAnswer
-from benchmarks.host.stock_answers import StockAnswer
 from benchmarks.tables import print_table
 from tests.support.servers import CHAT, LOCAL_ENV, SMALL_MODEL
 from tests.support.traffic import Json, chat_request
@@ -83,15 +82,6 @@ class Host:
         body = answer.body(request)
         await self.validate(body)
         freeze_gc_heap()  # As a server does once it has started.
-        return body
-
-    async def prepare_bare(self, length: int, stream: bool) -> bytes:
-        fields = {"temperature": 1.0, "max_tokens": length, "stream": stream}
-        request = chat_request(random.Random(0), **fields) | {"inference_id": None}
-        route = self.app.state.openai_serving_chat.adapter
-        answer = StockAnswer(await route.render(route.read_request(request)), length)
-        self.engine.load(answer)
-        await self.validate(body := answer.body(request))
         return body
 
     async def validate(self, body: bytes) -> None:
@@ -184,17 +174,6 @@ async def cpu_row(host: Host, body: bytes, length: int, rounds: int) -> list[str
     return [f"{median(column):.2f}" for column in zip(*samples, strict=True)]
 
 
-async def bare_row(host: Host, length: int, stream: bool, rounds: int) -> list[str]:
-    samples = []
-    for _ in range(rounds):
-        contract = await host.prepare(length, 40, stream)
-        peer = median([await host.seconds(contract) for _ in range(5)])
-        bare = await host.prepare_bare(length, stream)
-        own = median([await host.seconds(bare) for _ in range(5)])
-        samples.append((peer / length * 1e6, own / length * 1e6, own / peer))
-    return [f"{median(column):.2f}" for column in zip(*samples, strict=True)]
-
-
 def _resident_bytes(field: str) -> int:
     status = Path("/proc/self/status").read_text()
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
@@ -233,13 +212,6 @@ async def main() -> None:
             rows.append([f"{entries} entries, {shape}", *costs])
     totals = "rest", "in all", f"{_AT_ONCE} at once"
     print_table(("times `json.loads`", "which is, µs", *_STEPS, *totals), rows)
-
-    rows = [
-        [shape, *await bare_row(host, args.length, stream, args.rounds)]
-        for shape, stream in shapes.items()
-        if args.rounds
-    ]
-    print_table(("µs a token", "`contract`, 40 entries", "`vllm`", "ratio"), rows)
 
     rows = []
     for shape, stream in shapes.items():
