@@ -146,7 +146,16 @@ def test_a_repeated_answer_counts_once_and_an_honest_bundle_accuses_nobody(
     assert b"No proof of fraud" in report and not found["repeats_fraud"]
 
 
-@pytest.mark.parametrize("kind", ["controlled", "uncontrolled", "recorded"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "controlled",
+        *(
+            pytest.param(n, marks=pytest.mark.slow)
+            for n in ("uncontrolled", "recorded")
+        ),
+    ],
+)
 def test_a_lineup_is_repeated_from_the_suspects_numbers(kind, tmp_path):
     records, db = [recorded(CHEAT, n) for n in range(16)], f"sqlite:///{tmp_path}/a.db"
     if kind != "recorded":

@@ -41,7 +41,9 @@ def bases(found):
     return [each["basis"] for each in found["answers"]]
 
 
-@pytest.mark.parametrize("option", ["--reference", "--validator"])
+@pytest.mark.parametrize(
+    "option", [pytest.param("--reference", marks=pytest.mark.slow), "--validator"]
+)
 def test_answers_of_every_shape_are_judged_again(tiny_server, db, tmp_path, option):
     server = tiny_server
     as_text = record(server, max_tokens=6, seed=1, return_token_ids=False)
@@ -121,8 +123,7 @@ def test_scores_under_the_contract_are_weighed_again(
 @pytest.mark.slow
 def test_a_lineup_beside_the_forks_verdict(tiny_server, db, tmp_path, without_the_fork):
     (config := tmp_path / "a.toml").write_text(
-        f'[suspects.twin]\nurl = "{tiny_server.url}/v1"\n'
-        'api_key_env = "VLLM_API_KEY"'
+        f'[suspects.twin]\nurl = "{tiny_server.url}/v1"\napi_key_env = "VLLM_API_KEY"'
     )
     options = "--validator", tiny_server.url, "--db", db, "--config", config
     judge(tmp_path, [forged(tiny_server, len), record(tiny_server)], *options)
