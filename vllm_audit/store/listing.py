@@ -103,29 +103,38 @@ def is_dismissed(db: Database, row: Any) -> bool:
 
 
 def _search(tx: sa.Connection, filters: Filters, count: int) -> Found:
-    """By the start of an id, and by words that the text has all of."""
-    in_time = list(_in_time(filters, search))
-    places = sa.select(search.c.created_at, search.c.id).where(*in_time)
-    ends = tx.execute(_latest_first(places, search).offset(TEXTS_A_SEARCH - 1).limit(2))
-    end = Place(*last[0]) if len(last := ends.all()) == 2 else None
-    if end:
-        in_time.append(sa.tuple_(search.c.created_at, search.c.id) >= end)
-
-    words = words_of(filters.text)
-    has_words = (search.c.words.contains(word, autoescape=True) for word in words)
-    hits = sa.select(search.c.id).where(*in_time, *has_words, _passes(filters, search))
-    ids = set(tx.scalars(_latest_first(hits, search).limit(count + 1)))
-    if len(words) == 1 and _START_OF_ID.fullmatch(words[0]):
-        starts = sa.select(answers.c.id).where(answers.c.id >= words[0])
-        near = starts.order_by(answers.c.id).limit(count).subquery()
-        passing = tx.scalars(sa.select(near).where(_passes(filters, near)))
-        named = {each for each in passing if each.startswith(words[0])}
-        ids, end = ids | named, None if named else end
-
+    ids, end = _by_id(tx, filters, count), None
+    if not ids:
+        ids, end = _by_words(tx, filters, count)
     rows = tx.execute(_matching(Filters(), None).where(answers.c.id.in_(ids)))
     found = _first(list(rows), count)
     unread = tx.execute(sa.select(sa.func.count()).where(IS_UNREAD)).scalar_one()
     return Found(found.rows, found.rest or end, unread)
+
+
+def _by_id(tx: sa.Connection, filters: Filters, count: int) -> list[str]:
+    if not _START_OF_ID.fullmatch(start := filters.text.lower()):
+        return []
+    later = sa.select(answers.c.id).where(answers.c.id >= start)
+    near = later.order_by(answers.c.id).limit(count).subquery()
+    passing = tx.scalars(sa.select(near).where(_passes(filters, near)))
+    return [each for each in passing if each.startswith(start)]
+
+
+def _by_words(
+    tx: sa.Connection, filters: Filters, count: int
+) -> tuple[list[str], Place | None]:
+    """With the last text that was read, if there are more."""
+    wanted = list(_in_time(filters, search))
+    places = sa.select(search.c.created_at, search.c.id).where(*wanted)
+    ends = tx.execute(_latest_first(places, search).offset(TEXTS_A_SEARCH - 1).limit(2))
+    end = Place(*last[0]) if len(last := ends.all()) == 2 else None
+    if end:
+        wanted.append(sa.tuple_(search.c.created_at, search.c.id) >= end)
+    for word in words_of(filters.text):
+        wanted.append(search.c.words.contains(word, autoescape=True))
+    hits = sa.select(search.c.id).where(*wanted, _passes(filters, search))
+    return list(tx.scalars(_latest_first(hits, search).limit(count + 1))), end
 
 
 def _passes(filters: Filters, ids: sa.FromClause) -> sa.ColumnElement[bool]:
