@@ -149,6 +149,17 @@ def engine(request, tmp_path_factory):
             llm.shutdown()
 
 
+def test_the_profile_holds_room_until_the_first_validation(engine):
+    """It comes first, because a profile takes every slot to be unused."""
+
+    def probe(method):
+        return engine.run(engine.llm.collective_rpc(method))[0]
+
+    assert probe("bytes_held_by_a_profile") == 2 * 64 * 49152 * 4
+    engine.run(measured(engine.rendered("Hi", {}), [300]))
+    assert probe("bytes_held") == 0
+
+
 def test_a_prefill_agrees_with_forced_decode(engine):
     cases = {name: engine.rendered(*case) for name, case in CASES.items()}
     answers = engine.together(*map(engine.generate, cases.values(), cases))
@@ -198,15 +209,6 @@ def test_a_token_that_the_grammar_rejects(engine, decode):
     with pytest.raises(Finding, match="at position 3") as caught:
         engine.run(measured(engine.rendered(ANSWER, WORDS), tokens, decode=decode))
     assert caught.value.reason is Reason.TOKEN_NOT_ALLOWED
-
-
-def test_the_profile_holds_room_until_the_first_validation(engine):
-    def probe(method):
-        return engine.run(engine.llm.collective_rpc(method))[0]
-
-    assert probe("bytes_held_by_a_profile") == 2 * 64 * 49152 * 4
-    engine.run(measured(engine.rendered("Hi", {}), [300]))
-    assert probe("bytes_held") == 0
 
 
 def test_validation_and_generation_share_each_step(engine):
