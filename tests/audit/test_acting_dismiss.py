@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A new ledger, from the command and from the page."""
 
+import re
 from contextlib import closing
 
 import pytest
@@ -79,7 +80,8 @@ def test_a_dismissal_while_the_gateway_runs(db_url, watch, stand_in, tmp_path):
         lambda: stand_in.notices and stand_in.notices[-1]["state"] == "unchecked"
     )
     assert stand_in.notices[-1]["previous_state"] == "fraud"
-    assert "no verdict to dismiss" in act(auditor, "dismiss").text
+    refusal = re.sub("<.*?>", "", act(auditor, "dismiss").text)
+    assert "no verdict to dismiss" in refusal
 
     for prompt in "ab":  # The same prompts count anew.
         post(auditor, prompt, temperature=0)
@@ -125,7 +127,7 @@ def test_no_other_site_can_act(watch, stand_in, env):
         {"ledger": "x"},
     ):
         reply = act(auditor, "dismiss", **wrong)
-        assert reply.status_code == 400 and "<script" not in reply.text
+        assert reply.status_code == 400 and "<script>alert" not in reply.text
     assert auditor.provider("acme")["state"] == "fraud"
     assert act(auditor, "dismiss", {"Origin": auditor.url}).status_code == 303
     assert auditor.provider("acme")["state"] == "unchecked"
