@@ -117,7 +117,9 @@ class TapedRendering(Rendering):
     def playing(cls, facts: Json, tape: Tape) -> Self:
         if max(facts["vocab_size"], facts["prompt_length"] or 0) > _LARGEST_COUNT:
             raise BadRequest("No model has so large a vocabulary or prompt.")
-        own = {
+        markers = facts["reasoning_markers"]
+        own: Json = {
+            "reasoning_markers": markers and tuple(markers),
             "vocabulary": _TapedVocabulary(tape) if facts["vocabulary"] else None,
             "end_ids": frozenset(facts["end_ids"]),
         }
