@@ -43,7 +43,7 @@ class Errors(BaseModel):
         self, found: Mapping[str, np.ndarray], tokens: int, given_at: float
     ) -> None:
         kept = 0.5 ** (tokens / HALF_LIFE_TOKENS)
-        estimates = []
+        estimates: list[Estimate] = []
         for source in {*found, *self.log_likelihoods}:
             total = kept * np.array(self.log_likelihoods.get(source, 0))
             total = total + found.get(source, 0)

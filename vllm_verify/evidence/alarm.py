@@ -43,6 +43,11 @@ class Alarm(BaseModel):
     stake: float = 1.0
     """Its part of a budget that it shares with other alarms."""
 
+    @classmethod
+    def early(cls) -> "Alarm":
+        """With half of its budget on trouble in every answer from the first."""
+        return cls(wealth=[float(share == 1) for share in SHARES], stake=0.5)
+
     def add(self, log10_e_value: float, log10_threshold: float) -> None:
         if math.isnan(log10_e_value):
             raise ValueError("the e-value is not a number")

@@ -95,7 +95,7 @@ class Likeness(BaseModel):
         may_convict = entry.counts and entry.control == "sound"
         for alarms in (self.alarms, self.controlled)[: 1 + may_convict]:
             for bet, log10_evidence in evidence_of(passages).items():
-                alarms.setdefault(bet, Alarm()).add(log10_evidence, math.inf)
+                alarms.setdefault(bet, Alarm.early()).add(log10_evidence, math.inf)
         self.is_named |= self.log10_total >= threshold
         self.convicts |= self.is_named and self.log10_controlled >= threshold
         support = self.support + sum(each.log10_support for each in passages)
