@@ -93,6 +93,7 @@ def _run(args: argparse.Namespace, stack: ExitStack) -> None:
     for size, url in zip(_MODELS, urls, strict=True):
         own = url, stack.enter_context(text_only(url)), url
         providers |= {f"{size}-{p}": u for p, u in zip(_PATHS, own, strict=True)}
+    providers = {name: providers[name] for name in args.only or providers}
     (folder / "audit.toml").write_text(
         "".join(
             f'[providers.{name}]\nurl = "{url}/v1"\napi_key_env = "KEY"\n'
@@ -106,9 +107,10 @@ def _run(args: argparse.Namespace, stack: ExitStack) -> None:
     )
     keys = dict.fromkeys(("KEY", "VLLM_AUDIT_REFERENCE_KEY"), API_KEY)
     auditor = stack.enter_context(Auditor(folder, *options, env=keys))
-    for index, name in enumerate(providers):
+    for name in providers:
         if not auditor.provider(name)["answers"]:
-            _send(auditor, name, args.tasks, args.seed + index % len(_PATHS))
+            seed = args.seed + _PATHS.index(name.partition("-")[2])
+            _send(auditor, name, args.tasks, seed)
     eventually(
         lambda: not any(auditor.provider(name)["pending"] for name in providers),
         _PATIENCE_SECONDS,
@@ -123,6 +125,7 @@ def _run(args: argparse.Namespace, stack: ExitStack) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=10, help="For each provider")
+    parser.add_argument("--only", nargs="+", help="Providers, such as 135M-anthropic")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--policy", default="default")
     parser.add_argument("--servers", nargs=2, help="The two, if they already run")

@@ -7,11 +7,12 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic_core import from_json
+from pydantic import TypeAdapter
 
 from vllm_verify.references import Vocabulary
 from vllm_verify.wire.message import Message
 
+_ARGUMENTS = TypeAdapter(dict[str, Any])
 _BROKEN = "\ufffd"
 # Each one may cost a pass over the text.
 _MOST_SPANS = 2048
@@ -64,10 +65,11 @@ class Layout(NamedTuple):
 def parsed_arguments(arguments: str) -> dict[str, Any] | None:
     """As far as they go, since the token limit may have cut them."""
     try:
-        value = from_json(arguments or "{}", allow_partial="trailing-strings")
-    except (ValueError, TypeError):
+        return _ARGUMENTS.validate_json(
+            arguments or "{}", experimental_allow_partial="trailing-strings"
+        )
+    except ValueError:
         return None
-    return value if isinstance(value, dict) else None
 
 
 def find_spans(text: str, message: Message) -> list[Span] | None:
