@@ -27,7 +27,7 @@ from vllm_verify.verdicts import Reason, Verdict
 StateName = Literal["unchecked", "ok", "suspect", "fraud", "unverifiable"]
 IsNew = Callable[[bytes], bool]
 # The share of recent tokens that must be on tracks which are ok.
-_COVERED = 0.8
+COVERED = 0.8
 _MOST_TRACKS = 32
 _OF_THE_LOGITS = CONTRACT, Account.LOGPROBS, Account.GREEDY
 
@@ -288,7 +288,7 @@ class Standing(BaseModel):
     @property
     def _is_covered(self) -> bool:
         return (
-            sum(self._share(track) for track in self.tracks if track.is_ok) >= _COVERED
+            sum(self._share(track) for track in self.tracks if track.is_ok) >= COVERED
         )
 
     def _share(self, track: Track) -> float:

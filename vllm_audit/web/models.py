@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from vllm_audit.errors import Errors
+from vllm_audit.standing import COVERED
 from vllm_audit.store.listing import VERDICTS
 from vllm_audit.store.schema import REFUSED
 from vllm_audit.store.words import listed_name
 from vllm_audit.summary import Summary
 from vllm_audit.tracks import Track
 
-_COVERED = 0.8
 _WORDS = {
     "fraud": "answers failed",
     "replaced": "swapped",
@@ -81,7 +81,7 @@ def _state(
     if is_odd or any(track.doubt for track in tracks):
         return "suspect"
     fitting = sum(track.weight for track in tracks if track.is_ok)
-    is_covered = fitting and fitting >= _COVERED * sum(t.weight for t in tracks)
+    is_covered = fitting and fitting >= COVERED * sum(t.weight for t in tracks)
     if is_covered:
         return "ok"
     return "uncleared" if tracks and summary.standing.is_accused else "unchecked"
