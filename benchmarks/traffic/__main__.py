@@ -25,10 +25,11 @@ from benchmarks.traffic.text_only import text_only
 from tests.support import agents
 from tests.support.auditor import Auditor, eventually
 from tests.support.servers import API_KEY, LARGER_MODEL, NO_FLAG, SMALL_MODEL, serve
+from tests.support.traffic import Json
 from vllm_audit.sample import Sample
 
 _STOCK = (
-    *("--served-model-name", LARGER_MODEL, "--dtype", "bfloat16"),
+    *("--served-model-name", LARGER_MODEL),
     *("--chat-template", str(agents.QWEN3_TEMPLATE)),
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
 )
@@ -41,7 +42,8 @@ _PATIENCE_SECONDS = 7200
 def _send(auditor: Auditor, name: str, count: int, seed: int) -> int:
     """It returns the number of answers."""
     url = f"{auditor.url}/{name}"
-    options = {"api_key": "unused", "max_retries": 0, "timeout": _PATIENCE_SECONDS}
+    options: Json = {"api_key": "unused", "max_retries": 0}
+    options["timeout"] = _PATIENCE_SECONDS
 
     def run(task: tuple[str, float, bool]) -> int:
         text, temperature, stream = task
@@ -89,7 +91,7 @@ def _run(args: argparse.Namespace, stack: ExitStack) -> None:
         for model in _MODELS.values()
     ]
     folder = args.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    providers = {}
+    providers: dict[str, str] = {}
     for size, url in zip(_MODELS, urls, strict=True):
         own = url, stack.enter_context(text_only(url)), url
         providers |= {f"{size}-{p}": u for p, u in zip(_PATHS, own, strict=True)}

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-import torch
 from aiohttp import web
 
 from tests.audit.asking import post
@@ -160,9 +159,9 @@ def test_import_takes_recorded_suspects_and_a_trusted_provider(stored, tmp_path)
 
 @pytest.mark.slow
 def test_the_gateway_names_int4_under_production(tmp_path):
-    Model(SMALL_MODEL, bits=4, dtype=torch.bfloat16).save(folder := tmp_path / "int4")
+    Model(SMALL_MODEL, bits=4).save(folder := tmp_path / "int4")
     tokenizer().save_pretrained(folder)
-    options = "--dtype", "bfloat16", "--served-model-name", "m"
+    options = "--served-model-name", "m"
     with ExitStack() as stack:
         real, int4 = (
             stack.enter_context(serve(*options, model=model, env=NO_FLAG))

@@ -134,7 +134,7 @@ def test_an_ignored_temperature_is_named(ask):
 @pytest.fixture(scope="module")
 def market(server, tmp_path_factory):
     """`server` runs 135M. All but the last two of these sell it as 360M."""
-    with serve("--dtype", "bfloat16", model=LARGER_MODEL) as real:
+    with serve(model=LARGER_MODEL) as real:
         habits = {
             name: Habit(server) for name in ("plain", "warm", "fixed-seed", "endless")
         }

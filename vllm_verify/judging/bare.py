@@ -70,8 +70,8 @@ class BareInquiry:
                 raise  # Or what is wrong with the bill would stand for a verdict.
             self.notes.failures.append(FailedCheck.of(finding))
         raise_gravest(self.notes.failures, self.notes.differences)
-        if finding := finding_of(self.result.lineup, self.policy.false_fraud_bound):
-            raise finding
+        if named := finding_of(self.result.lineup, self.policy.false_fraud_bound):
+            raise named
 
     def _record(self) -> None:
         case, calls = self.case, list[Any]()

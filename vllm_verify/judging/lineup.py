@@ -135,9 +135,8 @@ class Comparison:
         return None
 
     def _passages(self, name: str, count: int) -> Iterator[tuple[str, slice]]:
-        prompt = self.accounts.rendering.prompt or list(
-            map(self.case.sent.get, PROMPT_FIELDS)
-        )
+        fields = [self.case.sent.get(each) for each in PROMPT_FIELDS]
+        prompt = self.accounts.rendering.prompt or fields
         yield hash_value([name, prompt])[:32], slice(_OPENING_TOKENS)
         if count > _OPENING_TOKENS:
             opening = self.accounts.tokens[:_OPENING_TOKENS].tolist()

@@ -3,7 +3,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +111,9 @@ class Model:
         for module in self._model.model.modules() if bits else ():
             if isinstance(module, torch.nn.Linear):
                 module.weight.copy_(_quantised(module.weight.float(), bits or 0, group))
+        for module in self._model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.forward = partial(_summed_in_float32, module)
         for path, module in self._model.named_modules() if fp8 else ():
             if path.endswith(_FP8_INPUTS):
                 module.register_forward_pre_hook(lambda _, x: (_as_fp8(x[0]), *x[1:]))
@@ -182,6 +185,12 @@ class Model:
             ids, past = torch.tensor(chosen)[:, None], output.cache
             mask = F.pad(mask, (0, 1), value=1)
         return [Text([s[row] for s in tokens], own) for row, own in enumerate(steps)]
+
+
+def _summed_in_float32(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    """As torch does, but quick also on a CPU with no bfloat16 instructions."""
+    bias = None if layer.bias is None else layer.bias.float()
+    return F.linear(inputs.float(), layer.weight.float(), bias).to(inputs.dtype)
 
 
 def _quantised(weight: torch.Tensor, bits: int, group: int) -> torch.Tensor:
