@@ -171,6 +171,13 @@ def test_tokenize_alone_names_many_tokens_in_a_few_calls(bench, front_ends):
     assert len(own.hosted.requests) - before < 8
 
 
+def test_an_outage_that_ends_during_discovery_leaves_no_worse_dialect(bench):
+    own, failing = bench("whole"), iter([web.Response(text="?") for _ in range(3)])
+    own.hosted.before = lambda request: "max_tokens" in request and next(failing, None)
+    dialect = own.ready().scorer.dialect
+    assert dialect.takes_ids and not dialect.echoes
+
+
 def test_a_text_cannot_carry_another_split(bench):
     own = bench("text")
     encode = own.render().vocabulary.encode

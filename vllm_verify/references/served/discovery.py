@@ -39,7 +39,7 @@ async def find_scorer(
 
     with_start = [replace(_DIALECTS[-1], start=start)] * (start is not None)
     problems: dict[str, Unusable] = {}
-    for dialect in *_DIALECTS, *with_start:
+    for dialect in (best_first := [*_DIALECTS, *with_start]):
         if (problem := await problem_with(dialect)) is None:
             break
         # A reply says more than a refusal does.
@@ -51,6 +51,11 @@ async def find_scorer(
             f"does not give the logprobs of a prompt on {Route.COMPLETIONS}. "
             + " ".join(tried)
         )
+    # A better one may have failed only in an outage that has just ended.
+    for better in best_first[: best_first.index(dialect)]:
+        if not await problem_with(better):
+            dialect = better
+            break
     for width in _WIDTHS:
         if not await problem_with(wider := replace(dialect, width=width)):
             dialect = wider
