@@ -43,9 +43,8 @@ def test_the_schema_describes_real_bodies(tiny_server, body):
         check(route["requestBody"], damaged)
 
 
-def test_the_policy_is_the_servers(server, parser_server):
-    claims = {"policy": "lenient"}
-    result = server.validate(REQUEST, {**server.chat(REQUEST), **claims}, **claims)
+def test_the_policy_is_the_servers_and_never_the_executors(server, parser_server):
+    result = server.validate(REQUEST, server.chat(REQUEST) | {"policy": "production"})
     assert result["distance"]["policy"] == "default"
     result = parser_server.validate(REQUEST, parser_server.chat(REQUEST))
     assert (result["verdict"], result["distance"]["policy"]) == ("honest", "format-1")
