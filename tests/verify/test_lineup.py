@@ -16,6 +16,8 @@ from vllm_verify.judging.control import ControlledJudge
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.references.suspects import Suspect
+from vllm_verify.scores.lists import Lists
+from vllm_verify.scores.nearness import by_tokens
 from vllm_verify.verdicts import BadRequest, Finding, Reason
 
 ERROR, NOISE = 0.8, 0.3
@@ -219,3 +221,16 @@ def test_the_size_of_an_error_is_found_from_either_source(error):
     for source in "draws", "logprobs":
         size = estimate_of(np.sum([each[source] for each in found], 0))
         assert size.low < error * 2**0.5 < size.high < 3 * size.low
+
+
+@np.errstate(all="ignore")
+def test_markup_with_no_entry_left_does_not_spoil_the_tokens_after_it():
+    def lists(logprobs):
+        rows = np.array([[0.0, -40.0], logprobs, logprobs])
+        own = Lists.of_raw(np.tile([5, 6], (3, 1)), rows, rows[:, 0])
+        return own.without(np.tile(is_markup[:, None], 2))
+
+    is_markup = np.array([True, False, False])
+    pair = lists(np.log([0.2, 0.8])), lists(np.log([0.8, 0.2]))
+    first, *others = by_tokens(pair, is_markup)
+    assert first == 0 and all(score > 0.5 for score in others)

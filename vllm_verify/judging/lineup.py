@@ -66,7 +66,7 @@ class Comparison:
         accounts, rows = self.accounts, slice(len(lists))
         pair = nearness.alike((accounts.lists.rows(rows), lists))
         pair, is_skipped = self._unmoved(pair)
-        scores = {lineup.TOKENS: nearness.by_tokens(pair)}
+        scores = {lineup.TOKENS: nearness.by_tokens(pair, is_skipped)}
         if (seeded := self._by_seed(pair)) is not None:
             is_listed = nearness.is_listed_by_both(pair, accounts.tokens[rows])
             scores[lineup.SEED] = np.where(is_listed, seeded, scores[lineup.TOKENS])

@@ -52,19 +52,19 @@ def alike(pair: Pair) -> Pair:
     return cut(pair[0]), cut(pair[1])
 
 
-def by_tokens(pair: Pair) -> np.ndarray:
+def by_tokens(pair: Pair, is_skipped: np.ndarray) -> np.ndarray:
     """[n] The log of how much likelier the suspect finds each token."""
-    claimed, suspect = map(_log_chances, pair)
+    claimed, suspect = (_log_chances(lists, is_skipped) for lists in pair)
     return suspect - claimed
 
 
-def _log_chances(lists: Lists) -> np.ndarray:
+def _log_chances(lists: Lists, is_skipped: np.ndarray) -> np.ndarray:
     """At the temperatures that suit the tokens before."""
     scales = _TEMPERATURES[:, None]
     tails = np.array([lists.tails[0].log_mass(each) for each in _TEMPERATURES])
     totals = np.logaddexp(log_sum(lists.logprobs / scales[..., None]), tails)
     chances = np.fmax(lists.token / scales - totals, _LEAST_LOG_CHANCE)
-    return _in_turn(chances)
+    return _in_turn(np.where(is_skipped, 0, chances))  # Their lists may be empty.
 
 
 def _in_turn(chances: np.ndarray) -> np.ndarray:
