@@ -20,9 +20,9 @@ from tests.support.traffic import COMMON_SAMPLING, Json, questions
 from vllm_verify.samplers import noises
 
 LENGTH = 128
-# Rounding to FP8 gives the quieter of the recorded levels. More is added to the logits.
-QUIET_NATS = 0.4
-LEVELS = QUIET_NATS, RECORDED_NATS
+LEVELS = 0.4, RECORDED_NATS
+# What rounding to FP8 alone gives this model. The rest is added to the logits.
+_FP8_NATS = 0.27
 SUSPECTS = "int4", "135M"
 TEMPERATURES = 0.5, 0.7, 1.0, 1.2
 _NUM_PROMPTS, _NUM_FITTING_PROMPTS = 160, 40
@@ -48,7 +48,7 @@ class Text:
 
 
 def added_nats(nats: float) -> float:
-    return math.sqrt(max(nats**2 - QUIET_NATS**2, 0))
+    return math.sqrt(max(nats**2 - _FP8_NATS**2, 0))
 
 
 def texts_of(folder: Path, writer: str, held_out: bool = True) -> list[Text]:
