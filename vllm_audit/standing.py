@@ -132,10 +132,10 @@ class Standing(BaseModel):
         own.suspects = [entry.name for entry in result.lineup]
         for track in self.tracks:
             track.open_suspects = self._not_ruled_out(track.suspects)
-        self._add_errors(sample, result, own, bool(evidence))
         if evidence:
             fit = result.distance.fit if result.distance else None
             own.add(evidence, tokens, fit, sample.time)
+        self._add_errors(sample, result, own, bool(evidence))
 
     def _not_ruled_out(self, names: list[str]) -> list[str]:
         lineup = self.ledger.lineup
@@ -149,10 +149,15 @@ class Standing(BaseModel):
         if not (is_new and (report := counted_report(result)) and report.positions):
             return
         found = log_likelihoods(report.positions)
-        if track.path == "text" and track.sampling != "greedy":
-            found.pop("draws", None)  # Another split moves the seed's noise.
-        if found:
-            own = self.errors.setdefault(track.model, Errors())
+        draws, source = found.pop("draws", None), f"{track.sampling} draws"
+        own = self.errors.get(track.model) or Errors()
+        if not track.is_at_asked_temperature:
+            own.log_likelihoods.pop(source, None)  # They show that, and no error.
+        # In text, another split moves the seed's noise.
+        elif draws is not None and (track.path != "text" or track.sampling == "greedy"):
+            found[source] = draws
+        if found or track.model in self.errors:
+            self.errors[track.model] = own
             own.model = (sample.model or track.model)[:200]
             own.add(found, len(report.positions.text), sample.time or time.time())
 

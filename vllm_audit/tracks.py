@@ -28,6 +28,9 @@ HALF_LIFE_SECONDS = 7 * 86400
 _MOST_LOG10_AN_ANSWER, _MOST_WEALTH = 4, 1e5
 # Support for each token, where too few have been seen to know.
 _LEAST_RATE, USUAL_RATE = 0.002, 0.01
+# A substitute's errors make its draw look hotter, by up to this in quadrature.
+_HEAT_OF_A_SUBSTITUTE = 0.6
+_GRID_SLACK, _CLEAR_NATS = 0.16, 5
 CONTRACT = "contract"
 """Stands for any result whose own evidence is as strong as a seeded draw's."""
 
@@ -66,6 +69,7 @@ class Track(BaseModel):
     """Its recent tokens."""
     checked_at: float = 0.0
     log_likelihoods: list[float] = [0.0] * len(GRID)
+    log_likelihood_as_asked: float = 0.0
     temperature: float | None = None
     """What was last asked for."""
     suspects: list[str] = []
@@ -103,6 +107,8 @@ class Track(BaseModel):
         if fit and len(fit.log_likelihoods) == len(GRID):
             total = 0.99 * np.array(self.log_likelihoods) + fit.log_likelihoods
             self.log_likelihoods = (total - total.max()).round(3).tolist()
+            own = np.interp(fit.temperature, GRID, fit.log_likelihoods) - total.max()
+            self.log_likelihood_as_asked = 0.99 * self.log_likelihood_as_asked + own
             self.temperature = fit.temperature
 
     @property
@@ -149,6 +155,14 @@ class Track(BaseModel):
             best = GRID[int(np.argmax(self.log_likelihoods))]
             return 0 if best == GRID[0] else best
         return None
+
+    @property
+    def is_at_asked_temperature(self) -> bool:
+        """As far as is known."""
+        if self.log_likelihood_as_asked > -_CLEAR_NATS:
+            return True
+        asked, best = self.temperature or 0, GRID[int(np.argmax(self.log_likelihoods))]
+        return asked - _GRID_SLACK < best <= math.hypot(asked, _HEAT_OF_A_SUBSTITUTE)
 
     @property
     def tokens_needed(self) -> int:

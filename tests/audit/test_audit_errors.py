@@ -27,10 +27,12 @@ def db(tmp_path):
     own.close()
 
 
-def feed(db, name, engine, numbers):
+def feed(db, name, engine, numbers, temperature=0.8):
     queue, judge = Queue(db), Judge(ToyReference(), PRODUCTION)
     for number in numbers:
-        request = toy_request(number, model="m", temperature=0.8, max_tokens=256)
+        request = toy_request(number, model="m", max_tokens=256)
+        if temperature is not None:
+            request["temperature"] = temperature
         sample = Sample(name, CHAT, request, engine.answer(request), "vllm")
         queue.put(f"{name} {number}", sample)
         result = asyncio.run(judge.validate(sample.body() | {"per_position": True}))
@@ -51,6 +53,22 @@ def test_a_provider_far_from_its_peers_is_suspect(db, logprobs):
     assert [each.state for each in summaries(db, ()) if each.name != "acme"] == [
         "ok"
     ] * 2
+
+
+@pytest.mark.parametrize(("asked", "used"), [(0, 1), (None, 0.6), (0.7, 1), (1, 0.6)])
+def test_another_temperature_is_no_error(db, asked, used):
+    feed(db, "one", ToyEngine(0.2, logprobs="own"), range(4))
+    engine = ToyEngine(0.2, overrides={"temperature": used}, logprobs="own")
+    found = feed(db, "acme", engine, range(4, 10), asked)
+    assert found["state"] == "ok"
+    assert found["error_nats"]["low"] < 0.2 * 2**0.5 < found["error_nats"]["high"]
+
+
+@pytest.mark.parametrize("asked", [0, 0.7, None])
+def test_a_substitute_is_not_taken_for_another_temperature(db, asked):
+    feed(db, "one", ToyEngine(0.2, logprobs="own"), range(4))
+    found = feed(db, "acme", ToyEngine(0.6, logprobs="forged"), range(4, 10), asked)
+    assert found["state"] == "suspect" and "the other providers have" in found["why"]
 
 
 def test_a_provider_that_changes_is_suspect(db):
