@@ -32,9 +32,9 @@ class BasePolicy(Strict):
     name: str = Field(min_length=1)
     false_fraud_bound: float = Field(default=1e-6, gt=0, le=1e-3)
     suspect_odds: float = Field(default=10, gt=1)
+    """From this much evidence up to fraud, an answer is inconclusive."""
     reports_peak: ClassVar[bool] = False
     """Whether the evidence of a fraud is the highest that it reached."""
-    """From this much evidence up to fraud, an answer is inconclusive."""
 
     @staticmethod
     def load(path: str | Path) -> "Policy | NoisePolicy":
