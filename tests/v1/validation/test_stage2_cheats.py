@@ -88,7 +88,7 @@ def test_a_forger_who_has_read_the_policy(server, cheap, forgery):
     assert outcome(result) == FRAUD
     # The benchmark scores outside the engine, and must find what the endpoint finds.
     outside = judge(trial.scores, DEFAULT).log10_evidence
-    assert result["distance"]["log10_evidence"] == pytest.approx(outside, abs=0.5)
+    assert result["distance"]["log10_evidence"] == pytest.approx(outside, abs=0.01)
 
 
 def test_a_claim_to_be_quantised_buys_no_more_than_production_grants(server, cheap):

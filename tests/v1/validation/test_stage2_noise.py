@@ -62,6 +62,16 @@ def test_no_gambler_gains_on_a_long_honest_answer(fields, policy, nats):
     assert running_evidence(answer, policy).max() < 3
 
 
+@pytest.mark.parametrize("fields", COMMON_SAMPLING, ids=str)
+def test_two_validators_that_only_round_differently_find_the_same_errors(fields):
+    first = scene(fields, RECORDED_NATS)
+    # The same distribution, as no logprob depends on what is added to every logit.
+    second = Scene(first.job, first.own, first.real + 3.3)
+    one, other = as_drawn(first).scores, as_drawn(second).scores
+    for name in "least_error", "most_error", "centring_error":
+        assert getattr(one, name) == pytest.approx(getattr(other, name), abs=0.01)
+
+
 @pytest.mark.parametrize("policy", [DEFAULT, PRODUCTION], ids=lambda p: p.name)
 def test_every_bet_is_fair_under_the_policys_own_noise(policy):
     """The bound rests on this: over all that could happen, wealth averages 1."""

@@ -13,6 +13,8 @@ from vllm_verify.scores.gaps import Split, Values, log_odds
 
 # A filter's edge follows the best token, so that token's error moves the list too.
 _MOVING_EDGE = 1.1
+# Where both lists are the same, only rounding sets their errors apart.
+_ROUNDING_NATS = 1e-4
 
 
 def draw_errors(rows: Rows, kept_set_nats: np.ndarray) -> ErrorRange:
@@ -51,7 +53,7 @@ def draw_errors(rows: Rows, kept_set_nats: np.ndarray) -> ErrorRange:
     below = np.where(rows.head < token[:, None], rows.head, -np.inf).max(1)
     below = np.where(token < rows.head[:, -1], token, below)
     spacing = np.where(admission > 0, (token - below) / RIVALRY, np.inf)
-    is_by_draw = needed == least
+    is_by_draw = np.isclose(needed, least, rtol=0, atol=_ROUNDING_NATS)
     most = np.where(is_by_draw, most, needed + np.fmin(spacing, LARGEST_ERROR))
     found = np.array([needed, most, centring * is_by_draw]) / _edge_allowance(rows)
     return errors.bounded(ErrorRange(*found))
