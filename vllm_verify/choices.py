@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from vllm_verify.result import ValidationResponse
-from vllm_verify.verdicts import Draw, Fault, Finding, Reason, Verdict
+from vllm_verify.verdicts import CheckFailed, Draw, Fault, Reason, Verdict
 from vllm_verify.wire.bare import BareAnswer, read_bare_answer
 from vllm_verify.wire.digest import bare_digest, bare_preimage, choices_preimage
-from vllm_verify.wire.request import Case
+from vllm_verify.wire.request import Job
 from vllm_verify.wire.reshaping import reshape
 from vllm_verify.wire.routes import Route
 from vllm_verify.wire.signature import is_signed_by
@@ -18,56 +18,56 @@ from vllm_verify.wire.signature import is_signed_by
 _GRAVEST_FIRST = Fault.EXECUTOR, Fault.UNKNOWN, Fault.VALIDATOR, None
 
 
-def is_plain(case: Case) -> bool:
-    return case.route is Route.CHAT and case.request.n == 1
+def is_plain(job: Job) -> bool:
+    return job.route is Route.CHAT and job.request.n == 1
 
 
-def cases_of(case: Case) -> list[Case]:
-    """Raises a Finding if the response does not have the request's choices."""
-    if is_plain(case):
-        return [case]
-    parts = reshape(case)
+def jobs_of(job: Job) -> list[Job]:
+    """Raises CheckFailed if the response does not have the request's choices."""
+    if is_plain(job):
+        return [job]
+    parts = reshape(job)
     if len(parts) == 1:
-        return [replace(case, response=parts[0])]
-    unsigned = replace(case, signature=None, public_key=None)
+        return [replace(job, response=parts[0])]
+    unsigned = replace(job, signature=None, public_key=None)
     return [
-        replace(unsigned, request=case.request.of_choice(i, case.draw), response=part)
+        replace(unsigned, request=job.request.of_choice(i, job.draw), response=part)
         for i, part in enumerate(parts)
     ]
 
 
-def preimage_of_all(cases: list[Case]) -> bytes:
-    if len(cases) > 1:
-        digests = [hashlib.sha256(preimage_of_all([case])).digest() for case in cases]
+def preimage_of_all(jobs: list[Job]) -> bytes:
+    if len(jobs) > 1:
+        digests = [hashlib.sha256(preimage_of_all([job])).digest() for job in jobs]
         return choices_preimage(digests)
-    (case,) = cases
-    if case.draw is Draw.CONTRACT:
-        return case.artifact_preimage()
-    return bare_preimage(read_bare_answer(case.response), case.request.sha256)
+    (job,) = jobs
+    if job.draw is Draw.CONTRACT:
+        return job.artifact_preimage()
+    return bare_preimage(read_bare_answer(job.response), job.request.sha256)
 
 
-def accept_digest(case: Case, digest: bytes, result: ValidationResponse) -> None:
-    if case.owns_response and isinstance(case.response, list | dict):
-        case.response.clear()  # A stream's chunks take as much memory as its body.
+def accept_digest(job: Job, digest: bytes, result: ValidationResponse) -> None:
+    if job.owns_response and isinstance(job.response, list | dict):
+        job.response.clear()  # A stream's chunks take as much memory as its body.
     result.digest = digest.hex()
-    if case.signature is not None and case.public_key is not None:  # noqa: SIM102
-        if not is_signed_by(digest, case.signature, case.public_key):
-            raise Finding(
+    if job.signature is not None and job.public_key is not None:  # noqa: SIM102
+        if not is_signed_by(digest, job.signature, job.public_key):
+            raise CheckFailed(
                 Reason.BAD_SIGNATURE, "The signature is not this key's, on this answer."
             )
 
 
-def split_case(case: Case) -> tuple[ValidationResponse, list[Case]]:
+def split_job(job: Job) -> tuple[ValidationResponse, list[Job]]:
     """A result for the whole, and the cases to validate: none if that is final.
 
     The choices share a `usage` and a signature, so all must be readable first.
     """
-    whole = ValidationResponse(draw=case.draw)
-    with whole.concluding(is_pinned=case.request.profile is not None):
-        cases = cases_of(case)
-        if len(cases) > 1:
-            accept_digest(case, hashlib.sha256(preimage_of_all(cases)).digest(), whole)
-        return whole, cases
+    whole = ValidationResponse(draw=job.draw)
+    with whole.concluding(is_pinned=job.request.profile is not None):
+        jobs = jobs_of(job)
+        if len(jobs) > 1:
+            accept_digest(job, hashlib.sha256(preimage_of_all(jobs)).digest(), whole)
+        return whole, jobs
     return whole, []
 
 
@@ -99,22 +99,22 @@ def worst_of(results: list[ValidationResponse]) -> int:
 
 
 def read_bare_claim(
-    case: Case,
+    job: Job,
     result: ValidationResponse,
     read: Callable[[Any], BareAnswer] = read_bare_answer,
 ) -> BareAnswer:
     """Fill in `digest`. An answer with no artifact has no draw to replay."""
-    answer = read(case.response)
-    accept_digest(case, bare_digest(answer, case.request.sha256), result)
+    answer = read(job.response)
+    accept_digest(job, bare_digest(answer, job.request.sha256), result)
     # A signed answer is judged only on what the signature covers.
-    if answer.completion_logprobs and case.signature is None:
+    if answer.completion_logprobs and job.signature is None:
         return replace(answer, logprobs=answer.completion_logprobs)
     return answer
 
 
 def require_model() -> NoReturn:
     """For a validation of a bare answer that ends before Stage 2."""
-    raise Finding(
+    raise CheckFailed(
         Reason.DISTANCE_UNAVAILABLE,
         "An answer with no artifact has no Stage 1. Only Stage 2 can decide it.",
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_verify.verdicts import Fault, Finding, Reason, Verdict
+from vllm_verify.verdicts import CheckFailed, Fault, Reason, Verdict
 
 
 class Effect(Flag):
@@ -52,12 +52,12 @@ _EFFECTS = {
 
 
 class FailedCheck(NamedTuple):
-    finding: Finding
+    failure: CheckFailed
     effect: Effect
 
     @classmethod
-    def of(cls, finding: Finding) -> "FailedCheck":
-        return cls(finding, _EFFECTS.get(finding.reason, Effect.NOTHING))
+    def of(cls, failure: CheckFailed) -> "FailedCheck":
+        return cls(failure, _EFFECTS.get(failure.reason, Effect.NOTHING))
 
 
 def excuse_for(effect: Effect, differences: Sequence[Difference]) -> Difference | None:
@@ -67,10 +67,10 @@ def excuse_for(effect: Effect, differences: Sequence[Difference]) -> Difference 
 def raise_if_fraud(
     failures: Sequence[FailedCheck], differences: Sequence[Difference]
 ) -> None:
-    for finding, effect in failures:
-        is_fraud = finding.reason.verdict is Verdict.FRAUD
+    for failure, effect in failures:
+        is_fraud = failure.reason.verdict is Verdict.FRAUD
         if is_fraud and not excuse_for(effect, differences):
-            raise finding
+            raise failure
 
 
 def raise_gravest(
@@ -79,21 +79,21 @@ def raise_gravest(
     """Return only if the answer is honest."""
     raise_if_fraud(failures, differences)
     excuses = [excuse_for(failure.effect, differences) for failure in failures]
-    for (finding, _), excuse in zip(failures, excuses, strict=True):
-        if finding.fault is Fault.EXECUTOR and not excuse:
-            raise finding
+    for (failure, _), excuse in zip(failures, excuses, strict=True):
+        if failure.fault is Fault.EXECUTOR and not excuse:
+            raise failure
     for difference in differences:
         if difference.withholds_honest:
-            raise Finding(difference.reason, difference.detail)
-    for (finding, _), excuse in zip(failures, excuses, strict=True):
+            raise CheckFailed(difference.reason, difference.detail)
+    for (failure, _), excuse in zip(failures, excuses, strict=True):
         if excuse:
-            raise Finding(excuse.reason, f"{finding.detail} {excuse.detail}")
+            raise CheckFailed(excuse.reason, f"{failure.detail} {excuse.detail}")
     if failures:
-        raise failures[0].finding
+        raise failures[0].failure
 
 
 def check_vocabulary(highest_ids: np.ndarray, vocab_size: int) -> None:
     """Nothing but ids of this vocabulary may reach a tokenizer or an engine."""
     if (is_outside := highest_ids >= vocab_size).any():
         detail = f"Position {is_outside.argmax()} has an id outside the vocabulary."
-        raise Finding(Reason.MALFORMED_EVIDENCE, detail)
+        raise CheckFailed(Reason.MALFORMED_EVIDENCE, detail)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from vllm_verify.verdicts import BadRequest, Draw, Fault, Finding, Reason, Verdict
+from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Fault, Reason, Verdict
 
 TokenSource = Literal["token_ids", "logprobs", "text"]
 Control = Literal["sound", "none", "failed"]
@@ -96,7 +96,7 @@ class Fit(_Open):
     log_likelihoods: list[float] = Field(description="Of each of a grid of them.")
 
 
-class Discrepancy(_Open):
+class Finding(_Open):
     """Something in the bill or the wording that the tokens do not explain."""
 
     kind: str
@@ -198,7 +198,7 @@ class ValidationResponse(_Open):
     )
     sampler: str | None = _if_given("Which of stock vLLM's seeded draws it follows.")
     policy: str | dict[str, Any] | None = _if_given("The one that the body chose.")
-    findings: list[Discrepancy] = Field(default=[], exclude_if=lambda value: not value)
+    findings: list[Finding] = Field(default=[], exclude_if=lambda value: not value)
     expected_text: str | None = _if_given(
         "With `text_mismatch`: the reasoning, content and calls that the tokens give."
     )
@@ -221,11 +221,11 @@ class ValidationResponse(_Open):
             yield
         except BadRequest:
             raise
-        except Finding as finding:
-            self._conclude(finding.reason, finding.detail)
-            if finding.expected_text is not None:
-                self.expected_text = finding.expected_text
-            self.fault = finding.fault_under_pin() if is_pinned else finding.fault
+        except CheckFailed as failure:
+            self._conclude(failure.reason, failure.detail)
+            if failure.expected_text is not None:
+                self.expected_text = failure.expected_text
+            self.fault = failure.fault_under_pin() if is_pinned else failure.fault
         except Exception as error:
             # The message may quote the answer, which stays out of logs.
             name = type(error).__name__

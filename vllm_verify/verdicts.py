@@ -95,7 +95,7 @@ _BEYOND_A_PIN = (
 )
 
 
-class Finding(Exception):
+class CheckFailed(Exception):
     """Ends a validation with a verdict other than honest."""
 
     expected_text: str | None = None

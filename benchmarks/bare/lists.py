@@ -15,7 +15,7 @@ from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.references import Reference, Rendering
 from vllm_verify.result import ValidationResponse
 from vllm_verify.scores.lists import Lists
-from vllm_verify.wire.request import Case
+from vllm_verify.wire.request import Job
 
 PROFILE = "0" * 64
 VOCAB_SIZE = 49152
@@ -41,7 +41,7 @@ def lists_of(
 class AtHand(Rendering, Reference):
     lists: Lists
 
-    async def render(self, case: Case, request: dict[str, Any]) -> Rendering:
+    async def render(self, case: Job, request: dict[str, Any]) -> Rendering:
         return self
 
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:

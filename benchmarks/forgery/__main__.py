@@ -15,14 +15,14 @@ from benchmarks.forgery.texts import LENGTH, texts_of
 from benchmarks.tables import print_table
 from tests.support.cheats.noise import RECORDED_NATS
 from tests.support.gonka_fleet import Node, Text
-from vllm_verify.commands.similarity import recorded_similarity
+from vllm_verify.cli.similarity import recorded_similarity
 from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.policies.policy import NoisePolicy
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Verdict
-from vllm_verify.wire.request import read_case
+from vllm_verify.wire.request import read_job
 
 # What `calibrate --pairs` finds on 175 pairs from kaitakuai/experiments.
 QUIET_NATS = 0.39
@@ -50,7 +50,7 @@ async def judged(
     for text in islice(cycle(texts), count):
         body = node.pair(text, rng) | {"sampler": node.sampler}
         results.append(await judge.validate(body))
-        similarities.append(recorded_similarity(read_case(body)))
+        similarities.append(recorded_similarity(read_job(body)))
     return results, similarities
 
 

@@ -37,7 +37,8 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.sample.deterministic_utils import DrawRule
-from vllm.v1.sample.ops.deterministic import UNUSED_ID, deterministic_sample
+from vllm.v1.sample.ops.deterministic import deterministic_sample
+from vllm.v1.sample.ops.draw_layout import UNUSED_ID
 
 _VOCABULARY = 151_936
 _TEXT = (

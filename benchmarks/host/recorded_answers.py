@@ -12,7 +12,7 @@ import torch
 from tests.support.logit_cases import step_inputs
 from tests.support.traffic import Json
 from vllm.entrypoints.openai.validation.adapter import Rendered
-from vllm.entrypoints.openai.validation.binding import retell
+from vllm.entrypoints.openai.validation.detokenizing import detokenize
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.params import GivenTokens, draw_rule_of
 from vllm.v1.deterministic.transport.collector import format_position
@@ -25,7 +25,8 @@ from vllm.v1.engine import (
 from vllm.v1.metrics.stats import PrefillStats, SchedulerStats
 from vllm.v1.sample.deterministic_utils import TAIL, WEIGHT_SCALE, choose_contract
 from vllm.v1.sample.measurements import Measurements
-from vllm.v1.sample.ops.deterministic import UNUSED_ID, deterministic_sample
+from vllm.v1.sample.ops.deterministic import deterministic_sample
+from vllm.v1.sample.ops.draw_layout import UNUSED_ID
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.validation.draws import lay_out_draws
 from vllm.validation.wire.positions import Position
@@ -68,7 +69,7 @@ class RecordedAnswer:
     def body(self, request: Json) -> bytes:
         """The validation body, with every field that a server sends."""
         rendered, count = self._rendered, len(self.tokens)
-        header, texts = rendered.header(), retell(rendered, self.tokens).texts
+        header, texts = rendered.header(), detokenize(rendered, self.tokens).texts
         positions = [
             {"token": str(token), "logprobs": logprobs}
             for token, logprobs in zip(self.tokens, self._listed, strict=True)

@@ -35,7 +35,7 @@ from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.openai.validation import endpoint
-from vllm.entrypoints.openai.validation.contract_inquiry import ContractInquiry
+from vllm.entrypoints.openai.validation.contract_steps import ContractValidation
 from vllm.entrypoints.openai.validation.routes.chat.adapter import ChatAdapter
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.gc_utils import freeze_gc_heap
@@ -51,8 +51,8 @@ _STEPS: dict[str, tuple[Any, ...]] = {
     "read": (ChatAdapter, "read_answer"),
     "digest": (replay, "answer_digest"),
     "replay": (replay, "check_artifact"),
-    "text": (ContractInquiry, "check_delivery"),
-    "score": (ContractInquiry, "score", "judge"),
+    "text": (ContractValidation, "check_delivery"),
+    "score": (ContractValidation, "score", "judge"),
 }
 _SAMPLING: dict[int, Json] = {40: {"top_k": 40}, 65: {}}
 _PART_BYTES = 2**18  # What uvloop reads from a socket at once.

@@ -16,9 +16,9 @@ from benchmarks.lineup.runs import Answer, shuffled, tokens_until_named
 from benchmarks.lineup.scenes import Errors, redrawn, scene_of, shortened
 from benchmarks.lineup.texts import LEVELS, SUSPECTS, TEMPERATURES, Text, texts_of
 from benchmarks.tables import print_table
-from vllm_audit import errors as sizes
+from vllm_audit.standing import error_history as sizes
 from vllm_verify.evidence.error_size import log_likelihoods
-from vllm_verify.judging.control import control_of
+from vllm_verify.judging.lineup_control import control_of
 from vllm_verify.result import Control
 
 Row = list[Any]
@@ -176,8 +176,10 @@ class Bench:
                         after = f"after {tokens[far.index(True)]:,} tokens"
                     yield [writer, nats, evidence, size, after]
 
-    def _sizes(self, texts: Sequence[Text], evidence: str) -> Iterator[sizes.Errors]:
-        own = sizes.Errors()
+    def _sizes(
+        self, texts: Sequence[Text], evidence: str
+    ) -> Iterator[sizes.ErrorHistory]:
+        own = sizes.ErrorHistory()
         for text in texts:
             report = scene_of(text, self._errors).judged(evidence, True).distance
             assert report and report.positions

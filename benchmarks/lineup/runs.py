@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_verify.evidence.ledger import Ledger
-from vllm_verify.judging.control import set_control
+from vllm_verify.judging.lineup_control import set_control
 from vllm_verify.result import Control, ValidationResponse
 
 

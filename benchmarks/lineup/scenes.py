@@ -13,7 +13,7 @@ from tests.support.toy_models import position_of
 from tests.support.traffic import Json
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.built_in import PRODUCTION
-from vllm_verify.references.suspects import Suspect
+from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import ValidationResponse
 from vllm_verify.samplers import noises
 from vllm_verify.scores.gaps import log_sum
@@ -61,7 +61,7 @@ class Scene:
         }
         own = {name: at_hand(lists, self.prompt) for name, lists in self.lists.items()}
         real = own.pop("real")
-        judge = Judge(real, PRODUCTION, [Suspect(*each) for each in own.items()])
+        judge = Judge(real, PRODUCTION, [SuspectModel(*each) for each in own.items()])
         return asyncio.run(judge.validate(body))
 
 

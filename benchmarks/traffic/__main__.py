@@ -26,7 +26,7 @@ from tests.support import agents
 from tests.support.auditor import Auditor, eventually
 from tests.support.servers import API_KEY, LARGER_MODEL, NO_FLAG, SMALL_MODEL, serve
 from tests.support.traffic import Json
-from vllm_audit.sample import Sample
+from vllm_audit.answers.audited import AuditedAnswer
 
 _STOCK = (
     *("--served-model-name", LARGER_MODEL),
@@ -62,7 +62,7 @@ def _send(auditor: Auditor, name: str, count: int, seed: int) -> int:
 def _records(folder: Path) -> Iterator[dict]:
     with closing(sqlite3.connect(folder / "vllm-audit.db")) as db:
         for packed, result in db.execute("SELECT sample, result FROM contents"):
-            sample = Sample.unpack(packed)
+            sample = AuditedAnswer.unpack(packed)
             calls = any(each.tool_calls for each in sample.conversation().answers)
             own = {"executor": sample.provider, "has_calls": calls}
             yield sample.body() | own | {"result": json.loads(zlib.decompress(result))}

@@ -27,10 +27,10 @@ from tests.audit.troubled import command, record
 from tests.support.auditor import Auditor
 from tests.support.toy_models import judged
 from tests.verify.test_lineup import CHEAT, INT4, REAL, Writing, judge_of, recorded
-from vllm_audit.config import Config
+from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database
 from vllm_audit.store.retention import Retention
-from vllm_verify.judging.control import ControlledJudge
+from vllm_verify.judging.lineup_control import ControlledJudge
 
 HOSTILE = """<img src onerror>"';$(x).."""
 LISTS = "records.jsonl", "verdicts.jsonl", "reference.jsonl"

@@ -11,7 +11,7 @@ from tests.audit.asking import FRAUD, post
 from tests.audit.troubled import command, record, rows
 from tests.support.auditor import eventually
 from vllm_audit.commands import main
-from vllm_audit.config import Config
+from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database
 from vllm_audit.store.retention import Retention
 from vllm_audit.store.standings import summaries

@@ -14,8 +14,8 @@ from tests.audit.troubled import command, prompt_of, troubled
 from tests.support.auditor import Auditor, eventually
 from tests.support.stand_ins import StandIn, serving
 from vllm_audit.commands import main
-from vllm_audit.config import Provider
-from vllm_audit.routing import destination
+from vllm_audit.config.fallbacks import destination
+from vllm_audit.config.settings import Provider
 
 SETTINGS = {
     "acme": 'fallback = "next"\napi_key_env = "ACME"\nmodels = {"a/x" = "x"}',

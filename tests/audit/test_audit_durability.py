@@ -18,10 +18,10 @@ from alembic.migration import MigrationContext
 from tests.audit.asking import post
 from tests.support.auditor import Auditor, eventually
 from tests.support.postgres import Postgres
-from vllm_audit.sample import Sample
+from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.store import schema
 from vllm_audit.store.database import Database
-from vllm_audit.store.doubts import Judge
+from vllm_audit.store.doubted_validators import ValidatorId
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.standings import summaries
 from vllm_verify.result import ValidationResponse
@@ -58,7 +58,7 @@ def test_the_migrations_give_the_schema_and_a_verdict_counts_once(database):
             assert (
                 compare_metadata(MigrationContext.configure(tx), schema.metadata) == []
             )
-        queue, sample = Queue(db), Sample("a", "completions", {}, "", "any")
+        queue, sample = Queue(db), AuditedAnswer("a", "completions", {}, "", "any")
         assert [queue.put("1", sample) for _ in range(2)] == [True, False]
         job = queue.claim()
         assert queue.claim() is None
@@ -68,7 +68,7 @@ def test_the_migrations_give_the_schema_and_a_verdict_counts_once(database):
                     queue.conclude,
                     [job] * 4,
                     [ValidationResponse(verdict="honest")] * 4,
-                    [Judge("v")] * 4,
+                    [ValidatorId("v")] * 4,
                 )
             )
         (summary,) = summaries(db, ())
@@ -138,7 +138,9 @@ def test_nothing_delivered_is_lost_or_counted_twice(database, stand_in, tmp_path
         )
 
     with closing(Database(url)) as db, db.reading() as tx:
-        samples = map(Sample.unpack, tx.scalars(sa.select(schema.contents.c.sample)))
+        samples = map(
+            AuditedAnswer.unpack, tx.scalars(sa.select(schema.contents.c.sample))
+        )
         texts = [sample.request["messages"][0]["content"] for sample in samples]
         numbers = sorted(tx.scalars(sa.select(schema.answers.c.number)))
     assert set(traffic.during_outage) == {200}

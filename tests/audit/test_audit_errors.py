@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from tests.support.toy_models import ToyEngine, ToyReference, toy_request
-from vllm_audit.errors import HALF_LIFE_TOKENS, Errors
-from vllm_audit.sample import CHAT, Sample
+from vllm_audit.answers.audited import CHAT, AuditedAnswer
+from vllm_audit.standing.error_history import HALF_LIFE_TOKENS, ErrorHistory
 from vllm_audit.store.database import Database
-from vllm_audit.store.doubts import Judge as Seat
-from vllm_audit.store.notices import announce_changes
+from vllm_audit.store.doubted_validators import ValidatorId
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.standings import summaries
+from vllm_audit.store.webhook_outbox import announce_changes
 from vllm_verify.evidence.error_size import GRID
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.built_in import PRODUCTION
@@ -33,10 +33,10 @@ def feed(db, name, engine, numbers, temperature=0.8):
         request = toy_request(number, model="m", max_tokens=256)
         if temperature is not None:
             request["temperature"] = temperature
-        sample = Sample(name, CHAT, request, engine.answer(request), "vllm")
+        sample = AuditedAnswer(name, CHAT, request, engine.answer(request), "vllm")
         queue.put(f"{name} {number}", sample)
         result = asyncio.run(judge.validate(sample.body() | {"per_position": True}))
-        queue.conclude(queue.claim(), result, Seat("own"))
+        queue.conclude(queue.claim(), result, ValidatorId("own"))
     announce_changes(db)
     return next(each for each in summaries(db, ()) if each.name == name).as_json()
 
@@ -79,7 +79,7 @@ def test_a_provider_that_changes_is_suspect(db):
 
 
 def test_the_history_is_bounded_and_keeps_its_ends():
-    errors, peak = Errors(), {"draws": -100 * np.log(GRID / 0.4) ** 2}
+    errors, peak = ErrorHistory(), {"draws": -100 * np.log(GRID / 0.4) ** 2}
     for hour in range(200):
         errors.add(peak, HALF_LIFE_TOKENS, start := time.time() // 1e6 + 3600 * hour)
     times = [point.time for point in errors.history]

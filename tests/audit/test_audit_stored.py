@@ -19,7 +19,7 @@ from tests.audit.asking import FRAUD, post
 from tests.support.answers import profile_of
 from tests.support.auditor import Auditor, eventually
 from tests.support.stand_ins import PROFILE
-from vllm_audit.config import Config
+from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database
 from vllm_audit.store.retention import Retention
 from vllm_audit.store.schema import judgements

@@ -12,11 +12,11 @@ from aiohttp import web
 from tests.audit.asking import post
 from tests.support.auditor import Auditor, eventually
 from tests.support.stand_ins import standing_in
-from vllm_audit.gateway.asking import Ask, Extra
+from vllm_audit.gateway.added_fields import AddedField, ProviderRequest
 from vllm_audit.gateway.events import EventFilter
 from vllm_audit.gateway.exchange import MAX_ANSWER_BYTES
-from vllm_audit.gateway.reading import Reading
 from vllm_audit.gateway.relay import MAX_REQUEST_BYTES
+from vllm_audit.gateway.reply_filter import ReplyFilter
 
 pytestmark = pytest.mark.xdist_group("auditor")
 
@@ -189,7 +189,9 @@ def test_events_may_be_cut_anywhere(end):
     events = b'data: {"choices":[{"token_ids":[1]}]}', b": ping", b"data: [DONE]", b""
     stream = end.join(events)
     for size in range(1, len(stream)):
-        events = EventFilter(Reading(Ask({}, "chat/completions", {Extra.TOKEN_IDS})))
+        events = EventFilter(
+            ReplyFilter(ProviderRequest({}, "chat/completions", {AddedField.TOKEN_IDS}))
+        )
         parts = [events.feed(stream[i : i + size]) for i in range(0, len(stream), size)]
         assert b"".join(parts) == b'data: {"choices":[{}]}' + end + b": ping" + end
         assert events.rest() == b"data: [DONE]" + end

@@ -11,9 +11,9 @@ from tests.audit.asking import decoded
 from tests.audit.field import field_of_providers
 from tests.support.auditor import eventually
 from tests.support.stand_ins import PROFILE
-from vllm_audit.config import Config
-from vllm_audit.gateway.acceptance import FIRST_PAUSE_REQUESTS
-from vllm_audit.gateway.discovery import Discovery
+from vllm_audit.config.settings import Config
+from vllm_audit.gateway.accepted_fields import FIRST_PAUSE_REQUESTS
+from vllm_audit.gateway.planning import RequestPlanner
 
 pytestmark = pytest.mark.xdist_group("gateway evidence")
 
@@ -202,5 +202,5 @@ def test_a_stale_pin_is_learned_again(give, first, monkeypatch):
 def test_with_no_use_for_artifacts_it_asks_for_none(monkeypatch):
     monkeypatch.setattr(Config, "asks_for_artifacts", False)
     config = Config(providers={"a": {"url": "http://127.0.0.1", "profile": PROFILE}})
-    plan = Discovery(config, *[SimpleNamespace()] * 3).plan("a", "completions", {})
+    plan = RequestPlanner(config, *[SimpleNamespace()] * 3).plan("a", "completions", {})
     assert plan.ask.sent.keys() == ALL - {"inference_id"}

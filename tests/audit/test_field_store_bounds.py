@@ -8,10 +8,10 @@ from contextlib import closing
 from tests.audit.asking import FRAUD, post
 from tests.audit.troubled import rows
 from tests.support.auditor import eventually
-from vllm_audit.config import Config
-from vllm_audit.sample import Sample
+from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database
-from vllm_audit.store.doubts import Judge
+from vllm_audit.store.doubted_validators import ValidatorId
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.retention import Retention
 from vllm_audit.store.standings import summaries
@@ -24,9 +24,11 @@ KEPT = "SELECT number FROM answers JOIN contents USING (id) ORDER BY number"
 def judge(db, prompt, verdict, name="acme"):
     queue = Queue(db)
     request = {"prompt": prompt, "temperature": 0}
-    queue.put(secrets.token_hex(), Sample(name, "completions", request, prompt, "any"))
+    queue.put(
+        secrets.token_hex(), AuditedAnswer(name, "completions", request, prompt, "any")
+    )
     result = {"verdict": "honest", "distance": {"log10_evidence": -1}} | verdict
-    queue.conclude(queue.claim(), ValidationResponse(**result), Judge("v"))
+    queue.conclude(queue.claim(), ValidationResponse(**result), ValidatorId("v"))
 
 
 def test_a_gateway_keeps_the_first_evidence_and_the_latest(

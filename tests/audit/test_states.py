@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import pytest
 
 from tests.support.toy_models import ToyEngine, judged, toy_request
-from vllm_audit.sample import Sample
-from vllm_audit.standing import Standing
-from vllm_audit.tracks import Track
+from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.standing.provider import Standing
+from vllm_audit.standing.traffic_classes import TrafficClass
 from vllm_verify.judging.fits import allow_for_other_splits
 from vllm_verify.result import Fit, ValidationResponse
 
@@ -27,7 +27,7 @@ class Watched:
         for _ in range(count):
             request = toy_request(len(self.states)) | fields
             edit(response := engine.answer(request))
-            sample = Sample(
+            sample = AuditedAnswer(
                 "acme",
                 "chat/completions",
                 request,
@@ -198,7 +198,7 @@ def test_the_bill_is_a_finding_with_its_size(field_name, extra, kind, state, wor
 
 def test_answers_that_the_validator_cannot_judge_end_ok():
     watched = Watched().send(ToyEngine(), 4)
-    sample = Sample("acme", "chat/completions", toy_request(0), {}, "vllm")
+    sample = AuditedAnswer("acme", "chat/completions", toy_request(0), {}, "vllm")
     result = ValidationResponse(reason="limit_exceeded", fault="validator")
     for _ in range(3):
         watched.standing.add(sample, result, lambda _: True)
@@ -207,7 +207,7 @@ def test_answers_that_the_validator_cannot_judge_end_ok():
 
 
 def test_text_that_was_split_another_way_casts_no_doubt():
-    track, doubts = Track(model="m", path="text", sampling="stated"), set()
+    track, doubts = TrafficClass(model="m", path="text", sampling="stated"), set()
     for against in (-2, -2, 11, 14, -2, -2, 9, -2, -2):
         evidence = {"v2": against, "ignores_seed": 2}
         support = {name: -value for name, value in evidence.items()}
@@ -232,7 +232,7 @@ def test_plain_chat_does_not_vouch_for_requests_with_tools():
         request = toy_request(number)
         result = judged({"request": request, "response": ToyEngine().answer(request)})
         result.distance.fit.doubtful_tokens = doubtful
-        sample = Sample("acme", "chat/completions", request | fields, {}, "vllm")
+        sample = AuditedAnswer("acme", "chat/completions", request | fields, {}, "vllm")
         standing.add(sample, result, lambda key: True)
 
     for number in range(5):

@@ -24,8 +24,8 @@ from vllm_verify.references import served
 from vllm_verify.references.served import ServedReference, backoff
 from vllm_verify.references.served.connection import Connection, DayCount
 from vllm_verify.references.served.local_tokenizer import LocalTokenizer
-from vllm_verify.verdicts import BadRequest, Fault, Finding, Reason, UnknownModel
-from vllm_verify.wire.request import read_case
+from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason, UnknownModel
+from vllm_verify.wire.request import read_job
 
 KINDS = "whole", "ids", "mixed", "text"
 CHAT = {"messages": [{"role": "user", "content": "Tell me about Oslo."}]}
@@ -65,7 +65,7 @@ class Bench:
         return self.run(self.reference.ready)
 
     def render(self, request=CHAT):
-        case = read_case({"request": request, "response": {}, "draw": "any"})
+        case = read_job({"request": request, "response": {}, "draw": "any"})
         return self.run(self.reference.render, case, request)
 
     def score(self, answer=ANSWER):
@@ -75,7 +75,7 @@ class Bench:
         return self.run(rendering.score, answer, np.empty((len(answer), 0), int))
 
     def failure(self, *answer):
-        with pytest.raises(Finding) as raised:
+        with pytest.raises(CheckFailed) as raised:
             self.score(*answer)
         finding = raised.value
         assert (finding.reason, finding.fault) == ("reference_failed", "validator")
@@ -329,7 +329,7 @@ def test_a_narrower_policy_holds_it_to_less_noise(bench):
     vars(own.hosted).update(on_logprobs(lambda value, _: value - 0.1))
     own.score()
     own.run(own.reference.confirm, 0.13)
-    with pytest.raises(Finding, match="noisier than the chosen policy"):
+    with pytest.raises(CheckFailed, match="noisier than the chosen policy"):
         own.run(own.reference.confirm, 0.05)
 
 
@@ -352,7 +352,7 @@ def test_a_changed_tokenizer_is_found_before_blame(bench):
     own = bench("whole")
     own.run(own.reference.confirm)
     own.hosted.before = lambda request: request.update(add_generation_prompt=True)
-    with pytest.raises(Finding, match="changed its tokenizer"):
+    with pytest.raises(CheckFailed, match="changed its tokenizer"):
         own.run(own.reference.confirm)
 
 
@@ -369,7 +369,7 @@ def test_what_no_wait_would_mend(bench):
     assert np.isfinite(full.token).all() and len(full) == room - 1
 
     def outcome(call, *args):
-        with pytest.raises(Finding) as raised:
+        with pytest.raises(CheckFailed) as raised:
             call(*args)
         return raised.value.reason, raised.value.fault
 
@@ -394,7 +394,7 @@ def test_what_no_wait_would_mend(bench):
 
 def test_the_budget_is_never_passed(bench):
     own = bench("ids", budget=600)
-    with pytest.raises(Finding, match="daily budget of 600"):
+    with pytest.raises(CheckFailed, match="daily budget of 600"):
         for _ in range(20):
             own.score()
     assert 500 < own.hosted.billed <= own.run(own.count, 0) <= 600

@@ -13,15 +13,15 @@ import sqlalchemy as sa
 from aiohttp import web
 
 from tests.support.stand_ins import serving
-from vllm_audit.config import Config
-from vllm_audit.sample import Sample, route_of
-from vllm_audit.standing import Standing
+from vllm_audit.answers.audited import AuditedAnswer, route_of
+from vllm_audit.config.settings import Config
+from vllm_audit.standing.provider import Standing
 from vllm_audit.store import schema
 from vllm_audit.store.database import Database
-from vllm_audit.store.doubts import Judge
-from vllm_audit.store.evidence import locked_standing
-from vllm_audit.store.queue import Job, Queue
-from vllm_audit.store.words import read_new_words
+from vllm_audit.store.doubted_validators import ValidatorId
+from vllm_audit.store.queue import Lease, Queue
+from vllm_audit.store.search_index import index_new_answers
+from vllm_audit.store.verdicts import locked_standing
 from vllm_audit.web.access import guard
 from vllm_audit.web.actions import Actions
 from vllm_audit.web.pages import Pages
@@ -73,12 +73,12 @@ class Site:
         response = response or chat_response("".join(_TOKENS))
         route = route_of(request, response)
         request = {"model": model, "inference_id": answer_id[::-1]} | request
-        sample = Sample(provider, route, request, response, "contract", time=at)
+        sample = AuditedAnswer(provider, route, request, response, "contract", time=at)
         (queue := Queue(self.db)).put(answer_id, sample)
         if result:
             verdict = ValidationResponse.model_validate(result)
-            queue.conclude(Job(answer_id, 0, sample), verdict, Judge(VALIDATOR))
-        read_new_words(self.db)
+            queue.conclude(Lease(answer_id, 0, sample), verdict, ValidatorId(VALIDATOR))
+        index_new_answers(self.db)
         return answer_id
 
     @contextmanager

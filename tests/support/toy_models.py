@@ -18,7 +18,7 @@ from vllm_verify.result import ValidationResponse
 from vllm_verify.samplers import noises
 from vllm_verify.scores.gaps import log_sum
 from vllm_verify.scores.lists import Lists
-from vllm_verify.wire.request import Case
+from vllm_verify.wire.request import Job
 
 Json = dict[str, Any]
 Noise = tuple[float, int]
@@ -152,7 +152,7 @@ class ToyReference(Reference):
         usage = response["usage"]
         return {"choices": [{"logprobs": {"content": content}}], "usage": usage}
 
-    async def render(self, case: Case, request: Json) -> Rendering:
+    async def render(self, case: Job, request: Json) -> Rendering:
         return _ToyRendering(
             prompt=[*PROMPT],
             prompt_length=len(PROMPT),

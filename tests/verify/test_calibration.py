@@ -10,7 +10,7 @@ from tests.support.gonka_fleet import Node, made_up_text
 from tests.support.saved_answers import Reply, made_up_result, stand_in_server
 from vllm_audit.commands import main
 from vllm_verify.evidence.ledger import Ledger
-from vllm_verify.wire.request import read_case
+from vllm_verify.wire.request import read_job
 
 LENGTH, NATS = 96, 0.2
 
@@ -52,7 +52,7 @@ def test_its_figures_are_those_that_check_then_gives(run, tmp_path):
     assert (status, summary["fitted"]) == (0, 7)
 
     def by_seed(records):
-        return sorted(records, key=lambda each: read_case(each).request.base_seed)
+        return sorted(records, key=lambda each: read_job(each).request.base_seed)
 
     records = by_seed(HONEST)[:3] + by_seed(SWAPPED)
     options = "--policy", "fleet.json", "--json", "--processes", "1"

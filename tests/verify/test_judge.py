@@ -16,12 +16,12 @@ from tests.support.toy_models import (
     toy_request,
 )
 from tests.support.traffic import random_sampling
-from vllm_verify.judging.asks import Asks
-from vllm_verify.judging.discrepancies import of_the_wording
+from vllm_verify.judging.constraints import Constraints
+from vllm_verify.judging.findings import of_the_wording
 from vllm_verify.judging.grammars import before_markup, surely_allowed
 from vllm_verify.samplers import SAMPLERS
-from vllm_verify.scores.contest import Contest
 from vllm_verify.scores.lists import Lists
+from vllm_verify.scores.margins import Margins
 from vllm_verify.scores.measurements import Filters
 from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.message import Message, ToolCall
@@ -60,7 +60,7 @@ def test_a_shorter_list_never_asks_for_a_larger_error(filters):
     def least(lists):
         ids = np.column_stack((tokens, lists.ids.clip(min=0)))
         with np.errstate(all="ignore"):
-            return Contest(lists, tokens, filters).least(
+            return Margins(lists, tokens, filters).least(
                 np.take_along_axis(noise, ids, 1)
             )
 
@@ -197,12 +197,17 @@ def test_where_a_grammar_leaves_the_model_alone():
     ],
 )
 def test_what_wording_the_tokens_explain(content, reasoning, calls, is_explained):
-    spelt, asks = "<think>Hm.</think>\nIt is not.\nEND!", Asks(stop=["END"])
-    found = list(of_the_wording(Message(content, reasoning, calls), spelt, asks))
+    spelt, constraints = (
+        "<think>Hm.</think>\nIt is not.\nEND!",
+        Constraints(stop=["END"]),
+    )
+    found = list(of_the_wording(Message(content, reasoning, calls), spelt, constraints))
     assert (not found) == is_explained
 
 
 def test_only_a_tag_that_is_one_token_may_be_left_out():
-    compare = partial(of_the_wording, Message("a b", "", ()), "a <filename>b", Asks())
+    compare = partial(
+        of_the_wording, Message("a b", "", ()), "a <filename>b", Constraints()
+    )
     assert not list(compare(["a", " ", "<filename>", "b"]))
     assert list(compare(["a", " <", "filename", ">", "b"]))

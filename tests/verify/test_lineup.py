@@ -12,13 +12,13 @@ from vllm_verify.evidence.alarm import Alarm
 from vllm_verify.evidence.error_size import estimate_of, log_likelihoods
 from vllm_verify.evidence.ledger import Ledger, State
 from vllm_verify.evidence.trust import apply_trust
-from vllm_verify.judging.control import ControlledJudge
 from vllm_verify.judging.judge import Judge
+from vllm_verify.judging.lineup_control import ControlledJudge
 from vllm_verify.policies.built_in import PRODUCTION
-from vllm_verify.references.suspects import Suspect
+from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.scores.lists import Lists
-from vllm_verify.scores.nearness import by_tokens
-from vllm_verify.verdicts import BadRequest, Finding, Reason
+from vllm_verify.scores.model_comparison import by_tokens
+from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
 
 ERROR, NOISE = 0.8, 0.3
 REAL = ToyReference(noise=(NOISE, 1))
@@ -35,11 +35,11 @@ class Writing(ToyReference):
 
 class Down(ToyReference):
     async def render(self, case, request):
-        raise Finding(Reason.REFERENCE_FAILED, "The reference is busy.")
+        raise CheckFailed(Reason.REFERENCE_FAILED, "The reference is busy.")
 
 
 def judge_of(reference=REAL, suspect=INT4, kind=Judge):
-    return kind(reference, PRODUCTION, [Suspect("int4", suspect)])
+    return kind(reference, PRODUCTION, [SuspectModel("int4", suspect)])
 
 
 def results_of(engine, count, judge=None, draw="vllm", request=toy_request, **fields):

@@ -6,12 +6,12 @@ import json
 import pytest
 
 from tests.support.messages import ANSWER, REQUEST, as_stream, events_of
-from vllm_verify.choices import cases_of
-from vllm_verify.verdicts import BadRequest, Finding
+from vllm_verify.choices import jobs_of
+from vllm_verify.verdicts import BadRequest, CheckFailed
 from vllm_verify.wire.bare import read_bare_answer
 from vllm_verify.wire.conversation import as_conversation
 from vllm_verify.wire.message import HIDDEN_REASONING, Message, ToolCall
-from vllm_verify.wire.request import read_case
+from vllm_verify.wire.request import read_job
 from vllm_verify.wire.routes import Route
 
 SAID = Message("One moment.", "Once more.", (ToolCall("weather", '{"city": "Ås"}'),))
@@ -29,7 +29,7 @@ FORMS = {
 
 def read(response):
     body = {"request": REQUEST, "response": response, "draw": "any"}
-    (case,) = cases_of(read_case(body))
+    (case,) = jobs_of(read_job(body))
     return read_bare_answer(case.response)
 
 
@@ -37,7 +37,7 @@ def read(response):
 def test_every_stored_form_reads_alike(form):
     answer = read(FORMS[form])
     assert (answer.message, answer.finish_reason) == (SAID, "tool_calls")
-    assert answer.usage == (39, 25, 64) and not answer.extras.doubts
+    assert answer.usage == (39, 25, 64) and not answer.extras.anomalies
     assert Route.of(PLAIN, FORMS[form]) is Route.MESSAGES
     assert as_conversation(PLAIN, FORMS[form]).answers == [SAID]
 
@@ -48,7 +48,7 @@ def test_a_chat_answer_that_quotes_a_message_is_a_chat_answer():
         assert Route.of(PLAIN, form) is Route.CHAT
     assert Route.of(PLAIN | {"inference_id": "1"}, ANSWER) is Route.CHAT
     with pytest.raises(BadRequest, match="Set `draw` to `any`"):
-        read_case({"request": REQUEST, "response": ANSWER})
+        read_job({"request": REQUEST, "response": ANSWER})
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_chat_answer_that_quotes_a_message_is_a_chat_answer():
     ids=range(8),
 )
 def test_what_a_client_may_read_otherwise_is_a_doubt(response):
-    assert read(response).extras.doubts
+    assert read(response).extras.anomalies
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_what_a_client_may_read_otherwise_is_a_doubt(response):
     ids=range(7),
 )
 def test_a_broken_answer_names_its_reason(response, reason):
-    with pytest.raises(Finding) as raised:
+    with pytest.raises(CheckFailed) as raised:
         read(response)
     assert raised.value.reason == reason
 

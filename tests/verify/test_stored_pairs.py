@@ -14,7 +14,7 @@ import pytest
 
 from examples.local_servers import running
 from tests.support.gonka_fleet import Node, made_up_text
-from vllm_audit.config import Provider
+from vllm_audit.config.settings import Provider
 from vllm_verify.scores.similarity import gonka_similarity
 
 AUDIT = sys.executable, "-m", "vllm_audit"

@@ -19,8 +19,8 @@ from vllm.validation.replay import validate_offline
 from vllm.validation.seeds import choice_domain, derive_choice_seed, derive_stock_seed
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.answer_digest import answer_digest
-from vllm.validation.wire.artifact import Position
-from vllm_verify.verdicts import BadRequest, Finding
+from vllm.validation.wire.positions import Position
+from vllm_verify.verdicts import BadRequest, CheckFailed
 from vllm_verify.wire.document import decode_document
 
 VECTOR_FILE = Path(__file__).parents[2] / "tests/v1/validation/conformance_vectors.json"
@@ -77,7 +77,7 @@ def document_case(name: str, body: Json | bytes) -> Json:
 def digest_case(name: str, response: Any) -> Json:
     try:
         digest = answer_digest(read_answer(response)).hex()
-    except Finding:
+    except CheckFailed:
         digest = None
     return {"name": name, "response": response, "expected_digest": digest}
 

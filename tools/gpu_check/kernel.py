@@ -138,12 +138,16 @@ def print_times(device: torch.device, vocabulary: int) -> None:
 
 def emulate() -> tuple[ctypes.CDLL, Draw]:
     from tests.v1.sample.native_build import compile_emulated
-    from vllm.v1.sample.ops.draw_kernels import Step, load_cuda_library, run_kernel
+    from vllm.v1.sample.ops.draw_kernels import (
+        NativeStep,
+        load_cuda_library,
+        run_kernel,
+    )
 
     with TemporaryDirectory() as folder:
         library = load_cuda_library(compile_emulated(Path(folder)))
 
-    def launch(step: Step, device: torch.device) -> None:
+    def launch(step: NativeStep, device: torch.device) -> None:
         library.exact_draw_sample(ctypes.byref(step), 0, None)
 
     return library, partial(run_kernel, launch)

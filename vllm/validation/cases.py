@@ -11,9 +11,9 @@ from vllm.validation.wire.answer import Answer, NoWholeArtifact, read_answer
 from vllm.validation.wire.answer_digest import digest_preimage
 from vllm.validation.wire.artifact import stated_precision_bits
 from vllm.validation.wire.positions import decode_packed
-from vllm_verify.choices import cases_of, preimage_of_all
-from vllm_verify.verdicts import BadRequest, Draw, Finding, Reason
-from vllm_verify.wire.request import Case, SentRequest, read_case, read_request
+from vllm_verify.choices import jobs_of, preimage_of_all
+from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason
+from vllm_verify.wire.request import Job, SentRequest, read_job, read_request
 from vllm_verify.wire.routes import Route
 
 _JOINED_ADVICE = (
@@ -32,16 +32,14 @@ class ContractRequest(SentRequest):
         return replace(self, choice=index, base_seed=derive_choice_seed(first, index))
 
 
-class ContractCase(Case):
+class ContractJob(Job):
     decode = staticmethod(decode_packed)
 
     @staticmethod
-    def read(body: Any, route: Route | None = None) -> Case:
+    def read(body: Any, route: Route | None = None) -> Job:
         """Read a decoded request body of the endpoint, or raise BadRequest."""
-        case = read_case(body, route)
-        return ContractCase(
-            **vars(replace(case, request=_bound(case.request, case.draw)))
-        )
+        job = read_job(body, route)
+        return ContractJob(**vars(replace(job, request=_bound(job.request, job.draw))))
 
     def artifact_preimage(self) -> bytes:
         return digest_preimage(read_whole_answer(self))
@@ -49,11 +47,11 @@ class ContractCase(Case):
     def precision_bits(self) -> int | None:
         if self.draw is not Draw.CONTRACT:
             return None
-        answer = read_answer(cases_of(self)[0].response)
+        answer = read_answer(jobs_of(self)[0].response)
         return stated_precision_bits(answer.artifact.setup)
 
 
-read_contract_case = ContractCase.read
+read_contract_job = ContractJob.read
 
 
 def read_contract_request(
@@ -70,19 +68,17 @@ def _bound(request: SentRequest, draw: Draw) -> SentRequest:
     return ContractRequest(**vars(request)).of_choice(0, draw)
 
 
-def read_whole_answer(
-    case: Case, read: Callable[[Any], Answer] = read_answer
-) -> Answer:
+def read_whole_answer(job: Job, read: Callable[[Any], Answer] = read_answer) -> Answer:
     try:
-        return read(case.response)
-    except NoWholeArtifact as finding:
+        return read(job.response)
+    except NoWholeArtifact as failure:
         # Under a pin, only the request can say that there was a stream.
-        request = case.request
-        if request.is_streamed or (finding.looks_joined and not request.profile):
-            raise Finding(Reason.INCOMPLETE_STREAM, _JOINED_ADVICE) from None
+        request = job.request
+        if request.is_streamed or (failure.looks_joined and not request.profile):
+            raise CheckFailed(Reason.INCOMPLETE_STREAM, _JOINED_ADVICE) from None
         raise
 
 
 def preimage_of(body: dict) -> bytes:
     """The bytes whose SHA-256 is the digest of a validation body's answer."""
-    return preimage_of_all(cases_of(read_contract_case(body)))
+    return preimage_of_all(jobs_of(read_contract_job(body)))

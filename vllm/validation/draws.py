@@ -40,7 +40,7 @@ class Draws(NamedTuple):
     """float64 [n] The next number, which picks a token inside the tail."""
 
 
-class Standing(IntEnum):
+class PositionStatus(IntEnum):
     """What the native core made of one position."""
 
     LEFT_TO_PYTHON = 0
@@ -53,7 +53,7 @@ class Standing(IntEnum):
 class NativeDraws(NamedTuple):
     inputs: tuple[DrawRule, Contract, str]
     draws: Draws
-    standings: np.ndarray
+    token_errors: np.ndarray
     """uint8 [n]"""
 
 
@@ -67,7 +67,9 @@ def lay_out_draws(
     rows: Iterable[int]
     if drawn := draw_natively(pack_positions(positions), rule, contract, base_seed):
         draws = drawn.draws
-        rows = np.flatnonzero(drawn.standings == Standing.LEFT_TO_PYTHON).tolist()
+        rows = np.flatnonzero(
+            drawn.token_errors == PositionStatus.LEFT_TO_PYTHON
+        ).tolist()
     else:
         width = max(len(position.logprobs) for position in positions)
         draws = _allocate(len(positions), width, np.int64)  # Ten digits need it.
@@ -89,17 +91,17 @@ def draw_natively(
     if drawn is None or drawn.inputs != inputs:
         located = positions.located
         draws = _allocate(len(located), located["count"].max(), np.int32)
-        standings = np.empty(len(located), np.uint8)
+        token_errors = np.empty(len(located), np.uint8)
         exact_draw.core.draw_positions(
             positions.text,
             located,
             (rule.temperature, rule.top_p, rule.top_k, rule.min_p),
             contract.has_tail,
             base_seed,
-            standings,
+            token_errors,
             *draws,
         )
-        drawn = positions.drawn = NativeDraws(inputs, draws, standings)
+        drawn = positions.drawn = NativeDraws(inputs, draws, token_errors)
     return drawn
 
 

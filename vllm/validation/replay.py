@@ -14,8 +14,8 @@ from vllm.entrypoints.openai.validation_sampling import (
     verify_sequence,
 )
 from vllm.v1.sample.deterministic_utils import TAIL, DrawRule, is_decimal, is_token_id
-from vllm.validation.cases import read_contract_case, read_whole_answer
-from vllm.validation.draws import Standing, draw_natively, lay_out_draws
+from vllm.validation.cases import read_contract_job, read_whole_answer
+from vllm.validation.draws import PositionStatus, draw_natively, lay_out_draws
 from vllm.validation.rewrites import as_executed, contradicted, declared_sampling
 from vllm.validation.wire.answer import Answer, read_answer
 from vllm.validation.wire.answer_digest import answer_digest
@@ -25,13 +25,13 @@ from vllm_verify.choices import (
     join_results,
     read_bare_claim,
     require_model,
-    split_case,
+    split_job,
 )
 from vllm_verify.differences import Difference, Effect, raise_gravest
 from vllm_verify.result import ReplayReport, ValidationResponse
-from vllm_verify.verdicts import Draw, Finding, Reason, Verdict
+from vllm_verify.verdicts import CheckFailed, Draw, Reason, Verdict
 from vllm_verify.wire.choices import Usage
-from vllm_verify.wire.request import REPLAY, Case, SentRequest
+from vllm_verify.wire.request import REPLAY, Job, SentRequest
 
 
 @dataclass(frozen=True)
@@ -55,47 +55,47 @@ class Claim:
 
 def validate_offline(body: Any) -> ValidationResponse:
     """The Stage 1 verdict on a decoded body of the endpoint, or BadRequest."""
-    whole, cases = split_case(read_contract_case(body))
-    return join_results(whole, list(map(_validate_choice, cases)))
+    whole, jobs = split_job(read_contract_job(body))
+    return join_results(whole, list(map(_validate_choice, jobs)))
 
 
-def _validate_choice(case: Case) -> ValidationResponse:
-    result = ValidationResponse(draw=case.draw)
-    with result.concluding(is_pinned=case.request.profile is not None):
-        if case.draw is not Draw.CONTRACT:
-            read_bare_claim(case, result)
+def _validate_choice(job: Job) -> ValidationResponse:
+    result = ValidationResponse(draw=job.draw)
+    with result.concluding(is_pinned=job.request.profile is not None):
+        if job.draw is not Draw.CONTRACT:
+            read_bare_claim(job, result)
             require_model()
-        require_draw(check_answer(case, result, replay=True).rule)
+        require_draw(check_answer(job, result, replay=True).rule)
     return result
 
 
 def check_answer(
-    case: Case, result: ValidationResponse, replay: bool = False
+    job: Job, result: ValidationResponse, replay: bool = False
 ) -> Replayed:
-    """Fill in `digest` and `replay`, and raise the first Finding."""
-    claim = read_claim(case, result, replay)
+    """Fill in `digest` and `replay`, and raise the first CheckFailed."""
+    claim = read_claim(job, result, replay)
     raise_gravest((), claim.differences)
     assert claim.answer is not None
     return Replayed(claim.answer, claim.rule)
 
 
 def read_claim(
-    case: Case,
+    job: Job,
     result: ValidationResponse,
     replay: bool = False,
     read: Callable[[Any], Answer] = read_answer,
 ) -> Claim:
     """Like `check_answer`, for a caller that goes on in spite of any differences."""
-    answer = read_whole_answer(case, read)
-    accept_digest(case, answer_digest(answer), result)
-    replay = replay or REPLAY in case.stages
+    answer = read_whole_answer(job, read)
+    accept_digest(job, answer_digest(answer), result)
+    replay = replay or REPLAY in job.stages
     claim = check_artifact(
-        case.request, answer.artifact, result, replay, answer.usage, case.model
+        job.request, answer.artifact, result, replay, answer.usage, job.model
     )
-    extras = answer.extras.held_to(case.request.roles, partial(_tokens, claim))
+    extras = answer.extras.held_to(job.request.roles, partial(_tokens, claim))
     result.unchecked = sorted(extras.unchecked)
-    doubts = (Difference(Reason.RESPONSE_REWRITTEN, d) for d in extras.doubts[:1])
-    return replace(claim, answer=answer, differences=(*claim.differences, *doubts))
+    anomalies = (Difference(Reason.RESPONSE_REWRITTEN, d) for d in extras.anomalies[:1])
+    return replace(claim, answer=answer, differences=(*claim.differences, *anomalies))
 
 
 def check_artifact(
@@ -114,7 +114,7 @@ def check_artifact(
     # A contradiction comes first, because it explains a failed replay.
     _check_parameters(request, artifact)
     if outcome and outcome.verdict is Verdict.FRAUD:
-        raise Finding(Reason.REPLAY_MISMATCH, f"At {outcome.reason}.")
+        raise CheckFailed(Reason.REPLAY_MISMATCH, f"At {outcome.reason}.")
     if usage is not None:
         _check_usage(usage, len(artifact.positions))
     _check_length(request, len(artifact.positions))
@@ -123,12 +123,12 @@ def check_artifact(
         and not rule.greedy
         and not has_bounded_support(rule.top_k, rule.min_p)
     ):
-        raise Finding(
+        raise CheckFailed(
             Reason.UNBOUNDED_SUPPORT,
             f"Contract {artifact.contract_version} needs `top_k` or `min_p`.",
         )
     if outcome and outcome.n_inconclusive:
-        raise Finding(Reason.MALFORMED_EVIDENCE, f"At {outcome.reason}.")
+        raise CheckFailed(Reason.MALFORMED_EVIDENCE, f"At {outcome.reason}.")
     if outcome is None or rule.greedy:
         _check_unreplayed(request, artifact, rule)
     if request.model is not None and artifact.model not in (request.model, model):
@@ -141,7 +141,7 @@ def check_artifact(
 def require_draw(rule: DrawRule) -> None:
     """For a validation that ends after Stage 1."""
     if rule.greedy:
-        raise Finding(
+        raise CheckFailed(
             Reason.GREEDY_NEEDS_DISTANCE,
             "A greedy answer has no draw to replay; only Stage 2 can decide it.",
         )
@@ -169,12 +169,12 @@ def _tokens(claim: Claim) -> list[int]:
 def _replay(
     request: SentRequest, artifact: Artifact, rule: DrawRule, result: ValidationResponse
 ) -> ReplayResult:
-    doubts: Iterator[Doubt] | None = None
-    if standings := _standings(request, artifact, rule):
-        confirmed = int(Standing.CONFIRMED)
-        doubts = (
+    anomalies: Iterator[Doubt] | None = None
+    if token_errors := _standings(request, artifact, rule):
+        confirmed = int(PositionStatus.CONFIRMED)
+        anomalies = (
             CONFIRMED if standing == confirmed else artifact.positions[index]
-            for index, standing in enumerate(standings)
+            for index, standing in enumerate(token_errors)
         )
     outcome = verify_sequence(
         artifact.positions,
@@ -185,7 +185,7 @@ def _replay(
         rule.min_p,
         contract_version=artifact.contract_version,
         greedy=rule.greedy,
-        doubts=doubts,
+        anomalies=anomalies,
     )
     has_gaps = outcome.verdict is Verdict.HONEST and outcome.n_inconclusive
     result.replay = ReplayReport(
@@ -198,25 +198,25 @@ def _replay(
 
 
 def _standings(request: SentRequest, artifact: Artifact, rule: DrawRule) -> bytes:
-    """The native core's Standing for each position, or none if it cannot read them."""
+    """The native core's PositionStatus for each, or none if it cannot read them."""
     drawn = draw_natively(
         artifact.positions, rule, artifact.contract, request.base_seed
     )
-    return drawn.standings.tobytes() if drawn else b""
+    return drawn.token_errors.tobytes() if drawn else b""
 
 
 def _check_unreplayed(request: SentRequest, artifact: Artifact, rule: DrawRule) -> None:
     """Hold positions that no replay has read to the contract's syntax."""
     other_keys = {TAIL} if artifact.contract.has_tail else set()
-    standings = _standings(request, artifact, rule)
+    token_errors = _standings(request, artifact, rule)
     for index in range(len(artifact.positions)):
-        if standings and standings[index] != Standing.LEFT_TO_PYTHON:
+        if token_errors and token_errors[index] != PositionStatus.LEFT_TO_PYTHON:
             continue
         token, logprobs = artifact.positions[index]
         ids = token, *(logprobs.keys() - other_keys)
         finite = set(logprobs.values()) - {"-inf"}
         if not (finite and all(map(is_decimal, finite)) and all(map(is_token_id, ids))):
-            raise Finding(
+            raise CheckFailed(
                 Reason.MALFORMED_EVIDENCE, f"Position {index} is not well formed."
             )
 
@@ -231,25 +231,25 @@ def _check_parameters(request: SentRequest, artifact: Artifact) -> None:
     else:
         name = first_difference(request.sampling, artifact)
     if name:
-        raise Finding(
+        raise CheckFailed(
             Reason.PARAMETER_MISMATCH, f"The artifact's `{name}` is not the request's."
         )
 
 
 def _check_usage(usage: Usage, count: int) -> None:
     if usage.completion_tokens != count:
-        raise Finding(
+        raise CheckFailed(
             Reason.USAGE_MISMATCH,
             f"`usage` claims {usage.completion_tokens} completion tokens, "
             f"but the artifact has {count}.",
         )
     if usage.total_tokens != usage.prompt_tokens + count:
-        raise Finding(Reason.USAGE_MISMATCH, "`usage.total_tokens` is not the sum.")
+        raise CheckFailed(Reason.USAGE_MISMATCH, "`usage.total_tokens` is not the sum.")
 
 
 def _check_length(request: SentRequest, count: int) -> None:
     if request.max_tokens is not None and count > request.max_tokens:
-        raise Finding(
+        raise CheckFailed(
             Reason.FINISH_MISMATCH,
             f"The answer has {count} tokens, but `max_tokens` is {request.max_tokens}.",
         )

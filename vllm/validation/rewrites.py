@@ -14,7 +14,7 @@ from vllm.v1.sample.deterministic_utils import is_decimal
 from vllm.validation.wire.artifact import Artifact
 from vllm.validation.wire.commitment import committed
 from vllm_verify.differences import Difference
-from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.request import SAMPLING_FIELDS, SentRequest
 
 _FILTERS = ("top_k", "top_p", "min_p")
@@ -39,7 +39,7 @@ def as_executed(
             request = replace(request, seed=seed).of_choice(request.choice)
             differences.append(difference)
         elif is_rounded:
-            raise Finding(difference.reason, difference.detail)
+            raise CheckFailed(difference.reason, difference.detail)
 
     # A gateway may serve `n` choices by as many requests, or take one out of several.
     got_n = request.n > 1 and (received or {}).get("n") == str(request.n)

@@ -5,7 +5,6 @@ import hashlib
 import re
 
 from vllm.v1.sample.deterministic_utils import SEED_DOMAIN, derive_chain_bound_seed
-from vllm_verify.wire.routes import MAX_CHOICES as MAX_CHOICES
 
 STOCK_SEED_DOMAIN = "vllm-stock-seed-v1"
 _CHOICE_DOMAIN = "vllm-choice-seed-v1/"

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Repeats the finding of a bundle, with no network."""
 
+from vllm_audit.bundle.answer import BundledAnswer, reading
 from vllm_audit.bundle.archive import Archive, BadBundle
-from vllm_audit.bundle.exhibit import Exhibit, reading
 from vllm_audit.bundle.review import Review
 from vllm_verify.wire.document import decode_document
 
@@ -14,10 +14,10 @@ def review_archive(archive: Archive) -> Review:
     for line, lines in enumerate(archive.lines(), 1):
         try:
             with reading():
-                exhibit = Exhibit.of_lines(lines)
-                if exhibit.record["executor"] != archive.manifest.provider:
+                answer = BundledAnswer.of_lines(lines)
+                if answer.record["executor"] != archive.manifest.provider:
                     raise BadBundle("It is of another provider.")
-                review.add(exhibit, exhibit.repeat(policies, seen))
+                review.add(answer, answer.repeat(policies, seen))
         except BadBundle as error:
             raise BadBundle(
                 f"Answer {line}: {error} The bundle was edited, or was made by a "

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from vllm_audit.bundle import archive
+from vllm_audit.bundle.answer import Basis, BundledAnswer, Json, reading
 from vllm_audit.bundle.archive import BadBundle, Manifest
-from vllm_audit.bundle.exhibit import Basis, Exhibit, Json, reading
 from vllm_audit.bundle.review import Review
-from vllm_audit.bundle.selection import read_exhibit, select_answers, timestamp
-from vllm_audit.config import ConfigError
+from vllm_audit.bundle.selection import read_bundled_answer, select_answers, timestamp
+from vllm_audit.config.settings import ConfigError
 from vllm_audit.store.database import Database
-from vllm_audit.store.dismissals import read_book
-from vllm_verify.rendering.html import templates_in
+from vllm_audit.store.dismissals import read_ledger
+from vllm_verify.display.html import templates_in
 
 # The rest is for the report and the policies.
 _MOST_LISTED_BYTES = archive.MOST_BYTES - 32 * 2**20
@@ -40,7 +40,7 @@ class Exported(NamedTuple):
 
 def export(db: Database, name: str, ledger: int | None, target: IO[bytes]) -> Exported:
     with db.reading() as tx:
-        book = read_book(tx, name, ledger)
+        book = read_ledger(tx, name, ledger)
         ids = select_answers(tx, name, book)
     review, seen, room = Review(), set[str](), _MOST_LISTED_BYTES
     policies: dict[str, Json] = {}
@@ -50,13 +50,13 @@ def export(db: Database, name: str, ledger: int | None, target: IO[bytes]) -> Ex
             with (
                 db.reading() as tx
             ):  # A long one would keep SQLite's log from emptying.
-                exhibit = read_exhibit(tx, answer_id)
-            if exhibit is None or exhibit.number > book.standing.last_number:
+                answer = read_bundled_answer(tx, answer_id)
+            if answer is None or answer.number > book.standing.last_number:
                 continue
-            _file_policies(exhibit, policies)
-            if (size := sum(map(len, exhibit.lines()))) > room:
+            _file_policies(answer, policies)
+            if (size := sum(map(len, answer.lines()))) > room:
                 continue
-            if checked := _checked(exhibit, policies, seen):
+            if checked := _checked(answer, policies, seen):
                 room -= size
                 review.add(*checked)
                 for file, line in zip(lists, checked[0].lines(), strict=True):
@@ -85,13 +85,13 @@ def export(db: Database, name: str, ledger: int | None, target: IO[bytes]) -> Ex
         )
 
 
-def _file_policies(exhibit: Exhibit, policies: dict[str, Json]) -> None:
+def _file_policies(answer: BundledAnswer, policies: dict[str, Json]) -> None:
     """Each recording gets the name of its policy's file, in place of the policy."""
-    for recording in exhibit.recordings or ():
+    for recording in answer.recordings or ():
         own = recording["policy"]
         name = next((name for name, each in policies.items() if each == own), None)
         if name is None and len(policies) == archive.MOST_POLICIES:
-            exhibit.recordings = None
+            answer.recordings = None
             return
         name = name or (
             f"policy-{len(policies) + 1}.json" if policies else "policy.json"
@@ -100,16 +100,16 @@ def _file_policies(exhibit: Exhibit, policies: dict[str, Json]) -> None:
 
 
 def _checked(
-    exhibit: Exhibit, policies: dict[str, Json], seen: set[str]
-) -> tuple[Exhibit, Basis] | None:
+    answer: BundledAnswer, policies: dict[str, Json], seen: set[str]
+) -> tuple[BundledAnswer, Basis] | None:
     """What an older version recorded may not give its result here. That is then left
     out, so that the bundle claims no more than it can show."""
-    stated = replace(exhibit, recordings=None)
-    for each in exhibit, stated, replace(stated, entry=None):
+    stated = replace(answer, recordings=None)
+    for each in answer, stated, replace(stated, entry=None):
         keys = set(seen)
         try:
             with reading():
-                basis = Exhibit.of_lines(each.lines()).repeat(policies, keys)
+                basis = BundledAnswer.of_lines(each.lines()).repeat(policies, keys)
         except BadBundle:
             continue
         seen.update(keys)

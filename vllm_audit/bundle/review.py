@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_audit.bundle.exhibit import Basis, Exhibit
+from vllm_audit.bundle.answer import Basis, BundledAnswer
 from vllm_audit.store.cases import UNCONTROLLED, log10_totals
+from vllm_verify.display.text import counted
 from vllm_verify.evidence.ledger import Ledger
-from vllm_verify.rendering.text import counted
 from vllm_verify.verdicts import Draw, Reason
 
 # Stage 1 has no tokenizer, so it cannot show the others.
@@ -57,18 +57,18 @@ class Review:
     _stated: dict[str, float] = field(default_factory=dict)
     _repeated: dict[str, float] = field(default_factory=dict)
 
-    def add(self, exhibit: Exhibit, basis: Basis) -> None:
-        if self.rows and exhibit.number <= self.rows[-1].number:
+    def add(self, answer: BundledAnswer, basis: Basis) -> None:
+        if self.rows and answer.number <= self.rows[-1].number:
             raise ValueError("the answers are out of order")
-        result, record, total = exhibit.result, exhibit.record, None
-        if (entry := exhibit.entry) and not entry.is_left_out:
+        result, record, total = answer.result, answer.record, None
+        if (entry := answer.entry) and not entry.is_left_out:
             self._move(entry.before, is_repeated=False)
             self._move(entry.after, is_repeated=basis is not Basis.STATED)
             total = max(self._stated.values())
         reports = (each.distance for each in result.choices or [result])
         self.rows.append(
             Row(
-                number=exhibit.number,
+                number=answer.number,
                 time=str(record["time"]),
                 request_ids=list(record["request_ids"]),
                 model=record["request"].get("model"),
@@ -78,7 +78,7 @@ class Review:
                 detail=result.detail,
                 digest=result.digest,
                 basis=basis,
-                is_proof=exhibit.is_proof,
+                is_proof=answer.is_proof,
                 is_contract=record["draw"] == Draw.CONTRACT,
                 log10_total=total,
             )

@@ -9,22 +9,22 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.bundle.answer import BundledAnswer
 from vllm_audit.bundle.archive import MOST_ANSWERS
-from vllm_audit.bundle.exhibit import Exhibit
-from vllm_audit.sample import Sample
-from vllm_audit.store.cases import Entry, log10_totals
-from vllm_audit.store.dismissals import Book
+from vllm_audit.store.cases import LedgerChange, log10_totals
+from vllm_audit.store.dismissals import NumberedLedger
 from vllm_audit.store.schema import REFUSED, answers, contents
 from vllm_verify.result import ValidationResponse
-from vllm_verify.verdicts import BadRequest, Finding
-from vllm_verify.wire.fields import Survey
+from vllm_verify.verdicts import BadRequest, CheckFailed
+from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.stored import unwrap
 
 _MOST_WEIGHED, _MOST_FRAUDS, _MOST_OTHERS = 20_000, 10, 25
 _KEPT = answers.join(contents, answers.c.id == contents.c.id)
 
 
-def select_answers(tx: sa.Connection, name: str, book: Book) -> list[str]:
+def select_answers(tx: sa.Connection, name: str, book: NumberedLedger) -> list[str]:
     """The case, and the first answers that are `fraud` alone. With no conviction to
     show, also the latest others. Their ids, in the order of their verdicts."""
     row, standing = answers.c, book.standing
@@ -52,12 +52,12 @@ def select_answers(tx: sa.Connection, name: str, book: Book) -> list[str]:
 def _rise(text: str | None) -> float:
     if text is None:
         return 0
-    entry = Entry.model_validate_json(text)
+    entry = LedgerChange.model_validate_json(text)
     before, after = log10_totals(entry.before), log10_totals(entry.after)
     return max(total - before.get(name, 0) for name, total in after.items())
 
 
-def read_exhibit(tx: sa.Connection, answer_id: str) -> Exhibit | None:
+def read_bundled_answer(tx: sa.Connection, answer_id: str) -> BundledAnswer | None:
     """None if it has just been dropped, or queued again."""
     query = sa.select(answers.c.number, answers.c.created_at, contents).select_from(
         _KEPT
@@ -65,7 +65,7 @@ def read_exhibit(tx: sa.Connection, answer_id: str) -> Exhibit | None:
     row = tx.execute(query.where(answers.c.id == answer_id)).first()
     if row is None or row.result is None:
         return None
-    sample = Sample.unpack(row.sample)
+    sample = AuditedAnswer.unpack(row.sample)
     result = ValidationResponse.model_validate_json(zlib.decompress(row.result))
     if result.distance:  # It may have changed in the queue.
         sample = replace(sample, policy=result.policy)
@@ -81,8 +81,8 @@ def read_exhibit(tx: sa.Connection, answer_id: str) -> Exhibit | None:
         "route": sample.route,
         **sample.body(),
     }
-    entry = row.entry and Entry.model_validate_json(row.entry)
-    return Exhibit(
+    entry = row.entry and LedgerChange.model_validate_json(row.entry)
+    return BundledAnswer(
         record, row.number, result, entry, recordings if all(recordings) else None
     )
 
@@ -91,11 +91,11 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def _request_ids(sample: Sample) -> list[str]:
+def _request_ids(sample: AuditedAnswer) -> list[str]:
     """Those by which the provider can find it in its own logs."""
     found = [sample.request_id]
-    with suppress(Finding, BadRequest):
-        stored = unwrap(sample.response, Survey(), is_named=True)
+    with suppress(CheckFailed, BadRequest):
+        stored = unwrap(sample.response, FieldScan(), is_named=True)
         match stored[0] if stored and isinstance(stored, list) else stored:
             case {"id": own} | {"response": {"id": own}} | {"message": {"id": own}}:
                 found.append(own)

@@ -7,8 +7,8 @@ import subprocess
 import sysconfig
 import tempfile
 
+from vllm_audit.bundle.answer import Basis
 from vllm_audit.bundle.archive import RECORDS, Archive, BadBundle
-from vllm_audit.bundle.exhibit import Basis
 from vllm_audit.bundle.review import Review
 
 

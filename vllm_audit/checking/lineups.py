@@ -9,14 +9,14 @@ from typing import Any
 
 import aiohttp
 
-from vllm_audit.checking.judges import Judges
-from vllm_audit.config import Endpoint, ReferenceSettings
+from vllm_audit.checking.local_validator import LocalValidator
+from vllm_audit.config.settings import Endpoint, ReferenceSettings
 from vllm_audit.store.database import Database
 from vllm_verify.choices import join_results
 from vllm_verify.client import Client, Trouble
-from vllm_verify.judging.lineup import finding_of
+from vllm_verify.judging.lineup import lineup_failure
 from vllm_verify.policies.built_in import PRODUCTION
-from vllm_verify.references.suspects import Suspect
+from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import Resemblance, ValidationResponse
 from vllm_verify.verdicts import Draw, Verdict
 from vllm_verify.wire.routes import Route
@@ -26,17 +26,17 @@ _PROMISES = "inference_id", "profile", "signature", "public_key"
 _ADVICE = "If it is a `vllm-audit validator`, give --suspect to that."
 
 
-class LinedUp(Client):
+class ClientWithLineup(Client):
     def __init__(
         self,
         http: aiohttp.ClientSession,
         endpoint: Endpoint,
-        suspects: Sequence[Suspect],
+        suspects: Sequence[SuspectModel],
         db: Database | None,
     ) -> None:
         super().__init__(http, endpoint.url, endpoint.authorization)
         settings = ReferenceSettings(**endpoint.model_dump())
-        self._judges = Judges(http, [settings], db, suspects=suspects)
+        self._judges = LocalValidator(http, [settings], db, suspects=suspects)
 
     async def validate(
         self, body: dict[str, Any], route: Route | None = None
@@ -58,10 +58,10 @@ class LinedUp(Client):
             each.lineup = other.lineup or lacking
             if each.recording and other.lineup:
                 each.recording["lineup"] = other.recording
-            finding = finding_of(each.lineup, PRODUCTION.false_fraud_bound)
-            if finding and each.verdict is Verdict.HONEST:
+            failure = lineup_failure(each.lineup, PRODUCTION.false_fraud_bound)
+            if failure and each.verdict is Verdict.HONEST:
                 with each.concluding():
-                    raise finding
+                    raise failure
         return join_results(result, results)
 
 

@@ -6,63 +6,63 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vllm_audit.checking.seat import Seat, Validator
-from vllm_audit.sample import Sample
-from vllm_audit.store.doubts import Judge
-from vllm_audit.store.health import Setback
+from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.checking.validator_backoff import ValidatorBackoff, ValidatorClient
+from vllm_audit.store.doubted_validators import ValidatorId
+from vllm_audit.store.health import FailedTry
 from vllm_verify.client import Cause
 from vllm_verify.result import ValidationResponse
 
 
-class Outcome(NamedTuple):
+class Attempt(NamedTuple):
     """It has a verdict or an obstacle."""
 
-    setbacks: list[Setback]
+    setbacks: list[FailedTry]
     """What this try adds to the validators' health."""
-    verdict: tuple[ValidationResponse, Judge] | None = None
-    obstacle: Setback | None = None
+    verdict: tuple[ValidationResponse, ValidatorId] | None = None
+    obstacle: FailedTry | None = None
 
 
 class Validators:
-    def __init__(self, validators: Sequence[Validator]) -> None:
-        self._seats = deque(map(Seat, validators))
+    def __init__(self, validators: Sequence[ValidatorClient]) -> None:
+        self._backoffs = deque(map(ValidatorBackoff, validators))
 
     @property
     def addresses(self) -> set[str]:
-        return {seat.validator.address for seat in self._seats}
+        return {backoff.validator.address for backoff in self._backoffs}
 
     @property
     def are_resting(self) -> bool:
-        return all(seat.rests_after for seat in self._seats)
+        return all(backoff.rests_after for backoff in self._backoffs)
 
-    async def validate(self, sample: Sample) -> Outcome:
-        self._seats.rotate()
+    async def validate(self, sample: AuditedAnswer) -> Attempt:
+        self._backoffs.rotate()
         setbacks, resting, excuses = [], [], []
-        for seat in list(self._seats):
-            if earlier := seat.rests_after:
+        for backoff in list(self._backoffs):
+            if earlier := backoff.rests_after:
                 resting.append(earlier)
-            elif isinstance(found := await seat.validate(sample), Setback):
+            elif isinstance(found := await backoff.validate(sample), FailedTry):
                 setbacks.append(found)
             elif found.fault == "validator":
                 # Another may have the profile, or more context.
-                excuses.append((found, await seat.judge()))
+                excuses.append((found, await backoff.judge()))
             else:
-                return Outcome(_of_health(setbacks), (found, await seat.judge()))
+                return Attempt(_of_health(setbacks), (found, await backoff.judge()))
         obstacles = sorted(setbacks + resting, key=_how_final)
         if excuses and all(map(_how_final, obstacles)):
-            return Outcome(_of_health(setbacks), excuses[0])
-        return Outcome(setbacks, obstacle=obstacles[0])
+            return Attempt(_of_health(setbacks), excuses[0])
+        return Attempt(setbacks, obstacle=obstacles[0])
 
     async def profiles(self) -> set[str]:
-        asked = (seat.validator.profile() for seat in self._seats)
+        asked = (backoff.validator.profile() for backoff in self._backoffs)
         return set(filter(None, await asyncio.gather(*asked)))
 
 
-def _how_final(setback: Setback) -> int:
+def _how_final(setback: FailedTry) -> int:
     """0 for what may pass. One that has the model and refuses says the most."""
     return {Cause.REFUSED.value: 1, Cause.UNKNOWN_MODEL.value: 2}.get(setback.cause, 0)
 
 
-def _of_health(setbacks: list[Setback]) -> list[Setback]:
+def _of_health(setbacks: list[FailedTry]) -> list[FailedTry]:
     """There is nothing wrong in lacking a model that another validator has."""
     return [each for each in setbacks if each.cause != Cause.UNKNOWN_MODEL]

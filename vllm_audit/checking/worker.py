@@ -11,21 +11,21 @@ from typing import Any
 
 import aiohttp
 
-from vllm_audit.checking.validators import Outcome, Validators
-from vllm_audit.config import Config
-from vllm_audit.repeat import repeat, warn
+from vllm_audit.checking.background import repeat, warn
+from vllm_audit.checking.validators import Attempt, Validators
+from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database
 from vllm_audit.store.health import list_validators, note_setbacks
-from vllm_audit.store.notices import (
+from vllm_audit.store.peers import ledgers_of
+from vllm_audit.store.queue import LEASE_SECONDS, Lease, Queue
+from vllm_audit.store.retention import Retention
+from vllm_audit.store.search_index import index_new_answers
+from vllm_audit.store.webhook_outbox import (
     RETRY_SECONDS,
     announce_changes,
     claim_notice,
     finish_notice,
 )
-from vllm_audit.store.peers import ledgers_of
-from vllm_audit.store.queue import LEASE_SECONDS, Job, Queue
-from vllm_audit.store.retention import Retention
-from vllm_audit.store.words import read_new_words
 from vllm_verify.client import Cause
 from vllm_verify.evidence.trust import apply_trust
 from vllm_verify.result import ValidationResponse
@@ -62,7 +62,7 @@ class Worker:
         if self._queue.owner_id is None:
             steps.append((partial(to_thread, self._retention.apply), 10))
             steps.append((partial(to_thread, announce_changes, self._db), 2))
-            steps.append((partial(to_thread, read_new_words, self._db), 1))
+            steps.append((partial(to_thread, index_new_answers, self._db), 1))
         if self._config.webhook:
             steps.append((self._notify, _IDLE_SECONDS))
         await asyncio.gather(*(repeat(*step) for step in steps))
@@ -79,29 +79,31 @@ class Worker:
         queue = self._queue
         if self._validators.are_resting:
             return False
-        if (job := await to_thread(queue.claim, takes_retries)) is None:
+        if (lease := await to_thread(queue.claim, takes_retries)) is None:
             return False
-        if provider := self._config.providers.get(job.sample.provider):
+        if provider := self._config.providers.get(lease.sample.provider):
             # It may have been queued under another.
-            job = job._replace(sample=replace(job.sample, policy=provider.policy))
-        setbacks, verdict, obstacle = await self._validate(job)
+            lease = lease._replace(sample=replace(lease.sample, policy=provider.policy))
+        setbacks, verdict, obstacle = await self._validate(lease)
         for address, cause, detail in setbacks:
             warn(f"The validator {address} gave no verdict ({cause})", detail)
         if setbacks:
             await to_thread(note_setbacks, self._db, setbacks)
         if verdict:
             result, judge = verdict
-            result = _with_lapse(result, job.sample.lapse)
-            await self._apply_trust(job.sample.provider, result)
-            await to_thread(queue.conclude, job, result, judge)
+            result = _with_lapse(result, lease.sample.lapse)
+            await self._apply_trust(lease.sample.provider, result)
+            await to_thread(queue.conclude, lease, result, judge)
             self.failing_since = None
         elif obstacle and obstacle.cause == Cause.REFUSED:
-            await to_thread(queue.refuse, job, obstacle)
+            await to_thread(queue.refuse, lease, obstacle)
         elif obstacle:
             self.failing_since = self.failing_since or time.monotonic()
-            wait = min(2 ** min(job.attempts, 16), _LONGEST_WAIT_SECONDS)
-            await to_thread(queue.postpone, job, wait, obstacle.cause)
-            return not job.attempts  # Or a long queue would hammer a broken validator.
+            wait = min(2 ** min(lease.attempts, 16), _LONGEST_WAIT_SECONDS)
+            await to_thread(queue.postpone, lease, wait, obstacle.cause)
+            return (
+                not lease.attempts
+            )  # Or a long queue would hammer a broken validator.
         return True
 
     async def _apply_trust(self, provider: str, result: ValidationResponse) -> None:
@@ -110,14 +112,14 @@ class Worker:
             trusted = await to_thread(ledgers_of, self._db, names)
             apply_trust(result, trusted, provider in names)
 
-    async def _validate(self, job: Job) -> Outcome:
+    async def _validate(self, lease: Lease) -> Attempt:
         async def renew() -> None:
             await asyncio.sleep(LEASE_SECONDS / 3)
-            await to_thread(self._queue.renew, job)
+            await to_thread(self._queue.renew, lease)
 
         renewing = asyncio.create_task(repeat(renew, 0))
         try:
-            return await self._validators.validate(job.sample)
+            return await self._validators.validate(lease.sample)
         finally:
             renewing.cancel()
 

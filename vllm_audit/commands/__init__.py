@@ -10,11 +10,11 @@ import sys
 from functools import partial
 from typing import Any
 
+from vllm_audit.checking.background import first_line
 from vllm_audit.commands.arguments import REFERENCE_KEY_VARIABLE, make_parser
-from vllm_audit.config import Config, ConfigError, load_config, secret
-from vllm_audit.repeat import first_line
+from vllm_audit.config.settings import Config, ConfigError, load_config, secret
 from vllm_audit.store.database import DatabaseDown
-from vllm_verify.rendering.text import printable
+from vllm_verify.display.text import printable
 
 WRONG_CALL, INTERRUPTED = 2, 130
 _MODULES = {"import": "importing", "work": "serve"}

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from vllm_audit.config import Config, DrawName, check_name
-from vllm_verify.commands import arguments as shared
-from vllm_verify.commands.arguments import FILE_HELP, Options
+from vllm_audit.config.settings import Config, DrawName, check_name
+from vllm_verify.cli import arguments as shared
+from vllm_verify.cli.arguments import FILE_HELP, Options
 
 KEY_VARIABLE = "VLLM_AUDIT_KEY"
 REFERENCE_KEY_VARIABLE = "VLLM_AUDIT_REFERENCE_KEY"

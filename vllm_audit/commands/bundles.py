@@ -13,9 +13,9 @@ from vllm_audit.bundle.archive import RECORDS, Archive, BadBundle, open_archive
 from vllm_audit.bundle.checking import review_archive
 from vllm_audit.bundle.review import Review
 from vllm_audit.bundle.stage_1 import replay_artifacts
-from vllm_verify.commands.exits import CommandError, Exit
-from vllm_verify.commands.terminal import json_line
-from vllm_verify.rendering.text import printable
+from vllm_verify.cli.exits import CommandError, Exit
+from vllm_verify.cli.terminal import json_line
+from vllm_verify.display.text import printable
 
 _WARNING = "The bundle holds prompts and answers. Guard it as you would those."
 _NO_PROOF = (

@@ -4,10 +4,10 @@
 import argparse
 from contextlib import closing
 
-from vllm_audit.config import Config, ConfigError
+from vllm_audit.config.settings import Config, ConfigError
 from vllm_audit.store.database import Database
 from vllm_audit.store.dismissals import dismiss
-from vllm_verify.rendering.text import counted, printable
+from vllm_verify.display.text import counted, printable
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:

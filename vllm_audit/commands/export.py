@@ -9,11 +9,11 @@ from contextlib import closing
 from pathlib import Path
 
 from vllm_audit.bundle.exporting import export
-from vllm_audit.config import Config, ConfigError
+from vllm_audit.config.settings import Config, ConfigError
 from vllm_audit.store.database import Database
-from vllm_verify.commands.exits import CommandError
-from vllm_verify.commands.files import check_output
-from vllm_verify.rendering.text import counted, printable
+from vllm_verify.cli.exits import CommandError
+from vllm_verify.cli.files import check_output
+from vllm_verify.display.text import counted, printable
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:

@@ -11,15 +11,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+from vllm_audit.answers.audited import AuditedAnswer, route_of
 from vllm_audit.commands.logs import is_logged_error, time_of
+from vllm_audit.commands.service import Service, running
 from vllm_audit.commands.waiting import finish, until_checked
-from vllm_audit.config import Config, ConfigError, DrawName, check_name
-from vllm_audit.sample import Sample, route_of
-from vllm_audit.service import Service, running
+from vllm_audit.config.settings import Config, ConfigError, DrawName, check_name
 from vllm_audit.store.backlog import fullness
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.standings import is_known
-from vllm_verify.rendering.text import counted, printable
+from vllm_verify.display.text import counted, printable
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.saved.records import Failure, Place, body_of, read_objects
 from vllm_verify.verdicts import BadRequest
@@ -63,7 +63,7 @@ class _Room:
     def __init__(self, service: Service) -> None:
         self._service, self._left = service, 0
 
-    async def put(self, answer_id: str, sample: Sample) -> bool:
+    async def put(self, answer_id: str, sample: AuditedAnswer) -> bool:
         service = self._service
         if self._left <= 0 and not await to_thread(is_known, service.db, answer_id):
             if not await self._measure() and service.worker.slots:
@@ -84,7 +84,7 @@ class _Room:
         return self._left
 
 
-def _answer_id(sample: Sample) -> str:
+def _answer_id(sample: AuditedAnswer) -> str:
     identity = [sample.provider, sample.request, sample.response]
     text = json.dumps(identity, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
@@ -92,7 +92,7 @@ def _answer_id(sample: Sample) -> str:
 
 def _sample(
     args: argparse.Namespace, config: Config, place: Place, record: dict[str, Any]
-) -> Sample | None:
+) -> AuditedAnswer | None:
     """None for a logged error, which is no answer."""
     if is_logged_error(record):
         return None
@@ -117,7 +117,7 @@ def _sample(
         raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
     model = provider and provider.models.get(str(request.get("model")))
     response = record["response"]
-    return Sample(
+    return AuditedAnswer(
         *(name, route_of(request, response), request, response, draw),
         model=model or record.get("model"),
         profile=record.get("profile") or (provider and provider.profile) or None,

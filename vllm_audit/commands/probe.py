@@ -13,11 +13,11 @@ from urllib.parse import quote
 
 from tqdm import tqdm
 
-from vllm_audit.commands.prompts import make_request
+from vllm_audit.checking.background import warn
+from vllm_audit.commands.probe_prompts import make_request
+from vllm_audit.commands.service import Service, running
 from vllm_audit.commands.waiting import finish, summaries_of, until_checked
-from vllm_audit.config import Config, ConfigError
-from vllm_audit.repeat import warn
-from vllm_audit.service import Service, running
+from vllm_audit.config.settings import Config, ConfigError
 from vllm_verify.client import retry_after
 
 _TOKENS_AN_ANSWER, _AT_ONCE = 128, 4

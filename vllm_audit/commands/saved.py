@@ -9,12 +9,12 @@ from typing import TextIO
 import aiohttp
 
 from vllm_audit.bundle.archive import is_zip
-from vllm_audit.checking.judges import Judges
-from vllm_audit.checking.scorers import served_suspects
+from vllm_audit.checking.local_validator import LocalValidator
+from vllm_audit.checking.references import served_suspects
 from vllm_audit.commands.bundles import check_bundle
-from vllm_audit.config import Config, ConfigError
-from vllm_verify.commands import calibrate, check, run_command
-from vllm_verify.commands.exits import CommandError
+from vllm_audit.config.settings import Config, ConfigError
+from vllm_verify.cli import calibrate, check, run_command
+from vllm_verify.cli.exits import CommandError
 from vllm_verify.policies.built_in import PRODUCTION
 
 
@@ -45,9 +45,9 @@ def main(args: argparse.Namespace, configure: Callable[[], Config]) -> int:
 
 async def _judges(
     config: Config, policy: str | None, http: aiohttp.ClientSession
-) -> Judges:
+) -> LocalValidator:
     suspects = served_suspects(http, config, None)
-    judges = Judges(http, config.references, None, policy, suspects)
+    judges = LocalValidator(http, config.references, None, policy, suspects)
     if problems := await judges.examine() + await judges.examine_suspects():
         raise ConfigError(" ".join(problems))
     return judges

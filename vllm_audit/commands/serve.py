@@ -9,8 +9,8 @@ import signal
 from urllib.parse import quote
 
 from vllm_audit.commands.arguments import KEY_VARIABLE
-from vllm_audit.config import Config, ConfigError, check_fallbacks, secret
-from vllm_audit.service import running, warn_of_references
+from vllm_audit.commands.service import running, warn_of_references
+from vllm_audit.config.settings import Config, ConfigError, check_fallbacks, secret
 from vllm_audit.web.access import is_loopback
 
 # A stream takes two, and the usual soft limit is 1,024.

@@ -5,13 +5,13 @@ import argparse
 import asyncio
 from contextlib import AsyncExitStack
 
-from vllm_audit.checking.judges import Judges
-from vllm_audit.checking.scorers import served_suspects
+from vllm_audit.checking.local_validator import LocalValidator
+from vllm_audit.checking.references import served_suspects
 from vllm_audit.commands.arguments import KEY_VARIABLE
 from vllm_audit.commands.serve import listening_key, stop_event
-from vllm_audit.config import Config, ConfigError
-from vllm_audit.service import listen, new_session, warn_of_references
-from vllm_audit.validator import validator_app
+from vllm_audit.commands.service import listen, new_session, warn_of_references
+from vllm_audit.config.settings import Config, ConfigError
+from vllm_audit.web.validate_routes import validator_app
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:
@@ -22,7 +22,7 @@ async def run(args: argparse.Namespace, config: Config) -> int:
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(new_session())
         suspects = served_suspects(http, config, None)
-        judges = Judges(http, config.references, None, args.policy, suspects)
+        judges = LocalValidator(http, config.references, None, args.policy, suspects)
         stack.callback(asyncio.create_task(warn_of_references(judges)).cancel)
         app = validator_app(judges, config.concurrency, key)
         address = await listen(app, args.host, args.port, stack)

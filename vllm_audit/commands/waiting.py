@@ -5,13 +5,13 @@ import asyncio
 import time
 from collections.abc import Collection
 
-from vllm_audit.config import ConfigError
-from vllm_audit.service import Service
-from vllm_audit.store.health import OUTAGES
-from vllm_audit.summary import Summary
+from vllm_audit.commands.service import Service
+from vllm_audit.config.settings import ConfigError
+from vllm_audit.standing.summary import Summary
+from vllm_audit.standing.validator_health import OUTAGES
 from vllm_audit.web.wording import SKIPPED
 from vllm_verify.client import Cause
-from vllm_verify.rendering.text import counted, printable
+from vllm_verify.display.text import counted, printable
 
 _PATIENCE_SECONDS = 20
 _UNAVAILABLE = *OUTAGES, Cause.NOT_A_VALIDATOR

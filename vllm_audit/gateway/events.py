@@ -3,7 +3,7 @@
 
 import re
 
-from vllm_audit.gateway.reading import Reading
+from vllm_audit.gateway.reply_filter import ReplyFilter
 
 _EVENT_END = re.compile(rb"\n\n|\n\r\n|\r\r")
 _DATA = re.compile(rb"(?<![^\r\n])(?:\xef\xbb\xbf)?data: ?([^\r\n]*)(?:\r\n|[\r\n])?")
@@ -12,7 +12,7 @@ _IDLE_LINES = re.compile(rb"(?:(?::[^\r\n]{0,1024})?[\r\n])++")
 
 
 class EventFilter:
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ReplyFilter) -> None:
         self._reading = reading
         self.unread = bytearray()
         self.ending = b""

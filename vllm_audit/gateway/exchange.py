@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 import aiohttp
 from aiohttp import web
 
-from vllm_audit.gateway.asking import Ask
-from vllm_audit.gateway.discovery import Plan
+from vllm_audit.answers.audited import RESPONSES
+from vllm_audit.gateway.added_fields import ProviderRequest
+from vllm_audit.gateway.capture import sample_of
 from vllm_audit.gateway.events import EventFilter
-from vllm_audit.gateway.evidence import sample_of
 from vllm_audit.gateway.forwarding import Downstream, Upstream, request_id
-from vllm_audit.gateway.reading import Reading
+from vllm_audit.gateway.planning import Plan
 from vllm_audit.gateway.recorder import Recorder
-from vllm_audit.sample import RESPONSES
+from vllm_audit.gateway.reply_filter import ReplyFilter
 
 MAX_ANSWER_BYTES = 128 * 2**20
 # These are about the key, the bill or the load. Any other may be about a field.
@@ -48,10 +48,10 @@ class Exchange:
             )
         except _Refused as refused:
             self._refusal = refused.status
-        return await self._try(Ask(ask.original, ask.route), body)
+        return await self._try(ProviderRequest(ask.original, ask.route), body)
 
-    async def _try(self, ask: Ask, body: bytes) -> web.StreamResponse:
-        self._reading, self._size = Reading(ask), 0
+    async def _try(self, ask: ProviderRequest, body: bytes) -> web.StreamResponse:
+        self._reading, self._size = ReplyFilter(ask), 0
         self._parts: list[bytes] = []
         try:
             async with await self.upstream.send(body) as reply:

@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from vllm_audit.config import Provider
+from vllm_audit.config.settings import Provider
 from vllm_audit.gateway.anthropic import KEY_HEADER, key_headers
 
 # These describe one connection, or a body that may be rewritten.

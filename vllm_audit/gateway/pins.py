@@ -9,9 +9,13 @@ from dataclasses import dataclass
 import aiohttp
 
 from vllm_audit.checking.validators import Validators
-from vllm_audit.config import Config
+from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database
-from vllm_audit.store.offers import Offer, all_offers, save_offer
+from vllm_audit.store.shared_profiles import (
+    SharedProfile,
+    all_shared_profiles,
+    save_shared_profile,
+)
 from vllm_verify.client import Client
 
 Key = tuple[str, str]
@@ -37,14 +41,14 @@ class Pins:
     ) -> None:
         self._providers, self._db = config.providers, db
         self._http, self._validators = http, validators
-        self._offers: dict[Key, Offer] = {}
-        self._unsaved: dict[Key, Offer] = {}
+        self._shared: dict[Key, SharedProfile] = {}
+        self._unsaved: dict[Key, SharedProfile] = {}
         self._schedules: dict[Key, _Schedule] = defaultdict(_Schedule)
         self._to_review: dict[Key, dict[str, str]] = {}
 
     def get(self, key: Key) -> str | None:
-        offer = self._offers.get(key)
-        return offer.profile if offer else None
+        shared = self._shared.get(key)
+        return shared.profile if shared else None
 
     def review_when_due(self, key: Key, authorization: dict[str, str]) -> None:
         schedule, now = self._schedules[key], time.monotonic()
@@ -63,11 +67,13 @@ class Pins:
     async def sync(self) -> None:
         while self._to_review:
             await self._review(*self._to_review.popitem())
-        for key, offer in list(self._unsaved.items()):
-            await asyncio.to_thread(save_offer, self._db, *key, offer)
-            if self._unsaved[key] is offer:
+        for key, shared in list(self._unsaved.items()):
+            await asyncio.to_thread(save_shared_profile, self._db, *key, shared)
+            if self._unsaved[key] is shared:
                 del self._unsaved[key]
-        self._offers = await asyncio.to_thread(all_offers, self._db) | self._unsaved
+        self._shared = (
+            await asyncio.to_thread(all_shared_profiles, self._db) | self._unsaved
+        )
 
     async def _review(self, key: Key, authorization: dict[str, str]) -> None:
         """A server that does not answer changes nothing."""
@@ -79,4 +85,4 @@ class Pins:
 
     def _set(self, key: Key, profile: str | None) -> None:
         if profile != self.get(key):
-            self._offers[key] = self._unsaved[key] = Offer(profile=profile)
+            self._shared[key] = self._unsaved[key] = SharedProfile(profile=profile)

@@ -7,14 +7,14 @@ import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from vllm_audit.config import Config
-from vllm_audit.repeat import first_line, warn
-from vllm_audit.sample import Sample
+from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.checking.background import first_line, warn
+from vllm_audit.config.settings import Config
+from vllm_audit.standing.summary import Summary
 from vllm_audit.store.backlog import has_room
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.standings import ANSWERS, add_counts, summaries
-from vllm_audit.summary import Summary
 
 # The most that the end of an answer waits for the database.
 PATIENCE_SECONDS = 2
@@ -49,10 +49,10 @@ class Recorder:
             self._counts[provider, ANSWERS] += 1
         return is_picked
 
-    def _lose(self, sample: Sample, cause: str) -> None:
+    def _lose(self, sample: AuditedAnswer, cause: str) -> None:
         self._counts.update([(sample.provider, ANSWERS), (sample.provider, cause)])
 
-    async def save(self, sample: Sample, size: int) -> None:
+    async def save(self, sample: AuditedAnswer, size: int) -> None:
         """It returns once the sample is stored, or soon if the database is in trouble.
         If it is cancelled, the saving goes on."""
         waiting = [group for known in self._known.values() for group in known.backlog]
@@ -72,7 +72,9 @@ class Recorder:
         except TimeoutError:
             self._is_stalled = True
 
-    async def _store(self, sample: Sample, size: int, first_try: asyncio.Event) -> None:
+    async def _store(
+        self, sample: AuditedAnswer, size: int, first_try: asyncio.Event
+    ) -> None:
         run, answer_id = asyncio.get_running_loop().run_in_executor, uuid.uuid4().hex
 
         def put() -> None:

@@ -8,22 +8,22 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
+from vllm_audit.answers.audited import ROUTES
+from vllm_audit.checking.background import repeat
 from vllm_audit.checking.validators import Validators
-from vllm_audit.config import Config
-from vllm_audit.gateway.asking import may_generate, why_uncheckable
-from vllm_audit.gateway.discovery import Discovery
-from vllm_audit.gateway.diverting import diverted, diverted_body
+from vllm_audit.config.fallbacks import BLOCKED, DIVERTED, destination
+from vllm_audit.config.settings import Config
+from vllm_audit.gateway.added_fields import may_generate, why_uncheckable
 from vllm_audit.gateway.exchange import Exchange
+from vllm_audit.gateway.fallback import diverted, diverted_body
 from vllm_audit.gateway.forwarding import (
     Downstream,
     Upstream,
     error_reply,
     stays_under_base,
 )
+from vllm_audit.gateway.planning import RequestPlanner
 from vllm_audit.gateway.recorder import Recorder
-from vllm_audit.repeat import repeat
-from vllm_audit.routing import BLOCKED, DIVERTED, destination
-from vllm_audit.sample import ROUTES
 from vllm_audit.store.database import Database
 
 MAX_REQUEST_BYTES = 64 * 2**20
@@ -45,7 +45,7 @@ class Gateway:
     ) -> None:
         self._providers, self._http, self._has_key = config.providers, http, has_key
         self.recorder = Recorder(config, db)
-        self.discovery = Discovery(config, db, http, validators)
+        self.discovery = RequestPlanner(config, db, http, validators)
 
     async def run(self) -> None:
         parts = self.recorder.sync, self.discovery.sync

@@ -4,29 +4,16 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from vllm_audit.config import Config
-from vllm_audit.sample import Sample
-from vllm_audit.store.health import OUTAGES
+from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.config.settings import Config
+from vllm_audit.standing.validator_health import OUTAGES, Waiting
 from vllm_audit.store.schema import answers
 
 
-class Waiting(NamedTuple):
-    """A group of like answers."""
-
-    provider: str
-    model: str | None
-    trouble: str | None
-    """None until a validator has failed them."""
-    answers: int
-    size: int
-    due_since: float
-
-
-def model_key(sample: Sample) -> str:
+def model_key(sample: AuditedAnswer) -> str:
     name = json.dumps(sample.model or sample.request.get("model"))
     return hashlib.sha256(name.encode()).hexdigest()[:16]
 
@@ -56,7 +43,7 @@ def fullness(config: Config, backlog: Iterable[Waiting]) -> float:
     return max(count / config.max_pending, size / 2**20 / config.max_pending_mib)
 
 
-def has_room(config: Config, backlog: list[Waiting], sample: Sample) -> bool:
+def has_room(config: Config, backlog: list[Waiting], sample: AuditedAnswer) -> bool:
     """Answers that a running validator keeps failing count double against more of
     their kind, so that they leave room for other providers and models."""
     kind = sample.provider, model_key(sample)

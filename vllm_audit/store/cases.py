@@ -8,14 +8,14 @@ the run passes 100 to 1. That is what lets a bundle repeat a pooled finding.
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from vllm_audit.standing import SUSPECT_LOG10_EVIDENCE
+from vllm_audit.standing.traffic_classes import SUSPECT_LOG10_EVIDENCE
 from vllm_audit.store.schema import answers, contents, providers
 from vllm_verify.evidence.ledger import Ledger, State
 
 UNCONTROLLED = "uncontrolled"
 
 
-class Entry(BaseModel):
+class LedgerChange(BaseModel):
     """What one verdict did to the ledger."""
 
     before: Ledger
@@ -35,7 +35,7 @@ def log10_totals(ledger: Ledger) -> dict[str, float]:
     return totals
 
 
-def note_case(tx: sa.Connection, name: str, number: int, entry: Entry) -> None:
+def note_case(tx: sa.Connection, name: str, number: int, entry: LedgerChange) -> None:
     """Call it with each verdict, under the provider's lock."""
     own = providers.c.name == name
     query = sa.select(providers.c.case_from, providers.c.case_to).where(own)

@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from vllm_audit.config import ConfigError
+from vllm_audit.config.settings import ConfigError
 from vllm_audit.store.schema import REVISION
 
 DatabaseDown = sa.exc.DBAPIError, sa.exc.TimeoutError

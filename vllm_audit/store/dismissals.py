@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from vllm_audit.config import Config, ConfigError
-from vllm_audit.standing import Standing
+from vllm_audit.config.settings import Config, ConfigError
+from vllm_audit.standing.provider import Standing
+from vllm_audit.standing.summary import Summary
 from vllm_audit.store.database import Database
-from vllm_audit.store.doubts import Doubts
-from vllm_audit.store.evidence import locked_standing
-from vllm_audit.store.notices import announce
+from vllm_audit.store.doubted_validators import DoubtedValidators
 from vllm_audit.store.rejudging import Requeued, requeue
 from vllm_audit.store.schema import dismissals, judgements, providers
-from vllm_audit.summary import Summary
+from vllm_audit.store.verdicts import locked_standing
+from vllm_audit.store.webhook_outbox import announce
 
 MAX_NOTE_CHARACTERS = 2000
 
 
-class Book(NamedTuple):
+class NumberedLedger(NamedTuple):
     """One of a provider's ledgers, which are numbered from 1."""
 
     number: int
@@ -33,7 +33,9 @@ class Book(NamedTuple):
     """Why it was dismissed, if it was."""
 
 
-def read_book(tx: sa.Connection, name: str, number: int | None = None) -> Book:
+def read_ledger(
+    tx: sa.Connection, name: str, number: int | None = None
+) -> NumberedLedger:
     """By default the present one."""
     row = tx.execute(sa.select(providers).filter_by(name=name)).first()
     if row is None:
@@ -42,9 +44,13 @@ def read_book(tx: sa.Connection, name: str, number: int | None = None) -> Book:
     present = tx.execute(closed).scalar_one() + 1
     if number in (None, present):
         standing = Standing.model_validate_json(row.standing)
-        doubted = [judge.address for judge in Doubts(tx).about(name, standing)]
+        doubted = [
+            judge.address for judge in DoubtedValidators(tx).about(name, standing)
+        ]
         own = Summary(name, standing, doubted=doubted)
-        return Book(present, standing, own.state, own.why, row.case_from, row.case_to)
+        return NumberedLedger(
+            present, standing, own.state, own.why, row.case_from, row.case_to
+        )
     if number is None or not 1 <= number < present:
         raise ConfigError(f"The ledgers of {name} are numbered from 1 to {present}.")
     old = tx.execute(
@@ -52,7 +58,7 @@ def read_book(tx: sa.Connection, name: str, number: int | None = None) -> Book:
     ).one()
     standing, shown = Standing.model_validate_json(old.standing), json.loads(old.shown)
     finding = shown["state"], shown["why"], old.case_from, old.case_to
-    return Book(number, standing, *finding, shown["note"])
+    return NumberedLedger(number, standing, *finding, shown["note"])
 
 
 def dismiss(
@@ -63,15 +69,15 @@ def dismiss(
     judges_again: bool = False,
     from_ledger: int | None = None,
     expected: int | None = None,
-) -> tuple[Book, Requeued]:
+) -> tuple[NumberedLedger, Requeued]:
     """Return the closed ledger. With `judges_again`, the answers that are kept of it,
     or of all since `from_ledger`, are queued for the new one."""
     if not 0 < len(note := note.strip()) <= MAX_NOTE_CHARACTERS:
         raise ConfigError(f"Say why, in 1 to {MAX_NOTE_CHARACTERS:,} characters.")
     with db.writing() as tx:
-        read_book(tx, name)  # Or the lock would add a provider.
+        read_ledger(tx, name)  # Or the lock would add a provider.
         old = locked_standing(db, tx, name)
-        book, oldest = read_book(tx, name), read_book(tx, name, from_ledger)
+        book, oldest = read_ledger(tx, name), read_ledger(tx, name, from_ledger)
         if expected not in (None, book.number):
             raise ConfigError(f"Ledger {expected} of {name} is not the present one.")
         if oldest.standing.earlier == old.last_number:
@@ -89,7 +95,7 @@ def dismiss(
 
 
 def _close(
-    tx: sa.Connection, name: str, book: Book, note: str, requeued: Requeued
+    tx: sa.Connection, name: str, book: NumberedLedger, note: str, requeued: Requeued
 ) -> None:
     standing = book.standing
     shown: dict[str, Any] = {

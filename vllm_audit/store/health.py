@@ -7,43 +7,21 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import sqlalchemy as sa
-from pydantic import BaseModel
 
+from vllm_audit.standing.validator_health import Health
 from vllm_audit.store.database import Database
 from vllm_audit.store.schema import validators
-from vllm_verify.client import Cause
 
-# These say nothing of the answer: the validator would fail any other too.
-OUTAGES = Cause.UNREACHABLE, Cause.BUSY, Cause.KEY_REFUSED
 _LISTED_SECONDS = 7 * 24 * 3600
 
 
-class Setback(NamedTuple):
+class FailedTry(NamedTuple):
     """One try at one validator that gave no verdict."""
 
     address: str
     cause: str
     """A client's Cause, or a Reason that may pass."""
     detail: str
-
-
-class Health(BaseModel):
-    address: str
-    profile: str = ""
-    verdicts: int = 0
-    last_verdict_at: float | None = None
-    troubles: dict[str, int] = {}
-    """Tries that gave no verdict, by cause."""
-    trouble: str | None = None
-    """The cause of the last try, if it gave none."""
-    trouble_since: float | None = None
-    last_try_at: float | None = None
-    listed_at: float = 0
-    """When a worker last had it among its validators."""
-
-    @property
-    def is_out(self) -> bool:
-        return self.trouble in OUTAGES
 
 
 def list_validators(db: Database, addresses: Iterable[str]) -> None:
@@ -60,7 +38,7 @@ def note_verdict(db: Database, tx: sa.Connection, address: str, profile: str) ->
         health.verdicts += 1
 
 
-def note_setbacks(db: Database, setbacks: Iterable[Setback]) -> None:
+def note_setbacks(db: Database, setbacks: Iterable[FailedTry]) -> None:
     """Their details stay out, since a validator may quote a prompt."""
     with db.writing() as tx:
         for address, cause, _ in sorted(setbacks):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from vllm_audit.standing import Standing
+from vllm_audit.standing.provider import Standing
 from vllm_audit.store.database import Database
 from vllm_audit.store.schema import REFUSED, answers, counters, providers, search
-from vllm_audit.store.words import IS_UNREAD, words_of
+from vllm_audit.store.search_index import IS_UNREAD, words_of
 
 WAITING = "waiting"
 VERDICTS = "fraud", "inconclusive", REFUSED, "honest", WAITING
@@ -22,7 +22,7 @@ _MOST_GROUPS = 5000
 _START_OF_ID = re.compile("[0-9a-f]{8,}")
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     """In the order of all answers."""
 
     created_at: float
@@ -30,25 +30,25 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Filters:
+class AnswerFilters:
     provider: str | None = None
     verdict: str | None = None
     model: str | None = None
     since: float | None = None
-    below: Place | None = None
+    below: Cursor | None = None
     before_number: int | None = None
     text: str = ""
 
 
-class Found(NamedTuple):
+class AnswerPage(NamedTuple):
     rows: list[Any]
-    rest: Place | None
+    rest: Cursor | None
     """What comes below this has not been looked at."""
     unread: int = 0
     """The texts that cannot be searched yet."""
 
 
-def find(db: Database, filters: Filters, count: int = PAGE) -> Found:
+def find(db: Database, filters: AnswerFilters, count: int = PAGE) -> AnswerPage:
     with db.reading() as tx:
         if filters.text:
             return _search(tx, filters, count)
@@ -102,17 +102,17 @@ def is_dismissed(db: Database, row: Any) -> bool:
     return row.verdict not in (None, REFUSED) and row.number <= earlier
 
 
-def _search(tx: sa.Connection, filters: Filters, count: int) -> Found:
+def _search(tx: sa.Connection, filters: AnswerFilters, count: int) -> AnswerPage:
     ids, end = _by_id(tx, filters, count), None
     if not ids:
         ids, end = _by_words(tx, filters, count)
-    rows = tx.execute(_matching(Filters(), None).where(answers.c.id.in_(ids)))
+    rows = tx.execute(_matching(AnswerFilters(), None).where(answers.c.id.in_(ids)))
     found = _first(list(rows), count)
     unread = tx.execute(sa.select(sa.func.count()).where(IS_UNREAD)).scalar_one()
-    return Found(found.rows, found.rest or end, unread)
+    return AnswerPage(found.rows, found.rest or end, unread)
 
 
-def _by_id(tx: sa.Connection, filters: Filters, count: int) -> list[str]:
+def _by_id(tx: sa.Connection, filters: AnswerFilters, count: int) -> list[str]:
     if not _START_OF_ID.fullmatch(start := filters.text.lower()):
         return []
     later = sa.select(answers.c.id).where(answers.c.id >= start)
@@ -122,13 +122,13 @@ def _by_id(tx: sa.Connection, filters: Filters, count: int) -> list[str]:
 
 
 def _by_words(
-    tx: sa.Connection, filters: Filters, count: int
-) -> tuple[list[str], Place | None]:
+    tx: sa.Connection, filters: AnswerFilters, count: int
+) -> tuple[list[str], Cursor | None]:
     """With the last text that was read, if there are more."""
     wanted = list(_in_time(filters, search))
     places = sa.select(search.c.created_at, search.c.id).where(*wanted)
     ends = tx.execute(_latest_first(places, search).offset(TEXTS_A_SEARCH - 1).limit(2))
-    end = Place(*last[0]) if len(last := ends.all()) == 2 else None
+    end = Cursor(*last[0]) if len(last := ends.all()) == 2 else None
     if end:
         wanted.append(sa.tuple_(search.c.created_at, search.c.id) >= end)
     for word in words_of(filters.text):
@@ -137,7 +137,7 @@ def _by_words(
     return list(tx.scalars(_latest_first(hits, search).limit(count + 1))), end
 
 
-def _passes(filters: Filters, ids: sa.FromClause) -> sa.ColumnElement[bool]:
+def _passes(filters: AnswerFilters, ids: sa.FromClause) -> sa.ColumnElement[bool]:
     """Row by row. Given a join, a database may go through all that pass the filters."""
     own = _matching(filters, filters.verdict).with_only_columns(answers.c.id)
     return (
@@ -148,7 +148,7 @@ def _passes(filters: Filters, ids: sa.FromClause) -> sa.ColumnElement[bool]:
     )
 
 
-def _matching(filters: Filters, verdict: str | None) -> sa.Select:
+def _matching(filters: AnswerFilters, verdict: str | None) -> sa.Select:
     preview = sa.select(search.c.preview).where(search.c.id == answers.c.id)
     query = sa.select(answers, preview.scalar_subquery().label("preview"))
     query = query.where(*_in_time(filters, answers))
@@ -164,7 +164,9 @@ def _matching(filters: Filters, verdict: str | None) -> sa.Select:
     return query
 
 
-def _in_time(filters: Filters, table: sa.Table) -> Iterator[sa.ColumnElement[bool]]:
+def _in_time(
+    filters: AnswerFilters, table: sa.Table
+) -> Iterator[sa.ColumnElement[bool]]:
     if filters.since is not None:
         yield table.c.created_at >= filters.since
     if filters.below:
@@ -175,7 +177,7 @@ def _latest_first(query: sa.Select, table: sa.Table) -> sa.Select:
     return query.order_by(table.c.created_at.desc(), table.c.id.desc())
 
 
-def _first(rows: list[Any], count: int) -> Found:
+def _first(rows: list[Any], count: int) -> AnswerPage:
     rows.sort(key=lambda row: (row.created_at, row.id), reverse=True)
     last = rows[count - 1] if len(rows) > count else None
-    return Found(rows[:count], last and Place(last.created_at, last.id))
+    return AnswerPage(rows[:count], last and Cursor(last.created_at, last.id))

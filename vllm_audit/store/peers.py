@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from vllm_audit.errors import median_of
-from vllm_audit.standing import Standing
+from vllm_audit.standing.error_history import median_of
+from vllm_audit.standing.provider import Standing
 from vllm_audit.store.database import Database
-from vllm_audit.store.evidence import locked_standing
 from vllm_audit.store.schema import providers
+from vllm_audit.store.verdicts import locked_standing
 from vllm_verify.evidence.error_size import Estimate
 from vllm_verify.evidence.ledger import Ledger
 

@@ -7,25 +7,26 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from vllm_audit.sample import Sample
-from vllm_audit.store.backlog import Waiting, model_key, read_backlog
+from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.standing.validator_health import Waiting
+from vllm_audit.store.backlog import model_key, read_backlog
 from vllm_audit.store.database import Database
-from vllm_audit.store.doubts import Judge
-from vllm_audit.store.evidence import add_verdict, locked_standing
-from vllm_audit.store.health import Setback, note_verdict
-from vllm_audit.store.notices import announce
+from vllm_audit.store.doubted_validators import ValidatorId
+from vllm_audit.store.health import FailedTry, note_verdict
 from vllm_audit.store.schema import REFUSED, answers, contents, search
+from vllm_audit.store.search_index import listed_name
 from vllm_audit.store.standings import ANSWERS, add_counts
-from vllm_audit.store.words import listed_name
+from vllm_audit.store.verdicts import add_verdict, locked_standing
+from vllm_audit.store.webhook_outbox import announce
 from vllm_verify.result import ValidationResponse
 
 LEASE_SECONDS = 12
 
 
-class Job(NamedTuple):
+class Lease(NamedTuple):
     id: str
     attempts: int
-    sample: Sample
+    sample: AuditedAnswer
 
 
 class Owner(NamedTuple):
@@ -40,7 +41,7 @@ class Queue:
         self._db, self._owner = db, owner
         self.owner_id = owner.id if owner else None
 
-    def put(self, answer_id: str, sample: Sample) -> bool:
+    def put(self, answer_id: str, sample: AuditedAnswer) -> bool:
         """Whether the id is new. It is safe to repeat."""
         now, packed = time.time(), sample.pack()
         row = {
@@ -67,7 +68,7 @@ class Queue:
         with self._db.reading() as tx:
             return read_backlog(tx, self.owner_id)
 
-    def claim(self, takes_retries: bool = True) -> Job | None:
+    def claim(self, takes_retries: bool = True) -> Lease | None:
         """Answers that have not failed go first, so that no bad one holds them up."""
         now = time.time()
         oldest = (
@@ -85,38 +86,40 @@ class Queue:
                 answer_id = tx.scalar(oldest)
             if answer_id is None:
                 return None
-            lease = _waiting(answer_id).values(due_at=now + LEASE_SECONDS)
-            attempts = tx.execute(lease.returning(answers.c.attempts)).scalar_one()
+            taking = _waiting(answer_id).values(due_at=now + LEASE_SECONDS)
+            attempts = tx.execute(taking.returning(answers.c.attempts)).scalar_one()
             query = sa.select(contents.c.sample).where(contents.c.id == answer_id)
             packed = tx.execute(query).scalar_one()
-        return Job(answer_id, attempts, Sample.unpack(packed))
+        return Lease(answer_id, attempts, AuditedAnswer.unpack(packed))
 
-    def renew(self, job: Job) -> None:
-        same_try = _waiting(job.id).where(answers.c.attempts == job.attempts)
+    def renew(self, lease: Lease) -> None:
+        same_try = _waiting(lease.id).where(answers.c.attempts == lease.attempts)
         with self._db.writing() as tx:
             tx.execute(same_try.values(due_at=time.time() + LEASE_SECONDS))
 
-    def postpone(self, job: Job, seconds: float, trouble: str) -> None:
-        values = {"due_at": time.time() + seconds, "attempts": job.attempts + 1}
+    def postpone(self, lease: Lease, seconds: float, trouble: str) -> None:
+        values = {"due_at": time.time() + seconds, "attempts": lease.attempts + 1}
         with self._db.writing() as tx:
-            tx.execute(_waiting(job.id).values(trouble=trouble, **values))
+            tx.execute(_waiting(lease.id).values(trouble=trouble, **values))
 
-    def refuse(self, job: Job, refusal: Setback) -> None:
+    def refuse(self, lease: Lease, refusal: FailedTry) -> None:
         """No validator takes its request. It leaves the queue, and is kept."""
-        counter = job.sample.provider, "validator_refused"
+        counter = lease.sample.provider, "validator_refused"
         with self._db.writing() as tx:
-            if tx.execute(_waiting(job.id).values(due_at=None)).rowcount:
+            if tx.execute(_waiting(lease.id).values(due_at=None)).rowcount:
                 number = add_counts(self._db, tx, {counter: 1})[counter]
                 row = {"verdict": REFUSED, "validator": refusal.address}
                 result = ValidationResponse(detail=refusal.detail)
-                self._keep(tx, job, result, None, number=number, **row)
+                self._keep(tx, lease, result, None, number=number, **row)
 
-    def conclude(self, job: Job, result: ValidationResponse, judge: Judge) -> None:
+    def conclude(
+        self, lease: Lease, result: ValidationResponse, judge: ValidatorId
+    ) -> None:
         """One transaction, so an answer counts once, whoever else has checked it."""
-        db, sample = self._db, job.sample
+        db, sample = self._db, lease.sample
         with db.writing() as tx:
             before = locked_standing(db, tx, sample.provider)
-            leaving = _waiting(job.id).values(due_at=None)
+            leaving = _waiting(lease.id).values(due_at=None)
             if not (
                 row := tx.execute(leaving.returning(answers.c.is_unpooled)).first()
             ):
@@ -125,7 +128,7 @@ class Queue:
                 db, tx, before, sample, result, judge, not row.is_unpooled
             )
             self._keep(
-                *(tx, job, result, entry.model_dump_json()),
+                *(tx, lease, result, entry.model_dump_json()),
                 number=standing.last_number,
                 verdict=result.verdict,
                 reason=result.reason,
@@ -138,7 +141,7 @@ class Queue:
     def _keep(
         self,
         tx: sa.Connection,
-        job: Job,
+        lease: Lease,
         result: ValidationResponse,
         entry: str | None,
         **row: Any,
@@ -152,8 +155,8 @@ class Queue:
             content["honest_at"] = now = time.time()
             if self._owner:
                 content["drop_at"] = now + self._owner.keep_honest_seconds
-        tx.execute(answers.update().where(answers.c.id == job.id).values(row))
-        tx.execute(contents.update().where(contents.c.id == job.id).values(content))
+        tx.execute(answers.update().where(answers.c.id == lease.id).values(row))
+        tx.execute(contents.update().where(contents.c.id == lease.id).values(content))
 
 
 def _waiting(answer_id: str) -> sa.Update:

@@ -7,11 +7,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from vllm_audit.config import Config
+from vllm_audit.config.settings import Config
 from vllm_audit.store.cases import hold_case
 from vllm_audit.store.database import Database
-from vllm_audit.store.evidence import locked_standing
-from vllm_audit.store.notices import GIVE_UP_SECONDS
 from vllm_audit.store.schema import (
     REFUSED,
     answers,
@@ -22,6 +20,8 @@ from vllm_audit.store.schema import (
     seen,
 )
 from vllm_audit.store.standings import ANSWERS
+from vllm_audit.store.verdicts import locked_standing
+from vllm_audit.store.webhook_outbox import GIVE_UP_SECONDS
 
 # Rows in one transaction, which holds up the gateway's writes under SQLite.
 _BATCH = 2000

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from vllm_audit.sample import Sample
-from vllm_audit.standing import Standing
-from vllm_audit.store.acts import add_acts
+from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.standing.provider import Standing
+from vllm_audit.standing.summary import Summary
+from vllm_audit.standing.validator_health import Health
+from vllm_audit.store.actions_taken import add_actions
 from vllm_audit.store.backlog import read_backlog
 from vllm_audit.store.database import Database
-from vllm_audit.store.doubts import Doubts, Judge
-from vllm_audit.store.health import Health, read_health
+from vllm_audit.store.doubted_validators import DoubtedValidators, ValidatorId
+from vllm_audit.store.health import read_health
 from vllm_audit.store.schema import REFUSED, answers, contents, counters, providers
-from vllm_audit.summary import Summary
 from vllm_verify.result import ValidationResponse
 
 # Every other counter is a cause of skipping.
@@ -29,9 +30,9 @@ class Overview(NamedTuple):
     validators: list[dict[str, Any]]
 
 
-class Kept(NamedTuple):
+class StoredAnswer(NamedTuple):
     row: Any
-    sample: Sample | None
+    sample: AuditedAnswer | None
     """None once it has been dropped."""
     result: ValidationResponse | None
 
@@ -51,7 +52,7 @@ def add_counts(
 
 def overview(db: Database, configured: Iterable[str]) -> Overview:
     with db.reading() as tx:
-        health, doubts = read_health(tx), Doubts(tx)
+        health, doubts = read_health(tx), DoubtedValidators(tx)
         found = {name: Summary(name, validators=health) for name in configured}
 
         def of(name: str) -> Summary:
@@ -67,12 +68,12 @@ def overview(db: Database, configured: Iterable[str]) -> Overview:
                 of(name).answers = value
             else:
                 of(name).skipped[counter] = value
-        add_acts(tx, found, configured if isinstance(configured, Mapping) else {})
+        add_actions(tx, found, configured if isinstance(configured, Mapping) else {})
     return Overview(list(found.values()), [_as_json(each, doubts) for each in health])
 
 
-def _as_json(health: Health, doubts: Doubts) -> dict[str, Any]:
-    accused = doubts.doubted.get(Judge(health.address, health.profile), [])
+def _as_json(health: Health, doubts: DoubtedValidators) -> dict[str, Any]:
+    accused = doubts.doubted.get(ValidatorId(health.address, health.profile), [])
     shown = health.model_dump(exclude={"listed_at"})
     return shown | {"doubted": bool(accused), "disagrees_with": accused}
 
@@ -112,7 +113,7 @@ def is_known(db: Database, answer_id: str) -> bool:
         return bool(tx.scalar(sa.select(answers.c.id).filter_by(id=answer_id)))
 
 
-def find_answer(db: Database, answer_id: str) -> Kept | None:
+def find_answer(db: Database, answer_id: str) -> StoredAnswer | None:
     both = answers.outerjoin(contents, answers.c.id == contents.c.id)
     query = sa.select(answers, contents.c.sample, contents.c.result).select_from(both)
     with db.reading() as tx:
@@ -122,7 +123,7 @@ def find_answer(db: Database, answer_id: str) -> Kept | None:
     result = row.result and ValidationResponse.model_validate_json(
         zlib.decompress(row.result)
     )
-    sample = row.sample and Sample.unpack(row.sample)
+    sample = row.sample and AuditedAnswer.unpack(row.sample)
     if sample and result and result.distance:  # It may have changed in the queue.
         sample = replace(sample, policy=result.policy)
-    return Kept(row, sample, result)
+    return StoredAnswer(row, sample, result)

@@ -12,10 +12,10 @@ from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
 from vllm_audit.bundle.exporting import export
-from vllm_audit.config import Config, ConfigError, Name
+from vllm_audit.config.settings import Config, ConfigError, Name
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.dismissals import dismiss
-from vllm_audit.web.rendering import HEADERS, problem_page
+from vllm_audit.web.html_replies import HEADERS, problem_page
 
 _MOST_FORM_BYTES = 2**16
 

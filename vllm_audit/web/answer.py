@@ -3,15 +3,15 @@
 
 from typing import Any
 
-from vllm_audit.store.standings import Kept
-from vllm_audit.transcript import Transcript, as_text
-from vllm_audit.web.gaps import Gaps
+from vllm_audit.answers.transcript import Transcript, as_text
+from vllm_audit.store.standings import StoredAnswer
 from vllm_audit.web.mismatch import mismatch_of
+from vllm_audit.web.unchecked_parts import Gaps
 from vllm_verify.choices import worst_of
-from vllm_verify.rendering.shading import by_scores
+from vllm_verify.display.shading import by_scores
 
 
-def values_of(kept: Kept, asked_choice: str) -> dict[str, Any]:
+def values_of(kept: StoredAnswer, asked_choice: str) -> dict[str, Any]:
     row, sample, whole = kept
     transcript = Transcript.of(sample) if sample else None
     results = whole.choices if whole and whole.choices else []

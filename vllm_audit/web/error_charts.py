@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_audit.errors import Errors
-from vllm_audit.summary import Summary
+from vllm_audit.standing.error_history import ErrorHistory
+from vllm_audit.standing.summary import Summary
 from vllm_verify.evidence.error_size import Estimate
 
 _MOST_PEERS = 8
@@ -15,7 +15,7 @@ _MOST_PEERS = 8
 
 class ErrorChart(NamedTuple):
     model: str
-    errors: Errors
+    errors: ErrorHistory
     bars: list[tuple[str, Estimate]]
     """Its own and its peers', the smallest first."""
     peers_left_out: int

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, ValidationError
 
-from vllm_audit.store.listing import Filters, Place
+from vllm_audit.store.listing import AnswerFilters, Cursor
 
 
 def _in_utc(time: datetime) -> datetime:
@@ -52,16 +52,16 @@ class Query(BaseModel):
             raise BadQuery(f"Search for at most {_MOST_WORDS} words.")
         return query
 
-    def filters(self) -> Filters:
+    def filters(self) -> AnswerFilters:
         until = _seconds(self.until)
         ends = (until, ""), (self.older, self.than)
         below = min(
-            (Place(at, id_) for at, id_ in ends if at is not None), default=None
+            (Cursor(at, id_) for at, id_ in ends if at is not None), default=None
         )
         own = self.provider, self.verdict, self.model, _seconds(self.since)
-        return Filters(*own, below, self.before, self.q.strip())
+        return AnswerFilters(*own, below, self.before, self.q.strip())
 
-    def link_from(self, place: Place | None) -> str:
+    def link_from(self, place: Cursor | None) -> str:
         fields = self.model_dump(
             mode="json", exclude={"older", "than"}, exclude_defaults=True
         )

@@ -5,10 +5,10 @@ from collections import Counter
 from functools import cached_property
 from typing import NamedTuple
 
-from vllm_audit.standing import StateName
-from vllm_audit.summary import Summary
+from vllm_audit.standing.provider import StateName
+from vllm_audit.standing.summary import Summary
 from vllm_audit.web import odds
-from vllm_audit.web.working import Working
+from vllm_audit.web.auditor_health import Working
 
 GRAVEST_FIRST = "fraud", "suspect", "unverifiable", "unchecked", "ok"
 _MOST_NAMES = 2

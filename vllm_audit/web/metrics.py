@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from vllm_audit.standing import StateName
+from vllm_audit.standing.provider import StateName
 from vllm_audit.store.standings import Overview
 
 _COUNTER, _GAUGE = CounterMetricFamily, GaugeMetricFamily

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from os.path import commonprefix
 from typing import NamedTuple
 
-from vllm_audit.transcript import Json, Transcript, as_text, objects
+from vllm_audit.answers.transcript import Json, Transcript, as_text, objects
 from vllm_verify.result import ValidationResponse
 
 _CONTEXT, _SHOWN = 80, 600

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from vllm_audit.errors import Errors
-from vllm_audit.standing import COVERED
+from vllm_audit.standing.error_history import ErrorHistory
+from vllm_audit.standing.provider import COVERED
+from vllm_audit.standing.summary import Summary
+from vllm_audit.standing.traffic_classes import TrafficClass
 from vllm_audit.store.listing import VERDICTS
 from vllm_audit.store.schema import REFUSED
-from vllm_audit.store.words import listed_name
-from vllm_audit.summary import Summary
-from vllm_audit.tracks import Track
+from vllm_audit.store.search_index import listed_name
 
 _WORDS = {
     "fraud": "answers failed",
@@ -23,12 +23,12 @@ _WORDS = {
 }
 
 
-class Model(NamedTuple):
+class ModelRow(NamedTuple):
     name: str
     state: str
     checked_at: float | None
     """When the latest answer that has a verdict was given."""
-    errors: Errors | None
+    errors: ErrorHistory | None
 
     @property
     def words(self) -> str:
@@ -42,9 +42,9 @@ def worst_answer(summary: Summary, last_verdicts: Iterable[Any]) -> Any:
     return rows[0] if rows else None
 
 
-def models_of(summary: Summary, last_verdicts: Iterable[Any]) -> list[Model]:
+def models_of(summary: Summary, last_verdicts: Iterable[Any]) -> list[ModelRow]:
     """The gravest first. A model whose answers reach no track is listed too."""
-    tracks: dict[str, list[Track]] = defaultdict(list)
+    tracks: dict[str, list[TrafficClass]] = defaultdict(list)
     verdicts: dict[str, dict[str, float]] = defaultdict(dict)
     for track in summary.standing.tracks:
         tracks[listed_name(track.model)].append(track)
@@ -57,7 +57,7 @@ def models_of(summary: Summary, last_verdicts: Iterable[Any]) -> list[Model]:
         times += (at for verdict, at in verdicts[name].items() if verdict != REFUSED)
         own = errors.get(name)
         state = _state(summary, tracks[name], own, "fraud" in verdicts[name])
-        models.append(Model(name, state, max(times, default=0) or None, own))
+        models.append(ModelRow(name, state, max(times, default=0) or None, own))
     return sorted(models, key=lambda model: list(_WORDS).index(model.state))
 
 
@@ -67,7 +67,10 @@ def _of_this_ledger(summary: Summary, rows: Iterable[Any]) -> list[Any]:
 
 
 def _state(
-    summary: Summary, tracks: list[Track], errors: Errors | None, has_failed: bool
+    summary: Summary,
+    tracks: list[TrafficClass],
+    errors: ErrorHistory | None,
+    has_failed: bool,
 ) -> str:
     if has_failed and summary.state in ("fraud", "suspect"):
         return "fraud" if summary.state == "fraud" else "suspect"

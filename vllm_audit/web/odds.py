@@ -4,9 +4,12 @@
 import math
 from typing import NamedTuple
 
-from vllm_audit.summary import Summary
-from vllm_audit.tracks import NEEDED_LOG10_SUPPORT, SUSPECT_LOG10_EVIDENCE
-from vllm_verify.rendering.text import counted
+from vllm_audit.standing.summary import Summary
+from vllm_audit.standing.traffic_classes import (
+    NEEDED_LOG10_SUPPORT,
+    SUSPECT_LOG10_EVIDENCE,
+)
+from vllm_verify.display.text import counted
 
 _NAMED = {12: "trillion", 9: "billion", 6: "million"}
 

@@ -10,22 +10,22 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from vllm_audit.config import Config
+from vllm_audit.config.settings import Config
 from vllm_audit.gateway.forwarding import error_reply
 from vllm_audit.store import listing, standings
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.health import read_health
-from vllm_audit.store.spending import spent
+from vllm_audit.store.reference_budget import spent
 from vllm_audit.web import answer
+from vllm_audit.web.auditor_health import Working
 from vllm_audit.web.chart import Chart
 from vllm_audit.web.error_charts import charts_of
 from vllm_audit.web.filters import BadQuery, Query
 from vllm_audit.web.headline import gravest_first, headline
+from vllm_audit.web.html_replies import HEADERS, page, problem_page
 from vllm_audit.web.metrics import Metrics
 from vllm_audit.web.models import models_of, worst_answer
 from vllm_audit.web.reference_metrics import ReferenceMetrics
-from vllm_audit.web.rendering import HEADERS, page, problem_page
-from vllm_audit.web.working import Working
 
 _RECENT = 8
 _NO_ANSWER = (
@@ -111,7 +111,7 @@ class Pages:
             history=history,
             error_charts=list(charts_of(summary, summaries)),
             chart=Chart.of(history, summary.standing.ledger.threshold),
-            recent=listing.find(self._db, listing.Filters(name), _RECENT).rows,
+            recent=listing.find(self._db, listing.AnswerFilters(name), _RECENT).rows,
         )
 
     def _answers(self, request: web.Request) -> web.Response:
@@ -132,7 +132,7 @@ class Pages:
             config=self._config,
         )
 
-    def _find(self, request: web.Request) -> standings.Kept | None:
+    def _find(self, request: web.Request) -> standings.StoredAnswer | None:
         answer_id = request.match_info["id"].lower()
         is_id = answer_id.isascii() and answer_id.isalnum()
         return standings.find_answer(self._db, answer_id) if is_id else None

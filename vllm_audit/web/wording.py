@@ -4,7 +4,7 @@
 import time
 from datetime import UTC, datetime
 
-from vllm_verify.rendering.text import counted
+from vllm_verify.display.text import counted
 
 SKIPPED = {
     "client_left": "the app left before the end",

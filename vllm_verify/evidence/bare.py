@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Stage 2 for an answer with no artifact: its scores under each View, and a verdict."""
+"""Stage 2 for an answer with no artifact: its scores under each draw, and a verdict."""
 
 import math
 from collections.abc import Sequence
@@ -10,17 +10,21 @@ import numpy as np
 
 from vllm_verify.evidence.betting import Judgement, judge_gains
 from vllm_verify.evidence.rarity import BETS, Rarity
-from vllm_verify.evidence.report import finding_of, report_of
+from vllm_verify.evidence.report import failure_of, report_of
 from vllm_verify.policies.policy import NoisePolicy, is_outlier
 from vllm_verify.result import DistanceReport
 from vllm_verify.scores.arrays import ScoreArrays, uncertainty
 from vllm_verify.scores.errors import LARGEST_ERROR, logprob_errors, rivalry
 from vllm_verify.scores.gaps import greedy_gap, log_sum
-from vllm_verify.scores.measurements import BareMeasurements, Standings, View
-from vllm_verify.verdicts import Finding, Reason, Verdict
+from vllm_verify.scores.measurements import (
+    BareMeasurements,
+    DrawAssumption,
+    TokenErrors,
+)
+from vllm_verify.verdicts import CheckFailed, Reason, Verdict
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR
 
-# The Standings of a token that the request's masks forbid.
+# The TokenErrors of a token that the request's masks forbid.
 RULED_OUT = np.array([[np.inf], [np.inf], [0]])
 _SCALES = 0.05, 2.0
 
@@ -40,7 +44,7 @@ class Reported(NamedTuple):
 class BareScores:
     columns: ScoreArrays
     rarity: Rarity | None
-    """For a View with no winner."""
+    """For a DrawAssumption with no winner."""
     other_seed: np.ndarray | None = None
     """For a seeded one: the log gains of the bet that it ignores the seed."""
     _gains: list[tuple[NoisePolicy, np.ndarray]] = field(
@@ -66,13 +70,13 @@ class BareScores:
     @classmethod
     def of(
         cls,
-        standings: Standings,
-        view: View,
+        token_errors: TokenErrors,
+        view: DrawAssumption,
         policy: NoisePolicy,
         num_doubtful: int = 0,
     ) -> "BareScores":
         """Nobody bets where `standings` are NaN, or on the worst few."""
-        table = np.array(standings, dtype=np.float64)
+        table = np.array(token_errors, dtype=np.float64)
         if num_doubtful:
             worst = np.argsort(-(table[0] + table[2]))  # NaN goes last.
             table[:, worst[:num_doubtful]] = np.nan
@@ -81,7 +85,7 @@ class BareScores:
         )
         if not view.has_winner:
             return cls(
-                blank, Rarity.of(Standings(*table), view.temperature, policy.noise)
+                blank, Rarity.of(TokenErrors(*table), view.temperature, policy.noise)
             )
         errors = table[:2] / rivalry(view.temperature)
         least, most = errors.clip(-LARGEST_ERROR, LARGEST_ERROR)
@@ -120,17 +124,17 @@ class BareScores:
 @np.errstate(all="ignore")
 def score_bare(
     measured: BareMeasurements,
-    views: Sequence[View],
+    views: Sequence[DrawAssumption],
     reported: Reported,
     policy: NoisePolicy,
 ) -> list[BareScores]:
-    """From standings that the caller has. Only the first View is held to logprobs."""
+    """From standings that the caller has. Only the first is held to logprobs."""
     scores = []
-    for view, standings in zip(views, measured.standings, strict=True):
-        table = np.where(measured.token == -np.inf, RULED_OUT, standings)
-        table[:, reported.is_seen & view.frees_seen] = np.nan
+    for view, token_errors in zip(views, measured.token_errors, strict=True):
+        table = np.where(measured.token == -np.inf, RULED_OUT, token_errors)
+        table[:, reported.is_seen & view.exempts_seen] = np.nan
         scores.append(
-            BareScores.of(Standings(*table), view, policy, reported.num_doubtful)
+            BareScores.of(TokenErrors(*table), view, policy, reported.num_doubtful)
         )
     temperature = views[0].temperature
     readings = (measured.listed_raw, 1.0), (measured.listed, temperature or 1.0)
@@ -144,8 +148,8 @@ def report_bare(
     policy: NoisePolicy,
     counts: bool,
     texts: list[str] | None,
-    unexplained: Finding,
-) -> tuple[DistanceReport, Finding | None]:
+    unexplained: CheckFailed,
+) -> tuple[DistanceReport, CheckFailed | None]:
     """The last of `scores` may convict. If the first fails alone, the result is
     `unexplained`."""
     asked, judgements = scores[0], [each.judge(policy) for each in scores]
@@ -155,20 +159,20 @@ def report_bare(
         chances = np.exp(asked.rarity.high).tolist()
         report.positions.rarity = [None if np.isnan(u) else u for u in chances]
     if len(scores) == 1:
-        return report, finding_of(last, counts)
+        return report, failure_of(last, counts)
 
     report.log10_evidence_as_asked = first.log10_evidence
     if last.verdict is Verdict.FRAUD:
-        return report, finding_of(last, counts)
+        return report, failure_of(last, counts)
     if first.verdict is not Verdict.HONEST:
         report.verdict = Verdict.INCONCLUSIVE
         if first.leading_score == "logprobs":
             detail = "The reported logprobs are not this model's."
-            return report, Finding(Reason.DISTANCE_SUSPECT, detail)
+            return report, CheckFailed(Reason.DISTANCE_SUSPECT, detail)
         return report, unexplained
     # The stricter view has found the answer honest, so chance explains the other's.
     report.verdict = Verdict.HONEST
-    return report, finding_of(first, counts)
+    return report, failure_of(first, counts)
 
 
 def with_logprobs(

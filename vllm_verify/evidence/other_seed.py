@@ -15,8 +15,8 @@ import math
 import numpy as np
 
 from vllm_verify.policies.noise import LOGISTIC_SCALE, Noise
-from vllm_verify.scores.contest import Finalists
 from vllm_verify.scores.gaps import log_sum
+from vllm_verify.scores.margins import Finalists
 
 # Evenly spread noise for a token and four rivals: a lattice of 61 points. It leaves out
 # the extremes, which only lowers the gain.

@@ -14,7 +14,7 @@ import numpy as np
 
 from vllm_verify.policies.noise import LOGISTIC_SCALE, Noise
 from vllm_verify.scores.errors import rivalry
-from vllm_verify.scores.measurements import Standings
+from vllm_verify.scores.measurements import TokenErrors
 
 # (share, power): at this share of positions, the chance of u or less is u ** power.
 BETS = np.array([(0.06, 0.3), (0.25, 0.4), (0.6, 0.5)])
@@ -30,16 +30,18 @@ class Rarity(NamedTuple):
     high: np.ndarray
 
     @classmethod
-    def of(cls, standings: Standings, temperature: float, noise: Noise) -> "Rarity":
+    def of(
+        cls, token_errors: TokenErrors, temperature: float, noise: Noise
+    ) -> "Rarity":
         """With the policy's noise, which makes an unlikely token a little likelier."""
         error = LOGISTIC_SCALE * noise.rms * rivalry(temperature)
         spread = math.hypot(temperature, error)
         lift = _CROWD_LIFT * (error / spread) ** 2
         # A token that the filters cut also needs an error that lets it in.
-        admitted = math.log(2) + _log_sigmoid(-standings.admission / error)
+        admitted = math.log(2) + _log_sigmoid(-token_errors.admission / error)
         low, high = (
             np.maximum(_log_sigmoid(lift - nats / spread) + admitted, _LEAST_LOG)
-            for nats in (standings.most, standings.least)
+            for nats in (token_errors.most, token_errors.least)
         )
         return cls(low, high)
 

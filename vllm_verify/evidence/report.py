@@ -7,16 +7,16 @@ from vllm_verify.evidence.betting import Judgement, judge
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.result import DistanceReport
 from vllm_verify.scores.arrays import ScoreArrays
-from vllm_verify.verdicts import Finding, Reason, Verdict
+from vllm_verify.verdicts import CheckFailed, Reason, Verdict
 
 
 def report_distance(
     scores: ScoreArrays, policy: BasePolicy, counts: bool, texts: list[str] | None
-) -> tuple[DistanceReport, Finding | None]:
+) -> tuple[DistanceReport, CheckFailed | None]:
     """With `texts`, the report has each position's scores."""
     judgement = judge(scores, policy)
     report = report_of(scores, judgement, policy, counts, texts)
-    return report, finding_of(judgement, counts)
+    return report, failure_of(judgement, counts)
 
 
 def report_of(
@@ -39,22 +39,22 @@ def report_of(
     )
 
 
-def finding_of(judgement: Judgement, counts: bool) -> Finding | None:
+def failure_of(judgement: Judgement, counts: bool) -> CheckFailed | None:
     score = f"`{judgement.leading_score}`"
     if judgement.verdict is Verdict.FRAUD:
-        return Finding(
+        return CheckFailed(
             Reason.DISTANCE_EXCEEDED,
             f"The evidence that this is not the model's answer is "
             f"10^{judgement.log10_evidence:.1f}, most of it from {score}.",
         )
     if judgement.verdict is Verdict.INCONCLUSIVE:
-        return Finding(
+        return CheckFailed(
             Reason.DISTANCE_SUSPECT,
             f"The score {score} is above honest noise, but too little to prove fraud.",
         )
     if not counts and judgement.log10_evidence > 0:
         # No ledger will see it, so it must not pass in silence.
-        return Finding(Reason.DISTANCE_SUSPECT, "Stage 2 found some evidence.")
+        return CheckFailed(Reason.DISTANCE_SUSPECT, "Stage 2 found some evidence.")
     return None
 
 

@@ -18,66 +18,71 @@ from vllm_verify.differences import (
     raise_gravest,
     raise_if_fraud,
 )
-from vllm_verify.judging.accounts import Accounts
-from vllm_verify.judging.asks import Asks
-from vllm_verify.judging.calls import first_doubtful
+from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.delivery import DeliveryCheck
-from vllm_verify.judging.freedom import Freedom
+from vllm_verify.judging.distance import BareDistance
+from vllm_verify.judging.exempt_tokens import ExemptTokens
+from vllm_verify.judging.hypotheses import Hypotheses
 from vllm_verify.judging.layout import Layout
-from vllm_verify.judging.lineup import Comparison, finding_of
+from vllm_verify.judging.lineup import LineupComparison, lineup_failure
 from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.prompts import bare_differences
-from vllm_verify.judging.tokens import CUT_SHORT, Found, find_tokens, top_logprobs
-from vllm_verify.judging.weighing import Weighing
+from vllm_verify.judging.tokens import (
+    CUT_SHORT,
+    AnswerTokens,
+    find_tokens,
+    top_logprobs,
+)
+from vllm_verify.judging.tool_calls import first_doubtful
 from vllm_verify.policies.built_in import with_noise_model
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.references import Rendering
-from vllm_verify.references.suspects import Suspect
-from vllm_verify.references.taped import Tape, TapedRendering, TapedSuspect
+from vllm_verify.references.call_log import CallLog, LoggedRendering, LoggedSuspect
+from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import ValidationResponse
 from vllm_verify.scores.lists import Lists
-from vllm_verify.verdicts import Draw, Fault, Finding, Reason
+from vllm_verify.verdicts import CheckFailed, Draw, Fault, Reason
 from vllm_verify.wire.bare import BareAnswer
-from vllm_verify.wire.request import DISTANCE, SAMPLING_FIELDS, Case
+from vllm_verify.wire.request import DISTANCE, SAMPLING_FIELDS, Job
 
 # Each such place can spoil the token before it too.
 _POSITIONS_A_PLACE = 2
 
 
 @dataclass
-class BareInquiry:
-    case: Case
+class BareValidation:
+    job: Job
     answer: BareAnswer
-    asks: Asks
+    constraints: Constraints
     rendering: Rendering
     policy: BasePolicy
     result: ValidationResponse
     off_loop: Callable[..., Awaitable[Any]] = asyncio.to_thread
-    suspects: Sequence[Suspect] = ()
+    suspects: Sequence[SuspectModel] = ()
     notes: Notes = field(init=False)
-    _found: Found = field(init=False)
+    _found: AnswerTokens = field(init=False)
 
     async def run(self) -> None:
         """Fills in the result, and returns only if the answer is honest."""
-        if self.case.records:
+        if self.job.records:
             self._record()
-        differences = bare_differences(self.case, self.answer, self.rendering)
+        differences = bare_differences(self.job, self.answer, self.rendering)
         self.notes = Notes(self.result, differences)
         try:
             await self._check_tokens()
-        except Finding as finding:
-            if finding.fault is Fault.VALIDATOR and not self._is_pinned:
+        except CheckFailed as failure:
+            if failure.fault is Fault.VALIDATOR and not self._is_pinned:
                 raise  # Or what is wrong with the bill would stand for a verdict.
-            self.notes.failures.append(FailedCheck.of(finding))
+            self.notes.failures.append(FailedCheck.of(failure))
         raise_gravest(self.notes.failures, self.notes.differences)
-        if named := finding_of(self.result.lineup, self.policy.false_fraud_bound):
+        if named := lineup_failure(self.result.lineup, self.policy.false_fraud_bound):
             raise named
 
     def _record(self) -> None:
-        case, calls = self.case, list[Any]()
-        tape, model = Tape(calls, is_playing=False), case.model or case.request.model
+        job, calls = self.job, list[Any]()
+        log, model = CallLog(calls, is_playing=False), job.model or job.request.model
         self.suspects = [
-            TapedSuspect(each.name, tapes={case.request.choice: tape}, live=each)
+            LoggedSuspect(each.name, logs={job.request.choice: log}, live=each)
             for each in self.suspects
             if each.applies_to(model)
         ]
@@ -86,28 +91,28 @@ class BareInquiry:
             "suspects": [each.name for each in self.suspects],
             "calls": calls,
         }
-        if case.reference is None:  # Or the body has the numbers already.
+        if job.reference is None:  # Or the body has the numbers already.
             # As text, since a request may hold strings that a result cannot.
-            own["asks"] = json.dumps(self.asks.model_dump(exclude_defaults=True))
-            own["roles"] = sorted(case.request.roles)
-            self.rendering = taped = TapedRendering.recording(self.rendering, tape)
-            own["rendering"] = taped.facts()
+            own["asks"] = json.dumps(self.constraints.model_dump(exclude_defaults=True))
+            own["roles"] = sorted(job.request.roles)
+            self.rendering = logged = LoggedRendering.recording(self.rendering, log)
+            own["rendering"] = logged.facts()
 
     @property
     def _is_pinned(self) -> bool:
-        return self.case.request.profile is not None
+        return self.job.request.profile is not None
 
     async def _check_tokens(self) -> None:
         answer, rendering = self.answer, self.rendering
-        found = await find_tokens(answer, rendering, self.asks, self._is_pinned)
+        found = await find_tokens(answer, rendering, self.constraints, self._is_pinned)
         self._found, self.result.token_source = found, found.source
         check_vocabulary(np.array(found.tokens), rendering.vocab_size)
         delivery = DeliveryCheck(
-            self.case, answer, self.asks, rendering, found, self.notes
+            self.job, answer, self.constraints, rendering, found, self.notes
         )
         await delivery.run()
         raise_if_fraud(self.notes.failures, self.notes.differences)
-        if DISTANCE not in self.case.stages:
+        if DISTANCE not in self.job.stages:
             require_model()
         self._check_room()
         listed, _ = await top_logprobs(answer, found, rendering.vocabulary)
@@ -118,38 +123,40 @@ class BareInquiry:
         await self._judge(lists)
 
     async def _judge(self, lists: Lists) -> None:
-        case, rendering, found = self.case, self.rendering, self._found
+        job, rendering, found = self.job, self.rendering, self._found
         scored, vocabulary = found.tokens[: len(lists)], rendering.vocabulary
         tokens = np.array(scored)
         # A reference may have learned the texts of its lists only now.
         ids, reported = await top_logprobs(self.answer, found, vocabulary)
         ids, reported = ids[: len(lists)], reported[: len(lists)]
-        freedom = await self._freedom(np.column_stack((tokens, lists.ids)), lists)
+        exemptions = await self._exemptions(np.column_stack((tokens, lists.ids)), lists)
         places = 1 + abs(found.surplus or 0) if found.source == "text" else 0
-        accounts = Accounts(
-            *(case.request, rendering, tokens, lists, freedom),
+        hypotheses = Hypotheses(
+            *(job.request, rendering, tokens, lists, exemptions),
             with_noise_model(self.policy),
             _POSITIONS_A_PLACE * places,
         )
         texts = None
-        if case.per_position:
+        if job.per_position:
             texts = (
                 await vocabulary.texts(scored)
                 if vocabulary
                 else [f"[{t}]" for t in scored]
             )
-        may_end = self.answer.finish_reason not in CUT_SHORT and not self.asks.stop
-        may_end &= len(found.tokens) == len(tokens) != case.request.max_tokens
+        may_end = (
+            self.answer.finish_reason not in CUT_SHORT and not self.constraints.stop
+        )
+        may_end &= len(found.tokens) == len(tokens) != job.request.max_tokens
         has_ended = may_end and found.tokens[-1] not in rendering.end_ids
-        weighing = Weighing(
-            case, accounts, ids, reported, self._is_promised(lists), has_ended
+        distance = BareDistance(
+            job, hypotheses, ids, reported, self._is_promised(lists), has_ended
         )
         counts = excuse_for(Effect.TOKENS, self.notes.differences) is None
-        if finding := await self.off_loop(weighing.weigh, self.result, counts, texts):
-            self.notes.failures.insert(0, FailedCheck.of(finding))
-        self._list_unjudged(accounts)
-        if self.result.distance and (self.suspects or case.suspects):
-            comparison = Comparison(case, accounts, ids, reported, counts)
+        if failure := await self.off_loop(distance.report, self.result, counts, texts):
+            self.notes.failures.insert(0, FailedCheck.of(failure))
+        self._list_unjudged(hypotheses)
+        if self.result.distance and (self.suspects or job.suspects):
+            comparison = LineupComparison(job, hypotheses, ids, reported, counts)
             self.result.lineup = await comparison.with_suspects(self.suspects)
         has_other_context = excuse_for(
             Effect.TOKENS, [d for d in self.notes.differences if d.withholds_honest]
@@ -157,28 +164,28 @@ class BareInquiry:
         if self.result.distance and has_other_context:
             self.result.distance.fit = None
 
-    async def _freedom(self, ids: np.ndarray, lists: Lists) -> Freedom:
+    async def _exemptions(self, ids: np.ndarray, lists: Lists) -> ExemptTokens:
         rendering, found, message = self.rendering, self._found, self.answer.message
         layout, vocabulary = found.layout, rendering.vocabulary
         # What is cut short may be a call that no parser could finish.
         is_parsed = message.tool_calls or self.answer.finish_reason not in CUT_SHORT
-        if not layout and vocabulary and self.asks.uses_tools and is_parsed:
+        if not layout and vocabulary and self.constraints.uses_tools and is_parsed:
             layout = await Layout.of(found.tokens, message, vocabulary)
-        freedom = await Freedom.of(self.asks, rendering, ids, layout)
+        exemptions = await ExemptTokens.of(self.constraints, rendering, ids, layout)
         if found.layout is None:
-            return freedom
-        sampling = {**rendering.defaults, **self.case.request.sampling}
+            return exemptions
+        sampling = {**rendering.defaults, **self.job.request.sampling}
         temperature, is_as_billed = sampling.get("temperature", 1), found.surplus == 0
         first = first_doubtful(found.layout, lists, temperature, is_as_billed)
-        return freedom.of_rebuilt(found.layout, first)
+        return exemptions.of_rebuilt(found.layout, first)
 
     def _is_promised(self, lists: Lists) -> bool:
-        rendering, stated = self.rendering, self.case.request.sampling
+        rendering, stated = self.rendering, self.job.request.sampling
         knows_temperature = lists.is_shaped or "temperature" in {
             *stated,
             *rendering.defaults,
         }
-        is_named = self.case.sampler is not None and knows_temperature
+        is_named = self.job.sampler is not None and knows_temperature
         is_kept = is_named or (self._is_pinned and rendering.keeps_pins)
         return is_kept and self._found.source != "text"
 
@@ -186,7 +193,7 @@ class BareInquiry:
         count = len(self._found.tokens)
         detail = f"The reference can score only {scored} of its {count} tokens."
         if not scored:
-            raise Finding(Reason.PARTIAL_EVIDENCE, detail)
+            raise CheckFailed(Reason.PARTIAL_EVIDENCE, detail)
         self.notes.unchecked(scored < count, "choices.token_ids")
         if 2 * scored < count:
             self.notes.fail(Reason.PARTIAL_EVIDENCE, detail)
@@ -196,28 +203,28 @@ class BareInquiry:
         if (rendering.prompt_length or 0) + count > (rendering.context or np.inf):
             # A profile fixes the context, so the executor's was no longer.
             is_proved = self._is_pinned and self._found.source != "text"
-            raise Finding(
+            raise CheckFailed(
                 Reason.FINISH_MISMATCH if is_proved else Reason.LIMIT_EXCEEDED,
                 f"The prompt and answer are longer than this server's "
                 f"{rendering.context} tokens.",
             )
 
-    def _list_unjudged(self, accounts: Accounts) -> None:
+    def _list_unjudged(self, hypotheses: Hypotheses) -> None:
         result = self.result
         if result.distance and result.distance.mae is not None:
             result.unchecked = [n for n in result.unchecked if n != "choices.logprobs"]
-        if result.draw is Draw.ANY and accounts.temperature:
+        if result.draw is Draw.ANY and hypotheses.temperature:
             # Any colder or narrower draw passes too.
             self.notes.unchecked(
                 True, *(f"request.{n}" for n in ("seed", *SAMPLING_FIELDS))
             )
-        elif accounts.asked.filters is None and accounts.temperature:
+        elif hypotheses.asked.filters is None and hypotheses.temperature:
             self.notes.unchecked(
                 True, "request.top_k", "request.top_p", "request.min_p"
             )
-        if not accounts.lists.is_shaped:
+        if not hypotheses.lists.is_shaped:
             self.notes.unchecked(
-                True, *(f"request.{n}" for n in accounts.freedom.causes)
+                True, *(f"request.{n}" for n in hypotheses.exemptions.causes)
             )
-            is_off = accounts.sampling["repetition_penalty"] == 1
+            is_off = hypotheses.sampling["repetition_penalty"] == 1
             self.notes.unchecked(not is_off, "request.repetition_penalty")

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from vllm_verify.differences import Difference, FailedCheck
-from vllm_verify.judging import discrepancies
-from vllm_verify.judging.asks import Asks
+from vllm_verify.judging import findings
+from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.notes import Notes
-from vllm_verify.judging.tokens import NOT_REBUILT, Found
-from vllm_verify.judging.turns import opens_a_thought
+from vllm_verify.judging.rebuilt_turn import opens_a_thought
+from vllm_verify.judging.tokens import NOT_REBUILT, AnswerTokens
 from vllm_verify.references import Delivery, Rendering
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import Fault, Reason
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.choices import Usage
 from vllm_verify.wire.message import HIDDEN_REASONING
-from vllm_verify.wire.request import Case
+from vllm_verify.wire.request import Job
 
 # A text may be tokenised in other ways than ours. Up to this share of its count is put
 # down to that, and more to tokens that the answer hides.
@@ -33,23 +33,25 @@ _BESIDE_TEXT = Reason.USAGE_MISMATCH, Reason.SETUP_DIFFERS, Reason.RESPONSE_REWR
 class DeliveryCheck:
     """Under a pin a mismatch is proof. With none, it is a finding."""
 
-    case: Case
+    job: Job
     answer: BareAnswer
-    asks: Asks
+    constraints: Constraints
     rendering: Rendering
-    found: Found
+    found: AnswerTokens
     notes: Notes
 
     @property
     def _is_pinned(self) -> bool:
-        return self.case.request.profile is not None
+        return self.job.request.profile is not None
 
     async def run(self) -> None:
         answer, found = self.answer, self.found
         extras = replace(answer.extras, token_ids=())
-        extras = extras.held_to(self.case.request.roles, list)
-        for doubt in extras.doubts[:1]:
-            self.notes.differences.append(Difference(Reason.RESPONSE_REWRITTEN, doubt))
+        extras = extras.held_to(self.job.request.roles, list)
+        for anomaly in extras.anomalies[:1]:
+            self.notes.differences.append(
+                Difference(Reason.RESPONSE_REWRITTEN, anomaly)
+            )
         self.notes.result.unchecked = sorted(extras.unchecked)
         self.notes.unchecked(
             not answer.prompt_token_ids or not self.rendering.prompt, "request.prompt"
@@ -63,7 +65,7 @@ class DeliveryCheck:
         if self._is_pinned:
             self._check_usage()
             if found.source != "text":
-                self.notes.failures += (failures := await self._failed_bindings() or [])
+                self.notes.failures += (failures := await self._check_delivery() or [])
                 self.notes.result.text_checked = not failures
         else:
             await self._note_discrepancies()
@@ -77,14 +79,14 @@ class DeliveryCheck:
         if (
             is_hidden
             or self.answer.message.tool_calls
-            or not self.asks.include_reasoning
+            or not self.constraints.include_reasoning
             or HIDDEN_REASONING in self.notes.result.unchecked
         ):
             for each in noted:
                 if each.kind == "billing" and self.found.source == "text":
                     each.kind = "hidden"
 
-    async def _failed_bindings(self) -> list[FailedCheck] | None:
+    async def _check_delivery(self) -> list[FailedCheck] | None:
         answer, count = self.answer, len(self.found.tokens)
         prompt = self.rendering.prompt_length or 0
         usage = Usage(answer.usage.prompt_tokens if answer.usage else prompt, count, 0)
@@ -92,14 +94,14 @@ class DeliveryCheck:
         delivered = Delivery(
             answer.message, answer.finish_reason, usage, sizes, not self._is_pinned
         )
-        return await self.rendering.failed_bindings(delivered, self.found.tokens)
+        return await self.rendering.check_delivery(delivered, self.found.tokens)
 
     def _check_usage(self) -> None:
         """Under a pin, the executor counts as this server does."""
         if self.answer.usage is None:
             return
         prompt, billed, total = self.answer.usage
-        count, limit = len(self.found.tokens), self.case.request.max_tokens
+        count, limit = len(self.found.tokens), self.job.request.max_tokens
         if total != prompt + billed:
             self.notes.fail(
                 Reason.USAGE_MISMATCH, "`usage.total_tokens` is not the sum."
@@ -113,11 +115,11 @@ class DeliveryCheck:
 
     async def _note_discrepancies(self) -> None:
         answer, found, rendering = self.answer, self.found, self.rendering
-        limit, noted = self.case.request.max_tokens, self.notes.result.findings
-        noted += discrepancies.of_the_bill(answer, found, rendering, limit)
+        limit, noted = self.job.request.max_tokens, self.notes.result.findings
+        noted += findings.of_the_bill(answer, found, rendering, limit)
         if found.source != "text":
-            noted += discrepancies.of_the_ending(
-                answer, found.tokens, rendering, self.asks
+            noted += findings.of_the_ending(
+                answer, found.tokens, rendering, self.constraints
             )
             await self._check_wording()
         for each in noted:
@@ -141,19 +143,19 @@ class DeliveryCheck:
 
     async def _check_wording(self) -> None:
         answer, rendering, tokens = self.answer, self.rendering, self.found.tokens
-        failures = await self._failed_bindings()
+        failures = await self._check_delivery()
         if failures is not None and all(f.reason in _BESIDE_TEXT for f, _ in failures):
             self.notes.result.text_checked = True
             return
         if rendering.vocabulary is None:
             self.notes.unchecked(True, "choices.message")
             return
-        ends = {*rendering.end_ids, *self.asks.stop_token_ids}
+        ends = {*rendering.end_ids, *self.constraints.stop_token_ids}
         spelt = await rendering.vocabulary.decode([t for t in tokens if t not in ends])
         message = answer.message._replace(
             content=answer.message.content.removeprefix(rendering.echo)
         )
-        compare = partial(discrepancies.of_the_wording, message, spelt, self.asks)
+        compare = partial(findings.of_the_wording, message, spelt, self.constraints)
         if differing := list(compare()):  # Each token's text may cost a call.
             differing = list(compare(await rendering.vocabulary.texts(tokens)))
         self.notes.result.findings += differing
@@ -212,7 +214,7 @@ class DeliveryCheck:
             )
         if answer.reasoning_tokens:
             return True
-        is_asked = not self.asks.include_reasoning or bool(
+        is_asked = not self.constraints.include_reasoning or bool(
             vocabulary and await opens_a_thought(self.rendering, vocabulary)
         )
         return is_asked and surplus > self._usual_surplus

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from vllm_verify.choices import join_results, read_bare_claim, split_case
-from vllm_verify.judging.asks import Asks
-from vllm_verify.judging.bare import BareInquiry
+from vllm_verify.choices import join_results, read_bare_claim, split_job
+from vllm_verify.judging.bare import BareValidation
+from vllm_verify.judging.constraints import Constraints
 from vllm_verify.policies.chosen import as_choice, with_policy_read
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.references import Reference
 from vllm_verify.references.recorded import RecordedReference
-from vllm_verify.references.suspects import Suspect
+from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import BadRequest, Draw, Verdict
-from vllm_verify.wire.request import Case, read_case
+from vllm_verify.wire.request import Job, read_job
 from vllm_verify.wire.routes import Route
 
 
@@ -27,7 +27,7 @@ class Judge:
         self,
         reference: Reference | None,
         policy: BasePolicy,
-        suspects: Sequence[Suspect] = (),
+        suspects: Sequence[SuspectModel] = (),
     ) -> None:
         """With no reference, it judges only bodies that carry a recorded one."""
         self.reference, self.policy, self.suspects = reference, policy, suspects
@@ -36,44 +36,44 @@ class Judge:
         self, body: Any, route: Route | None = None
     ) -> ValidationResponse:
         """The verdict on a decoded body of a validate route, or BadRequest."""
-        return await self.validate_case(read_case(body, route), body["request"])
+        return await self.validate_job(read_job(body, route), body["request"])
 
-    async def validate_case(
-        self, case: Case, request: dict[str, Any]
+    async def validate_job(
+        self, job: Job, request: dict[str, Any]
     ) -> ValidationResponse:
-        if case.draw is Draw.CONTRACT:
+        if job.draw is Draw.CONTRACT:
             raise BadRequest(
                 "The draw `contract` needs a validator that runs the fork. "
                 "Set `draw` to `vllm` or `any`."
             )
-        reference = self.reference if case.reference is None else RecordedReference()
+        reference = self.reference if job.reference is None else RecordedReference()
         if reference is None:
             raise BadRequest(
                 "There is no reference: name one, or record it in `reference`."
             )
-        case = with_policy_read(case)
-        policy = case.policy or self.policy
-        asks = Asks.of(request, case.route)
-        whole, cases = await asyncio.to_thread(split_case, case)
+        job = with_policy_read(job)
+        policy = job.policy or self.policy
+        constraints = Constraints.of(request, job.route)
+        whole, jobs = await asyncio.to_thread(split_job, job)
 
-        async def validate_choice(choice: Case) -> ValidationResponse:
+        async def validate_choice(choice: Job) -> ValidationResponse:
             results = [result := ValidationResponse(draw=choice.draw)]
-            result.policy = as_choice(case.policy)
+            result.policy = as_choice(job.policy)
             is_pinned = choice.request.profile is not None
             with result.concluding(is_pinned):
                 answer = await asyncio.to_thread(read_bare_claim, choice, result)
                 rendering = await reference.render(choice, request)
-                inquiry = partial(
-                    BareInquiry, choice, answer, asks, suspects=self.suspects
+                validation = partial(
+                    BareValidation, choice, answer, constraints, suspects=self.suspects
                 )
                 for reading in rendering.other_readings:
                     results.append(other := result.model_copy(deep=True))
                     with other.concluding(is_pinned):
-                        await inquiry(reading, policy, other).run()
-                await inquiry(rendering, policy, result).run()
+                        await validation(reading, policy, other).run()
+                await validation(rendering, policy, result).run()
             return min(results, key=_gravity)
 
-        return join_results(whole, await asyncio.gather(*map(validate_choice, cases)))
+        return join_results(whole, await asyncio.gather(*map(validate_choice, jobs)))
 
 
 def _gravity(result: ValidationResponse) -> tuple[int, float]:

@@ -21,7 +21,7 @@ _MOST_TRIES = 64
 _LONGEST_BROKEN_TOKEN = 8
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     """Characters that every parser hands on as the model wrote them."""
 
     start: int
@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 class Layout(NamedTuple):
     text: str
-    spans: list[Span]
+    spans: list[TextSpan]
     starts: np.ndarray
     """[n] Where each token begins in the text."""
     owners: np.ndarray
@@ -72,7 +72,7 @@ def parsed_arguments(arguments: str) -> dict[str, Any] | None:
         return None
 
 
-def find_spans(text: str, message: Message) -> list[Span] | None:
+def find_spans(text: str, message: Message) -> list[TextSpan] | None:
     """None unless all is found, or the rest would pass for markup and go unjudged."""
     try:
         spans = sorted(islice(_spans(text, message), _MOST_SPANS + 1))
@@ -85,19 +85,19 @@ class _Missing(Exception):
     pass
 
 
-def _spans(text: str, message: Message) -> Iterator[Span]:
+def _spans(text: str, message: Message) -> Iterator[TextSpan]:
     at = 0
     for prose in message.reasoning, message.content:
         if trimmed := _trimmed(prose):
             own = prose if text.find(prose, at) >= 0 else trimmed
             if (start := text.find(own, at)) < 0:
                 raise _Missing
-            yield Span(start, at := start + len(own), "prose")
+            yield TextSpan(start, at := start + len(own), "prose")
     for name, arguments in message.tool_calls:
         if (parsed := parsed_arguments(arguments)) is None:
             raise _Missing
         start, at = _find(text, at, name)
-        yield Span(start, opening := at, "name", name)
+        yield TextSpan(start, opening := at, "name", name)
         for key, value in parsed.items():
             try:
                 _, end = _find(text, at, key)
@@ -105,7 +105,7 @@ def _spans(text: str, message: Message) -> Iterator[Span]:
                 _, end = _find(text, opening, key)
             for kind, spellings in _leaves(value):
                 start, end = _find(text, end, *spellings)
-                yield Span(start, end, kind, name, key)
+                yield TextSpan(start, end, kind, name, key)
             at = max(at, end)
 
 

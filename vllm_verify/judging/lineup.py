@@ -9,17 +9,21 @@ import numpy as np
 
 from vllm_verify.evidence import lineup
 from vllm_verify.evidence.pool import fraud_threshold
-from vllm_verify.judging.accounts import Accounts
-from vllm_verify.references.suspects import RecordedSuspect, Suspect, problem_of
+from vllm_verify.judging.hypotheses import Hypotheses
+from vllm_verify.references.suspect_models import (
+    RecordedSuspect,
+    SuspectModel,
+    problem_of,
+)
 from vllm_verify.result import Resemblance
 from vllm_verify.samplers import SAMPLERS, V2, noises
-from vllm_verify.scores import nearness
+from vllm_verify.scores import model_comparison
 from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
 from vllm_verify.scores.measurements import Filters
-from vllm_verify.scores.nearness import Pair
-from vllm_verify.verdicts import BadRequest, Draw, Finding, Reason
+from vllm_verify.scores.model_comparison import Pair
+from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason
 from vllm_verify.wire.canonical import hash_value
-from vllm_verify.wire.request import PROMPT_FIELDS, SAMPLING_FIELDS, Case
+from vllm_verify.wire.request import PROMPT_FIELDS, SAMPLING_FIELDS, Job
 
 # Answers to one prompt share their first contexts, and so the models' errors in them.
 _OPENING_TOKENS = 24
@@ -31,29 +35,34 @@ _PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 
 
 @dataclass
-class Comparison:
-    case: Case
-    accounts: Accounts
+class LineupComparison:
+    job: Job
+    hypotheses: Hypotheses
     reported_ids: np.ndarray
     reported: np.ndarray
     counts: bool
 
-    async def with_suspects(self, suspects: Sequence[Suspect]) -> list[Resemblance]:
+    async def with_suspects(
+        self, suspects: Sequence[SuspectModel]
+    ) -> list[Resemblance]:
         """A body's own replay of a suspect takes the place of its server."""
-        case, accounts = self.case, self.accounts
-        model = case.model or case.request.model
+        job, hypotheses = self.job, self.hypotheses
+        model = job.model or job.request.model
         by_name = {each.name: each for each in suspects if each.applies_to(model)}
-        by_name |= {name: RecordedSuspect(name) for name in case.suspects}
+        by_name |= {name: RecordedSuspect(name) for name in job.suspects}
 
-        async def compare(suspect: Suspect) -> Resemblance:
+        async def compare(suspect: SuspectModel) -> Resemblance:
             try:
                 lists = await suspect.score(
-                    case, accounts.rendering, accounts.tokens.tolist(), accounts.lists
+                    job,
+                    hypotheses.rendering,
+                    hypotheses.tokens.tolist(),
+                    hypotheses.lists,
                 )
             except BadRequest:
                 raise
-            except Finding as finding:  # The verdict does not wait for a suspect.
-                return Resemblance(name=suspect.name, problem=problem_of(finding))
+            except CheckFailed as failure:  # The verdict does not wait for a suspect.
+                return Resemblance(name=suspect.name, problem=problem_of(failure))
             if not len(lists):
                 return Resemblance(name=suspect.name, problem="It scored no token.")
             return await asyncio.to_thread(self.with_lists, suspect.name, lists)
@@ -63,16 +72,18 @@ class Comparison:
     @np.errstate(all="ignore")
     def with_lists(self, name: str, lists: Lists) -> Resemblance:
         """The suspect's `lists` may end early."""
-        accounts, rows = self.accounts, slice(len(lists))
-        pair = nearness.alike((accounts.lists.rows(rows), lists))
+        hypotheses, rows = self.hypotheses, slice(len(lists))
+        pair = model_comparison.alike((hypotheses.lists.rows(rows), lists))
         pair, is_skipped = self._unmoved(pair)
-        scores = {lineup.TOKENS: nearness.by_tokens(pair, is_skipped)}
+        scores = {lineup.TOKENS: model_comparison.by_tokens(pair, is_skipped)}
         if (seeded := self._by_seed(pair)) is not None:
-            is_listed = nearness.is_listed_by_both(pair, accounts.tokens[rows])
+            is_listed = model_comparison.is_listed_by_both(
+                pair, hypotheses.tokens[rows]
+            )
             scores[lineup.SEED] = np.where(is_listed, seeded, scores[lineup.TOKENS])
         ids = self.reported_ids[rows]
         ids = np.where(self._is_moved(ids), -1, ids)
-        errors = nearness.logprob_errors(pair, ids, self.reported[rows])
+        errors = model_comparison.logprob_errors(pair, ids, self.reported[rows])
         entry = Resemblance(name=name)
         if np.isfinite(errors).any():
             scores[lineup.LOGPROBS] = errors[0] - errors[1]
@@ -83,50 +94,52 @@ class Comparison:
             for context, part in self._passages(name, len(lists))
         ]
         entry.log10_evidence = lineup.log10_mean(lineup.evidence_of(entry.passages))
-        least = _LEAST_GAP_OF_THE_POLICYS_NOISE * accounts.policy.noise.nats
-        entry.counts = self.counts and nearness.gap_between(pair) >= least
+        least = _LEAST_GAP_OF_THE_POLICYS_NOISE * hypotheses.policy.noise.nats
+        entry.counts = self.counts and model_comparison.gap_between(pair) >= least
         return entry
 
     def _unmoved(self, pair: Pair) -> tuple[Pair, np.ndarray]:
         """Without the entries that a setting may have moved, and whether it may have
         moved the token."""
         first, second = (own.without(self._is_moved(own.ids)) for own in pair)
-        tokens = self.accounts.tokens[: len(first), None]
+        tokens = self.hypotheses.tokens[: len(first), None]
         return (first, second), self._is_moved(tokens)[:, 0]
 
     def _is_moved(self, ids: np.ndarray) -> np.ndarray:
-        accounts, rows = self.accounts, slice(len(ids))
+        hypotheses, rows = self.hypotheses, slice(len(ids))
         is_moved = np.zeros(ids.shape, dtype=bool)
-        if accounts.freedom.is_free.any():
+        if hypotheses.exemptions.is_exempt.any():
             # Freedom is known only for the claimed model's list.
-            is_same = ids[:, :, None] == accounts.ids[rows, None]
-            is_moved = (is_same & accounts.freedom.is_free[rows, None]).any(2)
-        if any(accounts.sampling[n] != SAMPLING_FIELDS[n][0] for n in _PENALTIES):
-            whole = np.pad(ids, ((0, len(accounts.tokens) - len(ids)), (0, 0)))
-            is_moved = is_moved | accounts.history.has_seen(whole)[rows]
+            is_same = ids[:, :, None] == hypotheses.ids[rows, None]
+            is_moved = (is_same & hypotheses.exemptions.is_exempt[rows, None]).any(2)
+        if any(hypotheses.sampling[n] != SAMPLING_FIELDS[n][0] for n in _PENALTIES):
+            whole = np.pad(ids, ((0, len(hypotheses.tokens) - len(ids)), (0, 0)))
+            is_moved = is_moved | hypotheses.history.has_seen(whole)[rows]
         return is_moved
 
     def _by_seed(self, pair: Pair) -> np.ndarray | None:
         """None unless the tokens follow one of stock vLLM's draws. Both models have
         the same say in that."""
-        accounts, named = self.accounts, self.case.sampler
-        if self.case.draw is not Draw.VLLM or not (temperature := accounts.temperature):
+        hypotheses, named = self.hypotheses, self.job.sampler
+        if self.job.draw is not Draw.VLLM or not (
+            temperature := hypotheses.temperature
+        ):
             return None
-        filters = accounts.asked.filters or Filters(temperature)
-        tokens = accounts.tokens[: len(pair[0])]
+        filters = hypotheses.asked.filters or Filters(temperature)
+        tokens = hypotheses.tokens[: len(pair[0])]
         ids = np.hstack([lists.ids for lists in pair])
         is_token = ids == tokens[:, None]  # The right way gives those the most noise.
 
         def chances(noise: np.ndarray) -> np.ndarray:
             halves = np.hsplit(temperature * noise, 2)
-            return nearness.seeded_chances(pair, tokens, filters, halves)
+            return model_comparison.seeded_chances(pair, tokens, filters, halves)
 
-        other_seed = accounts.request.seed + 1
+        other_seed = hypotheses.request.seed + 1
         (other,) = noises(V2, other_seed, 1, ids, LARGEST_VOCABULARY)
         by_chance = chances(other).mean(0).sum()
         least = max(_FOLLOWS_SEED_NATS, -_FOLLOWS_SEED_SHARE * by_chance)
         for sampler in [named] if named else SAMPLERS:
-            ways = accounts.noises(sampler, ids)
+            ways = hypotheses.noises(sampler, ids)
             if not ways:
                 continue
             best = chances(max(ways, key=lambda way: way[is_token].sum()))
@@ -135,21 +148,23 @@ class Comparison:
         return None
 
     def _passages(self, name: str, count: int) -> Iterator[tuple[str, slice]]:
-        fields = [self.case.sent.get(each) for each in PROMPT_FIELDS]
-        prompt = self.accounts.rendering.prompt or fields
+        fields = [self.job.sent.get(each) for each in PROMPT_FIELDS]
+        prompt = self.hypotheses.rendering.prompt or fields
         yield hash_value([name, prompt])[:32], slice(_OPENING_TOKENS)
         if count > _OPENING_TOKENS:
-            opening = self.accounts.tokens[:_OPENING_TOKENS].tolist()
+            opening = self.hypotheses.tokens[:_OPENING_TOKENS].tolist()
             yield hash_value([name, prompt, opening])[:32], slice(_OPENING_TOKENS, None)
 
 
-def finding_of(entries: list[Resemblance], false_fraud_bound: float) -> Finding | None:
+def lineup_failure(
+    entries: list[Resemblance], false_fraud_bound: float
+) -> CheckFailed | None:
     """It withholds `honest`. Only a ledger convicts, since it knows the controls."""
     nearest = max(entries, key=lambda entry: entry.log10_evidence, default=None)
     threshold = fraud_threshold(false_fraud_bound / max(len(entries), 1))
     if nearest is None or nearest.log10_evidence < threshold:
         return None
-    return Finding(
+    return CheckFailed(
         Reason.DISTANCE_SUSPECT,
         f"The evidence that this answer is nearer to the suspect `{nearest.name}` than "
         f"to the model is 10^{nearest.log10_evidence:.1f}.",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from vllm_verify.differences import Difference, Effect, FailedCheck
 from vllm_verify.result import ValidationResponse
-from vllm_verify.verdicts import Fault, Finding, Reason
+from vllm_verify.verdicts import CheckFailed, Fault, Reason
 
 ASK_FOR_TOKENS = "Ask for `return_token_ids`, on a route that has it."
 
@@ -21,7 +21,7 @@ class Notes:
             self.result.unchecked = sorted({*self.result.unchecked, *names})
 
     def fail(self, reason: Reason, detail: str, fault: Fault | None = None) -> None:
-        self.failures.append(FailedCheck.of(Finding(reason, detail, fault)))
+        self.failures.append(FailedCheck.of(CheckFailed(reason, detail, fault)))
 
     def excuse(self, reason: Reason, detail: str) -> None:
         self.differences.append(Difference(reason, detail, Effect.TOKENS, False))

@@ -8,14 +8,14 @@ from vllm_verify.differences import Difference, Effect
 from vllm_verify.references import Rendering
 from vllm_verify.verdicts import Reason
 from vllm_verify.wire.bare import BareAnswer
-from vllm_verify.wire.request import Case
+from vllm_verify.wire.request import Job
 
 
 def bare_differences(
-    case: Case, answer: BareAnswer, rendering: Rendering
+    job: Job, answer: BareAnswer, rendering: Rendering
 ) -> list[Difference]:
     """The gravest first. Under a pin, only what the pin cannot fix excuses."""
-    request = case.request
+    request = job.request
     if request.profile not in (None, rendering.profile):
         detail = (
             f"This server's profile is {rendering.profile}, and not the pinned one."
@@ -31,7 +31,7 @@ def bare_differences(
     if request.profile:
         return found + [replace(d, can_change=Effect.NOTHING) for d in other_prompt]
     if not answer.prompt_token_ids:
-        found += _unseen_prompt(case, answer, rendering)
+        found += _unseen_prompt(job, answer, rendering)
     return [*other_prompt, *found]
 
 
@@ -74,9 +74,9 @@ def _unstable_prompt(
 
 
 def _unseen_prompt(
-    case: Case, answer: BareAnswer, rendering: Rendering
+    job: Job, answer: BareAnswer, rendering: Rendering
 ) -> Iterator[Difference]:
-    if answer.usage is None and case.sampler is None:
+    if answer.usage is None and job.sampler is None:
         detail = "But with no `usage`, nothing shows that the prompts are alike."
         yield Difference(Reason.PROMPT_DIFFERS, detail, Effect.TOKENS, False)
     if rendering.cuts_special_tokens:

@@ -5,13 +5,13 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from vllm_verify.judging.asks import Asks
+from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.layout import Layout
 from vllm_verify.judging.notes import ASK_FOR_TOKENS
-from vllm_verify.judging.turns import Turn
+from vllm_verify.judging.rebuilt_turn import RebuiltTurn
 from vllm_verify.references import Rendering, Vocabulary
 from vllm_verify.result import TokenSource
-from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.logprobs import Token
 from vllm_verify.wire.message import Message, ToolCall
@@ -25,7 +25,7 @@ NOT_REBUILT = (
 )
 
 
-class Found(NamedTuple):
+class AnswerTokens(NamedTuple):
     tokens: list[int]
     source: TokenSource
     surplus: int | None = 0
@@ -40,28 +40,30 @@ class Found(NamedTuple):
 
 
 async def find_tokens(
-    answer: BareAnswer, rendering: Rendering, asks: Asks, is_pinned: bool
-) -> Found:
+    answer: BareAnswer, rendering: Rendering, constraints: Constraints, is_pinned: bool
+) -> AnswerTokens:
     # Some engines leave the end token out, and some bill one more.
     billed = (answer.usage.completion_tokens if answer.usage else 0) - (not is_pinned)
     # A gateway drops a stream's empty chunks, and their ids with them.
-    is_whole = asks.include_reasoning and (is_pinned or answer.chunk_sizes is None)
+    is_whole = constraints.include_reasoning and (
+        is_pinned or answer.chunk_sizes is None
+    )
     needs_ids = rendering.vocabulary is None
     if answer.token_ids and (is_whole or needs_ids or len(answer.token_ids) >= billed):
-        return Found(answer.token_ids, "token_ids")
+        return AnswerTokens(answer.token_ids, "token_ids")
     ids = await _as_ids(answer.logprobs.tokens, rendering.vocabulary)
     if ids and min(ids) >= 0:
         is_whole = is_whole and is_pinned and answer.logprobs.has_ids
         if is_whole or needs_ids or len(ids) >= billed:
-            return Found(ids, "logprobs")
+            return AnswerTokens(ids, "logprobs")
     if rendering.vocabulary is None:
         detail = "The answer has no token ids, and there is no tokenizer to make them."
-        raise Finding(Reason.PARTIAL_EVIDENCE, detail)
-    return await _from_text(answer, rendering, rendering.vocabulary, asks)
+        raise CheckFailed(Reason.PARTIAL_EVIDENCE, detail)
+    return await _from_text(answer, rendering, rendering.vocabulary, constraints)
 
 
 async def top_logprobs(
-    answer: BareAnswer, found: Found, vocabulary: Vocabulary | None
+    answer: BareAnswer, found: AnswerTokens, vocabulary: Vocabulary | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """[n, width] The ids, padded with -1, and their logprobs, padded with NaN."""
     reported, count = answer.logprobs, len(found.tokens)
@@ -94,14 +96,17 @@ async def _as_ids(tokens: list[Token], vocabulary: Vocabulary | None) -> list[in
 
 
 async def _from_text(
-    answer: BareAnswer, rendering: Rendering, vocabulary: Vocabulary, asks: Asks
-) -> Found:
+    answer: BareAnswer,
+    rendering: Rendering,
+    vocabulary: Vocabulary,
+    constraints: Constraints,
+) -> AnswerTokens:
     message = _well_formed(answer.message, rendering.echo)
     is_cut = answer.finish_reason in CUT_SHORT
-    texts = await Turn(message, rendering, vocabulary, is_cut).spellings()
+    texts = await RebuiltTurn(message, rendering, vocabulary, is_cut).spellings()
     if message.tool_calls and not texts:  # What comes before them is still measured.
         message = message._replace(tool_calls=())
-        texts = await Turn(message, rendering, vocabulary, is_cut).spellings()
+        texts = await RebuiltTurn(message, rendering, vocabulary, is_cut).spellings()
     billed = answer.usage.completion_tokens if answer.usage else None
     count = None if billed is None else billed - (not is_cut)
     text, tokens = await _spelling_of(count, texts or [message.content], vocabulary)
@@ -109,16 +114,18 @@ async def _from_text(
         detail = "The answer has no tokens and no text to check."
         if answer.message.tool_calls:
             detail = f"{NOT_REBUILT} {ASK_FOR_TOKENS}"
-        raise Finding(Reason.PARTIAL_EVIDENCE, detail)
+        raise CheckFailed(Reason.PARTIAL_EVIDENCE, detail)
     layout = await Layout.of(tokens, message, vocabulary) if texts else None
     if billed is None:
-        return Found(tokens, "text", None, layout)
+        return AnswerTokens(tokens, "text", None, layout)
     unseen = len(text) - len(_body(text)) + _CUT_BYTES * text.endswith(BROKEN)
     if not is_cut:
-        stops = () if message.tool_calls else asks.stop
+        stops = () if message.tool_calls else constraints.stop
         unseen += max((len(s.encode(errors="replace")) for s in stops), default=1)
     surplus = billed - len(tokens)
-    return Found(tokens, "text", min(surplus, 0) or max(surplus - unseen, 0), layout)
+    return AnswerTokens(
+        tokens, "text", min(surplus, 0) or max(surplus - unseen, 0), layout
+    )
 
 
 async def _spelling_of(

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from vllm_verify.policies.built_in import BUILT_IN
 from vllm_verify.policies.policy import EITHER_FORMAT, BasePolicy
 from vllm_verify.verdicts import BadRequest
-from vllm_verify.wire.request import Case
+from vllm_verify.wire.request import Job
 
 MAX_POLICY_BYTES = 2**13
 # Each takes memory and time at every position.
@@ -52,10 +52,10 @@ def read_choice(choice: Any) -> BasePolicy:
     return policy
 
 
-def with_policy_read(case: Case) -> Case:
-    if case.policy is None:
-        return case
-    return replace(case, policy=read_choice(case.policy))
+def with_policy_read(job: Job) -> Job:
+    if job.policy is None:
+        return job
+    return replace(job, policy=read_choice(job.policy))
 
 
 def as_choice(policy: BasePolicy | None) -> Choice | None:

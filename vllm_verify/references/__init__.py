@@ -12,7 +12,7 @@ from vllm_verify.differences import FailedCheck
 from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
 from vllm_verify.wire.choices import Usage
 from vllm_verify.wire.message import Message
-from vllm_verify.wire.request import Case
+from vllm_verify.wire.request import Job
 
 
 class Delivery(NamedTuple):
@@ -76,7 +76,7 @@ class Rendering(ABC):
     other_readings: Sequence["Rendering"] = ()
     """What else the reference's lists may mean. An answer need fit only one."""
 
-    async def failed_bindings(
+    async def check_delivery(
         self, delivered: Delivery, tokens: list[int]
     ) -> list[FailedCheck] | None:
         """By the executor's own stop rules and parsers, if the reference has them."""
@@ -97,6 +97,6 @@ class Rendering(ABC):
 
 class Reference(ABC):
     @abstractmethod
-    async def render(self, case: Case, request: dict[str, Any]) -> Rendering:
+    async def render(self, job: Job, request: dict[str, Any]) -> Rendering:
         """`request` is the case's, as it was sent. The caller's mistake raises
         BadRequest, and the reference's own failure a Finding of fault `validator`."""

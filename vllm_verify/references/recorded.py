@@ -10,26 +10,30 @@ from typing import Any, NoReturn
 import numpy as np
 
 from vllm_verify.references import Reference, Rendering
-from vllm_verify.references.modes import PROCESSED, harshest_defaults, possible_modes
+from vllm_verify.references.logprob_modes import (
+    PROCESSED,
+    harshest_defaults,
+    possible_modes,
+)
 from vllm_verify.scores.lists import Lists
 from vllm_verify.scores.measurements import Filters
-from vllm_verify.verdicts import BadRequest, Finding, Reason
+from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
 from vllm_verify.wire.bare import read_bare_answer
-from vllm_verify.wire.replay import Replay, read_replay
-from vllm_verify.wire.request import Case
+from vllm_verify.wire.recorded_logprobs import RecordedLogprobs, read_recorded_logprobs
+from vllm_verify.wire.request import Job
 
 
 class RecordedReference(Reference):
-    async def render(self, case: Case, request: dict[str, Any]) -> Rendering:
-        replay = await asyncio.to_thread(read_replay, case, case.reference)
-        stated = case.request.sampling
+    async def render(self, job: Job, request: dict[str, Any]) -> Rendering:
+        replay = await asyncio.to_thread(read_recorded_logprobs, job, job.reference)
+        stated = job.request.sampling
         first, *others = (
             RecordedRendering(
                 prompt=replay.prompt,
                 prompt_length=replay.prompt_length,
                 vocabulary=None,
                 defaults=harshest_defaults(replay, stated) if mode == PROCESSED else {},
-                case=case,
+                job=job,
                 replay=replay,
                 mode=mode,
             )
@@ -40,8 +44,8 @@ class RecordedReference(Reference):
 
 @dataclass(kw_only=True)
 class RecordedRendering(Rendering):
-    case: Case
-    replay: Replay
+    job: Job
+    replay: RecordedLogprobs
     mode: str
 
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
@@ -51,19 +55,19 @@ class RecordedRendering(Rendering):
         ids = _ranked_ids(replay)
         if (ids < 0).all(1).any() and (replay.ids[:, 1:] < 0).all():
             detail = "The replay lists no rival of any token. Record `top_logprobs: 5`."
-            raise Finding(Reason.REFERENCE_FAILED, detail)
+            raise CheckFailed(Reason.REFERENCE_FAILED, detail)
         lists = ids, replay.logprobs, replay.token_logprobs
         if self.mode != PROCESSED:
             return Lists.of_raw(*lists)
         off = {"top_p": 1, "top_k": 0, "min_p": 0}
-        rule = SimpleNamespace(**{**off, **self.defaults, **self.case.request.sampling})
+        rule = SimpleNamespace(**{**off, **self.defaults, **self.job.request.sampling})
         return Lists.of_processed(*lists, Filters.of(rule))
 
     def _refuse(self, replayed: list[int], tokens: list[int]) -> NoReturn:
         # A node replays the tokens of `logprobs`, whatever `token_ids` say.
-        if read_bare_answer(self.case.response).logprobs.tokens == replayed:
+        if read_bare_answer(self.job.response).logprobs.tokens == replayed:
             detail = "`token_ids` are not the tokens of `logprobs`."
-            raise Finding(Reason.MALFORMED_EVIDENCE, detail)
+            raise CheckFailed(Reason.MALFORMED_EVIDENCE, detail)
         pairs = enumerate(zip(replayed, tokens, strict=False))
         first = next((i for i, (ours, theirs) in pairs if ours != theirs), None)
         sign = f"they differ at position {first}"
@@ -74,7 +78,7 @@ class RecordedRendering(Rendering):
         )
 
 
-def _ranked_ids(replay: Replay) -> np.ndarray:
+def _ranked_ids(replay: RecordedLogprobs) -> np.ndarray:
     """vLLM lists the token whatever its rank, in place of the last entry. It stays in
     the list only if no token that is left out can be likelier."""
     is_token = replay.ids == replay.tokens[:, None]

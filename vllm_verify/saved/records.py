@@ -17,7 +17,7 @@ from vllm_verify.wire.document import (
     decode_document,
     decode_metered,
 )
-from vllm_verify.wire.request import Case
+from vllm_verify.wire.request import Job
 
 _BODY_FIELDS = "request", "response", "signature", "public_key", "stages", "profile"
 _REPLAYS = "reference", "suspects"
@@ -41,7 +41,7 @@ class Record:
     executor: Executor
     body: dict[str, Any]
     """As the endpoint takes it."""
-    case: Case
+    job: Job
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ Unread = Callable[[], Record | Failure]
 def read_records(
     paths: Sequence[str],
     request_path: str | None = None,
-    kind: type[Case] = Case,
+    kind: type[Job] = Job,
     **options: Any,
 ) -> Iterator[Record | Failure]:
     """With `request_path`, each file is one response to that request.
@@ -69,7 +69,7 @@ def read_records(
 
 
 def find_records(
-    paths: Sequence[str], request_path: str | None, kind: type[Case], **options: Any
+    paths: Sequence[str], request_path: str | None, kind: type[Job], **options: Any
 ) -> Iterator[Unread]:
     options = {name: value for name, value in options.items() if value is not None}
     read = partial(_read_record, kind, options)
@@ -110,11 +110,11 @@ def _pieces(paths: Sequence[str]) -> Iterator[tuple[Place, Piece]]:
 
 
 def _read_record(
-    kind: type[Case], options: dict[str, Any], place: Place, fields: dict[str, Any]
+    kind: type[Job], options: dict[str, Any], place: Place, fields: dict[str, Any]
 ) -> Record:
-    case = kind.read(body := body_of(fields | options))
-    executor = find_executor(fields.get("executor"), case.public_key, place.file)
-    return Record(place, executor, body, case)
+    job = kind.read(body := body_of(fields | options))
+    executor = find_executor(fields.get("executor"), job.public_key, place.file)
+    return Record(place, executor, body, job)
 
 
 def body_of(fields: dict[str, Any]) -> dict[str, Any]:

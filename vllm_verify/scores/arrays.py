@@ -7,7 +7,6 @@ import numpy as np
 
 from vllm_verify.result import PositionScores
 from vllm_verify.scores.gaps import Values
-from vllm_verify.wire.logprobs import LOGPROB_FLOOR as LOGPROB_FLOOR
 
 # Below this, honest noise would swamp a comparison of two distributions.
 LOWEST_COMPARED_TEMPERATURE = 0.6

@@ -128,11 +128,11 @@ class Lists:
             tails=(*self.tails, empty),
         )
 
-    def without(self, is_free: np.ndarray) -> Self:
+    def without(self, is_exempt: np.ndarray) -> Self:
         """The draw among the other entries. The tail stays as heavy as it may be."""
-        if not is_free.any():
+        if not is_exempt.any():
             return self
-        ids, logprobs = _in_order(self.ids, np.where(is_free, -np.inf, self.logprobs))
+        ids, logprobs = _in_order(self.ids, np.where(is_exempt, -np.inf, self.logprobs))
         return replace(self, ids=ids, logprobs=logprobs)
 
     def rows(self, block: slice) -> Self:

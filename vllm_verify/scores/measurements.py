@@ -23,14 +23,14 @@ class Filters:
         return cls(float(rule.temperature), top_p, max(rule.top_k or 0, 0), min_p)
 
 
-class View(NamedTuple):
+class DrawAssumption(NamedTuple):
     """One assumption about how a bare answer was drawn."""
 
     filters: Filters
     temperature: float
     is_seeded: bool = False
     """By stock vLLM's noise. Otherwise by any exact sampler."""
-    frees_seen: bool = False
+    exempts_seen: bool = False
     """Unknown penalties may have moved every token that has come before."""
 
     @property
@@ -39,8 +39,8 @@ class View(NamedTuple):
         return self.is_seeded or self.temperature == 0
 
 
-class Standings(NamedTuple):
-    """[n] each, in nats: where the reported token stands under one View."""
+class TokenErrors(NamedTuple):
+    """[n] each, in nats: where the reported token stands under one DrawAssumption."""
 
     least: np.ndarray
     most: np.ndarray
@@ -59,15 +59,17 @@ class BareMeasurements(NamedTuple):
     token: np.ndarray
     best: np.ndarray
     """[n, NUM_BEST] The highest logprobs."""
-    standings: tuple[Standings, ...]
-    """One for each View."""
+    token_errors: tuple[TokenErrors, ...]
+    """One for each DrawAssumption."""
     listed: np.ndarray
     listed_raw: np.ndarray
     """[n, width] After penalties and bias, and before."""
 
     @classmethod
     def unpack(cls, packed: np.ndarray, num_views: int) -> "BareMeasurements":
-        edges = np.cumsum((1, NUM_BEST, len(Standings._fields) * num_views))
+        edges = np.cumsum((1, NUM_BEST, len(TokenErrors._fields) * num_views))
         token, best, views, listed = np.split(packed, edges, 1)
-        standings = (Standings(*view.T) for view in np.split(views, num_views, 1))
-        return cls(token[:, 0], best, tuple(standings), listed[:, ::2], listed[:, 1::2])
+        token_errors = (TokenErrors(*view.T) for view in np.split(views, num_views, 1))
+        return cls(
+            token[:, 0], best, tuple(token_errors), listed[:, ::2], listed[:, 1::2]
+        )

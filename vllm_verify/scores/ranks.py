@@ -6,12 +6,12 @@ import numpy as np
 from vllm_verify.scores.filters import Edges
 from vllm_verify.scores.gaps import log_sum
 from vllm_verify.scores.lists import Lists
-from vllm_verify.scores.measurements import Filters, Standings
+from vllm_verify.scores.measurements import Filters, TokenErrors
 
 
-def rank_standings(
+def rank_errors(
     lists: Lists, tokens: np.ndarray, temperature: float, filters: Filters | None
-) -> Standings:
+) -> TokenErrors:
     """A tail that is not known is taken at its heaviest, and as one token."""
     token = lists.token_at_most()[:, None]
     is_listed = (lists.ids == tokens[:, None]).any(1, keepdims=True)
@@ -34,4 +34,4 @@ def rank_standings(
     admission = np.zeros(len(tokens))
     if filters is not None:
         admission = Edges(lists, filters).admission(token[:, 0])
-    return Standings(temperature * least, temperature * most, admission)
+    return TokenErrors(temperature * least, temperature * most, admission)

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, cast
 
-from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.choices import (
     Usage,
-    doubt_more_text,
     incomplete,
+    note_text_after_finish,
     only_choice,
     read_last_usage,
 )
 from vllm_verify.wire.document import MAX_POSITIONS, check_limit
 from vllm_verify.wire.extras import Extras, prompt_ids, read_extras
-from vllm_verify.wire.fields import CHUNK, COMPLETION, Survey
+from vllm_verify.wire.fields import CHUNK, COMPLETION, FieldScan
 from vllm_verify.wire.logprobs import (
     Logprobs,
     completion_positions_of,
@@ -47,12 +47,12 @@ class BareAnswer:
 
 
 def read_bare_answer(response: Any) -> BareAnswer:
-    """Read a chat completion or a stream, in any stored form, or raise a Finding."""
-    survey = Survey(is_foreign=True)
-    response = unwrap(response, survey)
+    """Read a chat completion or a stream, in any stored form, or raise CheckFailed."""
+    scan = FieldScan(is_foreign=True)
+    response = unwrap(response, scan)
     is_stream = isinstance(response, list)
     chunks = response if is_stream else [response]
-    survey.add(chunks, CHUNK if is_stream else COMPLETION)
+    scan.add(chunks, CHUNK if is_stream else COMPLETION)
     choices = [choice for choice in map(only_choice, chunks) if choice is not None]
     counts = (len(chunks), len(choices)) if is_stream else None
 
@@ -61,26 +61,26 @@ def read_bare_answer(response: Any) -> BareAnswer:
         problem = incomplete if is_stream else malformed
         raise problem("The response has no `finish_reason`.")
     end = reasons.index(finish_reason) + 1
-    doubt_more_text(choices[end:], finish_reason, survey)
+    note_text_after_finish(choices[end:], finish_reason, scan)
     choices = choices[:end]
     part = "delta" if is_stream else "message"
     deltas = [with_flat_content(member(choice, part, dict)) for choice in choices]
     message = join_deltas(deltas, is_stream)
 
     usages = column(chunks, "usage")
-    usage = read_last_usage(usages, survey) if usages else None
+    usage = read_last_usage(usages, scan) if usages else None
     positions, tables = [], []
-    if "choices.logprobs" in survey.unchecked:
+    if "choices.logprobs" in scan.unchecked:
         positions = list(map(positions_of, choices))
         tables = [each for c in choices for each in completion_positions_of(c)]
-    extras = read_extras(survey, None, message.reasoning, counts)
+    extras = read_extras(scan, None, message.reasoning, counts)
     return BareAnswer(
         message,
         finish_reason,
         usage,
         _token_ids(extras),
         read_logprobs(list(chain.from_iterable(positions)), message.content),
-        list(prompt_ids(survey.compared)),
+        list(prompt_ids(scan.compared)),
         _chunk_sizes(choices, positions) if is_stream else None,
         extras,
         has_artifact=bool(column(choices, "artifact")),
@@ -101,7 +101,7 @@ def _token_ids(extras: Extras) -> list[int]:
     check_limit(len(ids), MAX_POSITIONS, "positions")
     tokens = cast(list[int], ids)
     if None in ids or (ids and not 0 <= min(tokens) <= max(tokens) < 2**32):
-        raise Finding(Reason.MALFORMED_EVIDENCE, "`token_ids` must list token ids.")
+        raise CheckFailed(Reason.MALFORMED_EVIDENCE, "`token_ids` must list token ids.")
     return tokens
 
 

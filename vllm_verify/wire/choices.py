@@ -3,8 +3,8 @@
 
 from typing import Any, NamedTuple
 
-from vllm_verify.verdicts import Finding, Reason
-from vllm_verify.wire.fields import Survey
+from vllm_verify.verdicts import CheckFailed, Reason
+from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.message import join_deltas
 from vllm_verify.wire.request import as_integer
 from vllm_verify.wire.shapes import (
@@ -23,12 +23,14 @@ class Usage(NamedTuple):
     total_tokens: int
 
 
-def doubt_more_text(choices: list[Json], finish_reason: str, survey: Survey) -> None:
+def note_text_after_finish(
+    choices: list[Json], finish_reason: str, scan: FieldScan
+) -> None:
     """Of the choices that follow the one which ends a stream."""
     reasons = {member(choice, "finish_reason", str) for choice in choices}
     message = join_deltas([member(choice, "delta", dict) for choice in choices])
     if any(message) or reasons - {"", finish_reason}:
-        survey.doubts.append("The message goes on after its `finish_reason`.")
+        scan.anomalies.append("The message goes on after its `finish_reason`.")
 
 
 def only_choice(response: Any) -> Json | None:
@@ -42,7 +44,7 @@ def only_choice(response: Any) -> Json | None:
     return choices[0]
 
 
-def read_last_usage(usages: list[Any], survey: Survey) -> Usage:
+def read_last_usage(usages: list[Any], scan: FieldScan) -> Usage:
     if not usages:
         raise incomplete("The stream has no chunk with `usage`.")
     last = read_usage(usages[-1])
@@ -50,9 +52,9 @@ def read_last_usage(usages: list[Any], survey: Survey) -> Usage:
     for name, final in last._asdict().items():
         for count in set(map(as_integer, column(earlier, name))) - {final}:
             if count is not None and 0 <= count < final:
-                survey.unchecked.add("earlier_usage")
+                scan.unchecked.add("earlier_usage")
             else:
-                survey.doubts.append("An earlier `usage` claims more than the last.")
+                scan.anomalies.append("An earlier `usage` claims more than the last.")
     return last
 
 
@@ -64,5 +66,5 @@ def read_usage(usage: Any) -> Usage:
     return Usage(prompt, completion, read_count(usage, "total_tokens"))
 
 
-def incomplete(detail: str) -> Finding:
-    return Finding(Reason.INCOMPLETE_STREAM, detail)
+def incomplete(detail: str) -> CheckFailed:
+    return CheckFailed(Reason.INCOMPLETE_STREAM, detail)

@@ -6,10 +6,10 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from vllm_verify.verdicts import BadRequest, Finding
+from vllm_verify.verdicts import BadRequest, CheckFailed
 from vllm_verify.wire.bare import with_flat_content
 from vllm_verify.wire.chat_requests import request_as_chat
-from vllm_verify.wire.fields import Survey
+from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.message import Message, join_deltas
 from vllm_verify.wire.reshaping import messages, responses
 from vllm_verify.wire.reshaping.completions import completion_as_chat
@@ -31,7 +31,7 @@ def as_conversation(
 ) -> Conversation:
     route = route or Route.of(request, response)
     answers = []
-    with suppress(Finding, BadRequest):
+    with suppress(CheckFailed, BadRequest):
         answers = _answers(response, route)
     with suppress(BadRequest):
         request = request_as_chat(route, request)
@@ -43,18 +43,18 @@ def as_conversation(
 
 
 def _answers(response: Any, route: Route) -> list[Message]:
-    survey = Survey()
+    scan = FieldScan()
     prefix = responses.EVENT_PREFIX if route is Route.RESPONSES else None
-    response = unwrap(response, survey, prefix, is_named=route is Route.MESSAGES)
+    response = unwrap(response, scan, prefix, is_named=route is Route.MESSAGES)
     is_stream = isinstance(response, list)
     if route is Route.MESSAGES:
-        whole = messages.join_events(response, survey) if is_stream else response
-        blocks = member(survey.copy_of(whole, "The response"), "content", list)
-        return [messages.message_of(blocks, survey)] if blocks else []
+        whole = messages.join_events(response, scan) if is_stream else response
+        blocks = member(scan.copy_of(whole, "The response"), "content", list)
+        return [messages.message_of(blocks, scan)] if blocks else []
     if route is Route.RESPONSES:
-        response = responses.response_as_chat(response, survey)
+        response = responses.response_as_chat(response, scan)
     elif route is Route.COMPLETIONS:
-        response = completion_as_chat(response, survey)
+        response = completion_as_chat(response, scan)
     deltas = defaultdict(list)
     for chunk in _objects(response if is_stream else [response]):
         for choice in _objects(chunk.get("choices")):

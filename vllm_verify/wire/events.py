@@ -28,7 +28,7 @@ _BLOCK_BYTES = 2**20
 
 def read_events(
     text: str,
-    doubts: list[str],
+    anomalies: list[str],
     is_raw: bool,
     prefix: str | None = None,
     is_named: bool = False,
@@ -43,35 +43,35 @@ def read_events(
     is_ended = not is_raw or data.endswith(b"\n\n")
     data = b"\n%b\n\n" % data
     if _STRAY_LINE.search(data):
-        doubts.append("A line of the stream is not part of an event.")
+        anomalies.append("A line of the stream is not part of an event.")
 
     events, found = list(_parse(data)), []
     for kind, payload in events:
         # A store may keep only the lines of data.
         if is_named and (is_raw or kind != "message") and kind != _type_of(payload):
-            doubts.append("An event's name is not the `type` of its data.")
+            anomalies.append("An event's name is not the `type` of its data.")
         is_several = b"\n" in payload and _RUN_TOGETHER.search(payload)
         is_own = is_named or bool(prefix and kind.startswith(prefix))
         if kind != "message" and not is_own:
-            doubts.append("The stream has an event of another type than `message`.")
+            anomalies.append("The stream has an event of another type than `message`.")
         elif is_several:
             found += payload.split(b"\n")
         else:
             found.append(payload)
         if is_several and len(events) > 1:
-            doubts.append("Some events lack the blank line between them.")
+            anomalies.append("Some events lack the blank line between them.")
     if b"" in found:
-        doubts.append("The stream has an event with no data.")
+        anomalies.append("The stream has an event with no data.")
         found = list(filter(None, found))
 
     end = next((i for i, chunk in enumerate(found) if chunk.startswith(_DONE)), None)
     if end is not None:
         if not all(chunk.startswith(_DONE) for chunk in found[end:]):
-            doubts.append("The stream goes on after `[DONE]`.")
+            anomalies.append("The stream goes on after `[DONE]`.")
         return found[:end]
     is_cut = bool(found) and not _is_json(found[-1])
     if is_cut or (len(events) > 1 and not is_ended):
-        doubts.append("The stream's last event is not complete.")
+        anomalies.append("The stream's last event is not complete.")
     return found[:-1] if is_cut else found
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from vllm_verify.wire.fields import MOVED, Survey
+from vllm_verify.wire.fields import MOVED, FieldScan
 from vllm_verify.wire.request import as_integer
 
 
 @dataclass(frozen=True)
 class Extras:
-    doubts: tuple[str, ...] = ()
+    anomalies: tuple[str, ...] = ()
     """Why a client may have been given something else than what was checked."""
     unchecked: frozenset[str] = frozenset()
     roles: frozenset[str] = frozenset()
@@ -27,9 +27,11 @@ class Extras:
         self, roles: frozenset[str], read_tokens: Callable[[], list[int]]
     ) -> "Extras":
         """The checks that need the request, or positions that are well formed."""
-        doubts, unchecked = list(self.doubts), set(self.unchecked)
+        anomalies, unchecked = list(self.anomalies), set(self.unchecked)
         if self.roles - roles:
-            doubts.append("The message has another `role` than the request calls for.")
+            anomalies.append(
+                "The message has another `role` than the request calls for."
+            )
         for path, ids in self.token_ids:
             if ids == (tokens := read_tokens()):
                 continue
@@ -38,29 +40,29 @@ class Extras:
             if all(any(token == other for other in remaining) for token in ids):
                 unchecked.add(path)
             else:
-                doubts.append("`token_ids` are not the artifact's tokens.")
-        return replace(self, doubts=tuple(doubts), unchecked=frozenset(unchecked))
+                anomalies.append("`token_ids` are not the artifact's tokens.")
+        return replace(self, anomalies=tuple(anomalies), unchecked=frozenset(unchecked))
 
 
 def read_extras(
-    survey: Survey, artifact: Any, reasoning: str, stream: tuple[int, int] | None
+    scan: FieldScan, artifact: Any, reasoning: str, stream: tuple[int, int] | None
 ) -> Extras:
     """`artifact` may be None. `stream` counts its chunks, and their choices."""
-    found = survey.compared
-    doubts = [
-        *survey.doubts,
+    found = scan.compared
+    anomalies = [
+        *scan.anomalies,
         *_labels(found, stream),
         *_tool_calls(found, is_stream=stream is not None),
         *_reasoning(found, reasoning),
         *(_prompt(found, artifact.prompt_sha256) if artifact else ()),
     ]
-    unchecked = set(survey.unchecked)
+    unchecked = set(scan.unchecked)
     # vLLM answers with the first of its names, and a gateway with its own alias.
     if not _all_are(found.get("model", []), artifact.model if artifact else ""):
         unchecked.add("model")
     roles = found.get("choices.message.role", [])
     if set(map(type, roles)) - {str}:
-        doubts.append("`role` is not a string.")
+        anomalies.append("`role` is not a string.")
         roles = []
     token_ids = (
         (path, ids)
@@ -68,7 +70,10 @@ def read_extras(
         if (ids := _ids(found.get(path, [])))
     )
     return Extras(
-        tuple(doubts), frozenset(unchecked), frozenset(roles) - {""}, tuple(token_ids)
+        tuple(anomalies),
+        frozenset(unchecked),
+        frozenset(roles) - {""},
+        tuple(token_ids),
     )
 
 

@@ -77,14 +77,14 @@ _EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
 @dataclass
-class Survey:
+class FieldScan:
     """A response's fields, by paths such as `choices.message.role`. A stream's
     `delta` counts as `message`."""
 
     compared: dict[str, list[Any]] = field(default_factory=dict)
     """The values that are not null, in order."""
     unchecked: set[str] = field(default_factory=set)
-    doubts: list[str] = field(default_factory=list)
+    anomalies: list[str] = field(default_factory=list)
     is_foreign: bool = False
     """Another engine has fields of its own. Outside the message they are no doubt."""
 
@@ -117,10 +117,12 @@ class Survey:
         if kinds <= {dict}:
             return values
         if RepeatingObject in kinds:
-            self.doubts.append("An object repeats a name, and clients differ on that.")
+            self.anomalies.append(
+                "An object repeats a name, and clients differ on that."
+            )
         objects = [value for value in values if isinstance(value, dict)]
         if len(objects) < len(values):
-            self.doubts.append(f"`{prefix.rstrip('.')}` is not an object.")
+            self.anomalies.append(f"`{prefix.rstrip('.')}` is not an object.")
         return objects
 
     def _add_unknown(self, objects: list[Json], table: Table, prefix: str) -> None:
@@ -141,7 +143,9 @@ class Survey:
                     doubted = min(doubted or name, name)
         if doubted is not None:
             shown = f"`{prefix}{doubted}`" if _is_plain(doubted) else "a field"
-            self.doubts.append(f"The response has {shown}, which nothing vouches for.")
+            self.anomalies.append(
+                f"The response has {shown}, which nothing vouches for."
+            )
 
 
 def _is_plain(name: str) -> bool:

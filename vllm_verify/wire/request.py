@@ -77,7 +77,7 @@ class SentRequest:
 
 
 @dataclass(frozen=True)
-class Case:
+class Job:
     request: SentRequest
     response: Any
     stages: frozenset[str] = frozenset((REPLAY, DISTANCE))
@@ -111,8 +111,8 @@ class Case:
         return decode_metered(data)
 
     @staticmethod
-    def read(body: Any) -> "Case":
-        return read_case(body)
+    def read(body: Any) -> "Job":
+        return read_job(body)
 
     def artifact_preimage(self) -> bytes:
         raise BadRequest("The draw `contract` needs a validator that runs the fork.")
@@ -122,7 +122,7 @@ class Case:
         return None
 
 
-def read_case(body: Any, route: Route | None = None) -> Case:
+def read_job(body: Any, route: Route | None = None) -> Job:
     """Read a decoded request body of the endpoint, or raise BadRequest."""
     if not isinstance(body, dict) or "response" not in body:
         raise BadRequest("The body must be an object with `request` and `response`.")
@@ -163,7 +163,7 @@ def read_case(body: Any, route: Route | None = None) -> Case:
         if request.profile not in (None, profile):
             raise BadRequest("`profile` is not the one that the request pins.")
         request = replace(request, profile=profile)
-    return Case(
+    return Job(
         request,
         body["response"],
         frozenset(stages),

@@ -1,10 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Reads the members of an untrusted object, or raises a Finding."""
+"""Reads the members of an untrusted object, or raises CheckFailed."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.request import as_integer
 
 T = TypeVar("T")
@@ -54,5 +54,5 @@ def check_object(value: Any, name: str) -> None:
         raise malformed(f"{name} is not an object.")
 
 
-def malformed(detail: str) -> Finding:
-    return Finding(Reason.MALFORMED_RESPONSE, detail)
+def malformed(detail: str) -> CheckFailed:
+    return CheckFailed(Reason.MALFORMED_RESPONSE, detail)

@@ -8,7 +8,7 @@ from typing import Any
 from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.document import BodyMeter, Decode, OverLimit, decode_metered
 from vllm_verify.wire.events import EVENTS_START, read_events
-from vllm_verify.wire.fields import STORED_EVENTS, Survey
+from vllm_verify.wire.fields import STORED_EVENTS, FieldScan
 from vllm_verify.wire.shapes import malformed
 
 
@@ -17,13 +17,13 @@ class Reshaped:
     """One choice of any route's response, as a chat completion or its chunks."""
 
     response: Any
-    survey: Survey
+    scan: FieldScan
     """What was doubtful or unchecked in the parts that it no longer has."""
 
 
 def unwrap(
     response: Any,
-    survey: Survey,
+    scan: FieldScan,
     event_prefix: str | None = None,
     decode: Decode = decode_metered,
     is_named: bool = False,
@@ -31,12 +31,12 @@ def unwrap(
     """The executor may have sent damaged text, so that raises a Finding. A limit is
     ours, so that raises OverLimit."""
     if isinstance(response, Reshaped):
-        survey.doubts += response.survey.doubts
-        survey.unchecked |= response.survey.unchecked
+        scan.anomalies += response.scan.anomalies
+        scan.unchecked |= response.scan.unchecked
         return response.response
     if isinstance(response, str):
         if EVENTS_START.match(response):
-            texts = read_events(response, survey.doubts, True, event_prefix, is_named)
+            texts = read_events(response, scan.anomalies, True, event_prefix, is_named)
             return _decode_chunks(texts, decode)
         text = response.removeprefix("\ufeff").encode(errors="surrogatepass")
         (response,) = _decode_values([text], b"", b"", decode)
@@ -46,11 +46,11 @@ def unwrap(
         and "events" in response
         and "choices" not in response
     ):
-        survey.add([response], STORED_EVENTS)
+        scan.add([response], STORED_EVENTS)
         response = response["events"]
     if isinstance(response, list) and set(map(type, response)) == {str}:
         lines = "\n".join(response)
-        texts = read_events(lines, survey.doubts, False, event_prefix, is_named)
+        texts = read_events(lines, scan.anomalies, False, event_prefix, is_named)
         return _decode_chunks(texts, decode)
     return response
 

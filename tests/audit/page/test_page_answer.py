@@ -10,10 +10,10 @@ from tests.support import messages
 from tests.support.answers import artifact_of, ask, swap_token, tokens_of
 from tests.support.browser import follow
 from tests.support.ledgers import SWAPPED, UNDECIDED, chat_response, scored
-from vllm_audit.config import Config
+from vllm_audit.config.settings import Config
 from vllm_audit.store.retention import Retention
 from vllm_audit.web.wording import REASONS
-from vllm_verify.judging.discrepancies import _more
+from vllm_verify.judging.findings import _more
 from vllm_verify.verdicts import Reason
 
 PIXEL = (

@@ -10,11 +10,11 @@ from playwright.sync_api import expect
 
 from tests.support.browser import NARROW, follow
 from tests.support.ledgers import MODELS, SWAPPED, UNDECIDED, VALIDATOR, scored
-from vllm_audit.errors import Errors, Point
+from vllm_audit.standing.error_history import ErrorHistory, Point
 from vllm_audit.store import standings
-from vllm_audit.store.health import Setback, list_validators, note_setbacks
-from vllm_audit.store.notices import announce_changes
-from vllm_audit.store.spending import add_tokens
+from vllm_audit.store.health import FailedTry, list_validators, note_setbacks
+from vllm_audit.store.reference_budget import add_tokens
+from vllm_audit.store.webhook_outbox import announce_changes
 from vllm_audit.web import odds
 from vllm_verify.evidence.error_size import Estimate
 
@@ -91,7 +91,7 @@ def test_it_says_when_the_auditor_is_not_working(open_site, page, look):
     assert working().startswith("Not fully. The queue is full")
     add_tokens(site.db, ADDRESS["url"], 10)
     assert "budget" in working()
-    note_setbacks(site.db, [Setback(VALIDATOR, "unreachable", "")])
+    note_setbacks(site.db, [FailedTry(VALIDATOR, "unreachable", "")])
     said = working()
     assert said.startswith(f"No. The validator {VALIDATOR} cannot be reached.")
     assert answers(page)[0] == "No sign of cheating so far, but checks have stopped."
@@ -193,7 +193,7 @@ def test_an_error_stands_beside_the_others_and_over_time(site, page, look):
         rising = enumerate([0.12, 0.14, 0.13, 0.4, 0.58, nats])
         history = [Point(time.time() - 3600 * (6 - n), *around(e)) for n, e in rising]
         with site.changing(name) as standing:
-            standing.errors[MODELS[0]] = Errors(
+            standing.errors[MODELS[0]] = ErrorHistory(
                 model="llama",
                 current=around(nats),
                 history=history if name == "bargain" else [],

@@ -20,10 +20,10 @@ from tests.support.ledgers import (
     id_of,
     scored,
 )
-from vllm_audit.config import Config
+from vllm_audit.config.settings import Config
 from vllm_audit.store import listing
 from vllm_audit.store.retention import Retention
-from vllm_audit.store.words import read_new_words
+from vllm_audit.store.search_index import index_new_answers
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC).timestamp()
 
@@ -143,7 +143,7 @@ def test_a_released_database_becomes_searchable(open_site, tmp_path):
     site = open_site()
     (every,) = found(site, q="")
     assert "still being read" in requests.get(f"{site.url}/answers?q=e").text
-    while read_new_words(site.db):
+    while index_new_answers(site.db):
         pass
     (model,) = {row.model_name for row in listing.last_verdicts(site.db)}
     assert "SmolLM2" in model and every

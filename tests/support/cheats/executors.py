@@ -23,7 +23,7 @@ from tests.support.cheats.recording import Recording
 from tests.support.cheats.trial import Trial
 from tests.support.traffic import COMMON_SAMPLING, Json, chat_request
 from vllm.v1.sample.deterministic_utils import TAIL, choose_contract
-from vllm.validation.wire.artifact import Position
+from vllm.validation.wire.positions import Position
 from vllm_verify.policies.policy import NoisePolicy
 
 ADVERT = " casino"

@@ -18,7 +18,7 @@ from vllm.v1.sample.deterministic_utils import (
     sample_categorical_weights,
 )
 from vllm.v1.sample.exact_draw import logprobs_to_weights
-from vllm.validation.wire.artifact import Position
+from vllm.validation.wire.positions import Position
 
 Listing = dict[str, float]
 

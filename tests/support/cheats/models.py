@@ -22,12 +22,9 @@ from tests.support.servers import SMALL_MODEL
 from tests.support.traffic import Json
 from vllm.v1.deterministic.transport.collector import format_position
 from vllm.v1.sample.deterministic_utils import DrawRule, derive_chain_bound_seed
-from vllm.v1.sample.ops.deterministic import (
-    UNUSED_ID,
-    deterministic_sample,
-    pack_draw_params,
-)
-from vllm.validation.wire.artifact import Position
+from vllm.v1.sample.ops.deterministic import deterministic_sample
+from vllm.v1.sample.ops.draw_layout import UNUSED_ID, pack_draw_params
+from vllm.validation.wire.positions import Position
 
 _FP8_INPUTS = ("q_proj", "k_proj", "v_proj", "o_proj", "block_sparse_moe")
 _FP8_OUTPUTS = ("k_proj", "v_proj")

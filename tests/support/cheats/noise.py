@@ -50,5 +50,5 @@ def error_sizes(length: int, nats: float, rng: np.random.Generator) -> np.ndarra
 
 
 def unit_errors(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    freedom = _TOKEN_DEGREES_OF_FREEDOM
-    return rng.standard_t(freedom, shape) / math.sqrt(freedom / (freedom - 2))
+    exemptions = _TOKEN_DEGREES_OF_FREEDOM
+    return rng.standard_t(exemptions, shape) / math.sqrt(exemptions / (exemptions - 2))

@@ -12,7 +12,7 @@ from vllm.v1.sample.deterministic_utils import choose_contract
 from vllm.v1.sample.measurements import Measurements
 from vllm.validation.draws import lay_out_draws
 from vllm.validation.scoring.scores import score_draws
-from vllm.validation.wire.artifact import Position
+from vllm.validation.wire.positions import Position
 from vllm_verify.scores.arrays import ScoreArrays
 
 

@@ -24,12 +24,8 @@ from vllm.v1.sample.deterministic_utils import (
 )
 from vllm.v1.sample.exact_draw import core
 from vllm.v1.sample.ops import deterministic, draw_kernels
-from vllm.v1.sample.ops.deterministic import (
-    TAIL_ID,
-    UNUSED_ID,
-    deterministic_sample,
-    pack_draw_params,
-)
+from vllm.v1.sample.ops.deterministic import deterministic_sample
+from vllm.v1.sample.ops.draw_layout import TAIL_ID, UNUSED_ID, pack_draw_params
 from vllm.v1.sample.ops.draw_reference import reference_sample
 
 pytestmark = needs_native

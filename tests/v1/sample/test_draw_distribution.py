@@ -10,7 +10,8 @@ from tests.support.logit_cases import step_inputs
 from tests.support.servers import SMALL_MODEL
 from vllm.v1.sample.deterministic_utils import TAIL, WEIGHT_SCALE, DrawRule
 from vllm.v1.sample.exact_draw import logprobs_to_weights
-from vllm.v1.sample.ops.deterministic import TAIL_ID, UNUSED_ID, deterministic_sample
+from vllm.v1.sample.ops.deterministic import deterministic_sample
+from vllm.v1.sample.ops.draw_layout import TAIL_ID, UNUSED_ID
 
 transformers = pytest.importorskip("transformers")
 stock = pytest.importorskip("vllm.v1.sample.ops.topk_topp_sampler")

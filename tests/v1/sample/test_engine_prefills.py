@@ -20,7 +20,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams as Grammar
 from vllm.v1.deterministic.measuring.share import MIN_TOKENS_A_STEP
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.verdicts import CheckFailed, Reason
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("prefills")]
 
@@ -206,7 +206,7 @@ def test_a_preempted_prefill_starts_its_grammar_again(engine):
 def test_a_token_that_the_grammar_rejects(engine, decode):
     """A prefill of several steps, so that some come after the rejection."""
     tokens = engine.llm.get_tokenizer().encode("ab 1?" + "cd 2" * 20)
-    with pytest.raises(Finding, match="at position 3") as caught:
+    with pytest.raises(CheckFailed, match="at position 3") as caught:
         engine.run(measured(engine.rendered(ANSWER, WORDS), tokens, decode=decode))
     assert caught.value.reason is Reason.TOKEN_NOT_ALLOWED
 

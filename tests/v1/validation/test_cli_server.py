@@ -17,8 +17,8 @@ from tests.support.saved_answers import (
 )
 from tests.support.servers import API_KEY
 from tests.v1.validation.cli_runner import check, sample, save, validate
+from vllm_verify.cli import outcomes, retrying
 from vllm_verify.client import retry_after
-from vllm_verify.commands import outcomes, retrying
 
 RECORDS = [made_up_record(f"id-{index}") for index in range(12)]
 

@@ -21,8 +21,8 @@ from tests.support.saved_answers import (
 from tests.v1.validation.cli_runner import check, json_lines, save, tampered
 from vllm.entrypoints.cli.validate import main
 from vllm.validation import replay
-from vllm_verify.commands import interrupts
-from vllm_verify.commands.check import report, tally
+from vllm_verify.cli import interrupts
+from vllm_verify.cli.check import report, tally
 
 HONEST = [made_up_record(f"id-{index}") for index in range(40)]
 FRAUD = tampered()

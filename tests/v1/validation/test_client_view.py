@@ -13,7 +13,7 @@ from tests.support.replayed_client import stream_of
 from tests.v1.validation import fuzzing
 from tests.v1.validation.verifiers import python_verify
 from tools.conformance.bodies import MESSAGE, PIN, PLAIN, WITH_CALLS
-from vllm.validation.cases import read_contract_case, read_contract_request
+from vllm.validation.cases import read_contract_job, read_contract_request
 from vllm.validation.replay import read_claim
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason
@@ -55,11 +55,14 @@ def test_an_honest_stream_gives_the_client_what_was_signed():
 
 
 def test_a_doubt_leaves_a_claim_to_measure_and_excuses_nothing():
-    case = read_contract_case(edited(PLAIN, {f"{MESSAGE}.annotations": [{"url": "x"}]}))
+    case = read_contract_job(edited(PLAIN, {f"{MESSAGE}.annotations": [{"url": "x"}]}))
     claim = read_claim(case, ValidationResponse())
-    (doubt,) = claim.differences
-    assert (doubt.reason, doubt.withholds_honest) == (Reason.RESPONSE_REWRITTEN, True)
-    assert not doubt.can_change
+    (anomaly,) = claim.differences
+    assert (anomaly.reason, anomaly.withholds_honest) == (
+        Reason.RESPONSE_REWRITTEN,
+        True,
+    )
+    assert not anomaly.can_change
     assert len(claim.artifact.positions) == 3
 
 

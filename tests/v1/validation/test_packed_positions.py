@@ -16,8 +16,8 @@ from tools.conformance.bodies import ARTIFACT, PLAIN
 from tools.conformance.document_vectors import DOCUMENTS
 from vllm.v1.sample import exact_draw
 from vllm.v1.sample.deterministic_utils import CONTRACTS, DrawRule
-from vllm.validation.cases import read_contract_case
-from vllm.validation.draws import Standing, draw_natively, lay_out_draws
+from vllm.validation.cases import read_contract_job
+from vllm.validation.draws import PositionStatus, draw_natively, lay_out_draws
 from vllm.validation.replay import check_answer
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.positions import (
@@ -49,7 +49,7 @@ def outcome(decode, data):
     result, draws = ValidationResponse(), None
     try:
         body = decode(data)
-        case = read_contract_case(body)
+        case = read_contract_job(body)
         with result.concluding():
             replayed = check_answer(case, result)
             artifact, seed = replayed.answer.artifact, case.request.base_seed
@@ -104,19 +104,19 @@ def test_a_body_cut_anywhere(monkeypatch):
 
 
 def test_draws_over_the_whole_grammar(monkeypatch):
-    rng, standings = random.Random(0), Counter()
+    rng, token_errors = random.Random(0), Counter()
     for name, logprobs, rule in fuzzing.positions(600):
         listed = {key[:7]: value for key, value in logprobs.items()}
         positions = [Position(rng.choice(list(listed)), listed)]
         arguments = rule, rng.choice(CONTRACTS), "seed"
         drawn = draw_natively(pack_positions(positions), *arguments)
-        standings[standing := drawn and int(drawn.standings[0])] += 1
+        token_errors[standing := drawn and int(drawn.token_errors[0])] += 1
         if standing:
             with monkeypatch.context() as bare:
                 bare.setattr(exact_draw, "NATIVE", False)
                 expected = lay_out_draws(positions, *arguments)
             assert as_bits(drawn.draws) == as_bits(expected), name
-    assert min(standings[standing] for standing in Standing) > 20
+    assert min(token_errors[standing] for standing in PositionStatus) > 20
 
 
 @pytest.mark.parametrize("count", [1, 255, 256, 257])
@@ -150,7 +150,7 @@ def test_packed_positions_are_a_sequence_of_position(decode):
 
 
 def test_stage_2_gets_the_arrays_of_the_replay():
-    case = read_contract_case(PLAIN)
+    case = read_contract_job(PLAIN)
     replayed = check_answer(case, ValidationResponse())
     artifact = replayed.answer.artifact
     replay = artifact.positions.drawn.draws

@@ -24,12 +24,12 @@ from tools.conformance.bodies import (
     WITH_CALLS,
 )
 from tools.conformance.document_vectors import DOCUMENTS
-from vllm.validation.cases import read_contract_case
+from vllm.validation.cases import read_contract_job
 from vllm.validation.replay import check_answer
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.answer_digest import answer_digest
 from vllm_verify.result import ValidationResponse
-from vllm_verify.verdicts import BadRequest, Finding
+from vllm_verify.verdicts import BadRequest, CheckFailed
 
 
 def digest_of(body):
@@ -71,11 +71,11 @@ def test_re_encoding_changes_nothing(path, verify):
 def test_positions_are_checked_when_stage_1_is_left_out():
     body = edited(PLAIN, {"stages": ["distance"], f"{POSITION}.token": "999"})
     result = ValidationResponse()
-    check_answer(read_contract_case(body), result)
+    check_answer(read_contract_job(body), result)
     assert result.replay is None
-    with pytest.raises(Finding, match="Position 1 is not well formed"):
+    with pytest.raises(CheckFailed, match="Position 1 is not well formed"):
         check_answer(
-            read_contract_case(edited(body, {f"{POSITION}.token": "-1"})), result
+            read_contract_job(edited(body, {f"{POSITION}.token": "-1"})), result
         )
 
 

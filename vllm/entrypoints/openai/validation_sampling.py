@@ -110,7 +110,7 @@ def verify_sequence(
     seed_domain: str = SEED_DOMAIN,
     greedy: bool = False,
     native: bool = True,
-    doubts: Iterable[Doubt] | None = None,
+    anomalies: Iterable[Doubt] | None = None,
 ) -> ReplayResult:
     """Replay an answer by Gonka's rule: with no fraud, one honest position is enough.
 
@@ -133,9 +133,9 @@ def verify_sequence(
     n_honest = n_inconclusive = 0
     reason = None
     rule = contract.replay_rule(DrawRule(temperature, top_p, top_k, min_p))
-    if doubts is None and native:
-        doubts = _doubt_natively(tokens, base_seed_str, rule, contract.has_tail)
-    for position, reported in enumerate(tokens if doubts is None else doubts):
+    if anomalies is None and native:
+        anomalies = _doubt_natively(tokens, base_seed_str, rule, contract.has_tail)
+    for position, reported in enumerate(tokens if anomalies is None else anomalies):
         if reported is CONFIRMED:
             n_honest += 1
             continue

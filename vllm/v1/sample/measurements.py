@@ -7,10 +7,6 @@ import numpy as np
 
 from vllm.v1.sample.deterministic_utils import MAX_LISTED
 from vllm_verify.scores.lists import Lists, Tail
-from vllm_verify.scores.measurements import NUM_BEST as NUM_BEST
-from vllm_verify.scores.measurements import BareMeasurements as BareMeasurements
-from vllm_verify.scores.measurements import Standings as Standings
-from vllm_verify.scores.measurements import View as View
 
 # Honest noise moves a filter's edge. Tokens this close to it count as in or out,
 # whichever suits the executor.

@@ -5,8 +5,8 @@ import numpy as np
 
 from vllm.v1.sample.deterministic_utils import MAX_LISTED
 from vllm.validation.draws import DROPPED
-from vllm.validation.scoring.own_list import OwnList
-from vllm.validation.scoring.rows import Rows
+from vllm.validation.scoring.own_list import ValidatorListing
+from vllm.validation.scoring.rows import ComparedPositions
 from vllm_verify.scores import errors
 from vllm_verify.scores.errors import LARGEST_ERROR, RIVALRY, ErrorRange
 from vllm_verify.scores.gaps import Split, Values, log_odds
@@ -17,14 +17,14 @@ _MOVING_EDGE = 1.1
 _ROUNDING_NATS = 1e-4
 
 
-def draw_errors(rows: Rows, kept_set_nats: np.ndarray) -> ErrorRange:
+def draw_errors(rows: ComparedPositions, kept_set_nats: np.ndarray) -> ErrorRange:
     """The errors under which the draw gives the reported entry.
 
     The draw is redone on the validator's own list, so no listing can hide a token
     that should have won. But noise also moves a filter's edge: where the executor's
     list explains the token with less error, that counts instead.
     """
-    own, token = OwnList(rows), rows.own.token
+    own, token = ValidatorListing(rows), rows.own.token
     if rows.greedy:
         least, most, centring = np.full((3, len(token)), [[-np.inf], [np.inf], [0]])
         explained = least
@@ -59,7 +59,7 @@ def draw_errors(rows: Rows, kept_set_nats: np.ndarray) -> ErrorRange:
     return errors.bounded(ErrorRange(*found))
 
 
-def tail_errors(rows: Rows) -> tuple[Values, Values]:
+def tail_errors(rows: ComparedPositions) -> tuple[Values, Values]:
     """The same for the second draw, inside the tail. NaN where there is none, or
     where the validator's filters cut the token, which `draw_errors` answers for."""
     own = rows.own
@@ -81,7 +81,7 @@ def tail_errors(rows: Rows) -> tuple[Values, Values]:
     return least, most
 
 
-def _edge_allowance(rows: Rows) -> float:
+def _edge_allowance(rows: ComparedPositions) -> float:
     if rows.greedy:
         return 1
     if float(rows.rule.min_p or 0) > 0:

@@ -8,42 +8,42 @@ import numpy as np
 from vllm.v1.sample.deterministic_utils import LISTED_MASS, MAX_LISTED, WEIGHT_SCALE
 from vllm.v1.sample.measurements import EDGE_SLACK_NATS
 from vllm.validation.draws import DROPPED
-from vllm.validation.scoring.rows import Rows
+from vllm.validation.scoring.rows import ComparedPositions
 from vllm_verify.scores.gaps import Values, capped, log_odds
 
 # The share by which a tail's mass may differ, beyond the 1% a list may leave out.
 TAIL_MASS_SLACK = 0.1
 
 
-class Mismatch(NamedTuple):
+class KeptSetError(NamedTuple):
     probability: Values
     """What must move to mend it."""
     nats: Values
     """The error in the logits that would explain it."""
 
     @classmethod
-    def of(cls, probability: Values, nats: Values) -> "Mismatch":
+    def of(cls, probability: Values, nats: Values) -> "KeptSetError":
         nats = np.where(np.isnan(nats), np.inf, nats)
         return cls(capped(probability, nats), np.where(probability > 0, nats, 0))
 
-    def only(self, where: np.ndarray) -> "Mismatch":
-        return Mismatch(*(np.where(where, values, 0) for values in self))
+    def only(self, where: np.ndarray) -> "KeptSetError":
+        return KeptSetError(*(np.where(where, values, 0) for values in self))
 
 
-def kept_set_mismatch(rows: Rows) -> Mismatch:
+def kept_set_mismatch(rows: ComparedPositions) -> KeptSetError:
     """The worst of four faults."""
     kept = _KeptSet(rows)
     faults = kept.misordered(), kept.too_few(), *kept.too_many(), kept.wrong_tail()
     probability, nats = np.max(faults, axis=0)
     only_tail = kept.count == 0
-    return Mismatch(
+    return KeptSetError(
         np.where(only_tail, 1, np.minimum(probability, 1)),
         np.where(only_tail, np.inf, nats),
     )
 
 
 class _KeptSet:
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: ComparedPositions) -> None:
         self.rows, self.tailed = rows, rows.contract.has_tail
         self.count = np.count_nonzero(rows.is_kept & rows.is_id, axis=1)
         self.kept = -np.sort(-rows.kept_ids, axis=1)
@@ -76,14 +76,14 @@ class _KeptSet:
         count, share = count + past_end, share + past_end * rows.head_shares[:, -1]
         return count, np.where(count > 0, np.maximum(share, 0), 0)
 
-    def _left_out_above(self, edge: np.ndarray, spare: Values = 0) -> Mismatch:
+    def _left_out_above(self, edge: np.ndarray, spare: Values = 0) -> KeptSetError:
         count, share = self._left_out(edge)
         excess = share - count * self.rows.share(edge) - spare
-        return Mismatch.of(excess, self.best_left_out - edge).only(count > 0)
+        return KeptSetError.of(excess, self.best_left_out - edge).only(count > 0)
 
-    def _shortfall(self, share: Values, target: Values) -> Mismatch:
+    def _shortfall(self, share: Values, target: Values) -> KeptSetError:
         nats = self.rows.temperature * (log_odds(target) - log_odds(share))
-        return Mismatch.of(target - share, nats)
+        return KeptSetError.of(target - share, nats)
 
     def _survivors_range(self) -> tuple[Values, Values]:
         """top_p is a share of the survivors, which honest parties count differently."""
@@ -103,11 +103,11 @@ class _KeptSet:
             least = np.where(is_full, np.minimum(least, listed), least)
         return least, most
 
-    def misordered(self) -> Mismatch:
+    def misordered(self) -> KeptSetError:
         """A token is left out that is likelier than one that is kept."""
         return self._left_out_above(self.last)
 
-    def too_few(self) -> Mismatch:
+    def too_few(self) -> KeptSetError:
         """No filter ends the list this early. The one that comes nearest counts."""
         rows = self.rows
         has_tail = rows.tail_weight != DROPPED
@@ -116,11 +116,11 @@ class _KeptSet:
         fault = self._shortfall(self.mass, target)
         if rows.rule.min_p:
             by_min_p = self._left_out_above(rows.min_p_edge, spare)
-            fault = Mismatch(*np.minimum(fault, by_min_p))
+            fault = KeptSetError(*np.minimum(fault, by_min_p))
         is_full = (self.count >= MAX_LISTED) & (has_tail == self.tailed)
         return fault.only((self.count < rows.top_k) & ~is_full)
 
-    def too_many(self) -> tuple[Mismatch, ...]:
+    def too_many(self) -> tuple[KeptSetError, ...]:
         """Some filter would have dropped the last token."""
         rows = self.rows
         longest = min(rows.top_k, MAX_LISTED) if self.tailed else rows.top_k
@@ -128,16 +128,16 @@ class _KeptSet:
         target = min(rows.top_p, LISTED_MASS) if self.tailed else rows.top_p
         before = (self.mass - last_share) / self.survivors_range[1]
         return (
-            Mismatch.of(self.shares[:, longest:].sum(1), np.inf),
-            Mismatch.of(rows.share(edge) - last_share, edge - self.last),
+            KeptSetError.of(self.shares[:, longest:].sum(1), np.inf),
+            KeptSetError.of(rows.share(edge) - last_share, edge - self.last),
             # By the remainders, since `before` rounds to 1 long before they reach 0.
             self._shortfall(np.maximum(1 - before, last_share), 1 - target),
         )
 
-    def wrong_tail(self) -> Mismatch:
+    def wrong_tail(self) -> KeptSetError:
         rows = self.rows
         if not self.tailed:
-            return Mismatch(*np.zeros((2, len(self.mass))))
+            return KeptSetError(*np.zeros((2, len(self.mass))))
         # With no tail, what the head leaves out is counted above.
         left_out = self._left_out(np.full_like(self.mass, -np.inf))[1]
         tail = rows.share(rows.own.tail) - left_out * (rows.tail_weight == DROPPED)

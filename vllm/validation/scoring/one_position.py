@@ -19,9 +19,9 @@ from vllm.v1.sample.deterministic_utils import (
 from vllm.v1.sample.measurements import Measurements
 from vllm.validation.draws import DROPPED, Draws, lay_out_draws
 from vllm.validation.scoring.kept_set import kept_set_mismatch
-from vllm.validation.scoring.rows import Rows
+from vllm.validation.scoring.rows import ComparedPositions
 from vllm.validation.scoring.scores import score_draws, variation
-from vllm.validation.wire.artifact import Position
+from vllm.validation.wire.positions import Position
 from vllm_verify.result import PositionScores
 
 
@@ -109,13 +109,13 @@ def _rows(
     own: Measurements,
     rule: DrawRule,
     contract: Contract,
-) -> Rows:
+) -> ComparedPositions:
     keys = sorted(claimed)
     draws = lay_out_draws([Position("0", claimed)], rule, contract, "")._replace(
         weights=np.array([[weights.get(key, DROPPED) for key in keys]])
     )
     listed = np.array([[logprobs.get(key, -np.inf) for key in keys]])
-    return Rows(draws, own._replace(listed=listed), rule, contract)
+    return ComparedPositions(draws, own._replace(listed=listed), rule, contract)
 
 
 def _as_rows(own: Measurements) -> Measurements:

@@ -5,7 +5,7 @@ import numpy as np
 
 from vllm.v1.sample.deterministic_utils import LISTED_MASS, MAX_LISTED
 from vllm.validation.draws import DROPPED
-from vllm.validation.scoring.rows import Rows
+from vllm.validation.scoring.rows import ComparedPositions
 from vllm_verify.scores.gaps import Group, Values, log_odds
 
 _POWERS_OF_TEN = 10 ** np.arange(8, dtype=np.int32)
@@ -13,10 +13,10 @@ _POWERS_OF_TEN = 10 ** np.arange(8, dtype=np.int32)
 _LEAST_SHARE = 1e-4
 
 
-class OwnList:
+class ValidatorListing:
     """A prefix of the validator's head, and under some contracts a tail."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: ComparedPositions) -> None:
         self.rows, own = rows, rows.own
         assert own.edge is not None
         self.edge = rows.best if rows.greedy else own.edge

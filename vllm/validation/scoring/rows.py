@@ -14,7 +14,7 @@ from vllm_verify.scores.gaps import Split, Values
 _LOW_TEMPERATURE = 0.3
 
 
-class Rows:
+class ComparedPositions:
     """What more than one score needs. A logprob is the validator's unless it is
     `claimed`, and a share is of the tokens that min_p and top_k keep."""
 

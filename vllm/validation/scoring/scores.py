@@ -17,15 +17,15 @@ from vllm.v1.sample.measurements import Measurements
 from vllm.validation.draws import DROPPED, Draws
 from vllm.validation.scoring.draw_errors import draw_errors, tail_errors
 from vllm.validation.scoring.kept_set import kept_set_mismatch
-from vllm.validation.scoring.rows import Rows
+from vllm.validation.scoring.rows import ComparedPositions
 from vllm_verify.scores.arrays import (
-    LOGPROB_FLOOR,
     LOWEST_COMPARED_TEMPERATURE,
     ScoreArrays,
     uncertainty,
 )
 from vllm_verify.scores.errors import logprob_errors
 from vllm_verify.scores.gaps import Values, greedy_gap, log_sum, tail_gap
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR
 
 # Scoring a long answer in blocks bounds its memory, and stays in the cache.
 _BLOCK_POSITIONS = 2048
@@ -41,7 +41,9 @@ def score_draws(
     for start in range(0, table.shape[1], _BLOCK_POSITIONS):
         block = slice(start, start + _BLOCK_POSITIONS)
         own = Measurements(*(np.asarray(a)[block].astype(np.float32) for a in measured))
-        rows = Rows(Draws(*(array[block] for array in draws)), own, rule, contract)
+        rows = ComparedPositions(
+            Draws(*(array[block] for array in draws)), own, rule, contract
+        )
         table[:, block] = _score_rows(rows)
     scores = ScoreArrays(*table)
     for name, values in scores._asdict().items():
@@ -50,7 +52,7 @@ def score_draws(
     return scores
 
 
-def _score_rows(rows: Rows) -> ScoreArrays:
+def _score_rows(rows: ComparedPositions) -> ScoreArrays:
     own, draws = rows.own, rows.draws
     mismatch = kept_set_mismatch(rows)
     is_drawable = rows.weight != DROPPED
@@ -76,7 +78,7 @@ def _score_rows(rows: Rows) -> ScoreArrays:
     )
 
 
-def variation(rows: Rows, left_out: Values) -> np.ndarray:
+def variation(rows: ComparedPositions, left_out: Values) -> np.ndarray:
     """The total variation between the executor's weights and the validator's
     distribution, which puts `left_out` of its mass outside the executor's kept set."""
     is_empty: Values = False
@@ -109,7 +111,7 @@ def overclaim(
     return np.where(in_tail, (logprob == LOGPROB_FLOOR) * -LOGPROB_FLOOR, excess)[()]
 
 
-def _mae(rows: Rows) -> np.ndarray:
+def _mae(rows: ComparedPositions) -> np.ndarray:
     """Gonka's `mae_distance`, of each position."""
     is_missing = rows.entries == -np.inf
     # Noise at a filter's edge can leave the validator with no tail to compare.

@@ -10,20 +10,18 @@ from vllm.validation.wire.positions import (
     decode_packed,
     join_positions,
 )
-from vllm_verify.verdicts import Finding, Reason
-from vllm_verify.wire.choices import Usage as Usage
+from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.choices import (
-    doubt_more_text,
+    Usage,
     incomplete,
+    note_text_after_finish,
     only_choice,
     read_last_usage,
     read_usage,
 )
 from vllm_verify.wire.extras import Extras, read_extras
-from vllm_verify.wire.fields import CHUNK, COMPLETION, MOVED, Survey
-from vllm_verify.wire.message import Message as Message
-from vllm_verify.wire.message import ToolCall as ToolCall
-from vllm_verify.wire.message import join_deltas as join_deltas
+from vllm_verify.wire.fields import CHUNK, COMPLETION, MOVED, FieldScan
+from vllm_verify.wire.message import Message, join_deltas
 from vllm_verify.wire.request import as_integer
 from vllm_verify.wire.shapes import Json, check_object, column, malformed, member
 from vllm_verify.wire.stored import unwrap
@@ -48,7 +46,7 @@ class Answer:
         return claimed == str(self.usage.completion_tokens)
 
 
-class NoWholeArtifact(Finding):
+class NoWholeArtifact(CheckFailed):
     """A client that joins a stream keeps the first piece of its artifact at most."""
 
     def __init__(self, detail: str, looks_joined: bool) -> None:
@@ -57,17 +55,17 @@ class NoWholeArtifact(Finding):
 
 
 def read_answer(response: Any) -> Answer:
-    """Read a chat completion or a stream, in any stored form, or raise a Finding."""
-    survey = Survey()
-    response = unwrap(response, survey, decode=decode_packed)
+    """Read a chat completion or a stream, in any stored form, or raise CheckFailed."""
+    scan = FieldScan()
+    response = unwrap(response, scan, decode=decode_packed)
     if isinstance(response, list):
-        survey.add(response, CHUNK)
-        return _read_stream(response, survey)
-    survey.add([response], COMPLETION)
-    return _read_whole(response, survey)
+        scan.add(response, CHUNK)
+        return _read_stream(response, scan)
+    scan.add([response], COMPLETION)
+    return _read_whole(response, scan)
 
 
-def _read_whole(response: Any, survey: Survey) -> Answer:
+def _read_whole(response: Any, scan: FieldScan) -> Answer:
     choice = only_choice(response)
     if choice is None:
         raise malformed("The response has no choice.")
@@ -87,11 +85,11 @@ def _read_whole(response: Any, survey: Survey) -> Answer:
         raise malformed("The response has no `finish_reason`.")
     message = join_deltas([member(choice, "message", dict)], indexed=False)
     usage = read_usage(response.get("usage"))
-    extras = read_extras(survey, artifact, message.reasoning, None)
+    extras = read_extras(scan, artifact, message.reasoning, None)
     return Answer(artifact, message, finish_reason, usage, None, extras)
 
 
-def _read_stream(chunks: list[Any], survey: Survey) -> Answer:
+def _read_stream(chunks: list[Any], scan: FieldScan) -> Answer:
     choices = [choice for choice in map(only_choice, chunks) if choice is not None]
     header, finish_reason, piece, prompt = None, "", None, None
     deltas, pieces, count = [], [], 0
@@ -121,26 +119,26 @@ def _read_stream(chunks: list[Any], survey: Survey) -> Answer:
     else:
         raise incomplete("The stream ends without a `finish_reason`.")
 
-    _check_padding(choices[len(deltas) :], finish_reason, survey)
+    _check_padding(choices[len(deltas) :], finish_reason, scan)
     artifact = read_artifact(header and {**header, "positions": join_positions(pieces)})
     usages = column(chunks, "usage")
     if not usages and prompt is not None:
         usages = [{"prompt_tokens": prompt, "completion_tokens": count}]
-    usage = read_last_usage(usages, survey)
+    usage = read_last_usage(usages, scan)
     # Without a piece in the last chunk, no offset would show that one was lost.
     if piece is None and usage.completion_tokens > count:
         raise incomplete("The stream's last positions are missing.")
     message = join_deltas(deltas)
     counts = len(chunks), len(choices)
-    extras = read_extras(survey, artifact, message.reasoning, counts)
+    extras = read_extras(scan, artifact, message.reasoning, counts)
     return Answer(artifact, message, finish_reason, usage, tuple(sizes), extras)
 
 
-def _check_padding(choices: list[Json], finish_reason: str, survey: Survey) -> None:
+def _check_padding(choices: list[Json], finish_reason: str, scan: FieldScan) -> None:
     """After the finish, a gateway may put an empty choice in the chunk of usage."""
     if any(_evidence(choice).get("artifact") is not None for choice in choices):
         raise incomplete("A chunk follows the one that ends the stream.")
-    doubt_more_text(choices, finish_reason, survey)
+    note_text_after_finish(choices, finish_reason, scan)
 
 
 def _evidence(choice: Json) -> Json:

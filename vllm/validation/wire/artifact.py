@@ -14,7 +14,7 @@ from vllm.v1.sample.deterministic_utils import (
 )
 from vllm.validation.seeds import choice_of
 from vllm.validation.wire.positions import PackedPositions, Position, pack_positions
-from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.document import MAX_POSITIONS, check_limit
 from vllm_verify.wire.request import SAMPLING_FIELDS, as_binary64, as_integer
 
@@ -53,7 +53,7 @@ class Artifact:
 
 def read_artifact(artifact: Any) -> Artifact:
     if artifact is None:
-        raise Finding(Reason.MISSING_EVIDENCE, "The response has no artifact.")
+        raise CheckFailed(Reason.MISSING_EVIDENCE, "The response has no artifact.")
     if not isinstance(artifact, dict):
         raise _malformed("The artifact is not an object.")
     # Before the shape, which another contract is free to change.
@@ -61,7 +61,7 @@ def read_artifact(artifact: Any) -> Artifact:
         find_contract(artifact.get("contract_version")) is None
         or choice_of(artifact.get("seed_domain")) is None
     ):
-        raise Finding(
+        raise CheckFailed(
             Reason.UNKNOWN_CONTRACT, "The contract version or seed domain is unknown."
         )
     for name in HEADER_FIELDS:
@@ -97,7 +97,7 @@ def _read_sampling(sampling: Any) -> dict[str, str]:
 
 def _read_positions(positions: Any) -> Sequence[Position]:
     if positions is None or (isinstance(positions, list) and not positions):
-        raise Finding(Reason.MISSING_EVIDENCE, "The artifact has no positions.")
+        raise CheckFailed(Reason.MISSING_EVIDENCE, "The artifact has no positions.")
     if not isinstance(positions, list | PackedPositions):
         raise _malformed("The artifact's `positions` is not a list.")
     check_limit(len(positions), MAX_POSITIONS, "positions")
@@ -124,5 +124,5 @@ def _read_strings(mapping: Any, name: str) -> dict[str, str]:
     return mapping
 
 
-def _malformed(detail: str) -> Finding:
-    return Finding(Reason.MALFORMED_EVIDENCE, detail)
+def _malformed(detail: str) -> CheckFailed:
+    return CheckFailed(Reason.MALFORMED_EVIDENCE, detail)

@@ -20,19 +20,19 @@ from vllm_verify.references.served.chats import (
 )
 from vllm_verify.references.served.connection import (
     Connection,
-    Failed,
     NotServed,
+    ReferenceFailed,
     Refused,
     decode,
 )
-from vllm_verify.references.served.listing import Model, find_model
+from vllm_verify.references.served.listing import ServedModel, find_model
 from vllm_verify.references.served.remote_tokenizer import SAMPLE, RemoteTokenizer
 from vllm_verify.references.served.replies import Rows
-from vllm_verify.references.served.scorer import Passage, Scorer
+from vllm_verify.references.served.scorer import ScoredPrompt, Scorer
 from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import Lists
-from vllm_verify.verdicts import BadRequest, Fault, Finding, Reason, UnknownModel
-from vllm_verify.wire.request import Case
+from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason, UnknownModel
+from vllm_verify.wire.request import Job
 from vllm_verify.wire.routes import Route
 
 EXAMINED_EVERY_SECONDS = 900
@@ -40,10 +40,10 @@ _MOST_BYTES_AN_ANSWER = 2**22
 
 
 @dataclass(frozen=True)
-class Offer:
+class Capabilities:
     """What a reference was found to have."""
 
-    model: Model
+    model: ServedModel
     context: int | None
     prompts: Tokenizer
     scorer: Scorer
@@ -66,7 +66,7 @@ class ServedReference(Reference):
         self._connection, self._named = connection, tokenizer
         self._model, self._own_name, self._tolerance = model, own_name, tolerance
         self.address = connection.address
-        self._offer: Offer | None = None
+        self._capabilities: Capabilities | None = None
         self._examining = asyncio.Lock()
         self._due, self._identity = 0.0, None
         self._examinations, self._passages = Backoff(60), Backoff(3600, (NotServed,))
@@ -74,46 +74,51 @@ class ServedReference(Reference):
     @property
     def model(self) -> str | None:
         """The name that requests have, once that is known."""
-        return self._model or (self._offer.model.name if self._offer else None)
+        return self._model or (
+            self._capabilities.model.name if self._capabilities else None
+        )
 
-    async def ready(self) -> Offer:
-        """Raises a Finding that says what the reference lacks."""
+    async def ready(self) -> Capabilities:
+        """Its CheckFailed says what the reference lacks."""
         async with self._examining:
-            if self._offer is None or time.monotonic() >= self._due:
+            if self._capabilities is None or time.monotonic() >= self._due:
                 with self._examinations.trying():
-                    offer = self._offer or await self._discover()
-                    await offer.prompts.check()
-                    await offer.canary.examine()
-                self._offer, self._identity = offer, offer.scorer.identity
+                    capabilities = self._capabilities or await self._discover()
+                    await capabilities.prompts.check()
+                    await capabilities.canary.examine()
+                self._capabilities, self._identity = (
+                    capabilities,
+                    capabilities.scorer.identity,
+                )
                 self._due = time.monotonic() + EXAMINED_EVERY_SECONDS
-            return self._offer
+            return self._capabilities
 
     async def confirm(self, tolerance: float | None = None) -> None:
         """Call it before anyone is blamed. The canary vouches only for the scores, and
         this for the prompts and the texts. `tolerance` is for this one answer."""
         try:
-            await (offer := await self.ready()).prompts.check()
-        except Failed:
+            await (capabilities := await self.ready()).prompts.check()
+        except ReferenceFailed:
             self._due = 0
             raise
         if tolerance:
-            offer.canary.hold_to(tolerance)
+            capabilities.canary.hold_to(tolerance)
 
-    async def render(self, case: Case, request: dict[str, Any]) -> Rendering:
-        name = case.model or case.request.model
+    async def render(self, job: Job, request: dict[str, Any]) -> Rendering:
+        name = job.model or job.request.model
         if self._model and name not in (None, self._model):
             raise _unknown(name, self._model)
-        fields = prompt_fields(case.route, request)
-        offer = await self.ready()
-        names = None, offer.model.name, *offer.model.aliases
+        fields = prompt_fields(job.route, request)
+        capabilities = await self.ready()
+        names = None, capabilities.model.name, *capabilities.model.aliases
         if not (self._model or self._own_name or name in names):
-            raise _unknown(name, offer.model.name)
+            raise _unknown(name, capabilities.model.name)
         prompt = fields.get("prompt")
         if not isinstance(prompt, list):
-            prompt = await _prompt(offer.prompts, case.route, fields)
+            prompt = await _prompt(capabilities.prompts, job.route, fields)
         if not prompt:
             raise BadRequest("The prompt is empty.")
-        tokenizer = offer.scorer.tokenizer
+        tokenizer = capabilities.scorer.tokenizer
         return _Rendering(
             reference=self,
             fields=fields,
@@ -121,79 +126,87 @@ class ServedReference(Reference):
             prompt_length=len(prompt),
             vocabulary=tokenizer,
             vocab_size=tokenizer.size,
-            context=offer.context,
+            context=capabilities.context,
             defaults=tokenizer.defaults,
-            end_ids=tokenizer.end_ids | offer.prompts.end_ids,
-            reads_clock=offer.prompts.reads_clock,
+            end_ids=tokenizer.end_ids | capabilities.prompts.end_ids,
+            reads_clock=capabilities.prompts.reads_clock,
         )
 
     async def score(self, prompt: list[int], tokens: list[int]) -> Lists:
         """The rows end before the first token that cannot be sent."""
-        offer, whole = await self.ready(), prompt + tokens
-        scorer = offer.scorer
-        if offer.context and len(whole) > offer.context:
-            raise Finding(
+        capabilities, whole = await self.ready(), prompt + tokens
+        scorer = capabilities.scorer
+        if capabilities.context and len(whole) > capabilities.context:
+            raise CheckFailed(
                 Reason.LIMIT_EXCEEDED,
                 "The prompt and answer are longer than the reference's "
-                f"{offer.context:,} tokens.",
+                f"{capabilities.context:,} tokens.",
             )
-        if offer.context:  # It has to generate one.
-            whole = whole[: offer.context - 1]
+        if capabilities.context:  # It has to generate one.
+            whole = whole[: capabilities.context - 1]
         count = await scorer.sendable(whole)
         if count < len(prompt) and await scorer.sendable(prompt) < len(prompt):
-            raise Finding(
+            raise CheckFailed(
                 Reason.LIMIT_EXCEEDED,
                 "The reference takes only text, and would split this prompt otherwise.",
             )
         rows = Rows.empty(0, scorer.dialect.width)
         if count > len(prompt):
             with self._passages.trying(hash(tuple(whole))):
-                rows = await self._score(offer, Passage(whole[:count], len(prompt)))
+                rows = await self._score(
+                    capabilities, ScoredPrompt(whole[:count], len(prompt))
+                )
         scorer.tokenizer.notice(rows.ids)
         return await asyncio.to_thread(Lists.of_raw, *rows, scorer.tokenizer.size)
 
     async def answer(self, request: dict[str, Any]) -> Any:
         """Its own answer to a chat request."""
-        offer = await self.ready()
-        body = request | {"model": offer.model.name}
-        if offer.scorer.dialect.takes_extras:  # A part of a character has no name.
+        capabilities = await self.ready()
+        body = request | {"model": capabilities.model.name}
+        if (
+            capabilities.scorer.dialect.takes_extras
+        ):  # A part of a character has no name.
             body["return_tokens_as_token_ids"] = True
         content = await self._connection.buy(
             Route.CHAT, body, request["max_tokens"], _MOST_BYTES_AN_ANSWER
         )
         return decode(content, dict, Route.CHAT)
 
-    async def _score(self, offer: Offer, passage: Passage) -> Rows:
+    async def _score(self, capabilities: Capabilities, passage: ScoredPrompt) -> Rows:
         """The canary goes with every answer, so no score of another model gets out."""
         try:
-            rows, control = await offer.scorer.score(passage, offer.canary.passage)
-            offer.canary.compare(control)
+            rows, control = await capabilities.scorer.score(
+                passage, capabilities.canary.passage
+            )
+            capabilities.canary.compare(control)
         except NotServed:
             raise
-        except Failed as failure:
+        except ReferenceFailed as failure:
             if isinstance(failure, Refused) and failure.cause is Cause.REFUSED:
-                offer.canary.compare(*await offer.scorer.score(offer.canary.passage))
+                capabilities.canary.compare(
+                    *await capabilities.scorer.score(capabilities.canary.passage)
+                )
                 raise _refusal_of_one(failure) from None
             self._due = 0
             raise
-        if offer.scorer.identity != self._identity:
+        if capabilities.scorer.identity != self._identity:
             self._due = 0
             await self.ready()
         return rows
 
-    async def _discover(self) -> Offer:
+    async def _discover(self) -> Capabilities:
         connection, named = self._connection, self._named
         model = await find_model(connection, self._own_name or self._model)
         remote = await RemoteTokenizer.find(connection, model.name)
         # The reference's own template is likelier to be right, and ours is quicker.
         prompts, tokenizer = remote or named, named or remote
         if prompts is None or tokenizer is None:
-            raise Failed(
+            raise ReferenceFailed(
                 f"gives no /tokenize and /detokenize for {model.name}. Check its key "
                 "and the model's name, or name the tokenizer with --tokenizer."
             )
         if await prompts.encode(SAMPLE) != await tokenizer.encode(SAMPLE):
-            raise Failed("has another tokenizer than --tokenizer names.")
+            raise ReferenceFailed("has another tokenizer than --tokenizer names.")
 
         async def started(text: str) -> list[int]:
             return await prompts.prompt({"prompt": text, "add_special_tokens": True})
@@ -204,7 +217,9 @@ class ServedReference(Reference):
         start = trial[0] if has_start else None
         scorer = await discovery.find_scorer(speaking, trial, start)
         own = canary.Canary(scorer, await started(canary.TEXT), self._tolerance)
-        return Offer(model, model.context or prompts.context, prompts, scorer, own)
+        return Capabilities(
+            model, model.context or prompts.context, prompts, scorer, own
+        )
 
 
 @dataclass(kw_only=True)
@@ -242,8 +257,8 @@ def _unknown(name: str | None, own: str) -> UnknownModel:
     return UnknownModel(f"The request is for `{name}`, and the reference for `{own}`.")
 
 
-def _refusal_of_one(refusal: Refused) -> Finding:
+def _refusal_of_one(refusal: Refused) -> CheckFailed:
     """The reference scores other tokens, so to wait would not help."""
     if "vocabulary" in refusal.said:
-        return Finding(Reason.MALFORMED_EVIDENCE, refusal.detail, Fault.UNKNOWN)
-    return Finding(Reason.LIMIT_EXCEEDED, refusal.detail)
+        return CheckFailed(Reason.MALFORMED_EVIDENCE, refusal.detail, Fault.UNKNOWN)
+    return CheckFailed(Reason.LIMIT_EXCEEDED, refusal.detail)

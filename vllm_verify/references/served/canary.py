@@ -3,9 +3,9 @@
 
 import numpy as np
 
-from vllm_verify.references.served.connection import Failed
+from vllm_verify.references.served.connection import ReferenceFailed
 from vllm_verify.references.served.replies import Rows
-from vllm_verify.references.served.scorer import Passage, Scorer
+from vllm_verify.references.served.scorer import ScoredPrompt, Scorer
 from vllm_verify.references.served.tokenizer import is_whole
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR
 
@@ -23,7 +23,7 @@ class Canary:
     def __init__(self, scorer: Scorer, tokens: list[int], tolerance: float) -> None:
         """`tolerance` is the mean error, in nats, that two scorings may have."""
         self._scorer, self._tolerance = scorer, tolerance
-        self.passage = Passage(tokens)
+        self.passage = ScoredPrompt(tokens)
         self._first: Rows | None = None
         self._drift = 0.0
 
@@ -34,13 +34,17 @@ class Canary:
             self.compare(rows)
         masses = np.exp(rows.logprobs).sum(1)
         if rows.token.min() <= LOGPROB_FLOOR or masses.min() > 0.999:
-            raise Failed("does not give raw logprobs: it has cut the unlikely tokens.")
+            raise ReferenceFailed(
+                "does not give raw logprobs: it has cut the unlikely tokens."
+            )
         (cooler,) = await self._scorer.score(self.passage, temperature=0.5)
         if _error(rows, cooler) > self._tolerance:
             (again,) = await self._scorer.score(self.passage)
             if (error := _error(rows, again)) > self._tolerance:
-                raise Failed(f"does not agree with itself: {self._by(error)}.")
-            raise Failed("does not give raw logprobs: they change with `temperature`.")
+                raise ReferenceFailed(f"does not agree with itself: {self._by(error)}.")
+            raise ReferenceFailed(
+                "does not give raw logprobs: they change with `temperature`."
+            )
         await self._check_continuations(rows)
         self._first = self._first or rows
 
@@ -48,13 +52,17 @@ class Canary:
         assert self._first is not None
         self._drift = error = _error(self._first, rows)
         if error > self._tolerance:
-            raise Failed(f"has changed its model since the start: {self._by(error)}.")
+            raise ReferenceFailed(
+                f"has changed its model since the start: {self._by(error)}."
+            )
 
     def hold_to(self, tolerance: float) -> None:
         """Of the last comparison, for an answer whose policy is not the usual one."""
         if self._drift > tolerance:
             by = self._by(self._drift, tolerance)
-            raise Failed(f"is noisier than the chosen policy allows for: {by}.")
+            raise ReferenceFailed(
+                f"is noisier than the chosen policy allows for: {by}."
+            )
 
     def _by(self, error: float, tolerance: float | None = None) -> str:
         return (
@@ -73,7 +81,7 @@ class Canary:
             if texts and is_whole(text):
                 agreements.append(text.strip() in map(str.strip, texts))
         if 2 * sum(agreements) <= len(agreements):
-            raise Failed(
+            raise ReferenceFailed(
                 "does not generate the tokens that it lists first. Its logprobs may be "
                 "off by one position, or the tokenizer may be another model's."
             )

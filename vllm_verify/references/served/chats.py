@@ -3,7 +3,7 @@
 
 from typing import Any
 
-from vllm_verify.verdicts import BadRequest, Finding, Reason
+from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
 from vllm_verify.wire.chat_requests import request_as_chat
 from vllm_verify.wire.chat_requests.parts import objects
 from vllm_verify.wire.routes import Route
@@ -23,8 +23,8 @@ _BEYOND_IDS = (
 _TEXT_PARTS = "text", "input_text", "output_text", "refusal", "thinking"
 
 
-def cannot_follow(what: str) -> Finding:
-    return Finding(
+def cannot_follow(what: str) -> CheckFailed:
+    return CheckFailed(
         Reason.LIMIT_EXCEEDED, f"A reference cannot score a prompt with {what}."
     )
 

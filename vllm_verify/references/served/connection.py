@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from vllm_verify.client import Cause, Client, Trouble
-from vllm_verify.verdicts import BadRequest, Finding, Reason
+from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
 
 T = TypeVar("T")
 Count = Callable[[int], Awaitable[int]]
@@ -23,7 +23,7 @@ _MOST_BYTES = 2**25
 _REFUSALS = Cause.REFUSED, Cause.NOT_A_VALIDATOR, Cause.UNKNOWN_MODEL, Cause.KEY_REFUSED
 
 
-class Failed(Finding):
+class ReferenceFailed(CheckFailed):
     """The reference's own failure, which may pass."""
 
     def __init__(self, problem: str) -> None:
@@ -31,11 +31,11 @@ class Failed(Finding):
         self.problem = problem
 
 
-class NotServed(Failed):
+class NotServed(ReferenceFailed):
     """So nothing was billed."""
 
 
-class Unusable(Failed):
+class Unusable(ReferenceFailed):
     """It replied, but not with what was asked for."""
 
 
@@ -110,7 +110,11 @@ class Connection:
                 if trouble.cause in _REFUSALS:
                     raise Refused(path, trouble) from None
                 if trouble.cause is not Cause.BUSY:
-                    kind = NotServed if trouble.cause is Cause.UNREACHABLE else Failed
+                    kind = (
+                        NotServed
+                        if trouble.cause is Cause.UNREACHABLE
+                        else ReferenceFailed
+                    )
                     raise kind(f"failed. {trouble}") from None
                 wait = min(trouble.retry_after or 1, _LONGEST_RETRY_AFTER)
                 self._not_before = max(self._not_before, time.monotonic() + wait)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from vllm_verify.client import Cause
-from vllm_verify.references.served.connection import Failed, Refused, Unusable
-from vllm_verify.references.served.scorer import Dialect, Passage, Scorer
+from vllm_verify.references.served.connection import ReferenceFailed, Refused, Unusable
+from vllm_verify.references.served.scorer import Dialect, ScoredPrompt, Scorer
 from vllm_verify.wire.routes import Route
 
 TRIAL_TEXT = "Once upon a time, there was"
@@ -26,7 +26,9 @@ async def find_scorer(
     """`trial` begins with `start`, if the tokenizer has such a token."""
 
     async def problem_with(dialect: Dialect) -> Unusable | None:
-        passages = [Passage(trial), Passage(trial[:-1])][: 1 + dialect.takes_batches]
+        passages = [ScoredPrompt(trial), ScoredPrompt(trial[:-1])][
+            : 1 + dialect.takes_batches
+        ]
         try:
             await speaking(dialect).score(*passages)
         except Refused as refusal:
@@ -47,7 +49,7 @@ async def find_scorer(
             problems[str(dialect)] = problem
     else:
         tried = (f"With {name}: {each.detail}" for name, each in problems.items())
-        raise Failed(
+        raise ReferenceFailed(
             f"does not give the logprobs of a prompt on {Route.COMPLETIONS}. "
             + " ".join(tried)
         )

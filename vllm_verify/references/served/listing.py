@@ -8,7 +8,7 @@ import msgspec
 from vllm_verify.client import Cause
 from vllm_verify.references.served.connection import (
     Connection,
-    Failed,
+    ReferenceFailed,
     Refused,
     Unusable,
 )
@@ -26,28 +26,28 @@ class _Cards(msgspec.Struct):
     data: list[_Card]
 
 
-class Model(NamedTuple):
+class ServedModel(NamedTuple):
     name: str
     aliases: frozenset[str] = frozenset()
     context: int | None = None
 
 
-async def find_model(connection: Connection, name: str | None) -> Model:
+async def find_model(connection: Connection, name: str | None) -> ServedModel:
     try:
         cards = (await connection.call("/v1/models", None, _Cards)).data
     except Unusable as error:
         if name is not None:
-            return Model(name)
+            return ServedModel(name)
         if isinstance(error, Refused) and error.cause is Cause.KEY_REFUSED:
             raise
         cards = []
     if name is None:
         if (count := len({card.root or card.id for card in cards})) != 1:
-            raise Failed(f"lists {count} models, so name one with --model.")
+            raise ReferenceFailed(f"lists {count} models, so name one with --model.")
         name = cards[0].id
     # A hosted API may serve more than it lists.
     own = next((card for card in cards if card.id == name), _Card(name))
-    return Model(
+    return ServedModel(
         name,
         frozenset(card.id for card in cards if own.root and card.root == own.root),
         own.max_model_len or own.context_length or own.context_window,

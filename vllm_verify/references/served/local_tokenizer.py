@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_verify.references.served.chats import Json, cannot_follow
-from vllm_verify.references.served.connection import Failed
+from vllm_verify.references.served.connection import ReferenceFailed
 from vllm_verify.references.served.tokenizer import Tokenizer, is_whole
 from vllm_verify.verdicts import BadRequest
 
@@ -69,7 +69,7 @@ class LocalTokenizer(Tokenizer):
         elif "chat_template" in fields:
             raise cannot_follow("a `chat_template` of its own")
         elif not self._template:
-            raise Failed("needs a --tokenizer that has a chat template.")
+            raise ReferenceFailed("needs a --tokenizer that has a chat template.")
         else:
             try:
                 text = await to_thread(self._render, fields)

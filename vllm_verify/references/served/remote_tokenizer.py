@@ -14,13 +14,13 @@ from vllm_verify.client import Cause
 from vllm_verify.references.served.chats import Json
 from vllm_verify.references.served.connection import (
     Connection,
-    Failed,
+    ReferenceFailed,
     Refused,
     Unusable,
 )
 from vllm_verify.references.served.tokenizer import Tokenizer, is_whole
 from vllm_verify.scores.lists import LARGEST_VOCABULARY
-from vllm_verify.verdicts import BadRequest, Finding, Reason
+from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
 
 SAMPLE = "Zoë's 2 cafés:\n\tthey open at 9:45, and close_early()."
 _MARK = "Xyzzy"
@@ -67,8 +67,8 @@ class RemoteTokenizer(Tokenizer):
     async def check(self) -> None:
         try:
             if await self._sign() != self._signature:
-                raise Failed("has changed its tokenizer or its chat template.")
-        except Failed:
+                raise ReferenceFailed("has changed its tokenizer or its chat template.")
+        except ReferenceFailed:
             self._texts, self._ids = {}, {}
             raise
 
@@ -80,7 +80,7 @@ class RemoteTokenizer(Tokenizer):
                 raise
             await self.check()  # It may refuse everything.
             if refusal.is_for_length:
-                raise Finding(Reason.LIMIT_EXCEEDED, refusal.detail) from None
+                raise CheckFailed(Reason.LIMIT_EXCEEDED, refusal.detail) from None
             raise BadRequest(refusal.detail) from None
 
     async def encode(self, text: str) -> list[int]:

@@ -36,7 +36,7 @@ class Dialect:
         return f"{field} on a prompt of {'ids' if self.takes_ids else 'text'}"
 
 
-class Passage(NamedTuple):
+class ScoredPrompt(NamedTuple):
     tokens: list[int]
     start: int = 1
     """The first that is scored."""
@@ -51,7 +51,9 @@ class Scorer:
         self.identity: Any = None
         """What the last reply said of its model."""
 
-    async def score(self, *passages: Passage, temperature: float = 1) -> list[Rows]:
+    async def score(
+        self, *passages: ScoredPrompt, temperature: float = 1
+    ) -> list[Rows]:
         """In one request where it can be, so that one replica scores them all."""
         if len(passages) > 1 and not self.dialect.takes_batches:
             return [(await self.score(p, temperature=temperature))[0] for p in passages]
@@ -109,7 +111,7 @@ class Scorer:
         self.identity = reply.model, reply.system_fingerprint
         return reply
 
-    async def _read(self, choice: Choice, passage: Passage) -> Rows:
+    async def _read(self, choice: Choice, passage: ScoredPrompt) -> Rows:
         (tokens, start), width = passage, self.dialect.width
         if not self.dialect.echoes:
             read = await to_thread(

@@ -6,27 +6,27 @@ from typing import Any
 
 from vllm_verify.verdicts import Draw
 from vllm_verify.wire.choices import incomplete, read_usage
-from vllm_verify.wire.fields import MOVED, Survey
+from vllm_verify.wire.fields import MOVED, FieldScan
 from vllm_verify.wire.logprobs import positions_of
 from vllm_verify.wire.shapes import Json, malformed, member, read_count
 
 
-def split_choices(response: Any, n: int, draw: Draw, survey: Survey) -> list[Any]:
+def split_choices(response: Any, n: int, draw: Draw, scan: FieldScan) -> list[Any]:
     is_stream = isinstance(response, list)
     chunks = [
-        survey.copy_of(chunk, "A response or chunk")
+        scan.copy_of(chunk, "A response or chunk")
         for chunk in (response if is_stream else [response])
     ]
     billing = [chunk for chunk in chunks if chunk.get("usage") is not None]
     usages = [chunk.pop("usage") for chunk in billing]
     if len(usages) > 1:
-        survey.unchecked.add("earlier_usage")
+        scan.unchecked.add("earlier_usage")
 
     parts: list[list[Json]] = [[] for _ in range(n)]
     for chunk in chunks:
         choices = member(chunk, "choices", list)
         for value in choices:
-            choice = survey.copy_of(value, "A choice")
+            choice = scan.copy_of(value, "A choice")
             if (index := read_count(choice, "index")) >= n:
                 raise malformed(f"A choice's `index` is not below `n`, which is {n}.")
             parts[index].append(chunk | {"choices": [choice | {"index": 0}]})
@@ -39,16 +39,16 @@ def split_choices(response: Any, n: int, draw: Draw, survey: Survey) -> list[Any
 
     counts = [sum(_count(chunk, draw) for chunk in part) for part in parts]
     if usages and (draw is Draw.CONTRACT or all(counts)):
-        for part, usage in zip(parts, _shares(usages[-1], counts, survey), strict=True):
+        for part, usage in zip(parts, _shares(usages[-1], counts, scan), strict=True):
             part[-1] = part[-1] | {"usage": usage}
     elif usages:
-        survey.unchecked.add("usage")
+        scan.unchecked.add("usage")
     return parts if is_stream else [part[0] for part in parts]
 
 
-def _shares(value: Any, counts: list[int], survey: Survey) -> list[Json]:
+def _shares(value: Any, counts: list[int], scan: FieldScan) -> list[Json]:
     """Each choice is billed for what the others do not explain."""
-    usage, fields = read_usage(value), survey.copy_of(value, "`usage`")
+    usage, fields = read_usage(value), scan.copy_of(value, "`usage`")
     others = [sum(counts) - count for count in counts]
     return [
         fields

@@ -3,24 +3,24 @@
 
 from typing import Any
 
-from vllm_verify.wire.fields import Survey
+from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.shapes import Json, malformed, member
 
 # Chat has these beside its choices.
 _OF_THE_PROMPT = "prompt_token_ids", "prompt_logprobs"
 
 
-def completion_as_chat(response: Any, survey: Survey) -> Any:
+def completion_as_chat(response: Any, scan: FieldScan) -> Any:
     if isinstance(response, list):
-        return [_as_chat(c, "chat.completion.chunk", "delta", survey) for c in response]
-    return _as_chat(response, "chat.completion", "message", survey)
+        return [_as_chat(c, "chat.completion.chunk", "delta", scan) for c in response]
+    return _as_chat(response, "chat.completion", "message", scan)
 
 
-def _as_chat(value: Any, kind: str, part: str, survey: Survey) -> Json:
-    response = survey.copy_of(value, "A response or chunk")
+def _as_chat(value: Any, kind: str, part: str, scan: FieldScan) -> Json:
+    response = scan.copy_of(value, "A response or chunk")
     if response.get("object") not in (None, "text_completion"):
-        survey.doubts.append("`object` is not `text_completion`.")
-    choices = [survey.copy_of(c, "A choice") for c in member(response, "choices", list)]
+        scan.anomalies.append("`object` is not `text_completion`.")
+    choices = [scan.copy_of(c, "A choice") for c in member(response, "choices", list)]
     for choice in choices:
         if part in choice:
             raise malformed(f"A completion's choice has a `{part}`.")
@@ -31,5 +31,5 @@ def _as_chat(value: Any, kind: str, part: str, survey: Survey) -> Json:
             if response.get(name) is None:
                 response[name] = own
             elif name == "prompt_token_ids" and response[name] != own:
-                survey.doubts.append("The choices differ in `prompt_token_ids`.")
+                scan.anomalies.append("The choices differ in `prompt_token_ids`.")
     return response | {"object": kind, "choices": choices}

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from vllm_verify.wire.choices import incomplete
-from vllm_verify.wire.fields import Survey
+from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.message import HIDDEN_REASONING, Message, ToolCall
 from vllm_verify.wire.shapes import Json, malformed, member, read_count
 
@@ -34,23 +34,23 @@ _DELTAS = {
 }
 
 
-def message_as_chat(response: Any, survey: Survey) -> Any:
+def message_as_chat(response: Any, scan: FieldScan) -> Any:
     is_stream = isinstance(response, list)
     if is_stream:
-        whole = join_events(response, survey)
+        whole = join_events(response, scan)
         if whole.pop("type", None) != "message_stop":
             raise incomplete("The stream does not end with `message_stop`.")
     else:
-        whole = survey.copy_of(response, "The response")
+        whole = scan.copy_of(response, "The response")
         if whole.get("type") not in (None, "message"):
-            survey.doubts.append("`type` is not `message`.")
+            scan.anomalies.append("`type` is not `message`.")
     if whole.get("error") is not None:
-        survey.doubts.append("The response has an `error`.")
+        scan.anomalies.append("The response has an `error`.")
     if not (reason := member(whole, "stop_reason", str)):
         raise (incomplete if is_stream else malformed)("It has no `stop_reason`.")
-    survey.unchecked.update(("id", "content.order"))
+    scan.unchecked.update(("id", "content.order"))
 
-    message = message_of(member(whole, "content", list), survey)
+    message = message_of(member(whole, "content", list), scan)
     calls = [
         {"index": index, "function": call._asdict()}
         for index, call in enumerate(message.tool_calls)
@@ -62,31 +62,31 @@ def message_as_chat(response: Any, survey: Survey) -> Any:
     }
     chat = {"model": whole.get("model"), "choices": [choice]}
     if whole.get("usage") is not None:
-        chat["usage"] = _usage(survey.copy_of(whole["usage"], "`usage`"))
+        chat["usage"] = _usage(scan.copy_of(whole["usage"], "`usage`"))
     return [chat] if is_stream else chat
 
 
-def message_of(blocks: list[Any], survey: Survey) -> Message:
+def message_of(blocks: list[Any], scan: FieldScan) -> Message:
     texts, calls = defaultdict(list), []
     for value in blocks:
-        block = survey.copy_of(value, "A block of `content`")
+        block = scan.copy_of(value, "A block of `content`")
         if (kind := member(block, "type", str)) not in _FIELDS:
-            survey.doubts.append("`content` has a block that no tokens explain.")
+            scan.anomalies.append("`content` has a block that no tokens explain.")
             continue
         others = block.keys() - {"type", *_FIELDS[kind]}
         if any(block[name] not in (None, "", [], {}) for name in others):
-            survey.doubts.append("`content` has a field that nothing vouches for.")
+            scan.anomalies.append("`content` has a field that nothing vouches for.")
         if kind == "tool_use":
-            survey.unchecked.add("choices.message.tool_calls.id")
+            scan.unchecked.add("choices.message.tool_calls.id")
             calls.append(ToolCall(member(block, "name", str), _arguments(block)))
         elif kind != "redacted_thinking" and (text := member(block, kind, str)):
             texts[kind].append(text)
         elif block.get("data") or block.get("signature"):
-            survey.unchecked.add(HIDDEN_REASONING)
+            scan.unchecked.add(HIDDEN_REASONING)
     return Message("".join(texts["text"]), "".join(texts["thinking"]), tuple(calls))
 
 
-def join_events(events: list[Any], survey: Survey) -> Json:
+def join_events(events: list[Any], scan: FieldScan) -> Json:
     """The message, as Anthropic's client puts it together. Its `type` is that of the
     last event."""
     whole: Json = {}
@@ -94,40 +94,40 @@ def join_events(events: list[Any], survey: Survey) -> Json:
     added: dict[tuple[int, str], list[str]] = defaultdict(list)
     last = None
     for value in events:
-        event = survey.copy_of(value, "An event")
+        event = scan.copy_of(value, "An event")
         if (kind := member(event, "type", str)) == "ping":
             continue
         if last == "message_stop" or (kind == "message_start") != (last is None):
-            survey.doubts.append("The stream's events are out of turn.")
+            scan.anomalies.append("The stream's events are out of turn.")
         if last == "message_stop":
             break
         match last := kind:
             case "message_start":
-                whole = survey.copy_of(event.get("message"), "`message`")
+                whole = scan.copy_of(event.get("message"), "`message`")
                 first = member(whole, "content", list)
-                blocks += (survey.copy_of(block, "A block") for block in first)
+                blocks += (scan.copy_of(block, "A block") for block in first)
             case "content_block_start":
                 if read_count(event, "index") != len(blocks):
                     raise malformed("A block's `index` is out of turn.")
-                blocks.append(survey.copy_of(event.get("content_block"), "A block"))
+                blocks.append(scan.copy_of(event.get("content_block"), "A block"))
             case "content_block_delta":
-                _add_delta(event, blocks, added, survey)
+                _add_delta(event, blocks, added, scan)
             case "message_delta":
-                delta = survey.copy_of(event.get("delta"), "`delta`")
-                usage = member(whole, "usage", dict) | _given(event, "usage", survey)
+                delta = scan.copy_of(event.get("delta"), "`delta`")
+                usage = member(whole, "usage", dict) | _given(event, "usage", scan)
                 whole["stop_reason"] = delta.get("stop_reason")
                 whole["usage"] = usage or None
             case "content_block_stop" | "message_stop":
                 pass
             case _:
-                survey.doubts.append("The stream has an event that no tokens explain.")
+                scan.anomalies.append("The stream has an event that no tokens explain.")
     for (index, name), texts in added.items():
         block, text = blocks[index], "".join(texts)
         if name != "partial_json":
             block[name] = member(block, name, str) + text
         elif text:
             if block.get("input"):
-                survey.doubts.append("A tool call has two inputs.")
+                scan.anomalies.append("A tool call has two inputs.")
             block["input"] = _Streamed(text)
     return whole | {"type": last, "content": blocks}
 
@@ -140,20 +140,20 @@ def _add_delta(
     event: Json,
     blocks: list[Json],
     added: dict[tuple[int, str], list[str]],
-    survey: Survey,
+    scan: FieldScan,
 ) -> None:
     if (index := read_count(event, "index")) >= len(blocks):
         raise malformed("A delta is for a block that has not begun.")
-    delta = survey.copy_of(event.get("delta"), "`delta`")
+    delta = scan.copy_of(event.get("delta"), "`delta`")
     kind, name = _DELTAS.get(member(delta, "type", str), (None, ""))
     if kind is None or kind != blocks[index].get("type"):
-        survey.doubts.append("The stream has a delta that no tokens explain.")
+        scan.anomalies.append("The stream has a delta that no tokens explain.")
     else:
         added[index, name].append(member(delta, name, str))
 
 
-def _given(parent: Json, name: str, survey: Survey) -> Json:
-    fields = survey.copy_of(member(parent, name, dict), f"`{name}`")
+def _given(parent: Json, name: str, scan: FieldScan) -> Json:
+    fields = scan.copy_of(member(parent, name, dict), f"`{name}`")
     return {key: value for key, value in fields.items() if value is not None}
 
 

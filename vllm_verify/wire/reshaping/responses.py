@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from vllm_verify.wire.choices import incomplete
-from vllm_verify.wire.fields import Survey
+from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.message import Message, ToolCall
 from vllm_verify.wire.shapes import Json, member, read_count
 
@@ -31,23 +31,23 @@ _LABELS = "type", "id", "status"
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
-def response_as_chat(response: Any, survey: Survey) -> Any:
+def response_as_chat(response: Any, scan: FieldScan) -> Any:
     events = None
     if isinstance(response, list):
-        events = [survey.copy_of(event, "An event") for event in response]
+        events = [scan.copy_of(event, "An event") for event in response]
         if not events or events[-1].get("type") not in _ENDINGS:
             raise incomplete("The stream does not end with its response.")
         response = events.pop().get("response")
-    response = survey.copy_of(response, "The response")
-    message = message_of(member(response, "output", list), survey)
+    response = scan.copy_of(response, "The response")
+    message = message_of(member(response, "output", list), scan)
     if events is not None:
-        _check_events(events, message, survey)
+        _check_events(events, message, scan)
     if response.get("error") is not None:
-        survey.doubts.append("The response has an `error`.")
+        scan.anomalies.append("The response has an `error`.")
     if response.get("output_text") not in (None, message.content):
-        survey.doubts.append("`output_text` is not the text of `output`.")
+        scan.anomalies.append("`output_text` is not the text of `output`.")
     # The other fields repeat the request.
-    survey.unchecked.update(("echoed_request", "output.id", "output.order"))
+    scan.unchecked.update(("echoed_request", "output.id", "output.order"))
 
     status = member(response, "status", str)
     calls = [
@@ -62,40 +62,40 @@ def response_as_chat(response: Any, survey: Survey) -> Any:
     }
     chat = {"model": response.get("model"), "choices": [choice]}
     if response.get("usage") is not None:
-        usage = survey.copy_of(response["usage"], "`usage`")
+        usage = scan.copy_of(response["usage"], "`usage`")
         chat["usage"] = {ours: usage.get(theirs) for theirs, ours in _USAGE.items()}
     return chat if events is None else [chat]
 
 
-def message_of(items: list[Any], survey: Survey) -> Message:
+def message_of(items: list[Any], scan: FieldScan) -> Message:
     texts, calls = defaultdict(list), []
     for value in items:
-        item, kind = _known(value, survey, "function_call", *_PARTS)
+        item, kind = _known(value, scan, "function_call", *_PARTS)
         if item.get("role") not in (None, "assistant"):
-            survey.doubts.append("A message has another `role` than `assistant`.")
+            scan.anomalies.append("A message has another `role` than `assistant`.")
         if kind == "function_call":
             calls.append(ToolCall(*(member(item, n, str) for n in ToolCall._fields)))
         elif kind:
             for part in member(item, "content", list):
-                part, _ = _known(part, survey, _PARTS[kind])
+                part, _ = _known(part, scan, _PARTS[kind])
                 texts[kind].append(member(part, "text", str))
     return Message("".join(texts["message"]), "".join(texts["reasoning"]), tuple(calls))
 
 
-def _known(value: Any, survey: Survey, *kinds: str) -> tuple[Json, str]:
-    item = survey.copy_of(value, "An item of `output`")
+def _known(value: Any, scan: FieldScan, *kinds: str) -> tuple[Json, str]:
+    item = scan.copy_of(value, "An item of `output`")
     if (kind := member(item, "type", str)) not in kinds:
-        survey.doubts.append("`output` has an item or a part that no tokens explain.")
+        scan.anomalies.append("`output` has an item or a part that no tokens explain.")
         return {}, ""
     others = item.keys() - {*_LABELS, *_FIELDS[kind].split()}
     if any(item[name] not in (None, "", [], {}) for name in others):
-        survey.doubts.append("`output` has a field that nothing vouches for.")
+        scan.anomalies.append("`output` has a field that nothing vouches for.")
     if item.get("logprobs") not in (None, []):
-        survey.unchecked.add("output.logprobs")
+        scan.unchecked.add("output.logprobs")
     return item, kind
 
 
-def _check_events(events: list[Json], message: Message, survey: Survey) -> None:
+def _check_events(events: list[Json], message: Message, scan: FieldScan) -> None:
     """A client may build the answer from any one kind of event."""
     said: dict[str, list[str]] = defaultdict(list)
     items: dict[str, list[Any]] = defaultdict(list)
@@ -118,12 +118,12 @@ def _check_events(events: list[Json], message: Message, survey: Survey) -> None:
             case "function_call_arguments.done":
                 said[kind].append(member(event, "arguments", str))
             case "content_part.added" | "reasoning_part.added":
-                said["part.added"].append(_text_of_part(event, survey)[0])
+                said["part.added"].append(_text_of_part(event, scan)[0])
             case "content_part.done" | "reasoning_part.done":
-                text, part_type = _text_of_part(event, survey)
+                text, part_type = _text_of_part(event, scan)
                 said[f"{part_type}.part"].append(text)
             case _:
-                survey.doubts.append("The stream has an event that no tokens explain.")
+                scan.anomalies.append("The stream has an event that no tokens explain.")
 
     calls = message.tool_calls
     texts = {"output_text": message.content, "reasoning_text": message.reasoning}
@@ -139,12 +139,12 @@ def _check_events(events: list[Json], message: Message, survey: Survey) -> None:
         any("".join(said[k]) != expected.get(k, "") for k in {*said, *expected})
         or list(filter(None, streamed)) != [c.arguments for c in calls if c.arguments]
         or items["first"]
-        or message_of(items["output_item.added"], survey) != opened
-        or message_of(items["output_item.done"], survey) != message
+        or message_of(items["output_item.added"], scan) != opened
+        or message_of(items["output_item.done"], scan) != message
     ):
-        survey.doubts.append("The stream's events do not add up to its response.")
+        scan.anomalies.append("The stream's events do not add up to its response.")
 
 
-def _text_of_part(event: Json, survey: Survey) -> tuple[str, str]:
-    part, kind = _known(event.get("part"), survey, *_PARTS.values())
+def _text_of_part(event: Json, scan: FieldScan) -> tuple[str, str]:
+    part, kind = _known(event.get("part"), scan, *_PARTS.values())
     return member(part, "text", str), kind

@@ -8,11 +8,8 @@ from typing import Any, TextIO
 
 from vllm.entrypoints.cli.types import CLISubcommand
 from vllm.entrypoints.cli.validate.arguments import DESCRIPTION, add_commands
-from vllm.validation.moved import keep_old_paths
-from vllm_verify.commands import run_command
-from vllm_verify.commands.exits import Exit
-
-keep_old_paths()
+from vllm_verify.cli import run_command
+from vllm_verify.cli.exits import Exit
 
 
 class ValidateSubcommand(CLISubcommand):

@@ -3,8 +3,8 @@
 
 import argparse
 
-from vllm_verify.commands import arguments as shared
-from vllm_verify.commands.arguments import Options, count, whole
+from vllm_verify.cli import arguments as shared
+from vllm_verify.cli.arguments import Options, count, whole
 
 DESCRIPTION = "Check saved answers of a verifiable-inference executor."
 _TOKENIZER = "Show token ids as text: a model's name or folder, or a tokenizer.json"

@@ -6,45 +6,46 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from vllm.entrypoints.cli.validate.replaying.draws import Draw, Entry, Replayer
-from vllm.entrypoints.cli.validate.replaying.vocabulary import Vocabulary
+from vllm.entrypoints.cli.validate.replaying.draws import (
+    ExplainedDraw,
+    ListedToken,
+    Replayer,
+)
+from vllm.entrypoints.cli.validate.replaying.vocabulary import TokenTexts
 from vllm.v1.sample.deterministic_utils import TAIL, WEIGHT_SCALE, is_decimal
-from vllm.validation.cases import ContractCase
+from vllm.validation.cases import ContractJob
 from vllm.validation.replay import validate_offline
 from vllm.validation.wire.answer import read_answer
-from vllm_verify.commands.check.listing import outcome_json, verdict_text
-from vllm_verify.commands.check.tally import EXIT_FOR, OFFLINE_NOTE
-from vllm_verify.commands.exits import CommandError, Exit
-from vllm_verify.commands.outcomes import Checked, check_offline
-from vllm_verify.commands.terminal import json_line, table
-from vllm_verify.rendering.text import printable
+from vllm_verify.cli.check.listing import outcome_json, verdict_text
+from vllm_verify.cli.check.tally import EXIT_FOR, OFFLINE_NOTE
+from vllm_verify.cli.exits import CommandError, Exit
+from vllm_verify.cli.outcomes import Checked, check_offline
+from vllm_verify.cli.terminal import json_line, table
+from vllm_verify.display.text import printable
 from vllm_verify.result import ValidationResponse
 from vllm_verify.saved.records import Failure, Record, read_records
 from vllm_verify.saved.text import display_name
-from vllm_verify.verdicts import Draw as DrawKind
-from vllm_verify.verdicts import Finding, Verdict
+from vllm_verify.verdicts import CheckFailed, Draw, Verdict
 
 
 def run(args: argparse.Namespace, out: TextIO) -> Exit:
     record = _select(args)
-    if record.case.draw is not DrawKind.CONTRACT:
+    if record.job.draw is not Draw.CONTRACT:
         raise CommandError(
             f"{record.place}: An answer with no artifact has no draw to lay open. "
             "Use `check --url ... --report`."
         )
-    vocabulary = Vocabulary(args.tokenizer) if args.tokenizer else None
+    vocabulary = TokenTexts(args.tokenizer) if args.tokenizer else None
     (checked,) = check_offline([record], validate_offline)
     if not isinstance(checked, Checked):
         raise CommandError(f"{checked.place}: {checked.detail}")
     draws, draw = None, None
-    if (args.choice or 0) >= record.case.request.n:
-        raise CommandError(
-            f"The answer's choices are 0 to {record.case.request.n - 1}."
-        )
+    if (args.choice or 0) >= record.job.request.n:
+        raise CommandError(f"The answer's choices are 0 to {record.job.request.n - 1}.")
     try:
-        case, result = checked.choice(args.choice if checked.result.choices else None)
-        draws = Replayer(case.request, read_answer(case.response).artifact)
-    except Finding:
+        job, result = checked.choice(args.choice if checked.result.choices else None)
+        draws = Replayer(job.request, read_answer(job.response).artifact)
+    except CheckFailed:
         pass  # The verdict says why there is no position to show.
     else:
         draw = draws.lay_open(_position(args.position, draws, result))
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
 
 def _select(args: argparse.Namespace) -> Record:
     found: Record | Failure | None = None
-    for record in read_records([args.file], args.request, ContractCase):
+    for record in read_records([args.file], args.request, ContractJob):
         line = record.place.line
         if args.line and line and line > args.line:
             break
@@ -67,7 +68,7 @@ def _select(args: argparse.Namespace) -> Record:
             continue
         if args.inference_id and not (
             isinstance(record, Record)
-            and record.case.request.inference_id == args.inference_id
+            and record.job.request.inference_id == args.inference_id
         ):
             continue
         if found is None:
@@ -106,8 +107,8 @@ def _position(asked: int | None, draws: Replayer, result: ValidationResponse) ->
 def _as_json(
     checked: Checked,
     draws: Replayer | None,
-    draw: Draw | None,
-    vocabulary: Vocabulary | None,
+    draw: ExplainedDraw | None,
+    vocabulary: TokenTexts | None,
 ) -> dict[str, Any]:
     explanation = outcome_json(checked) | {"object": "explanation", "draw": None}
     if draws and draw:
@@ -126,12 +127,12 @@ def _as_json(
 def _as_lines(
     checked: Checked,
     draws: Replayer | None,
-    draw: Draw | None,
-    vocabulary: Vocabulary | None,
+    draw: ExplainedDraw | None,
+    vocabulary: TokenTexts | None,
 ) -> Iterator[str]:
     yield OFFLINE_NOTE
     yield ""
-    request = checked.record.case.request
+    request = checked.record.job.request
     facts = [
         ("Record", checked.record.place),
         ("Request", f"inference_id {request.inference_id}, seed {request.seed}"),
@@ -167,11 +168,11 @@ def _as_lines(
     yield from _conclusion(draws, draw)
 
 
-def _entry_table(draw: Draw, vocabulary: Vocabulary | None) -> Iterator[str]:
+def _entry_table(draw: ExplainedDraw, vocabulary: TokenTexts | None) -> Iterator[str]:
     listed = any(entry.token == draw.reported_token for entry in draw.entries)
     drawn = draw.expected_token is not None
 
-    def row(entry: Entry) -> list[object]:
+    def row(entry: ListedToken) -> list[object]:
         marks = ["expected"] if entry.token == draw.expected_token else []
         marks += ["reported"] * (
             entry.token == (draw.reported_token if listed else TAIL)
@@ -195,7 +196,7 @@ def _entry_table(draw: Draw, vocabulary: Vocabulary | None) -> Iterator[str]:
     )
 
 
-def _conclusion(draws: Replayer, draw: Draw) -> Iterator[str]:
+def _conclusion(draws: Replayer, draw: ExplainedDraw) -> Iterator[str]:
     if draws.rule.greedy:
         valid = [entry for entry in draw.entries if is_decimal(entry.logprob)]
         yield "A greedy answer has no draw, so only Stage 2 can decide this position."
@@ -227,6 +228,6 @@ def _conclusion(draws: Replayer, draw: Draw) -> Iterator[str]:
         )
 
 
-def _quoted(token: str, vocabulary: Vocabulary | None) -> str:
+def _quoted(token: str, vocabulary: TokenTexts | None) -> str:
     text = vocabulary.text(token) if vocabulary else None
     return "" if text is None else repr(text)

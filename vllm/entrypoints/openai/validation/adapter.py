@@ -27,7 +27,7 @@ from vllm_verify.wire.routes import Route
 _IMMUTABLE = NoneType, int, float, str, Enum, frozenset
 
 
-class Retelling(NamedTuple):
+class Detokenized(NamedTuple):
     """An answer's tokens, after the detokenizer and the stop rules."""
 
     tokens: list[int]
@@ -118,7 +118,7 @@ class Rendered(ABC):
         return {}
 
     def messages(
-        self, retelling: Retelling, chunk_sizes: tuple[int, ...] | None
+        self, detokenized: Detokenized, chunk_sizes: tuple[int, ...] | None
     ) -> Iterator[Message]:
         """Each message that the route could deliver, the unstreamed one last.
 
@@ -126,22 +126,22 @@ class Rendered(ABC):
         """
         # A relay may have joined or split the chunks. No signature covers that.
         if self.is_streamed:
-            for sizes in filter(None, (chunk_sizes, (1,) * len(retelling.tokens))):
-                yield self.parse_stream(retelling, sizes)
+            for sizes in filter(None, (chunk_sizes, (1,) * len(detokenized.tokens))):
+                yield self.parse_stream(detokenized, sizes)
         # Parsers swallow their timeouts. `regex` counts the whole process's CPU time.
         start = time.process_time()
-        message = self.parse_whole(retelling)
+        message = self.parse_whole(detokenized)
         seconds = time.process_time() - start
         is_slow = seconds >= envs.VLLM_TOOL_PARSE_REGEX_TIMEOUT_SECONDS
         if is_slow and self.has_parser and self.uses_tools and not message.tool_calls:
             raise ParserTimedOut(message)
         yield message
 
-    def parse_whole(self, retelling: Retelling) -> Message:
-        return Message("".join(retelling.texts), "", ())
+    def parse_whole(self, detokenized: Detokenized) -> Message:
+        return Message("".join(detokenized.texts), "", ())
 
-    def parse_stream(self, retelling: Retelling, sizes: tuple[int, ...]) -> Message:
-        return self.parse_whole(retelling)
+    def parse_stream(self, detokenized: Detokenized, sizes: tuple[int, ...]) -> Message:
+        return self.parse_whole(detokenized)
 
     def finish_reason(self, stop_reason: str, message: Message) -> str:
         """What the route calls the engine's `stop_reason`."""

@@ -13,7 +13,7 @@ from vllm.validation.replay import Claim
 from vllm.validation.rewrites import contradicted, declared_sampling, rewritten
 from vllm.validation.wire.commitment import committed
 from vllm_verify.differences import Difference, Effect
-from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.request import SAMPLING_FIELDS
 
 # A request's parts that reach the tokens only through the prompt or the grammar,
@@ -67,7 +67,7 @@ class Comparison:
                 reason = Reason.PROFILE_DIFFERS
                 return [Difference(reason, own.not_pinned, Effect.ANYTHING)]
             if self._other_sampling:
-                raise Finding(
+                raise CheckFailed(
                     Reason.PARAMETER_MISMATCH,
                     f"The artifact's `{self._other_sampling[0]}` is not the pinned "
                     "profile's default.",
@@ -97,7 +97,7 @@ class Comparison:
         if rendered.params.temperature != values["temperature"] or (
             rendered is self._rendered
         ):
-            raise Finding(
+            raise CheckFailed(
                 Reason.MALFORMED_EVIDENCE, "No server takes the artifact's `sampling`."
             )
         return rendered

@@ -16,12 +16,12 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
 )
 from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
-from vllm.validation.cases import read_contract_case
+from vllm.validation.cases import read_contract_job
 from vllm.validation.wire.positions import decode_packed
 from vllm_verify.admission import refusal
 from vllm_verify.judging.judge import Judge
-from vllm_verify.verdicts import BadRequest, Fault, Finding, Reason
-from vllm_verify.wire.request import Case
+from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason
+from vllm_verify.wire.request import Job
 
 # How the renderer names a request that is too long for this server's context.
 _CONTEXT_PARAMETERS = (
@@ -57,53 +57,51 @@ async def _validate(
 ) -> Response:
     try:
         async with validator.slots.hold():
-            case, request = await validator.off_loop(_decode, data, route)
-            if case.reference is not None:
-                result = await Judge(None, validator.policy).validate_case(
-                    case, request
-                )
+            job, request = await validator.off_loop(_decode, data, route)
+            if job.reference is not None:
+                result = await Judge(None, validator.policy).validate_job(job, request)
             else:
                 route.check_ready()
-                rendered = await _render(route, request, case)
-                result = await validator.validate(
-                    case, rendered, read=route.read_answer
-                )
+                rendered = await _render(route, request, job)
+                result = await validator.validate(job, rendered, read=route.read_answer)
             validator.metrics.record(result)
             dump = result.model_dump_json
-            content = await validator.off_loop(dump) if case.per_position else dump()
+            content = await validator.off_loop(dump) if job.per_position else dump()
     except asyncio.CancelledError:
         validator.metrics.dropped.labels("client_gone").inc()
         raise
     return Response(content, media_type="application/json")
 
 
-def _decode(data: bytes, route: RouteAdapter) -> tuple[Case, Any]:
+def _decode(data: bytes, route: RouteAdapter) -> tuple[Job, Any]:
     body = decode_packed(data)
-    case = read_contract_case(body, route.route)
-    if case.reference is not None:  # The request may be for any model.
-        return case, body["request"]
-    case = replace(case, owns_response=True)
+    job = read_contract_job(body, route.route)
+    if job.reference is not None:  # The request may be for any model.
+        return job, body["request"]
+    job = replace(job, owns_response=True)
     try:
-        return case, route.read_request(body["request"])
+        return job, route.read_request(body["request"])
     except Exception as error:
         raise _invalid(route, error) from None
 
 
-async def _render(route: RouteAdapter, request: Any, case: Case) -> Rendered | Finding:
-    pinned = case.request.profile
+async def _render(
+    route: RouteAdapter, request: Any, job: Job
+) -> Rendered | CheckFailed:
+    pinned = job.request.profile
     try:
-        return await route.render(request, case.model)
+        return await route.render(request, job.model)
     except Exception as error:
         # The pinned profile may have what this one lacks, such as a tool parser.
         if pinned and (own := await route.profile()).sha256 != pinned:
-            return Finding(Reason.PROFILE_DIFFERS, own.not_pinned)
+            return CheckFailed(Reason.PROFILE_DIFFERS, own.not_pinned)
         if isinstance(error, GracefulHTTPError):
             raise
         if (
             isinstance(error, VLLMValidationError)
             and error.parameter in _CONTEXT_PARAMETERS
         ):
-            return Finding(
+            return CheckFailed(
                 Reason.LIMIT_EXCEEDED,
                 f"The request needs more than this server's {route.context} tokens.",
                 # A profile fixes the context, so the executor had to refuse too.

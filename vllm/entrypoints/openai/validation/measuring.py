@@ -12,7 +12,7 @@ from vllm.utils import random_uuid
 from vllm.v1.deterministic.measuring.thinking import forced_ids
 from vllm.v1.deterministic.params import GivenTokens, LogprobsQuery, Purpose
 from vllm.v1.sample.measurements import Measurements
-from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.verdicts import CheckFailed, Reason
 
 
 def needs_decode(rendered: Rendered) -> bool:
@@ -103,18 +103,22 @@ async def run_given(
 
 def measurements_of(result: RequestOutput, num_tokens: int) -> np.ndarray:
     if (packed := result.outputs[0].measurements) is None:
-        raise Finding(Reason.VALIDATOR_ERROR, "The engine returned no measurements.")
+        raise CheckFailed(
+            Reason.VALIDATOR_ERROR, "The engine returned no measurements."
+        )
     packed = packed[:num_tokens]
     count = len(packed)
     if np.isnan(packed[:, 0]).any():
-        raise Finding(Reason.VALIDATOR_ERROR, "This server's logits are not numbers.")
+        raise CheckFailed(
+            Reason.VALIDATOR_ERROR, "This server's logits are not numbers."
+        )
     if count < num_tokens and packed[-1, 0] == -np.inf:
-        raise Finding(
+        raise CheckFailed(
             Reason.TOKEN_NOT_ALLOWED,
             f"The request's grammar does not allow the token at position {count - 1}.",
         )
     if count < num_tokens:
-        raise Finding(
+        raise CheckFailed(
             Reason.VALIDATOR_ERROR, f"The engine stopped after {count} positions."
         )
     return packed

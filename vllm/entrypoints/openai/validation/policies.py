@@ -10,7 +10,6 @@ from vllm.v1.deterministic.executing.precision import precision_of
 from vllm.validation.wire.artifact import stated_precision_bits
 from vllm_verify.differences import Difference, Effect
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION, load_policy, widened
-from vllm_verify.policies.built_in import with_noise_model as with_noise_model
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.verdicts import Reason
 

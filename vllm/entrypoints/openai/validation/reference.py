@@ -9,16 +9,16 @@ from typing import Any, Self
 import numpy as np
 
 from vllm.entrypoints.openai.validation.adapter import Rendered
-from vllm.entrypoints.openai.validation.binding import failed_bindings
+from vllm.entrypoints.openai.validation.delivery import check_delivery
 from vllm.entrypoints.openai.validation.measuring import measure_packed
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
 from vllm.v1.sample.measurements import unpack_lists
 from vllm_verify.differences import FailedCheck
-from vllm_verify.judging.asks import Asks
+from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.tokens import BROKEN
 from vllm_verify.references import Delivery, Rendering, Vocabulary
 from vllm_verify.scores.lists import Lists
-from vllm_verify.verdicts import Finding, Reason
+from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.request import SAMPLING_FIELDS
 
 OffLoop = Callable[..., Awaitable[Any]]
@@ -91,26 +91,28 @@ class EngineRendering(Rendering):
             **fields,
         )
 
-    def asks(self) -> Asks:
+    def constraints(self) -> Constraints:
         rendered, params = self.rendered, self.rendered.params
-        fields = {name: getattr(params, name, None) for name in Asks.model_fields}
+        fields = {
+            name: getattr(params, name, None) for name in Constraints.model_fields
+        }
         grammar = rendered.resolved_params.structured_outputs
         fields["structured_outputs"] = grammar and {
             n: getattr(grammar, n) for n in _GRAMMARS
         }
         fields["include_reasoning"] = not rendered.hides_reasoning
-        asks = Asks.of(fields | rendered.tool_fields())
-        return asks.model_copy(update={"uses_tools": rendered.uses_tools})
+        constraints = Constraints.of(fields | rendered.tool_fields())
+        return constraints.model_copy(update={"uses_tools": rendered.uses_tools})
 
     async def templated(self, chat: dict[str, Any]) -> list[int] | None:
         return await self.rendered.templated(chat)
 
-    async def failed_bindings(
+    async def check_delivery(
         self, delivered: Delivery, tokens: list[int]
     ) -> list[FailedCheck]:
         with validation_metrics().stage_seconds.labels("binding").time():
             return await self.off_loop(
-                list, failed_bindings(self.rendered, delivered, tokens)
+                list, check_delivery(self.rendered, delivered, tokens)
             )
 
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
@@ -119,8 +121,8 @@ class EngineRendering(Rendering):
         with validation_metrics().stage_seconds.labels("distance").time():
             try:
                 packed = await measure_packed(rendered, tokens, listed, decode, True)
-            except Finding as finding:
-                if finding.reason is not Reason.TOKEN_NOT_ALLOWED or self.is_pinned:
+            except CheckFailed as failure:
+                if failure.reason is not Reason.TOKEN_NOT_ALLOWED or self.is_pinned:
                     raise
                 # The executor may have had another grammar, or none.
                 free = await rendered.with_sampling({"structured_outputs": None})

@@ -23,7 +23,7 @@ from vllm.validation.wire.artifact import Artifact, read_artifact
 from vllm_verify.evidence.betting import judge
 from vllm_verify.policies.policy import BasePolicy
 from vllm_verify.scores.arrays import ScoreArrays
-from vllm_verify.verdicts import Finding, Reason, Verdict
+from vllm_verify.verdicts import CheckFailed, Reason, Verdict
 
 logger = init_logger(__name__)
 
@@ -39,7 +39,7 @@ _TOO_NARROW = "This server's own answers are noisier than the body's `policy` al
 RenderText = Callable[[str], Awaitable[Rendered]]
 
 
-class Outcome(Enum):
+class SelfCheckOutcome(Enum):
     PREFILL = "Measuring agrees with decoding."
     DECODE = "A prefill disagrees with decoding, so Stage 2 decodes, which is slower."
     FAILED = (
@@ -58,26 +58,26 @@ class SelfCheck:
         self._task = asyncio.create_task(self._run())
 
     async def must_decode(self, chosen: BasePolicy | None = None) -> bool:
-        """Wait for the outcome, and raise a Finding if Stage 2 cannot be trusted: under
-        the policy that a body has `chosen`, or else under this server's."""
-        if self._task.done() and self._task.result() is Outcome.NOT_RUN:
+        """Wait for the outcome. It raises CheckFailed if Stage 2 is not to be trusted
+        under the policy that a body has `chosen`, or else under this server's."""
+        if self._task.done() and self._task.result() is SelfCheckOutcome.NOT_RUN:
             self._task = asyncio.create_task(self._run())
         outcome = await asyncio.shield(self._task)
-        if chosen and outcome is not Outcome.NOT_RUN:
+        if chosen and outcome is not SelfCheckOutcome.NOT_RUN:
             if not _is_within(self._scores, chosen):
-                raise Finding(Reason.SELF_CHECK_FAILED, _TOO_NARROW)
-            return outcome is not Outcome.PREFILL
-        if outcome in (Outcome.NOT_RUN, Outcome.FAILED):
-            raise Finding(Reason.SELF_CHECK_FAILED, outcome.value)
-        return outcome is Outcome.DECODE
+                raise CheckFailed(Reason.SELF_CHECK_FAILED, _TOO_NARROW)
+            return outcome is not SelfCheckOutcome.PREFILL
+        if outcome in (SelfCheckOutcome.NOT_RUN, SelfCheckOutcome.FAILED):
+            raise CheckFailed(Reason.SELF_CHECK_FAILED, outcome.value)
+        return outcome is SelfCheckOutcome.DECODE
 
-    async def _run(self) -> Outcome:
+    async def _run(self) -> SelfCheckOutcome:
         try:
             outcome = await self._try_each_way()
         except Exception:
             logger.exception("The validation self-check could not run.")
-            return Outcome.NOT_RUN
-        log = logger.info if outcome is Outcome.PREFILL else logger.warning
+            return SelfCheckOutcome.NOT_RUN
+        log = logger.info if outcome is SelfCheckOutcome.PREFILL else logger.warning
         log(
             "Validation self-check under policy %r: %s",
             self._policy.name,
@@ -85,17 +85,17 @@ class SelfCheck:
         )
         return outcome
 
-    async def _try_each_way(self) -> Outcome:
+    async def _try_each_way(self) -> SelfCheckOutcome:
         rendered = await self._render_text(_PROMPT)
         rendered = await rendered.with_sampling(
             {"max_tokens": min(NUM_TOKENS, rendered.room), **_SAMPLING}
         )
         artifact = await _generate(rendered)
         if await self._agrees(rendered, artifact, decode=False):
-            return Outcome.PREFILL
+            return SelfCheckOutcome.PREFILL
         if await self._agrees(rendered, artifact, decode=True):
-            return Outcome.DECODE
-        return Outcome.FAILED
+            return SelfCheckOutcome.DECODE
+        return SelfCheckOutcome.FAILED
 
     async def _agrees(
         self, rendered: Rendered, artifact: Artifact, decode: bool

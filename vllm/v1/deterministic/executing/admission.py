@@ -9,7 +9,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.deterministic.executing.header import artifact_header
 from vllm.v1.deterministic.params import RequestLogprobsMode
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
-from vllm_verify.wire.request import MAX_CHOICES
+from vllm_verify.wire.routes import MAX_CHOICES
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -13,7 +13,7 @@ from vllm.v1.deterministic.params import draw_rule_of
 from vllm.v1.deterministic.step import Step
 from vllm.v1.sample.deterministic_utils import DrawRule, derive_chain_bound_seed
 from vllm.v1.sample.ops import topk_topp_sampler
-from vllm.v1.sample.ops.deterministic import PARAMS_WIDTH, pack_draw_params
+from vllm.v1.sample.ops.draw_layout import PARAMS_WIDTH, pack_draw_params
 from vllm.validation.seeds import derive_choice_seed
 
 # Filtering makes several copies of its rows, which vLLM's memory profile does not see.

@@ -17,7 +17,8 @@ from vllm.v1.sample.deterministic_utils import (
     logprobs_to_weights,
     position_seed,
 )
-from vllm.v1.sample.ops.deterministic import deterministic_sample, pack_draw_params
+from vllm.v1.sample.ops.deterministic import deterministic_sample
+from vllm.v1.sample.ops.draw_layout import pack_draw_params
 
 _RULES = (
     DrawRule("0.7", top_k=20),

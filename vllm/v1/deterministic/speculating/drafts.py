@@ -11,7 +11,8 @@ import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.deterministic.executing.drawer import Drawer
 from vllm.v1.sample.ops import draw_kernels
-from vllm.v1.sample.ops.deterministic import PARAMS_WIDTH, deterministic_sample
+from vllm.v1.sample.ops.deterministic import deterministic_sample
+from vllm.v1.sample.ops.draw_layout import PARAMS_WIDTH
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
 # The slot of a graph's padding. Both kernels draw nothing for it.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vllm._artifact_json import position_json
-from vllm.v1.sample.ops.deterministic import UNUSED_ID
+from vllm.v1.sample.ops.draw_layout import UNUSED_ID
 
 
 @dataclass(slots=True)

@@ -7,21 +7,8 @@ import torch
 
 from vllm.v1.sample.exact_draw import NATIVE
 from vllm.v1.sample.ops import draw_kernels as kernels
-from vllm.v1.sample.ops.draw_layout import (
-    PARAMS_WIDTH,
-    TAIL_ID,
-    UNUSED_ID,
-    pack_draw_params,
-)
+from vllm.v1.sample.ops.draw_layout import PARAMS_WIDTH
 from vllm.v1.sample.ops.draw_reference import reference_sample
-
-__all__ = [
-    "PARAMS_WIDTH",
-    "TAIL_ID",
-    "UNUSED_ID",
-    "deterministic_sample",
-    "pack_draw_params",
-]
 
 
 def deterministic_sample(

@@ -15,7 +15,7 @@ LOGIT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_VOCABULARY = 2**20
 
 
-class Step(ctypes.Structure):
+class NativeStep(ctypes.Structure):
     """Mirrors `Step` in csrc/sample_logits.h."""
 
     _fields_ = [
@@ -33,7 +33,7 @@ class Step(ctypes.Structure):
     ]
 
 
-Launch = Callable[[Step, torch.device], None]
+Launch = Callable[[NativeStep, torch.device], None]
 
 
 def load_cuda_library(path: Path) -> ctypes.CDLL:
@@ -54,11 +54,11 @@ def cuda_library() -> ctypes.CDLL | None:
     return load_cuda_library(path) if path.exists() else None
 
 
-def launch_on_cpu(step: Step, device: torch.device) -> None:
+def launch_on_cpu(step: NativeStep, device: torch.device) -> None:
     core.sample(bytes(step), torch.get_num_threads())
 
 
-def launch_on_cuda(step: Step, device: torch.device) -> None:
+def launch_on_cuda(step: NativeStep, device: torch.device) -> None:
     library = cuda_library()
     assert library is not None
     # The library selects the device; this puts the caller's back afterwards.
@@ -92,7 +92,7 @@ def run_kernel(
     tokens = rows.new_empty(len(rows))
     listing = rows.new_empty(len(rows), LISTING_WIDTH, 2)
     arrays = rows.contiguous(), params.contiguous(), positions.contiguous()
-    step = Step(
+    step = NativeStep(
         logits.data_ptr(),
         LOGIT_TYPES.index(logits.dtype),
         *logits.shape,

@@ -21,12 +21,12 @@ from vllm.v1.sample.deterministic_utils import (
 from vllm.validation.replay import draw_rule
 from vllm.validation.rewrites import as_executed
 from vllm.validation.wire.artifact import Artifact
-from vllm_verify.verdicts import Finding, Verdict
+from vllm_verify.verdicts import CheckFailed, Verdict
 from vllm_verify.wire.request import SentRequest
 
 
 @dataclass
-class Entry:
+class ListedToken:
     token: str
     logprob: str
     weight: int | None = None
@@ -36,7 +36,7 @@ class Entry:
 
 
 @dataclass
-class Draw:
+class ExplainedDraw:
     position: int
     verdict: Verdict
     detail: str | None
@@ -47,12 +47,12 @@ class Draw:
     """A string, because 64 bits do not survive every JSON reader."""
     random_number: int | None = None
     tail_number: float | None = None
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[ListedToken] = field(default_factory=list)
 
 
 class Replayer:
     def __init__(self, request: SentRequest, artifact: Artifact) -> None:
-        with suppress(Finding):  # The verdict has already reported it.
+        with suppress(CheckFailed):  # The verdict has already reported it.
             request, _ = as_executed(request, artifact)
         self.artifact = artifact
         self.rule = draw_rule(request, artifact)
@@ -78,13 +78,13 @@ class Replayer:
             greedy=rule.greedy,
         )
 
-    def lay_open(self, index: int) -> Draw:
+    def lay_open(self, index: int) -> ExplainedDraw:
         token, logprobs = self.artifact.positions[index]
         seed, result = position_seed(self._base_seed, index), self.replay(index)
-        draw = Draw(
+        draw = ExplainedDraw(
             index, result.verdict, result.reason, seed, token, result.expected_token
         )
-        draw.entries = [Entry(*pair) for pair in sorted(logprobs.items())]
+        draw.entries = [ListedToken(*pair) for pair in sorted(logprobs.items())]
         if result.verdict is Verdict.INCONCLUSIVE:
             return draw
 

@@ -6,26 +6,26 @@ import math
 from collections.abc import Iterator
 
 from vllm.entrypoints.cli.validate.replaying.draws import Replayer
-from vllm.entrypoints.cli.validate.replaying.vocabulary import Vocabulary
+from vllm.entrypoints.cli.validate.replaying.vocabulary import TokenTexts
 from vllm.v1.sample.deterministic_utils import TAIL, is_decimal
 from vllm.validation.wire.answer import read_answer
-from vllm_verify.rendering.shading import RARITY_STEPS, Shown, Token
+from vllm_verify.display.shading import RARITY_STEPS, Shown, Token
 from vllm_verify.result import ReplayReport, ValidationResponse
-from vllm_verify.wire.request import Case
+from vllm_verify.wire.request import Job
 
 
 def show_replay(
-    vocabulary: Vocabulary | None, case: Case, result: ValidationResponse
+    vocabulary: TokenTexts | None, job: Job, result: ValidationResponse
 ) -> Shown:
-    answer = read_answer(case.response)
-    draws = Replayer(case.request, answer.artifact)
+    answer = read_answer(job.response)
+    draws = Replayer(job.request, answer.artifact)
     tokens = by_replay(draws, result.replay, vocabulary)
     length = len(answer.artifact.positions)
     return Shown(answer.message, length, tokens, "replay", vocabulary is None)
 
 
 def by_replay(
-    draws: Replayer, replay: ReplayReport | None, vocabulary: Vocabulary | None
+    draws: Replayer, replay: ReplayReport | None, vocabulary: TokenTexts | None
 ) -> Iterator[Token]:
     # Replay goes from the start, and stops at a mismatch.
     reached = replay.n_honest + replay.n_inconclusive if replay else 0

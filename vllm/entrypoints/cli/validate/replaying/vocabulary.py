@@ -4,12 +4,12 @@
 from pathlib import Path
 
 from vllm.v1.sample.deterministic_utils import is_token_id
-from vllm_verify.commands.exits import CommandError
+from vllm_verify.cli.exits import CommandError
 
 _FILE_NAME = "tokenizer.json"
 
 
-class Vocabulary:
+class TokenTexts:
     def __init__(self, model: str) -> None:
         # Not vLLM's own loader, which takes many seconds to import.
         from huggingface_hub import hf_hub_download

@@ -34,7 +34,7 @@ from vllm.v1.deterministic.executing.admission import (
     require_flag,
 )
 from vllm.v1.deterministic.executing.header import artifact_header
-from vllm_verify.wire.request import MAX_CHOICES
+from vllm_verify.wire.routes import MAX_CHOICES
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from vllm.entrypoints.openai.chat_completion.message_assembly import (
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.chat_completion.stream_processor import ChatStreamProcessor
-from vllm.entrypoints.openai.validation.adapter import Retelling
+from vllm.entrypoints.openai.validation.adapter import Detokenized
 from vllm.entrypoints.openai.validation.routes.chat.profile import LazyProfile
 from vllm.entrypoints.openai.validation.routes.served import (
     RenderedOnRoute,
@@ -97,8 +97,8 @@ class RenderedChat(RenderedOnRoute):
             stop_reason, self.request, bool(message.tool_calls)
         )
 
-    def parse_whole(self, retelling: Retelling) -> Message:
-        chat, text = self.adapter.chat, "".join(retelling.texts)
+    def parse_whole(self, detokenized: Detokenized) -> Message:
+        chat, text = self.adapter.chat, "".join(detokenized.texts)
         parsed: tuple[Any, Any, Any] = None, text, None
         if (parser := self.new_parser()) is not None:
             parser.set_prompt_token_ids(self.prompt_token_ids)
@@ -106,7 +106,7 @@ class RenderedChat(RenderedOnRoute):
                 text,
                 self.request,
                 enable_auto_tools=chat.enable_auto_tools,
-                model_output_token_ids=retelling.tokens,
+                model_output_token_ids=detokenized.tokens,
             )
         fields = assemble_chat_message_fields(
             self.request,
@@ -117,7 +117,7 @@ class RenderedChat(RenderedOnRoute):
         calls = [call.model_dump() for call in fields.tool_calls]
         return join_deltas([{**fields._asdict(), "tool_calls": calls}], indexed=False)
 
-    def parse_stream(self, retelling: Retelling, sizes: tuple[int, ...]) -> Message:
+    def parse_stream(self, detokenized: Detokenized, sizes: tuple[int, ...]) -> Message:
         processor = ChatStreamProcessor(
             self.request,
             self.new_parser(),
@@ -125,7 +125,7 @@ class RenderedChat(RenderedOnRoute):
             parser_cls=self.adapter.chat.parser_cls,
         )
         deltas = []
-        for step in retelling.in_steps(sizes):
+        for step in detokenized.in_steps(sizes):
             delta, _ = processor.step(*step, self.prompt_token_ids)
             if delta is not None:
                 deltas.append(delta.model_dump())

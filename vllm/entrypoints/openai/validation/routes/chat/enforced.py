@@ -16,7 +16,7 @@ from vllm.v1.sample.deterministic_utils import (
 )
 from vllm.validation.cases import read_contract_request
 from vllm_verify.result import ValidationResponse
-from vllm_verify.verdicts import Finding, Reason, Verdict
+from vllm_verify.verdicts import CheckFailed, Reason, Verdict
 from vllm_verify.wire.request import SAMPLING_FIELDS
 
 _REQUEST_FIELDS = {
@@ -86,7 +86,7 @@ def _withhold_blame(result: ValidationResponse) -> None:
     if result.distance is not None:
         result.distance.counts = False
     with result.concluding():
-        raise Finding(
+        raise CheckFailed(
             Reason.PARTIAL_EVIDENCE,
             f"{result.detail} But `logprobs` may list only the top tokens. Send the "
             "lists of the executor's artifact, or validate the whole response.",

@@ -23,11 +23,11 @@ from vllm.entrypoints.openai.validation.routes.chat.enforced import (
     validate_enforced,
     wants_validation,
 )
-from vllm.entrypoints.openai.validation.routes.chat.fields import EnforcedTokens
-from vllm.entrypoints.openai.validation.routes.chat.repeating import (
-    Repetition,
+from vllm.entrypoints.openai.validation.routes.chat.enforced_answer import (
+    EnforcedAnswer,
     read_enforced,
 )
+from vllm.entrypoints.openai.validation.routes.chat.fields import EnforcedTokens
 from vllm.entrypoints.openai.validation.routes.chat.stream import attach_pieces
 from vllm.entrypoints.openai.validation.routes.stream import ArtifactStream
 from vllm.entrypoints.openai.validation.validator import Validator
@@ -78,14 +78,14 @@ class VerifiableChat(OpenAIServingChat):
             refuse_conflicts("enforced_tokens.logprobs", {"`stream`": request.stream})
             async with self.validator.slots.hold():
                 validation = await validate_enforced(self.validator, rendered, enforced)
-        repetition = await Repetition.measure(self.validator, rendered, *given)
+        repetition = await EnforcedAnswer.measure(self.validator, rendered, *given)
         response = await self._deliver(repetition, raw_request)
         if isinstance(response, ChatCompletionResponse):
             response.validation = validation
         return response
 
     async def _deliver(
-        self, repetition: Repetition, raw_request: Request | None
+        self, repetition: EnforcedAnswer, raw_request: Request | None
     ) -> ChatResult:
         rendered = repetition.rendered
         request = rendered.request.model_copy(update={"inference_id": None})

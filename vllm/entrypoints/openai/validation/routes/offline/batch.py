@@ -21,9 +21,9 @@ from vllm.renderers.inputs.preprocess import prompt_to_seq
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.executing.admission import require_flag
 from vllm.v1.deterministic.executing.header import artifact_header
-from vllm.validation.cases import read_contract_case
+from vllm.validation.cases import read_contract_job
 from vllm_verify.result import ValidationResponse
-from vllm_verify.wire.request import SAMPLING_FIELDS, Case
+from vllm_verify.wire.request import SAMPLING_FIELDS, Job
 from vllm_verify.wire.routes import Route
 
 _REQUEST_FIELDS = "inference_id", "seed", "n", "max_tokens", *SAMPLING_FIELDS
@@ -62,12 +62,10 @@ def validate_batch(
     if llm.llm_engine.has_unfinished_requests():
         raise ValueError("Wait for the enqueued requests before validating.")
     sent = list(zip(inputs, sampling_params, strict=True))
-    cases = [
-        _case(*pair, out, options) for pair, out in zip(sent, outputs, strict=True)
-    ]
+    jobs = [_case(*pair, out, options) for pair, out in zip(sent, outputs, strict=True)]
     batch = _Batch(SteppedEngine(llm.llm_engine), lora)
     with ThreadPoolExecutor(1) as thread:  # A notebook's own thread has a loop already.
-        return thread.submit(asyncio.run, batch.validate(cases, sent)).result()
+        return thread.submit(asyncio.run, batch.validate(jobs, sent)).result()
 
 
 class _Batch:
@@ -78,17 +76,17 @@ class _Batch:
         self._profile = Profile.of(engine_fields(engine) | no_template)
 
     async def validate(
-        self, cases: list[Case], sent: list[tuple[EngineInput, SamplingParams]]
+        self, jobs: list[Job], sent: list[tuple[EngineInput, SamplingParams]]
     ) -> list[ValidationResponse]:
         slots = asyncio.Semaphore(_AT_ONCE)
 
-        async def validate(case: Case, rendered: Rendered) -> ValidationResponse:
+        async def validate(job: Job, rendered: Rendered) -> ValidationResponse:
             async with slots:
-                return await self._validator.validate(case, rendered)
+                return await self._validator.validate(job, rendered)
 
         # All of them first, so that a bad one leaves nothing in the engine.
         renderings = [await self._render(*pair) for pair in sent]
-        return await asyncio.gather(*map(validate, cases, renderings))
+        return await asyncio.gather(*map(validate, jobs, renderings))
 
     async def _render(self, prompt: EngineInput, sent: SamplingParams) -> Rendered:
         one_choice: dict[str, Any] = {"n": 1, "inference_id": None}
@@ -116,7 +114,7 @@ class _Batch:
 
 def _case(
     prompt: Any, params: SamplingParams, output: RequestOutput, options: dict[str, Any]
-) -> Case:
+) -> Job:
     request = {name: getattr(params, name) for name in _REQUEST_FIELDS}
     choices = [
         {
@@ -140,4 +138,4 @@ def _case(
             "prompt_token_ids": output.prompt_token_ids,
         },
     }
-    return read_contract_case(body | options, Route.COMPLETIONS)
+    return read_contract_job(body | options, Route.COMPLETIONS)

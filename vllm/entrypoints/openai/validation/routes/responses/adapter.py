@@ -9,7 +9,7 @@ from typing import Any
 import vllm.envs as envs
 from vllm.entrypoints.openai.responses.context import SimpleContext
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
-from vllm.entrypoints.openai.validation.adapter import Retelling
+from vllm.entrypoints.openai.validation.adapter import Detokenized
 from vllm.entrypoints.openai.validation.routes.served import (
     RenderedOnRoute,
     ServedRoute,
@@ -17,7 +17,7 @@ from vllm.entrypoints.openai.validation.routes.served import (
 )
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.parser.abstract_parser import Parser
-from vllm_verify.wire.fields import Survey
+from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.message import Message
 from vllm_verify.wire.reshaping.responses import message_of
 from vllm_verify.wire.routes import Route
@@ -105,8 +105,8 @@ class RenderedResponse(RenderedOnRoute):
             kwargs["reasoning_parser_kwargs"] = {"chat_template_kwargs": template}
         return kwargs
 
-    def parse_whole(self, retelling: Retelling) -> Message:
-        (step,) = retelling.in_steps((len(retelling.tokens),))
+    def parse_whole(self, detokenized: Detokenized) -> Message:
+        (step,) = detokenized.in_steps((len(detokenized.tokens),))
         tokenizer = self.engine.renderer.get_tokenizer()
         return _as_message(
             self.adapter.handler._make_response_output_items(
@@ -114,11 +114,11 @@ class RenderedResponse(RenderedOnRoute):
             )
         )
 
-    def parse_stream(self, retelling: Retelling, sizes: tuple[int, ...]) -> Message:
+    def parse_stream(self, detokenized: Detokenized, sizes: tuple[int, ...]) -> Message:
         context: Any = SimpleContext(response_parser=self._parser())
 
         async def steps() -> AsyncIterator[SimpleContext]:
-            for step in retelling.in_steps(sizes):
+            for step in detokenized.in_steps(sizes):
                 context.last_output = RequestOutput(
                     "", None, self.prompt_token_ids, None, [_as_output(*step)], False
                 )
@@ -150,4 +150,4 @@ def _as_output(text: str, tokens: list[int], reason: str | None) -> CompletionOu
 
 
 def _as_message(items: list[Any]) -> Message:
-    return message_of([item.model_dump() for item in items], Survey())
+    return message_of([item.model_dump() for item in items], FieldScan())

@@ -1,0 +1,141 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A stored request and its answer, as who said what. Either may have any shape."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from vllm_audit.answers.audited import MESSAGES, AuditedAnswer
+from vllm_verify.verdicts import BadRequest, CheckFailed
+from vllm_verify.wire.fields import FieldScan
+from vllm_verify.wire.message import Message
+from vllm_verify.wire.reshaping.responses import EVENT_PREFIX
+from vllm_verify.wire.stored import unwrap
+
+Json = dict[str, Any]
+# Not SVG, which is a document.
+_INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
+
+
+class Part(NamedTuple):
+    kind: Literal["text", "reasoning", "call", "image", "link", "other"]
+    """An `image` holds its own bytes. A `link` is the address of one."""
+    text: str
+    name: str = ""
+
+
+class Turn(NamedTuple):
+    role: str
+    parts: list[Part]
+    name: str = ""
+    """Of the tool whose result it is."""
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str
+    parameters: str
+
+
+class Transcript(NamedTuple):
+    tools: list[Tool]
+    turns: list[Turn]
+    replies: list[list[Part]]
+    """One for each choice. Empty if the response cannot be read."""
+    chunks: list[Json]
+    """The response in its route's own shape. A whole one is one chunk."""
+
+    @classmethod
+    def of(cls, sample: AuditedAnswer) -> "Transcript":
+        request, answers = sample.conversation()
+        return cls(
+            list(map(_tool, request["tools"])),
+            list(_turns(request["messages"])),
+            list(map(_reply, answers)),
+            _chunks(sample),
+        )
+
+    @property
+    def response_id(self) -> str:
+        ids = (chunk["id"] for chunk in self.chunks if chunk.get("id"))
+        return as_text(next(ids, ""))
+
+    @property
+    def question(self) -> str:
+        """The last thing that the user wrote."""
+        said = [turn for turn in self.turns if turn.role == "user"] or self.turns
+        texts = [p.text for turn in said for p in turn.parts if p.kind == "text"]
+        return texts[-1] if texts else ""
+
+
+def objects(value: Any) -> list[Json]:
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if isinstance(item, dict)]
+
+
+def as_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        return "(nested too deeply to show)"
+
+
+def _chunks(sample: AuditedAnswer) -> list[Json]:
+    try:
+        is_named = sample.route == MESSAGES
+        chunks = unwrap(sample.response, FieldScan(), EVENT_PREFIX, is_named=is_named)
+    except (CheckFailed, BadRequest):
+        return []
+    # An event of /v1/responses or /v1/messages may hold the response.
+    return objects(
+        [c.get("response") or c.get("message") or c for c in objects(chunks)]
+    )
+
+
+def _tool(tool: Json) -> Tool:
+    (own, *_) = *objects(tool.get("function")), tool
+    return Tool(
+        as_text(own.get("name") or tool.get("type")),
+        as_text(own.get("description")),
+        as_text(own.get("parameters")),
+    )
+
+
+def _turns(messages: list[Json]) -> Iterator[Turn]:
+    names: dict[str, str] = {}
+    for message in messages:
+        parts = []
+        if thought := message.get("reasoning") or message.get("reasoning_content"):
+            parts.append(Part("reasoning", as_text(thought)))
+        content = message.get("content")
+        if isinstance(content, list) and objects(content) == content:
+            parts += map(_part, content)
+        elif content not in (None, ""):
+            parts.append(Part("text", as_text(content)))
+        for call in objects(message.get("tool_calls")):
+            (own, *_) = *objects(call.get("function")), call
+            names[as_text(call.get("id"))] = name = as_text(own.get("name"))
+            parts.append(Part("call", as_text(own.get("arguments")), name))
+        if not parts and "content" not in message:
+            parts.append(Part("other", as_text(message), as_text(message.get("type"))))
+        answers = message.get("tool_call_id")
+        name = names.get(as_text(answers), "") if answers else ""
+        yield Turn(as_text(message.get("role")), parts, name)
+
+
+def _part(part: Json) -> Part:
+    if isinstance(text := part.get("text"), str):
+        return Part("text", text)
+    image = part.get("image_url")
+    if isinstance(url := image.get("url") if isinstance(image, dict) else image, str):
+        return Part("image" if _INLINE_IMAGE.fullmatch(url) else "link", url)
+    return Part("other", as_text(part), as_text(part.get("type")))
+
+
+def _reply(message: Message) -> list[Part]:
+    parts = [Part("reasoning", message.reasoning), Part("text", message.content)]
+    parts += (Part("call", call.arguments, call.name) for call in message.tool_calls)
+    return [part for part in parts if part.text or part.name]

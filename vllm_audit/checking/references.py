@@ -1,0 +1,95 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The servers that score answers, from their settings: references and suspects."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+import aiohttp
+
+from vllm_audit.config.settings import Config, ConfigError, ScorerSettings
+from vllm_audit.store.database import Database, DatabaseDown
+from vllm_audit.store.reference_budget import add_tokens
+from vllm_verify.client import Client
+from vllm_verify.policies.built_in import PRODUCTION, with_noise_model
+from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.references.served import ServedReference, canary
+from vllm_verify.references.served.connection import Connection, NotServed
+from vllm_verify.references.served.local_tokenizer import LocalTokenizer
+from vllm_verify.references.served.remote_tokenizer import SAMPLE
+from vllm_verify.references.suspect_models import (
+    OTHER_TOKENIZER,
+    SuspectModel,
+    problem_of,
+)
+from vllm_verify.verdicts import CheckFailed
+
+# In nats. A reference may differ from itself by what the policy grants, within these.
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 0.02, 0.3
+
+
+def served_reference(
+    http: aiohttp.ClientSession,
+    settings: ScorerSettings,
+    policy: BasePolicy,
+    db: Database | None,
+) -> ServedReference:
+    try:
+        tokenizer = LocalTokenizer(settings.tokenizer) if settings.tokenizer else None
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    client = Client(http, settings.url, settings.authorization, settings.timeout)
+    count = partial(_count, db, settings.name) if db else None
+    return ServedReference(
+        Connection(client, settings.daily_budget, count),
+        model=settings.model,
+        own_name=settings.reference_model,
+        tokenizer=tokenizer,
+        tolerance=tolerance_of(policy),
+    )
+
+
+def tolerance_of(policy: BasePolicy) -> float:
+    nats = with_noise_model(policy).noise.nats
+    return min(max(nats, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+
+
+async def _count(db: Database, name: str, tokens: int) -> int:
+    try:
+        return await asyncio.to_thread(add_tokens, db, name, tokens)
+    except DatabaseDown:
+        raise NotServed("is sent nothing while its tokens cannot be counted.") from None
+
+
+def served_suspects(
+    http: aiohttp.ClientSession, config: Config, db: Database | None
+) -> list[SuspectModel]:
+    suspects = []
+    for name, settings in config.suspects.items():
+        # Its server knows it by a name of its own, and not by that in requests.
+        own = settings.model_copy(update={"model": None})
+        reference = served_reference(http, own, PRODUCTION, db)
+        suspects.append(SuspectModel(name, reference, settings.model))
+    return suspects
+
+
+async def problem_with(
+    suspect: SuspectModel, references: Sequence[ServedReference]
+) -> str | None:
+    """Before any answer has come. Each answer's own tokens are tried again."""
+    assert isinstance(suspect.reference, ServedReference)
+    try:
+        own = await _split_by(suspect.reference)
+    except CheckFailed as failure:
+        return problem_of(failure)
+    for reference in references:
+        with suppress(CheckFailed):  # That is the reference's own problem.
+            theirs = await _split_by(reference)
+            if suspect.applies_to(reference.model) and theirs != own:
+                return OTHER_TOKENIZER
+    return None
+
+
+async def _split_by(reference: ServedReference) -> list[int]:
+    return await (await reference.ready()).prompts.encode(SAMPLE + canary.TEXT)

@@ -1,0 +1,32 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Makes a request for one provider into a request for its fallback."""
+
+import json
+from urllib.parse import quote
+
+from aiohttp import web
+from yarl import URL
+
+from vllm_audit.config.fallbacks import model_at
+from vllm_audit.config.settings import Provider
+
+# Any other header may hold a key, a cookie or an account of the first provider.
+_HARMLESS_HEADERS = {
+    *("host", "accept", "content-type", "content-length", "user-agent"),
+    *("anthropic-version", "anthropic-beta", "openai-beta"),
+}
+
+
+def diverted(request: web.Request, name: str) -> web.Request:
+    """As if it had come for that provider, with no key. A query may hold one too."""
+    tail = request.rel_url.raw_path.split("/", 2)[2]
+    kept = [p for p in request.headers.items() if p[0].lower() in _HARMLESS_HEADERS]
+    path = URL.build(path=f"/{quote(name, safe='')}/{tail}", encoded=True)
+    return request.clone(rel_url=path, headers=kept)
+
+
+def diverted_body(fields: dict, source: Provider, target: Provider) -> bytes:
+    fields.pop("api_key", None)  # LiteLLM takes a key there.
+    if isinstance(model := fields.get("model"), str):
+        fields["model"] = model_at(target, source, model)
+    return json.dumps(fields).encode()

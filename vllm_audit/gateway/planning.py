@@ -1,0 +1,149 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Decides what each request asks for, from how earlier ones have fared."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from functools import lru_cache
+from http import HTTPStatus
+
+import aiohttp
+
+from vllm_audit.checking.validators import Validators
+from vllm_audit.config.settings import Config, Provider
+from vllm_audit.gateway.accepted_fields import Acceptance
+from vllm_audit.gateway.added_fields import AddedField, Json, ProviderRequest, room_in
+from vllm_audit.gateway.pins import Key, Pins
+from vllm_audit.gateway.reply_filter import ReplyFilter
+from vllm_audit.store.database import Database
+
+# A provider may refuse an extra only beside one of these.
+_SHAPING_FIELDS = "stream", "tools", "response_format"
+# Its backends may differ, so one answer with no artifact outweighs this many with.
+_ARTIFACTS_IN_A_ROW = 100
+# One stream in this many shows again whether usage comes unasked.
+_STREAMS_WITH_USAGE = 100
+_MOST_REMEMBERED = 4096
+
+
+def subject_of(request: Json, route: str) -> str:
+    """One provider may run each model, and each route, on another engine."""
+    return hashlib.sha256(
+        json.dumps([route, request.get("model")]).encode()
+    ).hexdigest()[:16]
+
+
+@dataclass
+class Habits:
+    """Of one provider, on one subject."""
+
+    by_shape: dict[tuple[bool, ...], Acceptance] = field(default_factory=dict)
+    artifacts_to_see: int = 1
+    """Before logprobs are no longer needed."""
+    streams_to_ask: int = 0
+    """For usage. Only a provider that sends none unasked is asked, since the app
+    must keep what it would have got."""
+
+    def acceptance_of(self, request: Json) -> Acceptance:
+        is_many = request.get("n") not in (None, 1)
+        shape = is_many, *(bool(request.get(name)) for name in _SHAPING_FIELDS)
+        if shape not in self.by_shape:
+            self.by_shape[shape] = Acceptance()
+        return self.by_shape[shape]
+
+
+@dataclass
+class Plan:
+    """The first try at one request, and what is to be learned from it."""
+
+    key: Key
+    provider: Provider
+    ask: ProviderRequest
+    required: set[AddedField]
+    """By the operator. These are asked for however often they are refused."""
+    habits: Habits
+    acceptance: Acceptance
+    pins: Pins
+
+    @property
+    def has_learned_pin(self) -> bool:
+        return AddedField.PIN in self.ask.extras and self.provider.profile is None
+
+    def note_refusal(self, status: int) -> None:
+        if status != HTTPStatus.CONFLICT or AddedField.PIN not in self.ask.extras:
+            if optional := self.ask.extras - self.required:
+                self.acceptance.note_refused(optional)
+        elif self.has_learned_pin:  # The fork says so to another's profile.
+            self.pins.note_refused(self.key, self.ask.profile)
+
+    def note_answer(
+        self, reading: ReplyFilter, authorization: dict[str, str], is_whole: bool
+    ) -> None:
+        """Of an answer to the first try."""
+        ask, habits = self.ask, self.habits
+        self.acceptance.note_taken(ask.extras)
+        if reading.has_artifact:
+            habits.artifacts_to_see = max(habits.artifacts_to_see - 1, 0)
+            if self.provider.profile is None:
+                self.pins.review_when_due(self.key, authorization)
+        elif AddedField.ARTIFACT in ask.extras:
+            habits.artifacts_to_see = _ARTIFACTS_IN_A_ROW
+        if AddedField.USAGE in ask.extras:
+            habits.streams_to_ask -= 1
+        elif is_whole and ask.sent.get("stream") and not reading.has_usage:
+            habits.streams_to_ask = _STREAMS_WITH_USAGE
+
+
+class RequestPlanner:
+    def __init__(
+        self,
+        config: Config,
+        db: Database,
+        http: aiohttp.ClientSession,
+        validators: Validators,
+    ) -> None:
+        self._config, self._pins = config, Pins(config, db, http, validators)
+        self._habits_of = lru_cache(_MOST_REMEMBERED)(lambda key: Habits())
+
+    async def sync(self) -> None:
+        await self._pins.sync()
+
+    def plan(self, name: str, route: str, request: Json) -> Plan:
+        provider, key = self._config.providers[name], (name, subject_of(request, route))
+        habits = self._habits_of(key)
+        profile = self._pins.get(key) if provider.profile is None else provider.profile
+        wanted = room_in(request, route) - self._unwanted(provider)
+        if not profile:
+            wanted.discard(AddedField.PIN)
+        if habits.streams_to_ask <= 0:
+            wanted.discard(AddedField.USAGE)
+        acceptance = habits.acceptance_of(request)
+        has_id = request.get("inference_id") is not None or (
+            AddedField.ARTIFACT in wanted
+            and acceptance.is_sure_of({AddedField.ARTIFACT})
+        )
+        if has_id and not habits.artifacts_to_see:
+            wanted.discard(AddedField.LOGPROBS)
+        required = wanted & _required_by(provider)
+        ask = ProviderRequest(
+            request, route, acceptance.choose(wanted, required), profile
+        )
+        return Plan(key, provider, ask, required, habits, acceptance, self._pins)
+
+    def _unwanted(self, provider: Provider) -> set[AddedField]:
+        config, unwanted = self._config, set()
+        if provider.draw in ("vllm", "any") or not config.asks_for_artifacts:
+            unwanted |= {AddedField.ARTIFACT, AddedField.PIN}
+        if not (config.logprobs if provider.logprobs is None else provider.logprobs):
+            unwanted.add(AddedField.LOGPROBS)
+        return unwanted
+
+
+def _required_by(provider: Provider) -> set[AddedField]:
+    if provider.draw == "contract":
+        return (
+            {AddedField.ARTIFACT, AddedField.PIN}
+            if provider.profile
+            else {AddedField.ARTIFACT}
+        )
+    return {AddedField.SEED, AddedField.TOKEN_IDS} if provider.draw == "vllm" else set()

@@ -1,0 +1,137 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Notes what a reply shows, and strips from it what the gateway asked for."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from vllm_audit.answers.audited import MESSAGES, RESPONSES
+from vllm_audit.gateway.added_fields import AddedField, Json, ProviderRequest
+from vllm_verify.wire.fields import MOVED
+
+_FIELDS_OF = {
+    AddedField.ARTIFACT: ("artifact", "artifact_offset"),
+    AddedField.TOKEN_IDS: ("token_ids", "prompt_token_ids"),
+}
+_LAST_EVENTS = "response.completed", "response.incomplete"
+# Where any route has its output, and what only labels it there.
+_OUTPUTS = {"choices", "output", "output_text", "delta", "text", "item", "part"}
+_LABELS = {
+    *("index", "role", "finish_reason", "native_finish_reason", "stop_reason"),
+    *("error", "format", "verbosity", "prompt_token_ids"),
+}
+
+
+class ReplyFilter:
+    """Of one reply: a whole response, or the chunks of a stream in turn."""
+
+    def __init__(self, ask: ProviderRequest) -> None:
+        self.ask = ask
+        self._added = [name for e in ask.extras for name in _FIELDS_OF.get(e, ())]
+        self._added_logprobs = AddedField.LOGPROBS in ask.extras
+        self._has_error = self._has_output = self._is_changed = False
+        self.has_artifact = self.has_tokens = self.has_usage = False
+        self.has_finished = self.has_ended = False
+
+    @property
+    def is_error(self) -> bool:
+        """An `error` beside any output is no way around a check."""
+        return self._has_error and not self._has_output
+
+    def stripped(self, data: bytes) -> bytes | None:
+        """JSON for the app, or None if it is to get none. What cannot be read passes
+        as it is, and counts as output."""
+        try:
+            value, encode = _decode(data)
+            if type(value) is dict:
+                self._is_changed = False
+                if not self._strip(value):
+                    return None
+                return encode(value) if self._is_changed else data
+        except (ValueError, RecursionError):
+            pass
+        self._has_output |= bool(data.strip())
+        return data
+
+    def _strip(self, answer: Json) -> bool:
+        """False if none of it is the app's."""
+        choices = _objects(answer.get("choices"))
+        wholes = _objects([answer, answer.get("response")])
+        for part in wholes + choices:
+            self._strip_part(part)
+            if type(moved := part.get(MOVED)) is dict:
+                self._strip_part(moved)
+        if not self._has_output:
+            self._has_output = any(map(_has_output, wholes))
+            self._has_error |= any(map(_has_error, wholes + choices))
+        if self.ask.route == RESPONSES:
+            self.has_ended |= answer.get("type") in _LAST_EVENTS
+        elif self.ask.route == MESSAGES:
+            self._note_message(answer)
+        if "usage" not in answer:
+            return True
+        self.has_usage |= (has_usage := answer["usage"] is not None)
+        if AddedField.USAGE not in self.ask.extras:
+            return True
+        del answer["usage"]
+        self._is_changed = True
+        is_end = any(choice.get("finish_reason") for choice in choices)
+        return not has_usage or is_end or _has_output(answer) or _has_error(answer)
+
+    def _note_message(self, answer: Json) -> None:
+        for part in _objects([answer, answer.get("message"), answer.get("delta")]):
+            self._has_output |= _holds([part.get("content"), part.get("content_block")])
+            self.has_finished |= bool(part.get("stop_reason"))
+        self.has_ended |= answer.get("type") == "message_stop"
+
+    def _strip_part(self, part: Json) -> None:
+        self.has_artifact |= bool(part.get("artifact"))
+        self.has_tokens |= bool(part.get("token_ids") or part.get("logprobs"))
+        self.has_finished |= bool(part.get("finish_reason"))
+        for name in self._added:
+            if name in part:
+                del part[name]
+                self._is_changed = True
+        if self._added_logprobs and part.get("logprobs") is not None:
+            part["logprobs"], self._is_changed = None, True
+
+
+def _decode(data: bytes) -> tuple[Any, Callable[[Any], bytes]]:
+    """With what writes it again. Clients take more than orjson does: NaN, -Infinity,
+    a lone surrogate, a byte order mark and a broken character."""
+    try:
+        return orjson.loads(data), _encode_quickly
+    except orjson.JSONDecodeError:
+        return json.loads(data.decode("utf-8-sig", "replace"), strict=False), _encode
+
+
+def _encode_quickly(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:  # It reads deeper than it writes.
+        return _encode(value)
+
+
+def _encode(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _objects(values: Any) -> list[Json]:
+    return [v for v in values if type(v) is dict] if type(values) is list else []
+
+
+def _has_error(part: Json) -> bool:
+    return bool(part.get("error")) or "error" in (part.get("object"), part.get("type"))
+
+
+def _has_output(answer: Json) -> bool:
+    # Go's clients take a name in any case.
+    return any(_holds(v) for name, v in answer.items() if name.casefold() in _OUTPUTS)
+
+
+def _holds(value: Any) -> bool:
+    if type(value) is dict:
+        return any(_holds(v) for name, v in value.items() if name not in _LABELS)
+    return any(map(_holds, value)) if type(value) is list else bool(value)

@@ -1,0 +1,62 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What becomes of a provider's pooled evidence when its policy changes.
+
+Evidence holds if honest noise is within the policy that it was found under. A narrower
+policy says so too, and the evidence stays. A wider one says that the old one may have
+been wrong, so it goes. The alarms keep their count of answers, and with it what they
+have spent: the bound is one for all time, however often the policy changes.
+"""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from vllm_audit.standing.traffic_classes import TrafficClass
+from vllm_verify.evidence.alarm import Alarm
+from vllm_verify.evidence.ledger import Ledger
+from vllm_verify.policies.built_in import BUILT_IN
+from vllm_verify.policies.chosen import read_choice
+from vllm_verify.policies.policy import BasePolicy, NoisePolicy
+from vllm_verify.result import ValidationResponse
+
+
+class PolicyHistory(BaseModel):
+    policy: Any = None
+    """The operator's choice. What a result names is not, because an executor that says
+    it is quantised is measured under a wider one."""
+    granted: float | None = None
+    """The least noise, in nats, that any pooled answer was granted. 0 if unknown."""
+
+    @property
+    def name(self) -> str | None:
+        return self.policy["name"] if isinstance(self.policy, dict) else self.policy
+
+    def follow(
+        self,
+        choice: Any,
+        result: ValidationResponse,
+        ledger: Ledger,
+        tracks: list[TrafficClass],
+    ) -> None:
+        """Call it before `result`, which was judged under `choice`, is pooled."""
+        nats = _nats(read_choice(choice)) if choice else 0
+        if choice != self.policy:
+            if 0 < nats <= (self.granted or 0):
+                for balance in (b for track in tracks for b in track.balances.values()):
+                    balance.support = 0  # It must earn its `ok` again.
+            else:
+                old = ledger.distance
+                ledger.distance = Alarm(answers=old.answers, stake=old.stake)
+                for likeness in ledger.lineup.values():
+                    likeness.acquit()  # Its suspect may now be within honest noise.
+                ledger.unverifiable = Alarm(answers=ledger.unverifiable.answers)
+                tracks.clear()
+                self.granted = None
+            self.policy = choice
+        if result.distance:
+            nats = nats if choice else _nats(BUILT_IN.get(result.distance.policy))
+            self.granted = nats if self.granted is None else min(self.granted, nats)
+
+
+def _nats(policy: BasePolicy | None) -> float:
+    return policy.noise.rms if isinstance(policy, NoisePolicy) else 0

@@ -1,0 +1,164 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A provider as it is shown: its standing, in the light of how its validators fare."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_audit.standing.provider import Standing, StateName
+from vllm_audit.standing.validator_advice import explain
+from vllm_audit.standing.validator_health import Health, Waiting
+from vllm_verify.client import Cause
+from vllm_verify.display.text import counted
+
+# With no try at any validator for this long, no worker is at work.
+_UNATTENDED_SECONDS = 1000
+_DOUBT = (
+    "The evidence against it comes from the validator {}, which agrees with no "
+    "provider and may be the one at fault."
+)
+_AFTER_DOUBT = (
+    "Check that validator's weights. If they are wrong, start the right model at "
+    "another address. If they are right, add a provider that you trust."
+)
+
+
+@dataclass
+class ActionsTaken:
+    """What is done about a provider."""
+
+    fallback: str | None = None
+    block: bool = False
+    sent_to: str | None = None
+    """Who gets its requests now. None if they are refused, or it has no address."""
+    is_blocked: bool = False
+    diverted: int = 0
+    blocked: int = 0
+    """How many requests have gone to a fallback, and how many were refused."""
+    history: list[dict[str, Any]] = field(default_factory=list)
+    """Its dismissed ledgers, the oldest first."""
+
+    @property
+    def ledger(self) -> int:
+        return len(self.history) + 1
+
+
+@dataclass
+class Summary:
+    name: str
+    standing: Standing = field(default_factory=Standing)
+    backlog: list[Waiting] = field(default_factory=list)
+    answers: int = 0
+    """That passed through a gateway, picked or not, or were imported."""
+    skipped: dict[str, int] = field(default_factory=dict)
+    doubted: list[str] = field(default_factory=list)
+    """The addresses of the doubted validators whose evidence the standing has."""
+    validators: list[Health] = field(default_factory=list)
+    acts: ActionsTaken = field(default_factory=ActionsTaken)
+
+    @property
+    def pending(self) -> int:
+        return sum(group.answers for group in self.backlog)
+
+    @property
+    def waiting(self) -> dict[str, int]:
+        """The answers that a validator has failed, by cause, the commonest first."""
+        found = Counter[str]()
+        for group in self.backlog:
+            if group.trouble:
+                found[group.trouble] += group.answers
+        return dict(found.most_common())
+
+    @property
+    def state(self) -> StateName:
+        return "suspect" if self._is_in_doubt else self.standing.state
+
+    @property
+    def why(self) -> str:
+        return self._explanation()[0]
+
+    @property
+    def next_step(self) -> str:
+        return self._explanation()[1]
+
+    def as_json(self) -> dict[str, Any]:
+        standing, ledger = self.standing, self.standing.ledger
+        return {
+            "name": self.name,
+            **standing.as_json(),
+            "state": self.state,
+            "why": self.why,
+            "next_step": self.next_step,
+            **standing.verdicts,
+            "pending": self.pending,
+            "waiting": self.waiting,
+            "answers": self.answers,
+            "tokens_checked": standing.tokens,
+            "log10_evidence": ledger.distance.log10_total,
+            "log10_bound": ledger.threshold,
+            "reasons": standing.reasons,
+            "skipped": self.skipped,
+            **vars(self.acts),
+        }
+
+    @property
+    def _is_in_doubt(self) -> bool:
+        return bool(self.doubted) and self.standing.is_accused
+
+    def _explanation(self) -> tuple[str, str]:
+        if self._is_in_doubt:
+            return _DOUBT.format(self.doubted[0]), _AFTER_DOUBT
+        why, step = own = self.standing.why, self.standing.next_step
+        hold_up = self._hold_up()
+        if self.state == "unchecked":
+            return hold_up or self._nothing_to_check() or own
+        if hold_up:
+            return f"{why} {hold_up[0]}", hold_up[1] if self.state == "ok" else step
+        return own
+
+    def _hold_up(self) -> tuple[str, str] | None:
+        """What keeps its waiting answers from their verdicts."""
+        if not self.pending:
+            return None
+        last = max(self.validators, key=lambda v: v.last_try_at or 0, default=None)
+        waiting = f"{counted(self.pending, 'answer')} waiting"
+        due_since = min(group.due_since for group in self.backlog)
+        if (
+            last is None
+            or time.time() - max(last.last_try_at or 0, due_since) > _UNATTENDED_SECONDS
+        ):
+            return (
+                f"No validator is at work, with {waiting}.",
+                "Add a --reference or a --validator, or run `vllm-audit work`.",
+            )
+        outage = last.trouble if last.is_out else None
+        if not (cause := outage or next(iter(self.waiting), None)):
+            return None
+        blamed = [each.address for each in self.validators if each.trouble == cause]
+        problem, step = explain(cause)
+        subject = f"The validator {blamed[0]}" if blamed else "The validator"
+        return f"{subject} {problem}, with {waiting}.", step
+
+    def _nothing_to_check(self) -> tuple[str, str] | None:
+        if self.standing.checked:
+            return None
+        if self.pending:
+            return "Its first answers wait for their verdicts.", "Wait for them."
+        if "validator_refused" in self.skipped:
+            problem, step = explain(Cause.REFUSED)
+            return f"The validator {problem}.", step
+        if self.skipped:
+            return (
+                "Nothing has been checked, and some requests were skipped.",
+                "See the causes under `skipped`, or run `vllm-audit probe`.",
+            )
+        if self.answers:
+            return (
+                "None of its answers has been picked for checking yet.",
+                "Send more requests, raise `sample_rate`, or run `vllm-audit probe`.",
+            )
+        return (
+            "Nothing has been checked, because no answer has passed through.",
+            "Point your app at the gateway, or run `vllm-audit probe`.",
+        )

@@ -1,0 +1,29 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Adds to the summaries what has been done about each provider."""
+
+import json
+from collections.abc import Mapping
+
+import sqlalchemy as sa
+
+from vllm_audit.config.fallbacks import BLOCKED, DIVERTED, destination
+from vllm_audit.config.settings import Provider
+from vllm_audit.standing.summary import Summary
+from vllm_audit.store.schema import dismissals
+
+
+def add_actions(
+    tx: sa.Connection, found: Mapping[str, Summary], configured: Mapping[str, Provider]
+) -> None:
+    query = sa.select(dismissals.c.provider, dismissals.c.shown)
+    for name, shown in tx.execute(query.order_by(dismissals.c.ledger)):
+        found[name].acts.history.append(json.loads(shown))
+    for name, summary in found.items():
+        acts, counts = summary.acts, summary.skipped
+        acts.diverted, acts.blocked = counts.pop(DIVERTED, 0), counts.pop(BLOCKED, 0)
+        if provider := configured.get(name):
+            acts.fallback, acts.block = provider.fallback, provider.block
+            acts.sent_to = destination(
+                configured, name, lambda each: found[each].state == "fraud"
+            )
+            acts.is_blocked = acts.sent_to is None

@@ -1,0 +1,67 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What each validator makes of each provider, and which validators to doubt.
+
+A validator with the wrong weights finds evidence against everyone. So one that accuses
+several providers, and has found no other to be ok, convicts nobody.
+"""
+
+from collections import defaultdict
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from vllm_audit.standing.provider import Standing
+from vllm_audit.store.schema import judgements
+
+
+class ValidatorId(NamedTuple):
+    """A validator. With another profile at the same address, it is another."""
+
+    address: str
+    profile: str = ""
+
+
+class Opinion(StrEnum):
+    CLEARS = auto()
+    ACCUSES = auto()
+    CONVICTS = auto()
+
+    @classmethod
+    def of(cls, standing: Standing, before: str | None) -> "Opinion | None":
+        if standing.is_accused:
+            return cls.CONVICTS if standing.state == "fraud" else cls.ACCUSES
+        # A validator that has once agreed with a provider has shown that it can.
+        return cls.CLEARS if standing.state == "ok" or before == cls.CLEARS else None
+
+
+class DoubtedValidators:
+    def __init__(self, tx: sa.Connection) -> None:
+        query = sa.select(*(c for c in judgements.c if c.name != "standing"))
+        self._of_provider = defaultdict(list)
+        accused, has_cleared = defaultdict[ValidatorId, list[str]](list), set()
+        for row in tx.execute(query.order_by(judgements.c.provider)):
+            judge = ValidatorId(row.validator, row.profile)
+            self._of_provider[row.provider].append((judge, row))
+            if row.opinion == Opinion.CLEARS:
+                has_cleared.add(judge)
+            elif row.opinion:
+                name = row.provider.partition("/")[0]  # NAME/1 is a dismissed ledger.
+                accused[judge] += [] if name in accused[judge] else [name]
+        self.doubted: dict[ValidatorId, list[str]] = {
+            judge: names
+            for judge, names in accused.items()
+            if judge.address and len(names) > 1 and judge not in has_cleared
+        }
+        """With the providers that each accuses."""
+
+    def about(self, provider: str, standing: Standing) -> list[ValidatorId]:
+        """The doubted validators whose evidence is in this standing, unless the
+        provider is a fraud without them."""
+        own = self._of_provider[provider]
+        if standing.ledger.contradictions or any(
+            row.opinion == Opinion.CONVICTS and judge not in self.doubted
+            for judge, row in own
+        ):
+            return []
+        return [j for j, row in own if j in self.doubted and not row.is_set_aside]

@@ -1,0 +1,70 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Keeps the words of each stored answer for search, away from the gateway's path.
+
+They are plain rows and no full-text index, which would hold words after their answer
+has been dropped.
+"""
+
+from collections.abc import Iterator
+
+import sqlalchemy as sa
+
+from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.answers.transcript import Transcript, as_text
+from vllm_audit.store.database import Database
+from vllm_audit.store.schema import answers, contents, search
+from vllm_verify.display.text import printable
+
+_MOST_CHARACTERS, _LONGEST_WORD, _PREVIEW = 16_000, 2_000, 160
+_BATCH = 50
+IS_UNREAD = search.c.words.is_(None)
+
+
+def words_of(text: str) -> list[str]:
+    """Each once, and in a form that both databases can hold."""
+    return [printable(word) for word in dict.fromkeys(text.casefold().split())]
+
+
+def listed_name(model: object) -> str:
+    return printable(str(model or "")[:200])
+
+
+def index_new_answers(db: Database) -> bool:
+    """Whether there may be more to read."""
+    unread = (
+        sa.select(search.c.id).where(IS_UNREAD).order_by(search.c.created_at.desc())
+    )
+    with db.reading() as tx:
+        ids = tx.scalars(unread.limit(_BATCH)).all()
+    for answer_id in ids:
+        with db.reading() as tx:
+            packed = tx.scalar(sa.select(contents.c.sample).filter_by(id=answer_id))
+        if packed:
+            _keep_words(db, answer_id, AuditedAnswer.unpack(packed))
+    return len(ids) == _BATCH
+
+
+def _keep_words(db: Database, answer_id: str, sample: AuditedAnswer) -> None:
+    transcript = Transcript.of(sample)
+    words = words_of(" ".join(_texts(sample, transcript)))
+    row = {
+        "words": " ".join(word[:_LONGEST_WORD] for word in words)[:_MOST_CHARACTERS],
+        "preview": printable(" ".join(transcript.question[:_PREVIEW].split())),
+    }
+    # An earlier release did not store it.
+    unnamed = answers.update().filter_by(id=answer_id, model_name=None)
+    with db.writing() as tx:
+        tx.execute(search.update().filter_by(id=answer_id).values(row))
+        tx.execute(unnamed.values(model_name=listed_name(sample.request.get("model"))))
+
+
+def _texts(sample: AuditedAnswer, transcript: Transcript) -> Iterator[str]:
+    """The most telling first, since the rest may not fit."""
+    yield transcript.response_id
+    yield as_text(sample.request.get("inference_id"))
+    said = *transcript.replies, *(turn.parts for turn in reversed(transcript.turns))
+    for part in (part for parts in said for part in parts):
+        if part.kind != "image":
+            yield f"{part.name} {part.text[: 16 * _MOST_CHARACTERS]}"
+    if not transcript.replies:
+        yield as_text(sample.response)[:_MOST_CHARACTERS]

@@ -1,0 +1,174 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`check`: a verdict for each saved answer, and for each executor."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import TextIO
+
+from vllm_verify.cli.check import listing
+from vllm_verify.cli.check.report import Report, ShowReplay
+from vllm_verify.cli.check.tally import OFFLINE_NOTE, Tally
+from vllm_verify.cli.exits import CommandError, Exit, Interrupted
+from vllm_verify.cli.files import check_output, check_replaceable
+from vllm_verify.cli.interrupts import Interrupts
+from vllm_verify.cli.outcomes import (
+    Checked,
+    Outcome,
+    Validate,
+    check_offline,
+    check_on_server,
+)
+from vllm_verify.cli.processes import Task, check_on_processes
+from vllm_verify.cli.progress import Progress
+from vllm_verify.cli.retrying import OwnJudge, Retrying
+from vllm_verify.cli.terminal import complain, discard_output, json_line
+from vllm_verify.policies.built_in import load_policy
+from vllm_verify.policies.chosen import as_choice, read_choice
+from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.saved.records import find_records
+from vllm_verify.verdicts import Draw
+from vllm_verify.wire.request import Job
+
+
+def run(
+    args: argparse.Namespace,
+    out: TextIO,
+    kind: type[Job] = Job,
+    validate_offline: Validate | None = None,
+    show_replay: ShowReplay | None = None,
+    own_judge: OwnJudge | None = None,
+    recorded_policy: BasePolicy | None = None,
+) -> Exit:
+    """With no --url, `validate_offline` runs Stage 1, or `own_judge` judges in full.
+    With `recorded_policy` there is no server at all, and each record has its own
+    reference."""
+    offline = validate_offline if args.url is None else None
+    given = {"draw": args.draw, "model": args.model, "sampler": args.sampler}
+    given["policy"] = _named_policy(args)
+    found = find_records(args.files, args.request, kind, **given)
+    records = (read() for read in found)
+    threshold = args.similarity_threshold if args.similarity else None
+    if offline and args.draw not in (None, Draw.CONTRACT):
+        raise CommandError(f"--draw {args.draw} has no Stage 1, so it needs --url.")
+    if offline and args.sampler:
+        raise CommandError("--sampler has no Stage 1, so it needs --url.")
+    if offline and args.policy:
+        raise CommandError("--policy is for Stage 2, so it needs --url.")
+    if offline and args.similarity:
+        raise CommandError("--similarity replays each answer, so it needs --url.")
+    with ExitStack() as stack:
+        report = _start_report(args, show_replay)
+        if report:
+            stack.callback(report.close)
+        if offline:
+            server, outcomes = None, check_offline(records, offline)
+        elif recorded_policy:
+            task = Task(recorded_policy, threshold, report is not None)
+            server = "the recorded replays"
+            outcomes = check_on_processes(found, task, args.processes)
+        else:
+            client = stack.enter_context(closing(Retrying(args, own_judge)))
+            options = {"per_position": True} if report else {}
+            server = client.address
+            outcomes = check_on_server(
+                records, client, args.concurrency, options, threshold
+            )
+        tally = Tally(
+            args.false_fraud_bound,
+            args.allowed_unverifiable,
+            server is None,
+            args.trusted,
+        )
+        stack.callback(tally.close)
+        interrupts = Interrupts(stack)
+
+        try:
+            with closing(outcomes):
+                _list(interrupts.allowed_between(outcomes), tally, report, args, out)
+        except Interrupted as interrupt:
+            tally.stop("it was interrupted", interrupt.status)
+        except BrokenPipeError:
+            tally.stop("its output was closed", Exit.BROKEN_PIPE)
+        except OSError as error:
+            tally.stop(f"a write failed ({error})")
+        except Exception:
+            tally.stop("it crashed", Exit.CRASH)
+            if tally.verdicts:
+                _conclude(tally, report, server, args, out)
+            raise
+        _conclude(tally, report, server, args, out)
+        return tally.exit_status()
+
+
+def _named_policy(args: argparse.Namespace) -> BasePolicy | None:
+    try:
+        policy = load_policy(args.policy) if args.policy else None
+        if policy and args.url:
+            read_choice(as_choice(policy))  # Or the server would refuse each record.
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    return policy
+
+
+def _list(
+    outcomes: Iterator[Outcome],
+    tally: Tally,
+    report: Report | None,
+    args: argparse.Namespace,
+    out: TextIO,
+) -> None:
+    with Progress(args.files) as progress:
+        for index, outcome in enumerate(outcomes):
+            tally.add(outcome)
+            progress.advance(outcome)
+            if report:
+                report.add(outcome)
+            if index == 0 and tally.offline and not args.json:
+                progress.print(OFFLINE_NOTE, out)
+            if args.quiet and isinstance(outcome, Checked) and outcome.is_unremarkable:
+                continue
+            if args.json:
+                progress.print(json_line(listing.outcome_json(outcome)), out)
+            else:
+                progress.print(listing.outcome_line(outcome), out)
+
+
+def _conclude(
+    tally: Tally,
+    report: Report | None,
+    server: str | None,
+    args: argparse.Namespace,
+    out: TextIO,
+) -> None:
+    """Write the report and the summary. If one fails, the other is still written."""
+    if report:
+        try:
+            report.write(tally, args.files, server)
+        except OSError as error:
+            tally.failures.append(f"The report was not written: {error}.")
+            complain(tally.failures[-1])
+    if args.json:
+        lines = [json_line(listing.summary_json(tally))]
+    else:
+        lines = list(listing.summary_lines(tally))
+    try:
+        print(*lines, sep="\n", file=out, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        discard_output(out)
+        tally.failures.append(f"The output was not written: {error}.")
+        for line in [tally.failures[-1], *filter(None, lines)]:
+            complain(line)
+
+
+def _start_report(args: argparse.Namespace, show: ShowReplay | None) -> Report | None:
+    if args.report is None:
+        return None
+    # `--report *.jsonl` must not overwrite the first log.
+    if not args.report.lower().endswith((".html", ".htm")):
+        raise CommandError(f"--report needs a name that ends in .html: {args.report}")
+    path = check_output(args.report, args.files)
+    check_replaceable(path)
+    return Report(path, args.report_limit, show)

@@ -1,0 +1,194 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What `check` prints, as lines for people and as JSON for programs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_verify.cli.check.tally import ExecutorTotals, Tally
+from vllm_verify.cli.outcomes import Checked, Outcome
+from vllm_verify.cli.terminal import table
+from vllm_verify.display.text import counted, printable
+from vllm_verify.evidence.ledger import Ledger, State
+from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Draw, Verdict
+from vllm_verify.wire.request import Job
+
+_MAX_EXECUTOR_ROWS = 20
+
+
+def verdict_text(result: ValidationResponse) -> str:
+    if result.reason is None:
+        return result.verdict
+    return f"{result.verdict} ({result.reason}, fault {result.fault}): {result.detail}"
+
+
+def label_of(job: Job) -> str:
+    if job.draw is Draw.CONTRACT:
+        return job.request.inference_id
+    return f"draw {job.draw}"
+
+
+def outcome_line(outcome: Outcome) -> str:
+    if not isinstance(outcome, Checked):
+        return printable(f"{outcome.place}: error: {outcome.detail}")
+    record, result = outcome.record, outcome.result
+    line = f"{record.place}: {label_of(record.job)}: {verdict_text(result)}"
+    if result.distance:
+        line += f" [log10 evidence {result.distance.log10_evidence:+.2f}]"
+    elif result.verdict is Verdict.HONEST:
+        line += " [model not checked]"
+    if result.token_source == "text":
+        line += " [tokens made from the text]"
+    if similarity := outcome.similarity:
+        shown = similarity.problem or f"{similarity.value:.4f}"
+        line += f" [Gonka's similarity: {shown}{', disagrees' * outcome.is_disputed}]"
+    return printable(line)
+
+
+def outcome_json(outcome: Outcome) -> dict[str, Any]:
+    if not isinstance(outcome, Checked):
+        file, line, _ = outcome.place
+        return {"object": "error", "file": file, "line": line, "detail": outcome.detail}
+    record = outcome.record
+    # The report asks for these on its own account.
+    scores = {"distance": {"positions"}}
+    hidden: Any = (
+        None if record.job.per_position else {**scores, "choices": {"__all__": scores}}
+    )
+    gonka = outcome.similarity and {
+        "gonka_similarity": outcome.similarity.value,
+        "gonka_disagrees": outcome.is_disputed,
+    }
+    return {
+        "object": outcome.result.object,
+        "file": record.place.file,
+        "line": record.place.line,
+        "executor": record.executor.name,
+        "inference_id": record.job.request.inference_id or None,
+        "model_checked": outcome.result.distance is not None,
+        **outcome.result.model_dump(mode="json", exclude=hidden),
+        **(gonka or {}),
+    }
+
+
+def flag_text(ledger: Ledger) -> str:
+    """The ledger's state with its cause, or nothing if it is not flagged."""
+    if name := ledger.resembles:
+        grade = "fraud" if ledger.state is State.FRAUD else "suspect"
+        return f"{grade}, it resembles {name}"
+    if ledger.evidence_convicts:
+        return f"fraud, by the evidence at pooled answer {ledger.distance.raised_at:,}"
+    return "" if ledger.state is State.NOT_FLAGGED else ledger.state
+
+
+def unverifiable_text(ledger: Ledger) -> str:
+    reasons = Counter(ledger.reasons).most_common()
+    answers = counted(ledger.unverifiable.answers, "answer")
+    return (
+        f"{ledger.num_unverifiable:,} of {answers} unverifiable "
+        f"({', '.join(f'{count:,} {reason}' for reason, count in reasons)})"
+    )
+
+
+def similarity_text(account: ExecutorTotals) -> str:
+    return "-" if (mean := account.mean_similarity) is None else f"{mean:.4f}"
+
+
+def rule_text(tally: Tally) -> str:
+    fraud = f"Pooled evidence is fraud from {tally.threshold:+.2f}. "
+    return (
+        f"{'' if tally.offline else fraud}{100 * tally.allowed_unverifiable:g}% of "
+        f"answers may be unverifiable. False-alarm bound: {tally.false_fraud_bound:g}."
+    )
+
+
+def summary_lines(tally: Tally) -> Iterator[str]:
+    yield ""
+    accounts = tally.accounts()
+    if any(
+        account.ledger.distance.answers
+        or account.ledger.state is State.UNVERIFIABLE
+        or account.executor.known_by != "file"
+        for account in accounts
+    ):
+        shown = accounts[: max(_MAX_EXECUTOR_ROWS, tally.num_flagged())]
+        yield from _executor_lines(shown, tally.has_similarity)
+        if len(accounts) > len(shown):
+            yield f"... and {len(accounts) - len(shown):,} more, which --json lists."
+        yield rule_text(tally)
+        yield ""
+    yield from map(printable, tally.caveats())
+    counts = [f"{tally.verdicts[verdict]:,} {verdict}" for verdict in Verdict]
+    if tally.errors:
+        counts.append(counted(tally.errors, "error"))
+    yield ", ".join(counts) + "."
+
+
+def _executor_lines(
+    accounts: list[ExecutorTotals], has_similarity: bool
+) -> Iterator[str]:
+    gonka = ["mean similarity"] * has_similarity
+    rows: list[list[object]] = [
+        ["executor", *Verdict, "pooled", *gonka, "peak log10 evidence", "flagged"]
+    ]
+    for account in accounts:
+        distance = account.ledger.distance
+        rows.append(
+            [
+                account.executor.name,
+                *(account.verdicts[verdict] for verdict in Verdict),
+                distance.answers,
+                *[similarity_text(account)] * has_similarity,
+                f"{distance.log10_peak:+.2f}" if distance.answers else "-",
+                flag_text(account.ledger),
+            ]
+        )
+    yield from table(rows, "<>>>>>" + ">" * has_similarity + "<")
+    for account in accounts:
+        if account.ledger.reasons:
+            name = printable(account.executor.name)
+            yield f"{name}: {unverifiable_text(account.ledger)}."
+
+
+def summary_json(tally: Tally) -> dict[str, Any]:
+    return {
+        "object": "summary",
+        **{verdict: tally.verdicts[verdict] for verdict in Verdict},
+        "errors": tally.errors,
+        "stopped": tally.stopped,
+        "reasons": dict(tally.reasons.most_common()),
+        "honest_without_distance": tally.honest_without_distance,
+        "honest_without_text": tally.honest_without_text,
+        "notes": tally.caveats(),
+        "false_fraud_bound": tally.false_fraud_bound,
+        "allowed_unverifiable": tally.allowed_unverifiable,
+        "executors": [_executor_json(account) for account in tally.accounts()],
+        "exit_status": tally.exit_status(),
+    }
+
+
+def _executor_json(account: ExecutorTotals) -> dict[str, Any]:
+    ledger = account.ledger
+    pooled, mean = ledger.distance.answers, account.mean_similarity
+    return {
+        "executor": account.executor.name,
+        "known_by": account.executor.known_by,
+        "state": ledger.state,
+        **{verdict: account.verdicts[verdict] for verdict in Verdict},
+        "pooled": pooled,
+        "repeated": account.repeated,
+        "log10_evidence": account.log10_evidence_sum if pooled else None,
+        "peak_log10_evidence": ledger.distance.log10_peak if pooled else None,
+        **({} if mean is None else {"mean_gonka_similarity": mean}),
+        "resembles": ledger.resembles,
+        "lineup": ledger.lineup_as_json(),
+        "pool_is_fraud": ledger.evidence_convicts,
+        "pool_fraud_at": ledger.distance.raised_at,
+        "unverifiable": {
+            "count": ledger.num_unverifiable,
+            "out_of": ledger.unverifiable.answers,
+            "reasons": dict(Counter(ledger.reasons).most_common()),
+            "first_flagged_at": ledger.unverifiable.raised_at,
+        },
+    }

@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Checks the name of an output, and writes it whole."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from vllm_verify.cli.exits import CommandError
+from vllm_verify.saved.text import STDIN
+
+
+def check_output(output: str, inputs: Sequence[str]) -> Path:
+    path = Path(output)
+    if not path.parent.is_dir():
+        raise CommandError(f"Cannot write {output}: its folder does not exist.")
+    if path.is_dir():
+        raise CommandError(f"Cannot write {output}: it is a folder.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise CommandError(f"Cannot write {output}: permission denied.")
+    if path.exists() and any(p != STDIN and path.samefile(p) for p in inputs):
+        raise CommandError(f"Cannot write {output}: it is one of the inputs.")
+    return path
+
+
+def check_replaceable(path: Path) -> None:
+    if not _is_special(path) and not os.access(path.resolve().parent, os.W_OK):
+        raise CommandError(f"Cannot write {path}: its folder is not writable.")
+
+
+def replace_file(path: Path, parts: Iterable[str]) -> None:
+    """If this fails, the old file stays as it was."""
+    if _is_special(path):
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(parts)
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _is_special(path: Path) -> bool:
+    """A pipe or a device is written to, never replaced."""
+    return path.exists() and not path.is_file()

@@ -1,0 +1,157 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A command's patience with a server that is busy or restarting."""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+import aiohttp
+from anyio.from_thread import start_blocking_portal
+from yarl import URL
+
+from vllm_verify.cli.exits import CommandError
+from vllm_verify.client import Cause, Client, Trouble
+from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Reason
+from vllm_verify.wire.routes import Route
+
+ROUTE = f"{Route.CHAT}/validate"
+# A failure may come from one record, so it must not hold up the run for long.
+_MAX_BROKEN_TRIES = 3
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
+# A dying server fails for some seconds before it refuses connections. The few tries
+# must outlast that.
+_BROKEN_DELAY_FACTOR = 20
+
+
+class NoVerdict(Exception):
+    """The server did not judge this record. It may still judge the others."""
+
+
+class Judging(Protocol):
+    address: str
+
+    async def validate(self, body: dict[str, Any]) -> ValidationResponse:
+        """It raises Trouble where there is no verdict."""
+
+
+OwnJudge = Callable[[aiohttp.ClientSession], Awaitable[Judging]]
+"""Makes what judges in this process, for a command with no --url."""
+
+
+class Retrying:
+    """Safe to share between threads. CommandError means no record can succeed."""
+
+    def __init__(self, args: argparse.Namespace, own: OwnJudge | None = None) -> None:
+        self._retry_for, self._was_reached = args.retry_for, False
+        self._running = start_blocking_portal()
+        self._loop = self._running.__enter__()
+        self._http = self._loop.call(_session)
+        self._client: Judging
+        try:
+            if own and args.url is None:
+                self._client = self._loop.call(own, self._http)
+            else:
+                url, headers = _checked_url(args.url), _authorization(args.api_key)
+                self._client = Client(self._http, url, headers, args.timeout)
+        except BaseException:
+            self.close()
+            raise
+        self.address = self._client.address
+
+    def close(self) -> None:
+        self._loop.call(self._http.close)
+        self._loop.call(self._loop.stop, True)
+        self._running.__exit__(None, None, None)
+
+    def validate(self, body: dict[str, Any]) -> ValidationResponse:
+        return self._loop.call(self._validate, body)
+
+    def chat(self, request: dict[str, Any]) -> Any:
+        """One try, for a figure that a verdict can do without."""
+        if not isinstance(self._client, Client):
+            raise NoVerdict("Only a server of the fork can replay an answer.")
+        try:
+            data = json.dumps(request).encode()
+            return json.loads(self._loop.call(self._client.send, Route.CHAT, data))
+        except (Trouble, ValueError) as error:
+            raise NoVerdict(str(error)) from None
+
+    async def _validate(self, body: dict[str, Any]) -> ValidationResponse:
+        deadline, delay, broken_tries = None, _FIRST_DELAY, 0
+        outcome: ValidationResponse | NoVerdict | CommandError
+        while True:
+            # Jitter keeps the waiting requests from coming back all at once.
+            pause = delay * random.uniform(0.5, 1)
+            try:
+                outcome = await self._client.validate(body)
+                self._was_reached = True
+                if outcome.reason is not Reason.VALIDATOR_ERROR:
+                    return outcome
+            except Trouble as trouble:
+                outcome, pause = self._passing(trouble), pause + trouble.retry_after
+            # From the first trouble, which may come late in a long validation.
+            deadline = deadline or time.monotonic() + self._retry_for
+            if not isinstance(outcome, CommandError):
+                broken_tries += 1
+                longest = min(_LONGEST_DELAY, self._retry_for / _MAX_BROKEN_TRIES)
+                pause = min(pause * _BROKEN_DELAY_FACTOR, longest)
+            is_late = time.monotonic() + pause >= deadline
+            if is_late or broken_tries == _MAX_BROKEN_TRIES:
+                if isinstance(outcome, ValidationResponse):
+                    return outcome
+                raise outcome
+            await asyncio.sleep(pause)
+            delay = min(2 * delay, _LONGEST_DELAY)
+
+    def _passing(self, trouble: Trouble) -> NoVerdict | CommandError:
+        """What to raise if it lasts. Trouble that cannot pass is raised at once."""
+        self._was_reached |= trouble.cause is not Cause.UNREACHABLE
+        match trouble.cause:
+            case Cause.UNREACHABLE if self._was_reached:  # A restart.
+                return CommandError(str(trouble))
+            case Cause.BUSY:
+                patience = f"{self._retry_for} s (--retry-for)"
+                return CommandError(
+                    f"{trouble}. It is busy for longer than {patience}."
+                )
+            case Cause.BROKEN:
+                return NoVerdict(str(trouble))
+            case Cause.UNREACHABLE:
+                raise CommandError(str(trouble))
+            case Cause.KEY_REFUSED:
+                advice = "Give it with --api-key or VLLM_API_KEY."
+                raise CommandError(f"The server refuses the API key. {advice}")
+            case Cause.NOT_A_VALIDATOR:
+                raise CommandError(f"{self.address} does not validate. {trouble}")
+            case Cause.TIMED_OUT:
+                raise NoVerdict(f"{trouble} (--timeout).")
+        raise NoVerdict(str(trouble))
+
+
+async def _session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), trust_env=True
+    )
+
+
+def _checked_url(address: str) -> str:
+    try:
+        url = URL(address)
+    except ValueError as error:
+        raise CommandError(f"--url is not valid: {error}.") from None
+    if url.scheme not in ("http", "https") or not url.host:
+        raise CommandError("--url must start with http:// or https:// and a host.")
+    return address
+
+
+def _authorization(api_key: str | None) -> dict[str, str]:
+    key = (api_key or os.environ.get("VLLM_API_KEY", "")).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise CommandError("The API key must be printable ASCII.")
+    return {"Authorization": f"Bearer {key}"} if key else {}

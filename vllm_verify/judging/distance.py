@@ -1,0 +1,258 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Stage 2 for a bare answer: from its accounts to a report and a finding."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from vllm_verify.evidence import logprobs
+from vllm_verify.evidence.bare import BareScores, report_bare, with_logprobs
+from vllm_verify.evidence.hypotheses import Hypothesis
+from vllm_verify.evidence.pool import fraud_threshold
+from vllm_verify.judging import fits
+from vllm_verify.judging.hypotheses import Hypotheses, Seeded
+from vllm_verify.result import DistanceReport, Fit, ValidationResponse
+from vllm_verify.samplers import SAMPLERS
+from vllm_verify.scores.arrays import ScoreArrays, uncertainty
+from vllm_verify.scores.draw_assumptions import as_any_engine_may
+from vllm_verify.scores.temperatures import among_all
+from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason, Verdict
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR
+from vllm_verify.wire.request import Job
+
+# A swapped model that is drawn greedily looks like the real one at this temperature.
+_SWAP_TEMPERATURE = 0.68
+_BENEFIT_OF_DOUBT_NATS = 1.5
+# The part of the stake that rides on logprobs which the tokens were drawn from.
+_STAKE_ON_LOGPROBS = 0.1
+_OPENING_TOKENS = 24
+
+_DRAW_DIFFERS = (
+    "Stock vLLM draws other tokens from this seed. The executor has another engine, "
+    "speculation or other defaults, or cheats."
+)
+_DEFAULTS_DIFFER = (
+    "These tokens are unlikely under this server's defaults and filters. The executor "
+    "has others, or cheats."
+)
+_SETTING_IGNORED = (
+    "These tokens are not drawn at the request's `temperature`. The executor ignores "
+    "it and samples at about 1, or cheats."
+)
+
+
+@dataclass
+class BareDistance:
+    job: Job
+    hypotheses: Hypotheses
+    reported_ids: np.ndarray
+    reported: np.ndarray
+    """[n, width] The executor's own top logprobs."""
+    is_promised: bool
+    """By a pin or a named sampler. Then the draw as asked convicts."""
+    has_ended: bool
+    """Whether an end token may have followed the last token."""
+
+    @np.errstate(all="ignore")
+    def report(
+        self, result: ValidationResponse, counts: bool, texts: list[str] | None
+    ) -> CheckFailed | None:
+        """Fills in `distance`, and `sampler` or `draw`."""
+        hypotheses = self.hypotheses
+        if hypotheses.asked.is_exempt.all():
+            causes = "`, `".join(hypotheses.exemptions.causes or ["repetition_penalty"])
+            detail = (
+                f"`{causes}` could have changed every token, so none can be judged."
+            )
+            return CheckFailed(Reason.SETUP_DIFFERS, detail)
+        best = min(self._seeded, key=lambda each: each.log10_evidence, default=None)
+        report, failure = self._report(best, counts, texts)
+        if best and best.scores.judge(hypotheses.policy).verdict is Verdict.HONEST:
+            result.sampler = best.sampler
+        elif best and self.job.falls_back and not self.is_promised:
+            seeded = report.log10_evidence_as_asked
+            report, failure = self._report(None, counts, texts)
+            report.log10_evidence_as_asked, result.draw = seeded, Draw.ANY
+        if not self.is_promised:
+            failure = self._add_logprobs(report) or failure
+            start = [
+                *(hypotheses.rendering.prompt or ()),
+                *hypotheses.tokens[:_OPENING_TOKENS],
+            ]
+            digest = hashlib.sha256(np.array(start, ">i8").tobytes())
+            report.opening = digest.hexdigest()[:32]
+        if texts is not None:
+            report.fit = self._fit(result.sampler is not None)
+        result.distance = report
+        return failure
+
+    @cached_property
+    def _seeded(self) -> list[Seeded]:
+        hypotheses, named = self.hypotheses, self.job.sampler
+        if self.job.draw is not Draw.VLLM or not hypotheses.temperature:
+            return []
+        samplers = [named] if named else SAMPLERS
+        found = hypotheses.seeded(hypotheses.asked, [hypotheses.temperature], samplers)
+        if not (seeded := [each for (each,) in found]):
+            raise BadRequest(f"The sampler `{named}` needs the prompt's length.")
+        return seeded
+
+    def _report(
+        self, seeded: Seeded | None, counts: bool, texts: list[str] | None
+    ) -> tuple[DistanceReport, CheckFailed | None]:
+        hypotheses = self.hypotheses
+        if seeded:
+            asked, unexplained = (
+                seeded.scores,
+                CheckFailed(Reason.DRAW_DIFFERS, _DRAW_DIFFERS),
+            )
+        else:
+            asked = hypotheses.unseeded(hypotheses.asked, hypotheses.temperature)
+            unexplained = CheckFailed(Reason.DEFAULTS_DIFFER, _DEFAULTS_DIFFER)
+        columns = asked.columns._replace(
+            mae=self._logprobs.mae,
+            logprob_error=self._logprobs.logprob_error,
+            uncertainty=uncertainty(
+                hypotheses.lists.logprobs[:, :4].clip(min=LOGPROB_FLOOR),
+                hypotheses.temperature,
+            ),
+        )
+        scores = [replace(asked, columns=columns)]
+        if not self.is_promised:
+            scores.append(self._as_drawn if self._seems_ignored else self._as_stated)
+            is_cold = (
+                self._seems_ignored
+                and self._as_stated.log10_evidence(hypotheses.policy) > 1
+            )
+            if is_cold and not seeded:
+                unexplained = CheckFailed(Reason.SETTING_IGNORED, _SETTING_IGNORED)
+        return report_bare(scores, hypotheses.policy, counts, texts, unexplained)
+
+    @cached_property
+    def _stated_temperature(self) -> float:
+        return as_any_engine_may(self.job.request.sampling).temperature
+
+    @cached_property
+    def _as_stated(self) -> BareScores:
+        return self.hypotheses.unseeded(
+            self.hypotheses.lenient, self._stated_temperature
+        )
+
+    @cached_property
+    def _as_drawn(self) -> BareScores:
+        """Some providers ignore `temperature`, and say so."""
+        if self._stated_temperature >= 1:
+            return self._as_stated
+        return self.hypotheses.unseeded(self.hypotheses.lenient, 1)
+
+    @cached_property
+    def _seems_ignored(self) -> bool:
+        """Whether it is nearer a draw at 1 than a swapped model's as stated."""
+        if (stated := self._stated_temperature) >= 1:
+            return False
+        if self._evidence_of_logprobs is not None:
+            return self._evidence_of_logprobs < 0
+        lists, is_exempt, _ = self.hypotheses.asked
+        swapped, ignored = (
+            among_all(lists, self.hypotheses.tokens, temperature)[~is_exempt].sum()
+            for temperature in (min(math.hypot(stated, _SWAP_TEMPERATURE), 1), 1)
+        )
+        return ignored + _BENEFIT_OF_DOUBT_NATS >= swapped
+
+    @cached_property
+    def _logprobs(self) -> ScoreArrays:
+        hypotheses, ids = self.hypotheses, self.reported_ids
+        lists, blank = hypotheses.lists, np.full(len(ids), np.nan)
+        raw = lists.look_up(ids) if lists.listed_raw is None else lists.listed_raw
+        own = (
+            hypotheses.asked.lists.look_up(ids)
+            if lists.listed is None
+            else lists.listed
+        )
+        readings: list[tuple[np.ndarray, float | None]] = [(raw, 1.0)]
+        readings.append((own, hypotheses.temperature or 1.0))
+        if not self.is_promised:
+            readings.append(
+                (np.where(hypotheses.history.has_seen(ids), -np.inf, own), None)
+            )
+        columns = ScoreArrays(*[blank] * len(ScoreArrays._fields))
+        return with_logprobs(columns, self.reported, readings)
+
+    @cached_property
+    def _evidence_of_logprobs(self) -> float | None:
+        if np.isnan(errors := self._logprobs.logprob_error).all():
+            return None
+        return logprobs.log10_evidence_of(errors, self.hypotheses.policy.noise)
+
+    def _add_logprobs(self, report: DistanceReport) -> CheckFailed | None:
+        """A provider may report rubbish in good faith, but does not draw from it."""
+        policy = self.hypotheses.policy
+        report.log10_evidence_as_drawn = self._as_drawn.log10_evidence(policy)
+        if self._evidence_of_logprobs is None:
+            return None
+        own = -math.inf
+        if self._is_drawn_from_logprobs():
+            noise = logprobs.allowing_for_fp8(policy.noise)
+            own = logprobs.log10_evidence_of(self._logprobs.logprob_error, noise)
+            report.log10_evidence_of_logprobs = own + math.log10(_STAKE_ON_LOGPROBS)
+        report.log10_evidence_as_drawn = _staked(report.log10_evidence_as_drawn, own)
+        if report.verdict is Verdict.FRAUD:
+            return None
+        report.log10_evidence = _staked(report.log10_evidence, own)
+        if report.log10_evidence < fraud_threshold(policy.false_fraud_bound):
+            return None
+        report.verdict = Verdict.FRAUD
+        return CheckFailed(
+            Reason.DISTANCE_EXCEEDED,
+            "The tokens were drawn from the reported logprobs, and the evidence that "
+            f"those are not the model's is 10^{report.log10_evidence:.1f}.",
+        )
+
+    def _is_drawn_from_logprobs(self) -> bool:
+        hypotheses, ids, tokens = (
+            self.hypotheses,
+            self.reported_ids,
+            self.hypotheses.tokens,
+        )
+        if not hypotheses.temperature:
+            is_ours = self._as_stated.log10_evidence(hypotheses.policy) <= 0
+            return not is_ours and logprobs.are_drawn_from(
+                ids, self.reported, tokens, None
+            )
+        if min((each.log10_evidence for each in self._seeded), default=0) <= 0:
+            return False
+        return any(
+            logprobs.are_drawn_from(ids, self.reported / scale, tokens, noise)
+            for sampler in SAMPLERS
+            for noise in hypotheses.noises(sampler, ids)
+            for scale in {hypotheses.temperature, 1}
+        )
+
+    def _fit(self, follows_seed: bool) -> Fit:
+        is_open = self.job.draw is Draw.VLLM and not (follows_seed or self.is_promised)
+        fit = fits.fit_of(self.hypotheses, self._seeded, is_open)
+        if self.hypotheses.num_doubtful:
+            # To leave out the worst tokens spares the honest, but would flatter a swap.
+            whole = replace(self, hypotheses=replace(self.hypotheses, num_doubtful=0))
+            strict = fits.fit_of(whole.hypotheses, whole._seeded, is_open)
+            support = {name: -e for name, e in strict.log10_evidence.items()}
+            fit.log10_support = (
+                dict.fromkeys(fit.log10_evidence, 0.0) | support | strict.log10_support
+            )
+            fits.allow_for_other_splits(fit)
+        if self._evidence_of_logprobs is not None:
+            fit.log10_evidence[Hypothesis.LOGPROBS] = self._evidence_of_logprobs
+        if self.hypotheses.rendering.end_ids:
+            padding = fits.log10_evidence_of_padding(self.hypotheses, self.has_ended)
+            fit.log10_evidence[Hypothesis.END_TOKEN] = padding
+        return fit
+
+
+def _staked(of_tokens: float, of_logprobs: float) -> float:
+    """Two bets that share one stake are one e-value, whichever is placed."""
+    stakes = np.log([1 - _STAKE_ON_LOGPROBS, _STAKE_ON_LOGPROBS])
+    both = np.array([of_tokens, of_logprobs]) * math.log(10) + stakes
+    return float(np.logaddexp(*both) / math.log(10))

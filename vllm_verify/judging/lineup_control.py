@@ -1,0 +1,120 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Tries a lineup on answers that the reference itself writes.
+
+They are honest, so a lineup that cannot place them clearly may convict nobody.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vllm_verify.judging.judge import Judge
+from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.references.served import ServedReference
+from vllm_verify.references.suspect_models import SuspectModel
+from vllm_verify.result import Control, Resemblance, ValidationResponse
+from vllm_verify.verdicts import BadRequest, CheckFailed
+from vllm_verify.wire.request import Job
+
+logger = logging.getLogger(__name__)
+
+_PROMPTS = (
+    "Write the first page of a story about a ferry that never lands.",
+    "Explain to a child why ice floats.",
+    "Write a Python function that merges overlapping bookings.",
+    "Suggest a menu for a winter picnic, and say why.",
+    "A tank fills in 7 hours and drains in 9. Work out how long both together take.",
+    "Écris une lettre pour te plaindre d'un réveil trop poli.",
+)
+_REQUEST = {"temperature": 1, "top_p": 1, "max_tokens": 64}
+_REQUEST |= {"logprobs": True, "top_logprobs": 5}
+# The reference's answers share some of its errors. This ratio of their error against
+# the suspect to that against the reference allows for as much again as they show.
+SOUND_RATIO = 2**0.5
+# Below it, an honest provider is about as near to the one as to the other.
+FAIR_RATIO = 1.2
+_LEAST_NATS = 0.01
+_VALID_SECONDS, _RETRY_SECONDS = 86400, 600
+_FAILED = (
+    "Even the reference's own answers are hardly nearer to the reference than to it. "
+    "The reference is too noisy, or the two models are too alike."
+)
+
+
+def control_of(entries: Sequence[Resemblance]) -> Control | None:
+    """From one suspect's entries for honest answers. None if too few say anything."""
+    errors = [entry.logprob_errors for entry in entries if entry.logprob_errors]
+    if 2 * len(errors) <= len(entries):
+        return None
+    claimed, suspect = np.sqrt(np.square(errors).mean(0)).clip(min=_LEAST_NATS)
+    if suspect < FAIR_RATIO * claimed:
+        return "failed"
+    return "sound" if suspect >= SOUND_RATIO * claimed else "none"
+
+
+def set_control(entry: Resemblance, control: Control) -> None:
+    entry.control = control
+    if control == "failed":
+        entry.withdraw(_FAILED)
+
+
+class ControlledJudge(Judge):
+    reference: ServedReference
+
+    def __init__(
+        self,
+        reference: ServedReference,
+        policy: BasePolicy,
+        suspects: Sequence[SuspectModel],
+    ) -> None:
+        super().__init__(reference, policy, suspects)
+        self._controls: dict[str, tuple[Control, float]] = {}
+        self._trying = asyncio.Lock()
+
+    async def validate_job(
+        self, job: Job, request: dict[str, Any]
+    ) -> ValidationResponse:
+        result = await super().validate_job(job, request)
+        # It says nothing of the servers that made a recording.
+        own = {s.name: s for s in self.suspects if s.name not in job.suspects}
+        for each in (result, *(result.choices or ())) if job.reference is None else ():
+            for entry in each.lineup:
+                if entry.name in own and not entry.problem:
+                    set_control(entry, await self._control(own[entry.name]))
+        return result
+
+    async def _control(self, suspect: SuspectModel) -> Control:
+        async with self._trying:
+            control, due = self._controls.get(suspect.name, ("none", 0))
+            if time.time() >= due:
+                entries = await asyncio.gather(
+                    *(self._try(suspect, p) for p in _PROMPTS)
+                )
+                found = control_of(entries)
+                # A failure stands until a later try shows otherwise.
+                control = found or ("failed" if control == "failed" else "none")
+                due = time.time() + (_VALID_SECONDS if found else _RETRY_SECONDS)
+                self._controls[suspect.name] = control, due
+                if found is None:
+                    logger.warning(
+                        "The reference wrote no answers with logprobs, so the suspect "
+                        "%s has no control.",
+                        suspect.name,
+                    )
+            return control
+
+    async def _try(self, suspect: SuspectModel, prompt: str) -> Resemblance:
+        request = {"messages": [{"role": "user", "content": prompt}], **_REQUEST}
+        judge = Judge(self.reference, self.policy, [replace(suspect, model=None)])
+        try:
+            response = await self.reference.answer(request)
+            body = {"request": request, "response": response, "draw": "any"}
+            entries = (await judge.validate(body)).lineup
+        except (BadRequest, CheckFailed):
+            entries = []
+        return entries[0] if entries else Resemblance(name=suspect.name)

@@ -1,0 +1,66 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Whether a replay's logprobs are raw or processed, and what may have shaped them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR
+from vllm_verify.wire.recorded_logprobs import RecordedLogprobs
+
+RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
+# These mask tokens before even raw logprobs are taken.
+_MASKING = "response_format", "structured_outputs", "tools", "functions"
+# One odd position may be chance.
+_ENOUGH_SIGNS = 3
+
+# What a model's own defaults are taken to be, for processed logprobs. Those have the
+# true ones in them, so these only say how much an error may have been magnified.
+_COLDEST, _LEAST_TOP_P, _MOST_MIN_P = 0.5, 0.8, 0.1
+
+
+def possible_modes(
+    replay: RecordedLogprobs, request: dict[str, Any], stated: Mapping[str, float]
+) -> tuple[str, ...]:
+    """Both, unless the request or the lists show which it is."""
+    if (mode := request.get("logprobs_mode")) is not None:
+        if mode not in (RAW, PROCESSED):
+            raise BadRequest(f"`logprobs_mode` must be `{RAW}` or `{PROCESSED}`.")
+        return (mode,)
+    shares = np.exp(replay.logprobs)
+    total, last = shares.sum(1), np.where(shares > 0, shares, 1).min(1)
+    ends_abruptly = (total > 1 - 1e-6) & (last > 0.01) & (last <= 0.5)
+    is_cut = _has_cut_entry(replay) or ends_abruptly.sum() >= _ENOUGH_SIGNS
+    if is_cut and not any(map(request.get, _MASKING)):
+        return (PROCESSED,)
+    # top_p would have cut an entry that has nearly all the mass ahead of it.
+    room = (1 - stated.get("top_p", 1)) / 10
+    is_drawn = stated.get("temperature") != 0
+    if is_drawn and room and (total - last > 1 - room).sum() >= _ENOUGH_SIGNS:
+        return (RAW,)
+    return RAW, PROCESSED
+
+
+def harshest_defaults(
+    replay: RecordedLogprobs, stated: Mapping[str, float]
+) -> dict[str, float]:
+    """For the settings that a request leaves to the model, which no replay records."""
+    defaults = {"temperature": _COLDEST}
+    counts = (replay.logprobs > LOGPROB_FLOOR).sum(1)
+    is_whole = np.exp(replay.logprobs).sum(1) > 1 - 1e-6
+    is_short = is_whole & (counts < max(counts.max(), 2))
+    if _has_cut_entry(replay) or is_short.any():
+        defaults["top_p"] = _LEAST_TOP_P
+        if stated.get("top_p") == 1:
+            defaults["min_p"] = _MOST_MIN_P
+    if is_whole.all():
+        defaults["top_k"] = int(counts.max())
+    return defaults
+
+
+def _has_cut_entry(replay: RecordedLogprobs) -> bool:
+    return any(
+        (x == LOGPROB_FLOOR).any() for x in (replay.logprobs, replay.token_logprobs)
+    )

@@ -1,0 +1,111 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reads a validator's recorded replay. It is trusted, so a flaw raises BadRequest."""
+
+from dataclasses import dataclass, replace
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from vllm_verify.verdicts import BadRequest, CheckFailed
+from vllm_verify.wire.document import MAX_POSITIONS, check_limit
+from vllm_verify.wire.fields import FieldScan
+from vllm_verify.wire.logprobs import ID_PREFIX, LOGPROB_FLOOR, positions_of
+from vllm_verify.wire.request import Job
+from vllm_verify.wire.reshaping import reshape
+from vllm_verify.wire.shapes import Json, column, member, members, read_count
+from vllm_verify.wire.stored import unwrap
+
+# Entries past these are left unread. They would add little power.
+MAX_ENTRIES = 20
+
+_FORM = (
+    "Each position needs a `token` and `top_logprobs`, with tokens written as ids, "
+    'such as "791" or "token_id:791", and logprobs as numbers.'
+)
+
+
+@dataclass(frozen=True)
+class RecordedLogprobs:
+    tokens: np.ndarray
+    token_logprobs: np.ndarray
+    """[n] each. NaN if a logprob was not recorded."""
+    ids: np.ndarray
+    logprobs: np.ndarray
+    """[n, width] As recorded, with -9999 for a token that was cut. Padded with -1
+    and -inf."""
+    prompt: list[int] | None
+    prompt_length: int | None
+
+
+def read_recorded_logprobs(job: Job, reference: Any) -> RecordedLogprobs:
+    """That of the case's own choice."""
+    if isinstance(reference, RecordedLogprobs):
+        return reference
+    try:
+        stored = unwrap(reference, FieldScan())
+        if _is_positions(stored):
+            return _read(stored, [])
+        if job.request.n > 1:
+            stored = reshape(replace(job, response=stored))[job.request.choice]
+            stored = stored.response
+        chunks = stored if isinstance(stored, list) else [stored]
+        choices = (c for chunk in chunks for c in member(chunk, "choices", list))
+        return _read([p for choice in choices for p in positions_of(choice)], chunks)
+    except BadRequest:
+        raise
+    except CheckFailed as failure:
+        problem = failure.detail
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        problem = _FORM
+    raise BadRequest(f"`reference` is not a recorded replay. {problem}")
+
+
+def _is_positions(stored: Any) -> bool:
+    return isinstance(stored, list) and bool(stored) and "token" in stored[0]
+
+
+def _read(positions: list[Json], chunks: list[Json]) -> RecordedLogprobs:
+    check_limit(len(positions), MAX_POSITIONS, "positions")
+    tops = [top[:MAX_ENTRIES] for top in members(positions, "top_logprobs", list)]
+    entries = list(chain.from_iterable(tops))
+    if not entries:
+        raise BadRequest("`reference` has no `top_logprobs`. " + _FORM)
+    counts = np.array(list(map(len, tops)))
+    is_entry = np.arange(counts.max()) < counts[:, None]
+    ids, logprobs = np.full(is_entry.shape, -1), np.full(is_entry.shape, -np.inf)
+    ids[is_entry] = _ids(entries)
+    logprobs[is_entry] = _logprobs([entry["logprob"] for entry in entries])
+    if np.isnan(logprobs).any():
+        raise ValueError
+
+    tokens = _ids(positions)
+    own = _logprobs([position.get("logprob") for position in positions])
+    listed = np.where(ids == tokens[:, None], logprobs, np.nan)
+    own = np.where(np.isnan(own), np.fmax.reduce(listed, 1), own)
+    return RecordedLogprobs(tokens, own, ids, logprobs, *_prompt(chunks))
+
+
+def _ids(entries: list[Json]) -> np.ndarray:
+    names = list(map(itemgetter("token"), entries))
+    if set(map(type, names)) != {str} or ID_PREFIX in "".join(names):
+        names = [str(name).replace(ID_PREFIX, "") for name in names]
+    ids = np.array(names, dtype=np.int64)
+    if not 0 <= ids.min() <= ids.max() < 2**32:
+        raise ValueError
+    return ids
+
+
+def _logprobs(values: list[Any]) -> np.ndarray:
+    logprobs = np.array(values, dtype=float).reshape(len(values))
+    if (logprobs > 1e-3).any():
+        raise BadRequest("`reference` has a logprob above 0. It cannot hold logits.")
+    return logprobs.clip(min=LOGPROB_FLOOR)
+
+
+def _prompt(chunks: list[Json]) -> tuple[list[int] | None, int | None]:
+    for ids in filter(None, column(chunks, "prompt_token_ids")):
+        return np.array(ids, dtype=np.int64).reshape(len(ids)).tolist(), len(ids)
+    usages = column(chunks, "usage")
+    return None, read_count(usages[-1], "prompt_tokens") if usages else None
