@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from yarl import URL
 
 from vllm_verify.policies.chosen import as_choice
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.result import ValidationResponse
 from vllm_verify.wire.encoding import encode_body
 from vllm_verify.wire.routes import Route
@@ -73,16 +73,13 @@ class Client:
         self, body: dict[str, Any], route: Route | None = None
     ) -> ValidationResponse:
         path = f"{route or Route.of(body['request'], body.get('response'))}/validate"
-        if isinstance(policy := body.get("policy"), BasePolicy):
+        if isinstance(policy := body.get("policy"), Policy):
             body = body | {"policy": as_choice(policy)}
         content = await self.send(path, await asyncio.to_thread(encode_body, body))
         try:
             result = ValidationResponse.model_validate_json(content)
         except ValidationError:
             result = ValidationResponse()
-        if policy is not None and result.distance and result.policy is None:
-            message = f"{self.address} is too old to take a `policy`, and used its own."
-            raise Trouble(Cause.NOT_A_VALIDATOR, message)
         # Every field has a default, so any JSON object would pass for a result.
         given = result.model_fields_set
         reports = (each.distance for each in (result, *(result.choices or ())))

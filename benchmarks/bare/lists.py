@@ -11,7 +11,7 @@ import torch
 from vllm.v1.deterministic.measuring.lists import measure_lists
 from vllm.v1.sample.measurements import unpack_lists
 from vllm_verify.judging.judge import Judge
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Reference, Rendering
 from vllm_verify.result import ValidationResponse
 from vllm_verify.scores.lists import Lists
@@ -62,7 +62,7 @@ def at_hand(lists: Lists, prompt: list[int]) -> AtHand:
 
 
 def judge_by(
-    lists: Lists, prompt: list[int], body: dict[str, Any], policy: BasePolicy
+    lists: Lists, prompt: list[int], body: dict[str, Any], policy: Policy
 ) -> ValidationResponse:
     reference = at_hand(lists, prompt)
     return asyncio.run(Judge(reference, policy).validate(body))

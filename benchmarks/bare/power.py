@@ -22,7 +22,7 @@ from tests.support.cheats.recording import Recording
 from vllm.v1.deterministic.filters import FilterEdges
 from vllm_verify.evidence.pool import fraud_threshold, pooled_evidence
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
-from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.result import ValidationResponse
 from vllm_verify.samplers import noises
 from vllm_verify.verdicts import Draw
@@ -33,7 +33,7 @@ _SAMPLING = "temperature", "top_p", "top_k", "min_p"
 
 @dataclass(frozen=True)
 class Setting:
-    policy: NoisePolicy
+    policy: Policy
     nats: float
     draw: Draw
     is_pinned: bool

@@ -15,7 +15,7 @@ from tests.support.cheats.executors import Scene, as_drawn
 from tests.support.cheats.noise import RECORDED_NATS
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
 from vllm_verify.policies.fitting import fit_noise, policy_for
-from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.policies.policy import Policy
 
 _HONEST_ANSWERS = 2000
 
@@ -30,7 +30,7 @@ def cheats_of(fleet: Fleet) -> Groups:
     )
 
 
-def calibrated_on_bfloat16(recordings: Recordings, margin: float) -> NoisePolicy:
+def calibrated_on_bfloat16(recordings: Recordings, margin: float) -> Policy:
     answers = (as_drawn(Scene.of(text)).scores for text in recordings.get("honest", 0))
     noise = fit_noise([answer.logprob_error for answer in answers])
     return policy_for(noise, f"margin {margin}", margin, precision_bits=16)

@@ -13,7 +13,7 @@ from benchmarks.tables import print_table
 from vllm.entrypoints.openai.validation_sampling import STAGE2_MAE_FRAUD_THRESHOLD
 from vllm_verify.evidence.betting import judge, running_evidence
 from vllm_verify.evidence.pool import Pool, fraud_threshold
-from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.scores.arrays import ScoreArrays, Scored
 from vllm_verify.verdicts import Verdict
 
@@ -28,8 +28,8 @@ _PLOTTED = (
 )
 
 
-def print_honest(rows: Iterable[tuple[str, NoisePolicy, Sequence[Scored]]]) -> None:
-    def row(name: str, policy: NoisePolicy, answers: Sequence[Scored]) -> list[object]:
+def print_honest(rows: Iterable[tuple[str, Policy, Sequence[Scored]]]) -> None:
+    def row(name: str, policy: Policy, answers: Sequence[Scored]) -> list[object]:
         judged = [judge(answer, policy) for answer in answers]
         verdicts = Counter(judgement.verdict for judgement in judged)
         errors = np.concatenate([np.array(a.logprob_error, float) for a in answers])
@@ -48,7 +48,7 @@ def print_honest(rows: Iterable[tuple[str, NoisePolicy, Sequence[Scored]]]) -> N
     print_table((*header, "highest evidence", "pooled"), (row(*r) for r in rows))
 
 
-def print_cheats(groups: Groups, policy: NoisePolicy) -> None:
+def print_cheats(groups: Groups, policy: Policy) -> None:
     def row(name: str, answers: list[ScoreArrays]) -> list[object]:
         needed = _tokens_to_convict(answers, policy)
         longest = max(len(answer.mae) for answer in answers)
@@ -67,7 +67,7 @@ def print_cheats(groups: Groups, policy: NoisePolicy) -> None:
     )
 
 
-def plot(panels: Mapping[NoisePolicy, Groups], path: Path) -> None:
+def plot(panels: Mapping[Policy, Groups], path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     all_axes = figure.subplots(1, len(panels), sharey=True)
     for axes, (policy, groups) in zip(all_axes, panels.items(), strict=True):
@@ -82,7 +82,7 @@ def plot(panels: Mapping[NoisePolicy, Groups], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def _tokens_to_convict(answers: list[ScoreArrays], policy: NoisePolicy) -> np.ndarray:
+def _tokens_to_convict(answers: list[ScoreArrays], policy: Policy) -> np.ndarray:
     """For each answer. Infinite if it is never fraud."""
     threshold = fraud_threshold(policy.false_fraud_bound)
     reached = (running_evidence(answer, policy) >= threshold for answer in answers)

@@ -9,7 +9,7 @@ from benchmarks.tables import print_table
 from vllm_verify.evidence.betting import judge
 from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.evidence.pool import fraud_threshold
-from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.scores.arrays import ScoreArrays
 
 Answers = Sequence[ScoreArrays]
@@ -20,10 +20,10 @@ _ORDERS = 200
 _MOST_ANSWERS = 2000
 
 
-def print_pools(rows: Iterable[tuple[str, NoisePolicy, Answers]]) -> None:
+def print_pools(rows: Iterable[tuple[str, Policy, Answers]]) -> None:
     """Each order of the answers uses each of them at most once."""
 
-    def row(name: str, policy: NoisePolicy, answers: Answers) -> list[object]:
+    def row(name: str, policy: Policy, answers: Answers) -> list[object]:
         evidence, rng = _evidence(answers, policy), np.random.default_rng(0)
         pools = rng.permuted(np.tile(evidence, (_ORDERS, 1)), axis=1).cumsum(1)
         reached = pools >= fraud_threshold(policy.false_fraud_bound)
@@ -35,11 +35,11 @@ def print_pools(rows: Iterable[tuple[str, NoisePolicy, Answers]]) -> None:
     print_table(header, (row(*r) for r in rows))
 
 
-def print_delays(rows: Iterable[tuple[NoisePolicy, Answers, Answers]]) -> None:
+def print_delays(rows: Iterable[tuple[Policy, Answers, Answers]]) -> None:
     """Answers are picked with replacement, after a long honest history."""
 
     def row(
-        policy: NoisePolicy, honest: np.ndarray, cheats: np.ndarray, every: int
+        policy: Policy, honest: np.ndarray, cheats: np.ndarray, every: int
     ) -> list[str]:
         rng = np.random.default_rng(0)
         delays = [_delay(honest, cheats, every, rng) for _ in range(_ORDERS)]
@@ -58,7 +58,7 @@ def print_delays(rows: Iterable[tuple[NoisePolicy, Answers, Answers]]) -> None:
 
 
 def print_drafts(
-    policy: NoisePolicy, by_tolerance: Mapping[float, list[tuple[ScoreArrays, float]]]
+    policy: Policy, by_tolerance: Mapping[float, list[tuple[ScoreArrays, float]]]
 ) -> None:
     rows = []
     for tolerance, results in by_tolerance.items():
@@ -84,7 +84,7 @@ def _delay(
     return np.inf
 
 
-def _evidence(answers: Answers, policy: NoisePolicy) -> np.ndarray:
+def _evidence(answers: Answers, policy: Policy) -> np.ndarray:
     """Of each answer that is long enough, cut to ANSWER_TOKENS."""
     long = (answer for answer in answers if len(answer.mae) >= ANSWER_TOKENS)
     cut = (ScoreArrays(*(column[:ANSWER_TOKENS] for column in a)) for a in long)

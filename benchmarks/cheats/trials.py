@@ -12,7 +12,7 @@ from tests.support.cheats import executors
 from tests.support.cheats.executors import Scene, as_drawn
 from tests.support.cheats.recording import Recording
 from tests.support.cheats.trial import Trial
-from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.scores.arrays import ScoreArrays
 
 Groups = dict[str, list[ScoreArrays]]
@@ -28,7 +28,7 @@ class Fleet:
     top of the real noise of the recordings."""
 
     recordings: Recordings
-    policy: NoisePolicy
+    policy: Policy
     nats: float
 
     def honest(self, count: int, factor: float = 1) -> list[ScoreArrays]:

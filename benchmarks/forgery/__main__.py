@@ -19,7 +19,7 @@ from vllm_verify.cli.similarity import recorded_similarity
 from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.built_in import PRODUCTION
-from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Verdict
 from vllm_verify.wire.request import read_job
@@ -43,7 +43,7 @@ _NUM_POOLS = 20
 
 
 async def judged(
-    node: Node, texts: list[Text], policy: NoisePolicy, count: int
+    node: Node, texts: list[Text], policy: Policy, count: int
 ) -> tuple[list[ValidationResponse], list[float]]:
     rng, judge = np.random.default_rng(0), Judge(None, policy)
     results, similarities = [], []

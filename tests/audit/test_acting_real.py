@@ -19,6 +19,7 @@ from tests.audit.bundles import (
     write_zip,
 )
 from tests.audit.test_audit_references import SAMPLING, record
+from tests.conftest import STORED_POLICY
 from tests.support.answers import artifact_of, ask, swap_token
 from tests.support.auditor import Auditor
 from tests.support.front_ends import MODEL_NAME
@@ -112,11 +113,16 @@ def test_scores_under_the_contract_are_weighed_again(
     found = checked(path := export(tmp_path, db))
     assert found["repeats_fraud"] and bases(found) == ["scores"], found
 
+    files = files_of(path)
+    under_format_1 = rehashed(files | {"policy.json": STORED_POLICY.read_bytes()})
+    found = checked(write_zip(path, under_format_1))
+    assert found["state"] == "fraud" and bases(found) == ["stated"], found
+
     def calm(lines):
         scores = lines[0]["result"]["distance"]["positions"]
         scores |= {name: scores[name][:1] for name in scores}
 
-    changed = rehashed(edited(files_of(path), "verdicts.jsonl", calm))
+    changed = rehashed(edited(files, "verdicts.jsonl", calm))
     assert run("check", write_zip(path, changed)).status == 2
 
 

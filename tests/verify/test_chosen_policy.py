@@ -9,18 +9,21 @@ import aiohttp
 import numpy as np
 import pytest
 import requests
+import sqlalchemy as sa
 
 from examples.local_servers import running
+from tests.conftest import STORED_POLICY
 from tests.support.gonka_fleet import Node, made_up_text
-from tests.support.saved_answers import Reply, made_up_result, stand_in_server
 from vllm_audit.commands import main
 from vllm_audit.store.database import Database
+from vllm_audit.store.schema import providers
 from vllm_audit.store.standings import find_answer, latest, summaries
-from vllm_verify.client import Client, Trouble
+from vllm_verify.client import Client
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
 
 NARROW = DEFAULT.model_copy(update={"name": "narrow"})
 FIELDS = NARROW.model_dump(mode="json")
+FORMAT_1 = json.loads(STORED_POLICY.read_text())
 
 
 def pairs(node, count, seed):
@@ -65,6 +68,12 @@ def test_a_body_chooses_its_policy(sidecar, noisy, policy, verdict, name):
     assert result.get("policy") == policy
 
 
+def test_a_body_may_give_format_1(sidecar, noisy):
+    result = post(sidecar, noisy[0] | {"policy": FORMAT_1}).json()
+    assert (result["verdict"], result["distance"]["policy"]) == ("honest", "format-1")
+    assert result["policy"]["format"] == 2
+
+
 def test_the_executor_has_no_say(sidecar, noisy):
     wide = {"policy": "production"}
     parts = {name: noisy[0][name] | wide for name in ("request", "response")}
@@ -84,9 +93,10 @@ def test_a_path_is_never_opened(sidecar, noisy, tmp_path):
         ("", "must be `default`, `production` or the object"),
         (["default"], "must be `default`"),
         ({}, "`policy.name`: Field required"),
-        (FIELDS | {"format": 3}, "`format` is 1 or 2"),
+        (FIELDS | {"format": 3}, "`policy.format`: Input should be 1 or 2"),
         (FIELDS | {"noise": FIELDS["noise"] | {"nats": 0}}, "`policy.noise.nats`"),
         (FIELDS | {"false_fraud_bound": 0.5}, "`policy.false_fraud_bound`"),
+        (FORMAT_1 | {"false_fraud_bound": 0.5}, "`policy.false_fraud_bound`"),
         (FIELDS | {"name": "\ud800"}, "cannot be read"),
         (FIELDS | {"bets": FIELDS["bets"] * 5}, "over the limit of 16 bets"),
         (dict.fromkeys(map(str, range(10**5))), "over the limit of 8192 bytes"),
@@ -98,15 +108,12 @@ def test_a_bad_policy_is_refused(sidecar, noisy, policy, words):
     assert words in reply.json()["error"]["message"]
 
 
-def test_the_client_sends_a_policy_and_notices_if_it_is_ignored(sidecar, noisy):
+def test_the_client_sends_a_policy(sidecar, noisy):
     async def validate(url):
         async with aiohttp.ClientSession() as http:
             return await Client(http, url, {}).validate(noisy[0] | {"policy": NARROW})
 
     assert asyncio.run(validate(sidecar)).distance.policy == "narrow"
-    older = stand_in_server(lambda body, _: Reply(made_up_result(body)))
-    with older as url, pytest.raises(Trouble, match="too old to take a `policy`"):
-        asyncio.run(validate(url))
 
 
 def test_check_prefers_its_option_to_a_records_policy(sidecar, noisy, tmp_path, capsys):
@@ -154,6 +161,18 @@ def test_a_narrower_policy_keeps_the_evidence(audit, noisy):
         audit(pairs(Node(0.05, follows_seed=False), 2, seed=1), None).state == "fraud"
     )
     assert audit(pairs(Node(0.05), 1, seed=2), "default").state == "fraud"
+
+
+def test_a_conviction_under_format_1_outlives_its_migration(audit):
+    found = audit(pairs(Node(0.05, follows_seed=False), 2, seed=1), STORED_POLICY)
+    assert found.state == "fraud"
+    stored = found.standing.model_dump(mode="json")
+    stored["terms"] = {"policy": FORMAT_1, "granted": 0}
+    with audit.db.writing() as tx:
+        tx.execute(sa.update(providers).values(standing=json.dumps(stored)))
+
+    found = audit(pairs(Node(0.05), 1, seed=2), STORED_POLICY)
+    assert (found.state, found.as_json()["policy"]) == ("fraud", "format-1")
 
 
 def test_a_queued_answer_gets_the_policy_of_its_verdict(audit, noisy):

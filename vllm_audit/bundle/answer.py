@@ -111,6 +111,8 @@ class BundledAnswer:
         if not self.recordings or (is_contract and self.is_proof):
             return Basis.STATED, self.result
         own = [each | {"policy": policies[each["policy"]]} for each in self.recordings]
+        if is_contract and own[0]["policy"]["format"] == 1:  # Its bets are gone.
+            return Basis.STATED, self.result
         body = self.record | {"per_position": True}
         fresh = self._weighed(own) if is_contract else self._judged_again(body, own)
         compared = fresh

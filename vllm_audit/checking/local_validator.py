@@ -14,7 +14,7 @@ from vllm_verify.judging.judge import Judge
 from vllm_verify.judging.lineup_control import ControlledJudge
 from vllm_verify.policies.built_in import PRODUCTION, load_policy
 from vllm_verify.policies.chosen import read_choice
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.references.served import ServedReference
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import ValidationResponse
@@ -125,7 +125,7 @@ async def _confirmed(
     return failed
 
 
-def read_policy(name: str) -> BasePolicy:
+def read_policy(name: str) -> Policy:
     try:
         return load_policy(name)
     except ValueError as error:

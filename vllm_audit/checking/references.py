@@ -12,8 +12,8 @@ from vllm_audit.config.settings import Config, ConfigError, ScorerSettings
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.reference_budget import add_tokens
 from vllm_verify.client import Client
-from vllm_verify.policies.built_in import PRODUCTION, with_noise_model
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.built_in import PRODUCTION
+from vllm_verify.policies.policy import Policy
 from vllm_verify.references.served import ServedReference, canary
 from vllm_verify.references.served.connection import Connection, NotServed
 from vllm_verify.references.served.local_tokenizer import LocalTokenizer
@@ -32,7 +32,7 @@ _LEAST_TOLERANCE, _MOST_TOLERANCE = 0.02, 0.3
 def served_reference(
     http: aiohttp.ClientSession,
     settings: ScorerSettings,
-    policy: BasePolicy,
+    policy: Policy,
     db: Database | None,
 ) -> ServedReference:
     try:
@@ -50,9 +50,8 @@ def served_reference(
     )
 
 
-def tolerance_of(policy: BasePolicy) -> float:
-    nats = with_noise_model(policy).noise.nats
-    return min(max(nats, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+def tolerance_of(policy: Policy) -> float:
+    return min(max(policy.noise.nats, _LEAST_TOLERANCE), _MOST_TOLERANCE)
 
 
 async def _count(db: Database, name: str, tokens: int) -> int:

@@ -16,7 +16,7 @@ from vllm_verify.evidence.alarm import Alarm
 from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.policies.built_in import BUILT_IN
 from vllm_verify.policies.chosen import read_choice
-from vllm_verify.policies.policy import BasePolicy, NoisePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.result import ValidationResponse
 
 
@@ -39,8 +39,10 @@ class PolicyHistory(BaseModel):
         tracks: list[TrafficClass],
     ) -> None:
         """Call it before `result`, which was judged under `choice`, is pooled."""
-        nats = _nats(read_choice(choice)) if choice else 0
-        if choice != self.policy:
+        policy = _read(choice)
+        nats = _nats(policy)
+        # A policy that was stored in format 1 is the same as its migration.
+        if choice != self.policy and policy != _read(self.policy):
             if 0 < nats <= (self.granted or 0):
                 for balance in (b for track in tracks for b in track.balances.values()):
                     balance.support = 0  # It must earn its `ok` again.
@@ -52,11 +54,15 @@ class PolicyHistory(BaseModel):
                 ledger.unverifiable = Alarm(answers=ledger.unverifiable.answers)
                 tracks.clear()
                 self.granted = None
-            self.policy = choice
+        self.policy = choice
         if result.distance:
             nats = nats if choice else _nats(BUILT_IN.get(result.distance.policy))
             self.granted = nats if self.granted is None else min(self.granted, nats)
 
 
-def _nats(policy: BasePolicy | None) -> float:
-    return policy.noise.rms if isinstance(policy, NoisePolicy) else 0
+def _read(choice: Any) -> Policy | None:
+    return read_choice(choice) if choice else None
+
+
+def _nats(policy: Policy | None) -> float:
+    return policy.noise.rms if policy else 0

@@ -92,7 +92,7 @@ class Standing(BaseModel):
         sizes = {finding.kind: finding.size for finding in result.findings}
         if "prompt" in sizes and result.reason is Reason.BILL_DIFFERS:
             sizes["prompt_billing"] = sizes.pop("prompt")
-        if report and (evidence := _evidence_of(sample, result, report)):
+        if report and (evidence := _evidence_of(result, report)):
             if not is_new(own + b"distance"):
                 evidence = {}
             elif report.opening and not is_new(report.opening.encode()):
@@ -317,16 +317,13 @@ class Standing(BaseModel):
 
 
 def _evidence_of(
-    sample: AuditedAnswer, result: ValidationResponse, report: DistanceReport
+    result: ValidationResponse, report: DistanceReport
 ) -> dict[str, float]:
     """Against each account. Tokens that are not the answer's vouch for nothing."""
     if report.fit:
         evidence = report.fit.log10_evidence
     elif not counted_report(result):
         return {}
-    elif sample.draw == "any" and sample.request.get("temperature") != 0:
-        # From an older validator, which cannot say that the draw is not a cold one.
-        evidence = {Hypothesis.ANY_SAMPLER: report.log10_evidence}
     else:
         as_asked = report.log10_evidence_as_asked
         evidence = {CONTRACT: report.log10_evidence if as_asked is None else as_asked}

@@ -91,8 +91,6 @@ def add_calibrate(parser: argparse.ArgumentParser) -> None:
     add.value("--margin FACTOR", text, _positive, 1.5)
     text = "Each FILE holds {executor, validator} top logprobs, so no server is needed."
     add.switch("--pairs", text)
-    text = "1 is for validators that know no other (default: %(default)s)."
-    parser.add_argument("--format", type=int, choices=(1, 2), default=2, help=text)
     text = "The chance that an honest answer is called fraud"
     add.value("--false-fraud-bound P", text, _fraction, 1e-6)
 

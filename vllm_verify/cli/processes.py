@@ -17,7 +17,7 @@ from vllm_verify.choices import is_plain
 from vllm_verify.cli.outcomes import Checked, Outcome, map_ahead
 from vllm_verify.cli.similarity import measure_similarity
 from vllm_verify.judging.judge import Judge
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.saved.records import Failure, Unread
 from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.recorded_logprobs import read_recorded_logprobs
@@ -28,7 +28,7 @@ from vllm_verify.wire.request import Job
 class Task:
     """What a process does with each record. Decoding is much of the work."""
 
-    policy: BasePolicy
+    policy: Policy
     similarity_threshold: float | None
     is_for_report: bool
 

@@ -11,7 +11,7 @@ import numpy as np
 from vllm_verify.evidence.betting import Judgement, judge_gains
 from vllm_verify.evidence.rarity import BETS, Rarity
 from vllm_verify.evidence.report import failure_of, report_of
-from vllm_verify.policies.policy import NoisePolicy, is_outlier
+from vllm_verify.policies.policy import Policy, is_outlier
 from vllm_verify.result import DistanceReport
 from vllm_verify.scores.arrays import ScoreArrays, uncertainty
 from vllm_verify.scores.errors import LARGEST_ERROR, logprob_errors, rivalry
@@ -47,11 +47,11 @@ class BareScores:
     """For a DrawAssumption with no winner."""
     other_seed: np.ndarray | None = None
     """For a seeded one: the log gains of the bet that it ignores the seed."""
-    _gains: list[tuple[NoisePolicy, np.ndarray]] = field(
+    _gains: list[tuple[Policy, np.ndarray]] = field(
         default_factory=list, init=False, repr=False, compare=False
     )
 
-    def log_gains(self, policy: NoisePolicy) -> np.ndarray:
+    def log_gains(self, policy: Policy) -> np.ndarray:
         """[gambler, position], in the order of `gamblers`."""
         for known, gains in self._gains:
             if known is policy:
@@ -59,7 +59,7 @@ class BareScores:
         self._gains.append((policy, gains := self._log_gains(policy)))
         return gains
 
-    def _log_gains(self, policy: NoisePolicy) -> np.ndarray:
+    def _log_gains(self, policy: Policy) -> np.ndarray:
         gains = policy.log_gains(self.columns)[self._bets(policy)]
         if self.other_seed is not None:
             return np.vstack((gains, policy.capped(self.other_seed)))
@@ -72,7 +72,7 @@ class BareScores:
         cls,
         token_errors: TokenErrors,
         view: DrawAssumption,
-        policy: NoisePolicy,
+        policy: Policy,
         num_doubtful: int = 0,
     ) -> "BareScores":
         """Nobody bets where `standings` are NaN, or on the worst few."""
@@ -97,11 +97,11 @@ class BareScores:
         )
         return cls(columns, None)
 
-    def log10_evidence(self, policy: NoisePolicy) -> float:
+    def log10_evidence(self, policy: Policy) -> float:
         wealth = self.log_gains(policy).sum(1)
         return float((log_sum(wealth) - math.log(len(wealth))) / math.log(10))
 
-    def judge(self, policy: NoisePolicy) -> Judgement:
+    def judge(self, policy: Policy) -> Judgement:
         gamblers: list[str] = [policy.bets[row].on for row in self._bets(policy)]
         gamblers += ["seed"] * (self.other_seed is not None)
         if self.rarity is None:
@@ -112,7 +112,7 @@ class BareScores:
             outlier = "rarity" if is_outlier(rarest, len(self.rarity.high)) else None
         return judge_gains(self.log_gains(policy), gamblers, outlier, policy)
 
-    def _bets(self, policy: NoisePolicy) -> list[int]:
+    def _bets(self, policy: Policy) -> list[int]:
         """A gambler with nothing to bet on would only dilute the others."""
         subjects = {"draws"} if self.rarity is None else set()
         if not np.isnan(self.columns.logprob_error).all():
@@ -126,7 +126,7 @@ def score_bare(
     measured: BareMeasurements,
     views: Sequence[DrawAssumption],
     reported: Reported,
-    policy: NoisePolicy,
+    policy: Policy,
 ) -> list[BareScores]:
     """From standings that the caller has. Only the first is held to logprobs."""
     scores = []
@@ -145,7 +145,7 @@ def score_bare(
 
 def report_bare(
     scores: Sequence[BareScores],
-    policy: NoisePolicy,
+    policy: Policy,
     counts: bool,
     texts: list[str] | None,
     unexplained: CheckFailed,

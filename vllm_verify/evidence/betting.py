@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vllm_verify.evidence.pool import fraud_threshold
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.scores.arrays import Scored
 from vllm_verify.verdicts import Verdict
 
@@ -26,13 +26,13 @@ class Judgement:
     """What the gambler with the most evidence against the executor bet on."""
 
 
-def judge(scores: Scored, policy: BasePolicy) -> Judgement:
+def judge(scores: Scored, policy: Policy) -> Judgement:
     gains = policy.log_gains(scores)
     return judge_gains(gains, policy.gamblers(), policy.outlier(scores), policy)
 
 
 def judge_gains(
-    log_gains: np.ndarray, gamblers: list[str], outlier: str | None, policy: BasePolicy
+    log_gains: np.ndarray, gamblers: list[str], outlier: str | None, policy: Policy
 ) -> Judgement:
     """`outlier` names the score, if any, by which one token is all but ruled out."""
     log_wealth = log_gains.cumsum(axis=1)
@@ -43,8 +43,7 @@ def judge_gains(
     threshold = fraud_threshold(policy.false_fraud_bound)
     if evidence.max() >= threshold:
         leader = gamblers[log_wealth[:, evidence.argmax()].argmax()]
-        found = evidence.max() if policy.reports_peak else _banked(evidence, threshold)
-        return Judgement(Verdict.FRAUD, found, leader)
+        return Judgement(Verdict.FRAUD, _banked(evidence, threshold), leader)
 
     # A bad stretch inside a good answer withholds `honest`. It does not convict,
     # because honest noise also comes in stretches.
@@ -60,7 +59,7 @@ def judge_gains(
     return Judgement(Verdict.HONEST, evidence[-1], leader)
 
 
-def running_evidence(scores: Scored, policy: BasePolicy) -> np.ndarray:
+def running_evidence(scores: Scored, policy: Policy) -> np.ndarray:
     """The log10 evidence after each position."""
     return _log10_mean(policy.log_gains(scores).cumsum(axis=1))
 

@@ -11,8 +11,8 @@ import math
 
 import numpy as np
 
-from vllm_verify.policies.mean_bets import MAX_ODDS_PER_POSITION
 from vllm_verify.policies.noise import LOGISTIC_SCALE, Noise
+from vllm_verify.policies.policy import MAX_ODDS_PER_POSITION
 from vllm_verify.scores.gaps import log_sum
 from vllm_verify.scores.lists import Lists
 

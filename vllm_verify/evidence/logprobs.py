@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from vllm_verify.policies.noise import Noise
-from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.scores.errors import ErrorRange
 from vllm_verify.scores.gaps import log_sum
 
@@ -24,7 +24,7 @@ def log10_evidence_of(errors: np.ndarray, noise: Noise) -> float:
     """That these errors, with NaN for none, are a swapped model's."""
     factors = np.array([1, max(_SWAP_NATS / noise.rms, _LEAST_FACTOR)])
     honest, swapped = noise.log_chances(ErrorRange(errors, errors), factors)
-    return float(NoisePolicy.capped(swapped - honest).sum() / math.log(10))
+    return float(Policy.capped(swapped - honest).sum() / math.log(10))
 
 
 def allowing_for_fp8(noise: Noise) -> Noise:

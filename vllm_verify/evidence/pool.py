@@ -23,8 +23,6 @@ def counted_report(result: ValidationResponse) -> DistanceReport | None:
     # With several choices it is the worst one's, which is no fair sample.
     if (report := result.distance) is None or result.choices:
         return None
-    if "counts" not in report.model_fields_set:  # From an older validator.
-        return None if result.reason == "setup_differs" else report
     return report if report.counts else None
 
 

@@ -4,14 +4,14 @@
 import numpy as np
 
 from vllm_verify.evidence.betting import Judgement, judge
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.result import DistanceReport
 from vllm_verify.scores.arrays import ScoreArrays
 from vllm_verify.verdicts import CheckFailed, Reason, Verdict
 
 
 def report_distance(
-    scores: ScoreArrays, policy: BasePolicy, counts: bool, texts: list[str] | None
+    scores: ScoreArrays, policy: Policy, counts: bool, texts: list[str] | None
 ) -> tuple[DistanceReport, CheckFailed | None]:
     """With `texts`, the report has each position's scores."""
     judgement = judge(scores, policy)
@@ -22,7 +22,7 @@ def report_distance(
 def report_of(
     scores: ScoreArrays,
     judgement: Judgement,
-    policy: BasePolicy,
+    policy: Policy,
     counts: bool,
     texts: list[str] | None,
 ) -> DistanceReport:

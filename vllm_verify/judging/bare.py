@@ -34,8 +34,7 @@ from vllm_verify.judging.tokens import (
     top_logprobs,
 )
 from vllm_verify.judging.tool_calls import first_doubtful
-from vllm_verify.policies.built_in import with_noise_model
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Rendering
 from vllm_verify.references.call_log import CallLog, LoggedRendering, LoggedSuspect
 from vllm_verify.references.suspect_models import SuspectModel
@@ -55,7 +54,7 @@ class BareValidation:
     answer: BareAnswer
     constraints: Constraints
     rendering: Rendering
-    policy: BasePolicy
+    policy: Policy
     result: ValidationResponse
     off_loop: Callable[..., Awaitable[Any]] = asyncio.to_thread
     suspects: Sequence[SuspectModel] = ()
@@ -133,7 +132,7 @@ class BareValidation:
         places = 1 + abs(found.surplus or 0) if found.source == "text" else 0
         hypotheses = Hypotheses(
             *(job.request, rendering, tokens, lists, exemptions),
-            with_noise_model(self.policy),
+            self.policy,
             _POSITIONS_A_PLACE * places,
         )
         texts = None

@@ -11,7 +11,7 @@ import numpy as np
 from vllm_verify.evidence import other_seed
 from vllm_verify.evidence.bare import RULED_OUT, BareScores
 from vllm_verify.judging.exempt_tokens import ExemptTokens
-from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Rendering
 from vllm_verify.samplers import V1_CUDA, noises
 from vllm_verify.scores.draw_assumptions import as_any_engine_may
@@ -51,7 +51,7 @@ class Hypotheses:
     tokens: np.ndarray
     lists: Lists
     exemptions: ExemptTokens
-    policy: NoisePolicy
+    policy: Policy
     num_doubtful: int = 0
 
     @cached_property
@@ -119,7 +119,7 @@ class Hypotheses:
         )
 
     def unseeded(
-        self, field: Candidates, temperature: float, policy: NoisePolicy | None = None
+        self, field: Candidates, temperature: float, policy: Policy | None = None
     ) -> BareScores:
         if temperature == 0:
             token_errors = Margins(field.lists, self.tokens, None).token_errors()
@@ -198,7 +198,7 @@ class Hypotheses:
         field: Candidates,
         token_errors: TokenErrors,
         view: DrawAssumption,
-        policy: NoisePolicy | None = None,
+        policy: Policy | None = None,
     ) -> BareScores:
         table = np.where(field.lists.token == -np.inf, RULED_OUT, token_errors)
         if np.isnan(table[:, ~field.is_exempt]).any():

@@ -10,7 +10,7 @@ from vllm_verify.choices import join_results, read_bare_claim, split_job
 from vllm_verify.judging.bare import BareValidation
 from vllm_verify.judging.constraints import Constraints
 from vllm_verify.policies.chosen import as_choice, with_policy_read
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Reference
 from vllm_verify.references.recorded import RecordedReference
 from vllm_verify.references.suspect_models import SuspectModel
@@ -26,7 +26,7 @@ class Judge:
     def __init__(
         self,
         reference: Reference | None,
-        policy: BasePolicy,
+        policy: Policy,
         suspects: Sequence[SuspectModel] = (),
     ) -> None:
         """With no reference, it judges only bodies that carry a recorded one."""

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from vllm_verify.judging.judge import Judge
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.references.served import ServedReference
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import Control, Resemblance, ValidationResponse
@@ -69,7 +69,7 @@ class ControlledJudge(Judge):
     def __init__(
         self,
         reference: ServedReference,
-        policy: BasePolicy,
+        policy: Policy,
         suspects: Sequence[SuspectModel],
     ) -> None:
         super().__init__(reference, policy, suspects)

@@ -1,10 +1,18 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The two policies that need no file. docs/design/results.md has what they catch."""
+"""The two policies that need no file, and reading any other.
 
-from vllm_verify.policies.noise import Noise, Spikes, Stretches
-from vllm_verify.policies.policy import BasePolicy, NoiseBet, NoisePolicy
+docs/design/results.md has what the two catch.
+"""
 
-DEFAULT = NoisePolicy(
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from vllm_verify.policies.noise import Noise, Spikes, Stretches, Strict
+from vllm_verify.policies.policy import NoiseBet, Policy
+
+DEFAULT = Policy(
     name="default",
     precision_bits=16,
     noise=Noise(
@@ -21,7 +29,7 @@ DEFAULT = NoisePolicy(
 )
 
 # No bet on logprobs: at this noise it would add little, and a cheat can copy them.
-PRODUCTION = NoisePolicy(
+PRODUCTION = Policy(
     name="production",
     precision_bits=8,
     noise=Noise(
@@ -39,21 +47,48 @@ PRODUCTION = NoisePolicy(
 BUILT_IN = {policy.name: policy for policy in (DEFAULT, PRODUCTION)}
 
 
-def load_policy(name_or_path: str) -> BasePolicy:
-    return BUILT_IN.get(name_or_path) or BasePolicy.load(name_or_path)
+def load_policy(name_or_path: str) -> Policy:
+    if name_or_path in BUILT_IN:
+        return BUILT_IN[name_or_path]
+    try:
+        return parse_policy(Path(name_or_path).read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, ValidationError) as error:
+        message = f"Cannot use the policy file {name_or_path}: {error}"
+        raise ValueError(message) from None
 
 
-def widened(policy: BasePolicy) -> BasePolicy:
+def parse_policy(text: str | bytes) -> Policy:
+    """From JSON of either format, or raise ValidationError."""
+    if _Format.model_validate_json(text).format == 1:
+        return _Format1.model_validate_json(text).migrated()
+    return Policy.model_validate_json(text)
+
+
+def widened(policy: Policy) -> Policy:
     """For an executor that says it is quantised, if `policy` allows for none. That
     could explain production's noise, but no more."""
-    if isinstance(policy, NoisePolicy) and policy.noise.rms < PRODUCTION.noise.rms:
+    if policy.noise.rms < PRODUCTION.noise.rms:
         bound = {"false_fraud_bound": policy.false_fraud_bound}
         return PRODUCTION.model_copy(update=bound)
     return policy
 
 
-def with_noise_model(policy: BasePolicy) -> NoisePolicy:
-    """For bare answers. Format 1 states no noise, so the wider policy stands in."""
-    if isinstance(policy, NoisePolicy):
-        return policy
-    return PRODUCTION.model_copy(update={"false_fraud_bound": policy.false_fraud_bound})
+class _Format(BaseModel):
+    format: Literal[1, 2] = 1
+
+
+class _Format1(_Format, Strict):
+    """Its bets were on the means of scores, from which no noise follows."""
+
+    name: str
+    false_fraud_bound: float = PRODUCTION.false_fraud_bound
+    suspect_odds: float = PRODUCTION.suspect_odds
+    bets: list[dict[str, Any]] = Field(min_length=1)
+
+    def migrated(self) -> Policy:
+        """To convict nobody whom it cleared, it gets the widest honest noise that is
+        known. Like format 1, it allows any precision."""
+        kept = self.model_dump(exclude={"format", "bets"})
+        return Policy(
+            **kept, precision_bits=1, noise=PRODUCTION.noise, bets=PRODUCTION.bets
+        )

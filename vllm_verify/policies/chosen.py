@@ -10,8 +10,8 @@ from typing import Any
 import orjson
 from pydantic import ValidationError
 
-from vllm_verify.policies.built_in import BUILT_IN
-from vllm_verify.policies.policy import EITHER_FORMAT, BasePolicy
+from vllm_verify.policies.built_in import BUILT_IN, parse_policy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.request import Job
 
@@ -27,9 +27,9 @@ _FORM = (
 )
 
 
-def read_choice(choice: Any) -> BasePolicy:
+def read_choice(choice: Any) -> Policy:
     """Or raise BadRequest. A caller in this process may give the policy as it is."""
-    if isinstance(choice, BasePolicy):
+    if isinstance(choice, Policy):
         return choice
     if isinstance(choice, str) and choice in BUILT_IN:
         return BUILT_IN[choice]
@@ -42,10 +42,10 @@ def read_choice(choice: Any) -> BasePolicy:
     if len(text) > MAX_POLICY_BYTES:
         raise BadRequest(f"`policy` is over the limit of {MAX_POLICY_BYTES} bytes.")
     try:
-        policy = EITHER_FORMAT.validate_json(text)
+        policy = parse_policy(text)
     except ValidationError as error:
         problem = error.errors()[0]
-        path = ".".join(map(str, ("policy", *problem["loc"][1:])))
+        path = ".".join(map(str, ("policy", *problem["loc"])))
         raise BadRequest(f"`{path}`: {problem['msg']}.") from None
     if len(policy.bets) > MAX_BETS:
         raise BadRequest(f"`policy` is over the limit of {MAX_BETS} bets.")
@@ -58,7 +58,7 @@ def with_policy_read(job: Job) -> Job:
     return replace(job, policy=read_choice(job.policy))
 
 
-def as_choice(policy: BasePolicy | None) -> Choice | None:
+def as_choice(policy: Policy | None) -> Choice | None:
     if policy is None:
         return None
     if policy in BUILT_IN.values():

@@ -9,12 +9,9 @@ import numpy as np
 
 from vllm_verify.policies.built_in import DEFAULT
 from vllm_verify.policies.noise import MOST_NATS, Noise, Spikes, Stretches
-from vllm_verify.policies.policy import NoiseBet, NoisePolicy
-from vllm_verify.scores.arrays import Scored
+from vllm_verify.policies.policy import NoiseBet, Policy
 from vllm_verify.scores.errors import ErrorRange
 
-MIN_CALIBRATION_ANSWERS = 10
-MIN_CALIBRATION_POSITIONS = 32
 MIN_ERRORS = 30
 MIN_DRAWS = 500
 
@@ -34,18 +31,6 @@ _STRETCHES = [
 ]
 _SIZES = np.geomspace(0.25, 1.2, 33)
 _MOST_FITTED_POSITIONS = 2**16
-
-
-def long_answers(
-    answers: Sequence[Scored], least: int = MIN_CALIBRATION_ANSWERS
-) -> list[Scored]:
-    long = [a for a in answers if len(a.draw_gap) >= MIN_CALIBRATION_POSITIONS]
-    if len(long) < least:
-        raise ValueError(
-            f"calibration needs {least} answers of at least "
-            f"{MIN_CALIBRATION_POSITIONS} tokens, and has {len(long)}"
-        )
-    return long
 
 
 def fit_noise(answers: Sequence[np.ndarray]) -> Noise:
@@ -118,7 +103,7 @@ def policy_for(
     margin: float = 1.5,
     false_fraud_bound: float = 1e-6,
     precision_bits: int = 8,
-) -> NoisePolicy:
+) -> Policy:
     """Grant `margin` times this noise. Bet on a close copy, on a swapped model, on
     one step between them, and on another seed."""
     if not margin >= 1:
@@ -135,7 +120,7 @@ def policy_for(
         NoiseBet(on="tail", factor=round(2 * far, 2)),
         NoiseBet(on="logprobs", factor=close),
     )
-    return NoisePolicy(
+    return Policy(
         name=name,
         false_fraud_bound=false_fraud_bound,
         precision_bits=precision_bits,

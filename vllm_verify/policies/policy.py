@@ -2,14 +2,12 @@
 """How much noise a validator grants an honest executor. Never the response's to set."""
 
 import math
-from abc import abstractmethod
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import Discriminator, Field, Tag, TypeAdapter, ValidationError
+from pydantic import Field
 
-from vllm_verify.policies.mean_bets import MAX_ODDS_PER_POSITION, STAKES, Bet
 from vllm_verify.policies.noise import Noise, Strict
 from vllm_verify.scores.arrays import Scored
 from vllm_verify.scores.errors import LARGEST_ERROR, ErrorRange
@@ -23,48 +21,11 @@ _BETTORS: dict[Subject, tuple[Subject, ...]] = {
     "logprobs": ("logprobs",),
 }
 
+# No one position may convict.
+MAX_ODDS_PER_POSITION = 500
+
 # One error withholds `honest` if noise gives it in fewer answers than this.
 _OUTLIER_SHARE = 1e-3
-
-
-class BasePolicy(Strict):
-    format: int
-    name: str = Field(min_length=1)
-    false_fraud_bound: float = Field(default=1e-6, gt=0, le=1e-3)
-    suspect_odds: float = Field(default=10, gt=1)
-    """From this much evidence up to fraud, an answer is inconclusive."""
-    reports_peak: ClassVar[bool] = False
-    """Whether the evidence of a fraud is the highest that it reached."""
-
-    @staticmethod
-    def load(path: str | Path) -> "Policy | NoisePolicy":
-        """Read a file of either format."""
-        try:
-            return EITHER_FORMAT.validate_json(
-                Path(path).read_text(encoding="utf-8-sig")
-            )
-        except (OSError, UnicodeError, ValidationError) as error:
-            raise ValueError(f"Cannot use the policy file {path}: {error}") from None
-
-    def save(self, path: str | Path) -> None:
-        Path(path).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
-
-    @abstractmethod
-    def gamblers(self) -> list[str]:
-        """What each gambler bets on."""
-
-    @abstractmethod
-    def log_gains(self, scores: Scored) -> np.ndarray:
-        """[gambler, position] The log of what each position multiplies the wealth
-        by. For an honest executor that is at most 1 on average."""
-
-    @abstractmethod
-    def outlier(self, scores: Scored) -> str | None:
-        """The score, if any, by which the model all but rules a token out."""
-
-    def allows_precision(self, bits: int, own_bits: int) -> bool:
-        """Whether the policy covers an executor that computes with so few bits."""
-        return True
 
 
 class NoiseBet(Strict):
@@ -77,17 +38,27 @@ class NoiseBet(Strict):
     ignores the seed, and 0.3 for one that uses 0.7 of the temperature."""
 
 
-class NoisePolicy(BasePolicy):
+class Policy(Strict):
     format: Literal[2] = 2
+    name: str = Field(min_length=1)
+    false_fraud_bound: float = Field(default=1e-6, gt=0, le=1e-3)
+    suspect_odds: float = Field(default=10, gt=1)
+    """From this much evidence up to fraud, an answer is inconclusive."""
     precision_bits: int = Field(ge=1, le=64)
     """The narrowest weights, activations or KV cache that the noise allows for."""
     noise: Noise
     bets: tuple[NoiseBet, ...] = Field(min_length=1, max_length=64)
 
+    def save(self, path: str | Path) -> None:
+        Path(path).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
     def gamblers(self) -> list[str]:
+        """What each gambler bets on."""
         return [bet.on for bet in self.bets]
 
     def log_gains(self, scores: Scored) -> np.ndarray:
+        """[gambler, position] The log of what each position multiplies the wealth
+        by. For an honest executor that is at most 1 on average."""
         subjects = (self.log_gains_on(s, error_range(scores, s)) for s in _BETTORS)
         return self.capped(np.sum(list(subjects), axis=0))
 
@@ -107,41 +78,17 @@ class NoisePolicy(BasePolicy):
         return log_gains.clip(max=math.log(MAX_ODDS_PER_POSITION))
 
     def outlier(self, scores: Scored) -> str | None:
+        """The score, if any, by which the model all but rules a token out."""
         errors = np.asarray(scores.least_error, dtype=float)
         largest = np.nanmax(errors, initial=-LARGEST_ERROR)
         log_chance = self.noise.log_chance_beyond(largest)
         return "draws" if is_outlier(log_chance, len(errors)) else None
 
     def allows_precision(self, bits: int, own_bits: int) -> bool:
+        """Whether the policy covers an executor that computes with so few bits."""
         # A model that is published in 4 bits is the model, if the validator runs it.
         allows_quantised = self.precision_bits <= 8
         return bits >= self.precision_bits or (allows_quantised and bits >= own_bits)
-
-
-class Policy(BasePolicy):
-    """Format 1, which bets on the means of scores."""
-
-    format: Literal[1] = 1
-    bets: tuple[Bet, ...] = Field(min_length=1)
-    reports_peak: ClassVar[bool] = True
-
-    def odds(self, scores: Scored) -> np.ndarray:
-        """[bet, position] What a stake of 1 returns."""
-        gains = [bet.clipped(scores) / bet.honest_mean - 1 for bet in self.bets]
-        return 1 + np.nan_to_num(gains) * [bet.weights(scores) for bet in self.bets]
-
-    def gamblers(self) -> list[str]:
-        return [bet.score for bet in self.bets for _ in STAKES]
-
-    def log_gains(self, scores: Scored) -> np.ndarray:
-        gains = STAKES[:, None] * (self.odds(scores)[:, None] - 1)
-        return np.log1p(gains).reshape(len(self.bets) * len(STAKES), -1)
-
-    def outlier(self, scores: Scored) -> str | None:
-        for bet, odds in zip(self.bets, self.odds(scores), strict=True):
-            if bet.score == "overclaim" and odds.mean() > 1:
-                return bet.score
-        return None
 
 
 def is_outlier(log_chance: float, num_positions: int) -> bool:
@@ -149,27 +96,9 @@ def is_outlier(log_chance: float, num_positions: int) -> bool:
 
 
 def error_range(scores: Scored, subject: Subject) -> ErrorRange:
-    if len(scores.least_error) != len(scores.mae):
-        raise ValueError("these scores are from a validator that knows only format 1")
     columns: Any = {
         "draws": (scores.least_error, scores.most_error, scores.centring_error),
         "tail": (scores.least_tail_error, scores.most_tail_error),
         "logprobs": (scores.logprob_error, scores.logprob_error),
     }[subject]
     return ErrorRange(*np.array(columns, dtype=float))
-
-
-def _format_of(fields: Any) -> str | None:
-    return f"format {fields.get('format', 1)}" if isinstance(fields, dict) else None
-
-
-EITHER_FORMAT: TypeAdapter[Policy | NoisePolicy] = TypeAdapter(
-    Annotated[
-        Annotated[Policy, Tag("format 1")] | Annotated[NoisePolicy, Tag("format 2")],
-        Discriminator(
-            _format_of,
-            custom_error_type="format",
-            custom_error_message="A policy is an object whose `format` is 1 or 2",
-        ),
-    ]
-)

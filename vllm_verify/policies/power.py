@@ -7,10 +7,8 @@ import numpy as np
 
 from vllm_verify.policies.fitting import SWAP_NATS
 from vllm_verify.policies.noise import Noise
-from vllm_verify.policies.policy import BasePolicy
-from vllm_verify.scores.arrays import ScoreArrays
+from vllm_verify.policies.policy import Policy
 from vllm_verify.scores.errors import list_errors
-from vllm_verify.scores.gaps import draw_gap
 
 _POSITIONS = 8192
 _WIDTH = 32
@@ -18,7 +16,7 @@ _WIDTH = 32
 
 @np.errstate(all="ignore")
 def tokens_to_convict_a_swap(
-    policy: BasePolicy, found: Noise, uncertainty: np.ndarray
+    policy: Policy, found: Noise, uncertainty: np.ndarray
 ) -> int | None:
     """On average, at temperature 1, if the cheat reports the real model's logprobs.
 
@@ -35,15 +33,6 @@ def tokens_to_convict_a_swap(
     drawn = (through > numbers[:, None] * through[:, -1:]).argmax(1)
 
     errors = list_errors(real, drawn, numbers)
-    blank = ScoreArrays(*np.full((len(ScoreArrays._fields), _POSITIONS), np.nan))
-    scores = blank._replace(
-        draw_gap=draw_gap(real, drawn, numbers, 1),
-        support_error=np.zeros(_POSITIONS),
-        uncertainty=chance,
-        least_error=errors.least,
-        most_error=errors.most,
-        centring_error=errors.centring,
-    )
-    rate = policy.log_gains(scores).mean(axis=1).max()
+    rate = policy.capped(policy.log_gains_on("draws", errors)).mean(axis=1).max()
     needed = math.log(len(policy.gamblers()) / policy.false_fraud_bound)
     return math.ceil(needed / rate) if rate > 0 else None

@@ -24,7 +24,7 @@ from tests.support.cheats.trial import Trial
 from tests.support.traffic import COMMON_SAMPLING, Json, chat_request
 from vllm.v1.sample.deterministic_utils import TAIL, choose_contract
 from vllm.validation.wire.positions import Position
-from vllm_verify.policies.policy import NoisePolicy
+from vllm_verify.policies.policy import Policy
 
 ADVERT = " casino"
 SHORT_STRETCH = 16
@@ -79,7 +79,7 @@ def as_drawn(scene: Scene) -> Trial:
     return Trial(scene.job, scene.job.draw(scene.own), scene.real)
 
 
-def every_forgery(scene: Scene, policy: NoisePolicy) -> dict[str, Trial]:
+def every_forgery(scene: Scene, policy: Policy) -> dict[str, Trial]:
     """A cheaper model draws by the contract, then reports in each way it can."""
     tokens, job = scene.tokens(), scene.job
     trials = {

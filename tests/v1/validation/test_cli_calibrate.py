@@ -11,9 +11,7 @@ from tests.support.saved_answers import (
 )
 from tests.v1.validation.cli_runner import save, validate
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
-from vllm_verify.policies.mean_fitting import fit_policy
-from vllm_verify.policies.policy import Policy
-from vllm_verify.result import PositionScores
+from vllm_verify.policies.built_in import load_policy
 
 IDS = sorted(
     (f"id-{n}" for n in range(20)), key=lambda i: derive_chain_bound_seed(7, i)
@@ -31,14 +29,7 @@ def calibrate(tmp_path, answer, records, *options):
     with stand_in_server(answer) as url:
         path = save(tmp_path, *records)
         run = validate("calibrate", path, "--url", url, "--output", output, *options)
-    return run, Policy.load(output) if output.exists() else None
-
-
-def expected_policy(**options):
-    result = made_up_result({**RECORDS[0], "per_position": True}, score=NOISE)
-    return fit_policy(
-        [PositionScores(**result["distance"]["positions"])] * 14, **options
-    )
+    return run, load_policy(str(output)) if output.exists() else None
 
 
 def test_writes_the_noise_that_it_finds(tmp_path):
@@ -52,30 +43,19 @@ def test_writes_the_noise_that_it_finds(tmp_path):
     assert "False alarms on 6 held-out answers: 0 fraud, 0 inconclusive" in run.out
 
 
-def test_writes_format_1_on_request(tmp_path):
-    options = "--margin", 2, "--false-fraud-bound", 1e-9, "--name", "mine"
-    run, policy = calibrate(tmp_path, quiet, RECORDS, *options, "--format", 1)
-    assert run.status == 0
-    assert policy == expected_policy(name="mine", margin=2, false_fraud_bound=1e-9)
-    assert "False alarms on 6 held-out answers: 0 fraud, 0 inconclusive" in run.out
-
-
-@pytest.mark.parametrize("form", [1, 2])
-def test_ten_answers_are_enough(tmp_path, form):
+def test_ten_answers_are_enough(tmp_path):
     short = [made_up_record(f"short-{n}", length=31, listed=1) for n in range(4)]
-    options = "--format", form, "--json"
-    run, policy = calibrate(tmp_path, quiet, RECORDS[:10] + short, *options)
+    run, policy = calibrate(tmp_path, quiet, RECORDS[:10] + short, "--json")
     assert (run.status, run.summary["fitted"]) == (0, 7)
     assert run.summary["held_out"]["honest"] == 3 + 4
-    assert policy == calibrate(tmp_path, quiet, RECORDS, *options)[1]
+    assert policy == calibrate(tmp_path, quiet, RECORDS)[1]
 
 
-@pytest.mark.parametrize(("form", "score"), [(1, 0.2), (2, 3)])
-def test_a_policy_that_catches_nothing_is_no_success(tmp_path, form, score):
+def test_a_policy_that_catches_nothing_is_no_success(tmp_path):
     def loud(body, request):
-        return Reply(made_up_result(body, score=score))
+        return Reply(made_up_result(body, score=3))
 
-    run, _ = calibrate(tmp_path, loud, RECORDS, "--format", form)
+    run, _ = calibrate(tmp_path, loud, RECORDS)
     assert run.status == 3
     assert "Do not use this policy:\n  It does not catch a swapped model." in run.out
     assert "Serve with" not in run.out

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Policy format 2: the noise model, its bets and its files, on made-up logits."""
+"""The noise model, its bets and policy files, on made-up logits."""
 
+import json
 import math
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tests.support.cheats.noise import RECORDED_NATS, with_noise
 from tests.support.traffic import COMMON_SAMPLING, SAMPLING_GRID
 from vllm_verify.evidence.betting import judge, running_evidence
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION, load_policy
+from vllm_verify.policies.chosen import read_choice
 from vllm_verify.policies.fitting import fit_noise, policy_for
 from vllm_verify.policies.power import tokens_to_convict_a_swap
 from vllm_verify.result import PositionScores
@@ -25,6 +27,7 @@ from vllm_verify.scores.errors import ErrorRange
 BFLOAT16_NATS = 0.08
 SWAP_NATS = 1.6
 STORED = Path(__file__).parent / "fixtures" / "policy" / "format-2.json"
+FORMAT_1 = STORED.with_name("format-1.json")
 
 
 def scene(fields, nats, length=256, seed=0):
@@ -148,12 +151,38 @@ def test_a_stored_policy_opens_whole(tmp_path):
     assert (tmp_path / "copy.json").read_text() == STORED.read_text()
 
 
+def test_format_1_keeps_its_name_and_its_bounds(tmp_path):
+    policy, fields = load_policy(str(FORMAT_1)), json.loads(FORMAT_1.read_text())
+    assert (policy.format, policy.name) == (2, "format-1")
+    assert policy.allows_precision(4, own_bits=16)
+    policy.save(tmp_path / "copy.json")
+    assert load_policy(str(tmp_path / "copy.json")) == policy
+
+    del fields["format"]
+    assert read_choice(fields) == policy
+    own = read_choice(fields | {"false_fraud_bound": 1e-9, "suspect_odds": 50})
+    assert (own.false_fraud_bound, own.suspect_odds) == (1e-9, 50)
+
+
+@pytest.mark.parametrize("fields", COMMON_SAMPLING, ids=str)
+def test_format_1_clears_honest_noise_and_convicts_another_seed(fields):
+    policy = load_policy(str(FORMAT_1))
+    for nats in 0, BFLOAT16_NATS, RECORDED_NATS:
+        assert judge(scores(fields, nats), policy).verdict == "honest"
+    if fields.get("temperature") != 0:
+        cheat = executors.other_seed(scene(fields, 0, length=1024))
+        assert judge(cheat.scores, policy).verdict == "fraud"
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
         ('"nats":1.08', '"nats":0', "noise.nats"),
         ('"on":"tail"', '"on":"tale"', "bets.2.on"),
-        ('"format":2', '"format":1', "format 1"),
+        ('"format":2', '"format":3', "format.*1 or 2"),
+        ('"format":2', '"format":1', "noise.*not permitted"),
+        ('"format":2,', "", "noise.*not permitted"),
+        ("}]}", "", "Invalid JSON"),
     ],
 )
 def test_a_bad_policy_names_the_cause(tmp_path, old, new, cause):

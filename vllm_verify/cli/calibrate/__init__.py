@@ -20,27 +20,22 @@ from vllm_verify.cli.retrying import OwnJudge, Retrying
 from vllm_verify.cli.terminal import json_line
 from vllm_verify.display.text import printable
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
-from vllm_verify.policies.fitting import (
-    MIN_CALIBRATION_ANSWERS,
-    MIN_CALIBRATION_POSITIONS,
-    fit_noise,
-    fit_noise_to_draws,
-    policy_for,
-)
-from vllm_verify.policies.mean_fitting import fit_policy
+from vllm_verify.policies.fitting import fit_noise, fit_noise_to_draws, policy_for
 from vllm_verify.policies.noise import Noise
-from vllm_verify.policies.policy import BasePolicy, NoisePolicy, error_range
+from vllm_verify.policies.policy import Policy, error_range
 from vllm_verify.policies.power import tokens_to_convict_a_swap
 from vllm_verify.saved.text import check_inputs, display_name
 from vllm_verify.wire.request import Job
 
+MIN_CALIBRATION_ANSWERS = 10
+MIN_CALIBRATION_POSITIONS = 32
 _LEAST_FITTED = 5
 
 
 class Fitted(NamedTuple):
-    policy: BasePolicy
-    noise: Noise | None
-    """What was found. Format 1 finds none."""
+    policy: Policy
+    noise: Noise
+    """What was found, before the margin."""
     tokens_to_convict_a_swap: int | None
 
 
@@ -72,7 +67,7 @@ def run(
         held_out, fitted = _split(honest, args.held_out)
         options |= {"margin": args.margin, "precision_bits": _precision_bits(honest)}
         try:
-            found = _fit(fitted, args.format, options)
+            found = _fit(fitted, options)
         except ValueError as error:
             held = f"{len(held_out)} of the {len(honest)} answers are held out"
             raise CommandError(f"No policy written: {error}. {held}.") from None
@@ -95,13 +90,12 @@ def run(
         "executors": [each.as_json() for each in executors],
         "held_out": alarms,
         "cheats": catches,
+        "noise": {**found.noise.model_dump(), "rms": found.noise.rms},
     }
-    if noise := found.noise:
-        summary["noise"] = {**noise.model_dump(), "rms": noise.rms}
     others = [each for each in fitted if each.executor.identity not in outliers]
     if outliers and others:
         with suppress(ValueError):
-            tokens = _fit(others, args.format, options).tokens_to_convict_a_swap
+            tokens = _fit(others, options).tokens_to_convict_a_swap
             summary["tokens_without_outliers"] = tokens
     unsafe = list(wording.dangers_to_the_honest(summary, found.policy))
     weak = list(wording.weaknesses(summary, found.policy, args.within))
@@ -119,14 +113,10 @@ def _check_options(
     """Before any prefill is spent."""
     if (args.pairs and args.url) or not (args.pairs or args.url or can_judge):
         raise CommandError("Give either --url or --pairs.")
-    if args.pairs and args.format == 1:
-        raise CommandError("--pairs can fit only format 2.")
-    if args.format == 1 and args.draw not in (None, "contract"):
-        raise CommandError(f"--draw {args.draw} can fit only format 2.")
     if args.margin < 1:
         raise CommandError("--margin must be at least 1.")
     try:
-        NoisePolicy.model_validate(DEFAULT.model_dump() | options)
+        Policy.model_validate(DEFAULT.model_dump() | options)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         option = str(problem["loc"][0]).replace("_", "-")
@@ -160,20 +150,13 @@ def _precision_bits(samples: list[ScoredAnswer]) -> int:
     return min(DEFAULT.precision_bits, *bits)
 
 
-def _fit(samples: list[ScoredAnswer], form: int, options: dict[str, Any]) -> Fitted:
-    answers, noise = [sample.scores for sample in samples], None
-    policy: BasePolicy
-    if form == 1:
-        own = {name: v for name, v in options.items() if name != "precision_bits"}
-        least = min(len(answers), MIN_CALIBRATION_ANSWERS)
-        policy = fit_policy(answers, least_answers=least, **own)
+def _fit(samples: list[ScoredAnswer], options: dict[str, Any]) -> Fitted:
+    answers = [sample.scores for sample in samples]
+    errors = [error_range(scores, "logprobs").least for scores in answers]
+    if all(np.isnan(each).all() for each in errors):
+        noise = fit_noise_to_draws([error_range(s, "draws") for s in answers])
     else:
-        errors = [error_range(scores, "logprobs").least for scores in answers]
-        if all(np.isnan(each).all() for each in errors):
-            noise = fit_noise_to_draws([error_range(s, "draws") for s in answers])
-        else:
-            noise = fit_noise(errors)
-        policy = policy_for(noise, **options)
+        noise = fit_noise(errors)
+    policy = policy_for(noise, **options)
     uncertainty = np.concatenate([scores.uncertainty for scores in answers])
-    tokens = tokens_to_convict_a_swap(policy, noise or DEFAULT.noise, uncertainty)
-    return Fitted(policy, noise, tokens)
+    return Fitted(policy, noise, tokens_to_convict_a_swap(policy, noise, uncertainty))

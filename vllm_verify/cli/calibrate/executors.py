@@ -43,7 +43,7 @@ def compare_executors(samples: list[ScoredAnswer]) -> list[Compared]:
 def _noise(samples: list[ScoredAnswer]) -> tuple[float, float] | None:
     """The least that it may well be, and what a fit would take it for."""
     answers = [sample.scores for sample in samples]
-    with suppress(ValueError):  # Too few draws, or a validator of format 1.
+    with suppress(ValueError):  # Too few draws.
         errors = np.concatenate([error_range(s, "logprobs").least for s in answers])
         if (count := np.count_nonzero(~np.isnan(errors))) >= MIN_ERRORS:
             nats = max(math.sqrt(np.nanmean(np.square(errors))), LEAST_NATS)

@@ -18,7 +18,7 @@ from vllm_verify.evidence.betting import judge
 from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.evidence.pool import Pool, counted_report, pooled_evidence
 from vllm_verify.policies.built_in import DEFAULT, widened
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.verdicts import Verdict
 
 # A ledger is started at this many of a cheat's answers, in turn.
@@ -37,7 +37,7 @@ class Tried(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    policy: BasePolicy
+    policy: Policy
     client: Retrying | None
     concurrency: int
 

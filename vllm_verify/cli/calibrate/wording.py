@@ -7,20 +7,19 @@ from typing import Any
 from vllm_verify.cli.calibrate.executors import OUTLIER_FACTOR
 from vllm_verify.cli.terminal import table
 from vllm_verify.display.text import counted
-from vllm_verify.policies.built_in import DEFAULT, PRODUCTION, with_noise_model
-from vllm_verify.policies.mean_fitting import DEFAULT_POLICY
-from vllm_verify.policies.policy import BasePolicy, NoisePolicy
+from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
+from vllm_verify.policies.policy import Policy
 
 Summary = dict[str, Any]
 _MOST_EXECUTORS = 20
 
 
-def dangers_to_the_honest(summary: Summary, policy: BasePolicy) -> Iterator[str]:
+def dangers_to_the_honest(summary: Summary, policy: Policy) -> Iterator[str]:
     held = summary["held_out"]
     if held["fraud"] or held["pool_is_fraud"]:
         yield "It convicts held-out answers. Raise --margin or add more varied answers."
     for each in _outliers(summary):
-        if isinstance(policy, NoisePolicy) and each["nats"] > policy.noise.rms:
+        if each["nats"] > policy.noise.rms:
             yield (
                 f"{each['executor']} is noisier than it grants. If that executor is "
                 "honest, add more of its answers or give it a policy of its own. If "
@@ -28,7 +27,7 @@ def dangers_to_the_honest(summary: Summary, policy: BasePolicy) -> Iterator[str]
             )
 
 
-def weaknesses(summary: Summary, policy: BasePolicy, within: int) -> Iterator[str]:
+def weaknesses(summary: Summary, policy: Policy, within: int) -> Iterator[str]:
     found = [("a swapped model", summary["tokens_to_convict_a_swap"])]
     found += (
         (each["executor"], each["tokens_to_convict"]) for each in summary["cheats"]
@@ -39,7 +38,7 @@ def weaknesses(summary: Summary, policy: BasePolicy, within: int) -> Iterator[st
         elif tokens > within:
             yield f"It needs {tokens:,} tokens to catch {name}; --within is {within:,}."
     # Under `production`, a swap that follows the seed passes on a recorded top 5.
-    is_wide = with_noise_model(policy).noise.rms >= PRODUCTION.noise.rms
+    is_wide = policy.noise.rms >= PRODUCTION.noise.rms
     if is_wide and summary["has_bare_answers"] and not summary["cheats"]:
         yield (
             "It is as wide as `production`, so without artifacts it may catch no "
@@ -57,7 +56,7 @@ def lines(summary: Summary) -> Iterator[str]:
         f"{summary['repeated']} repeated)."
     )
     yield ""
-    yield from _noise_lines(summary) if "noise" in summary else _mean_lines(policy)
+    yield from _noise_lines(summary)
     if (tokens := summary["tokens_to_convict_a_swap"]) is None:
         yield "At this noise, the policy cannot convict a swapped model."
     else:
@@ -149,12 +148,3 @@ def _noise_lines(summary: Summary) -> Iterator[str]:
         f"The policy grants {summary['policy']['noise']['nats']:.3g} nats (`default` "
         f"grants {DEFAULT.noise.nats}, and `production` {PRODUCTION.noise.nats})."
     )
-
-
-def _mean_lines(policy: dict[str, Any]) -> Iterator[str]:
-    rows: list[list[object]] = [["score", "floor", "clip", "honest mean", "reference"]]
-    for bet, reference in zip(policy["bets"], DEFAULT_POLICY.bets, strict=True):
-        numbers = bet["floor"], bet["clip"], bet["honest_mean"], reference.honest_mean
-        name = bet["score"] + ", by uncertainty" * bet["by_uncertainty"]
-        rows.append([name, *(f"{number:.3g}" for number in numbers)])
-    yield from table(rows, "<>>>>")

@@ -25,7 +25,7 @@ from vllm_verify.cli.retrying import OwnJudge, Retrying
 from vllm_verify.cli.terminal import complain, discard_output, json_line
 from vllm_verify.policies.built_in import load_policy
 from vllm_verify.policies.chosen import as_choice, read_choice
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.saved.records import find_records
 from vllm_verify.verdicts import Draw
 from vllm_verify.wire.request import Job
@@ -38,7 +38,7 @@ def run(
     validate_offline: Validate | None = None,
     show_replay: ShowReplay | None = None,
     own_judge: OwnJudge | None = None,
-    recorded_policy: BasePolicy | None = None,
+    recorded_policy: Policy | None = None,
 ) -> Exit:
     """With no --url, `validate_offline` runs Stage 1, or `own_judge` judges in full.
     With `recorded_policy` there is no server at all, and each record has its own
@@ -101,7 +101,7 @@ def run(
         return tally.exit_status()
 
 
-def _named_policy(args: argparse.Namespace) -> BasePolicy | None:
+def _named_policy(args: argparse.Namespace) -> Policy | None:
     try:
         policy = load_policy(args.policy) if args.policy else None
         if policy and args.url:

@@ -17,7 +17,7 @@ from vllm.validation.draws import Draws, lay_out_draws
 from vllm.validation.replay import Claim, require_draw
 from vllm.validation.scoring.scores import score_draws
 from vllm_verify.evidence.report import report_distance
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.result import DistanceReport, ValidationResponse
 from vllm_verify.scores.arrays import ScoreArrays
 from vllm_verify.verdicts import CheckFailed
@@ -27,7 +27,7 @@ from vllm_verify.wire.request import Job
 @dataclass
 class ContractValidation(Validation[Measurements, ScoreArrays]):
     claim: Claim
-    policy: BasePolicy
+    policy: Policy
     _draws: Draws = field(init=False)
 
     @classmethod
@@ -36,7 +36,7 @@ class ContractValidation(Validation[Measurements, ScoreArrays]):
         job: Job,
         claim: Claim,
         rendered: Rendered,
-        policy: BasePolicy,
+        policy: Policy,
         result: ValidationResponse,
     ) -> Self:
         is_pinned = job.request.profile is not None

@@ -10,13 +10,13 @@ from vllm.v1.deterministic.executing.precision import precision_of
 from vllm.validation.wire.artifact import stated_precision_bits
 from vllm_verify.differences import Difference, Effect
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION, load_policy, widened
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.verdicts import Reason
 
 logger = init_logger(__name__)
 
 
-def choose_policy(config: VllmConfig | None) -> BasePolicy:
+def choose_policy(config: VllmConfig | None) -> Policy:
     if setting := envs.VLLM_VALIDATION_POLICY:
         policy, why = load_policy(setting), "VLLM_VALIDATION_POLICY names it"
     elif config is None:
@@ -32,11 +32,11 @@ def choose_policy(config: VllmConfig | None) -> BasePolicy:
 
 
 def allow_for_precision(
-    policy: BasePolicy,
+    policy: Policy,
     theirs: Mapping[str, str],
     ours: Mapping[str, str],
     is_pinned: bool,
-) -> tuple[BasePolicy, list[Difference]]:
+) -> tuple[Policy, list[Difference]]:
     """The policy for an executor with this `setup`."""
     own_bits = int(ours["precision_bits"])
     bits = stated_precision_bits(theirs) or own_bits

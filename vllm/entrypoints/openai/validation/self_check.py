@@ -21,7 +21,7 @@ from vllm.validation.draws import lay_out_draws
 from vllm.validation.scoring.scores import score_draws
 from vllm.validation.wire.artifact import Artifact, read_artifact
 from vllm_verify.evidence.betting import judge
-from vllm_verify.policies.policy import BasePolicy
+from vllm_verify.policies.policy import Policy
 from vllm_verify.scores.arrays import ScoreArrays
 from vllm_verify.verdicts import CheckFailed, Reason, Verdict
 
@@ -50,14 +50,14 @@ class SelfCheckOutcome(Enum):
 
 
 class SelfCheck:
-    def __init__(self, render_text: RenderText, policy: BasePolicy) -> None:
+    def __init__(self, render_text: RenderText, policy: Policy) -> None:
         """Starts at once, beside the server's first requests."""
         self._render_text, self._policy = render_text, policy
         self._scores: ScoreArrays
         """Of its own answer, measured in the last way that it tried."""
         self._task = asyncio.create_task(self._run())
 
-    async def must_decode(self, chosen: BasePolicy | None = None) -> bool:
+    async def must_decode(self, chosen: Policy | None = None) -> bool:
         """Wait for the outcome. It raises CheckFailed if Stage 2 is not to be trusted
         under the policy that a body has `chosen`, or else under this server's."""
         if self._task.done() and self._task.result() is SelfCheckOutcome.NOT_RUN:
@@ -110,7 +110,7 @@ class SelfCheck:
         return _is_within(self._scores, self._policy)
 
 
-def _is_within(scores: ScoreArrays, policy: BasePolicy) -> bool:
+def _is_within(scores: ScoreArrays, policy: Policy) -> bool:
     judgement = judge(scores, policy)
     # Any gain would add up to fraud over a longer answer.
     return judgement.verdict is not Verdict.FRAUD and judgement.log10_evidence <= 0

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.outputs import RequestOutput
     from vllm.sampling_params import SamplingParams
-    from vllm_verify.policies.policy import BasePolicy
+    from vllm_verify.policies.policy import Policy
     from vllm_verify.result import ValidationResponse
 
 
@@ -23,7 +23,7 @@ class ValidationOfflineMixin:
         draw: str = "contract",
         lora_request: "LoRARequest | None" = None,
         per_position: bool = False,
-        policy: "str | BasePolicy | None" = None,
+        policy: "str | Policy | None" = None,
     ) -> "list[ValidationResponse]":
         """Check what another `LLM.generate` gave for these arguments, in one batch."""
         from vllm.entrypoints.openai.validation.routes.offline.batch import (
