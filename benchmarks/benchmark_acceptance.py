@@ -16,7 +16,7 @@ from benchmarks.cheats.recordings import Recordings, model
 from benchmarks.tables import print_table
 from tests.support.cheats.models import Job
 from vllm.v1.deterministic.filters import as_drawn
-from vllm.v1.sample.ops.stock_noise import noise_keys, stock_noise
+from vllm_verify.samplers import V2, noises
 
 _STOCK = "Stock rejection sampling, sampled drafts"
 
@@ -28,8 +28,8 @@ def acceptance(
     temperature, filtered = float(job.rule.temperature), as_drawn(target, job.rule)
     # Upstream's proposers apply the temperature, and no filter.
     p, q = filtered.softmax(1), (draft / temperature).softmax(1)
-    keys = noise_keys(job.request["seed"], len(job.prompt), len(target))
-    noise = stock_noise(torch.from_numpy(keys), target.shape[1])
+    seed, ids = job.request["seed"], np.indices(target.shape)[1]
+    noise = torch.from_numpy(noises(V2, seed, len(job.prompt), ids, ids.shape[1])[0])
     pairs = zip(job.draw(target), job.draw(draft), strict=True)
     chances = {
         _STOCK: p.minimum(q).sum(1),

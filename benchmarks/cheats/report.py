@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 
 from benchmarks.cheats.trials import Groups
 from benchmarks.tables import print_table
+from tests.support.evidence import running_evidence
 from vllm.entrypoints.openai.validation_sampling import STAGE2_MAE_FRAUD_THRESHOLD
-from vllm_verify.evidence.betting import judge, running_evidence
+from vllm_verify.evidence.betting import judge
 from vllm_verify.evidence.pool import Pool, fraud_threshold
 from vllm_verify.policies.policy import Policy
 from vllm_verify.scores.arrays import ScoreArrays, Scored

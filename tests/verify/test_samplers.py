@@ -15,7 +15,6 @@ from tests.support.real_answers import ALL, FIXTURES, read_answers
 from tests.support.servers import GPU_RUNNER
 from tools.fork.release import Release
 from tools.gpu_check import older_draw
-from vllm.v1.sample.ops.stock_noise import noise_keys, stock_noise
 from vllm_verify.samplers import SAMPLERS, noises
 from vllm_verify.samplers.philox import philox
 from vllm_verify.scores.lists import LARGEST_VOCABULARY
@@ -45,13 +44,6 @@ PHILOX_RELEASES = {
 def test_philox_gives_random123s_known_answers(counter, key, expected):
     words = philox([int(word, 16) for word in counter.split()], key)
     assert [f"{word:08x}" for word in words[:, 0]] == expected.split()
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_v2_is_the_engines(seed):
-    theirs = stock_noise(torch.from_numpy(noise_keys(seed, PROMPT, COUNT)), WIDTH)
-    (ours,) = noises("v2", seed, PROMPT, IDS, WIDTH)
-    np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

@@ -4,7 +4,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,31 +12,17 @@ from vllm_verify.evidence.rarity import BETS, Rarity
 from vllm_verify.evidence.report import failure_of, report_of
 from vllm_verify.policies.policy import Policy, is_outlier
 from vllm_verify.result import DistanceReport
-from vllm_verify.scores.arrays import ScoreArrays, uncertainty
+from vllm_verify.scores.arrays import ScoreArrays
+from vllm_verify.scores.draw_assumptions import DrawAssumption
 from vllm_verify.scores.errors import LARGEST_ERROR, logprob_errors, rivalry
 from vllm_verify.scores.gaps import greedy_gap, log_sum
-from vllm_verify.scores.measurements import (
-    BareMeasurements,
-    DrawAssumption,
-    TokenErrors,
-)
+from vllm_verify.scores.measurements import TokenErrors
 from vllm_verify.verdicts import CheckFailed, Reason, Verdict
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR
 
 # The TokenErrors of a token that the request's masks forbid.
 RULED_OUT = np.array([[np.inf], [np.inf], [0]])
 _SCALES = 0.05, 2.0
-
-
-class Reported(NamedTuple):
-    """What the executor says of each position."""
-
-    logprobs: np.ndarray
-    """[n, width] For the ids that were measured. NaN where there is none."""
-    is_seen: np.ndarray
-    """[n] Whether its token has come before."""
-    num_doubtful: int = 0
-    """How many positions may not hold the executor's own token."""
 
 
 @dataclass(frozen=True)
@@ -71,23 +56,21 @@ class BareScores:
     def of(
         cls,
         token_errors: TokenErrors,
-        view: DrawAssumption,
+        draw: DrawAssumption,
         policy: Policy,
         num_doubtful: int = 0,
     ) -> "BareScores":
-        """Nobody bets where `standings` are NaN, or on the worst few."""
+        """Nobody bets where `token_errors` are NaN, or on the worst few."""
         table = np.array(token_errors, dtype=np.float64)
         if num_doubtful:
             worst = np.argsort(-(table[0] + table[2]))  # NaN goes last.
             table[:, worst[:num_doubtful]] = np.nan
-        blank = ScoreArrays(
-            *[np.full(table.shape[1], np.nan)] * len(ScoreArrays._fields)
-        )
-        if not view.has_winner:
+        blank = ScoreArrays.blank(table.shape[1])
+        if not draw.has_winner:
             return cls(
-                blank, Rarity.of(TokenErrors(*table), view.temperature, policy.noise)
+                blank, Rarity.of(TokenErrors(*table), draw.temperature, policy.noise)
             )
-        errors = table[:2] / rivalry(view.temperature)
+        errors = table[:2] / rivalry(draw.temperature)
         least, most = errors.clip(-LARGEST_ERROR, LARGEST_ERROR)
         columns = blank._replace(
             draw_gap=greedy_gap(least.clip(min=0)),
@@ -121,28 +104,6 @@ class BareScores:
         return rows or [0] * (self.rarity is None)
 
 
-@np.errstate(all="ignore")
-def score_bare(
-    measured: BareMeasurements,
-    views: Sequence[DrawAssumption],
-    reported: Reported,
-    policy: Policy,
-) -> list[BareScores]:
-    """From standings that the caller has. Only the first is held to logprobs."""
-    scores = []
-    for view, token_errors in zip(views, measured.token_errors, strict=True):
-        table = np.where(measured.token == -np.inf, RULED_OUT, token_errors)
-        table[:, reported.is_seen & view.exempts_seen] = np.nan
-        scores.append(
-            BareScores.of(TokenErrors(*table), view, policy, reported.num_doubtful)
-        )
-    temperature = views[0].temperature
-    readings = (measured.listed_raw, 1.0), (measured.listed, temperature or 1.0)
-    columns = with_logprobs(scores[0].columns, reported.logprobs, readings)
-    columns = columns._replace(uncertainty=uncertainty(measured.best, temperature))
-    return [BareScores(columns, scores[0].rarity), *scores[1:]]
-
-
 def report_bare(
     scores: Sequence[BareScores],
     policy: Policy,
@@ -170,20 +131,19 @@ def report_bare(
             detail = "The reported logprobs are not this model's."
             return report, CheckFailed(Reason.DISTANCE_SUSPECT, detail)
         return report, unexplained
-    # The stricter view has found the answer honest, so chance explains the other's.
+    # The stricter assumption has found the answer honest, so chance explains the rest.
     report.verdict = Verdict.HONEST
     return report, failure_of(first, counts)
 
 
-def with_logprobs(
-    columns: ScoreArrays,
+def logprob_scores(
     claimed: np.ndarray,
     readings: Sequence[tuple[np.ndarray, float | None]],
 ) -> ScoreArrays:
     """A server reports raw logprobs or processed ones, and does not say which. Each
     reading is our logprobs, and the temperature that theirs are at, or None for any.
     The one that fits best counts."""
-    best = np.inf
+    best, columns = np.inf, ScoreArrays.blank(len(claimed))
     for own, scale in readings if claimed.size else ():
         usable = (claimed > LOGPROB_FLOOR) & (own > LOGPROB_FLOOR)
         ours = np.where(usable, own, -np.inf)

@@ -59,11 +59,6 @@ def judge_gains(
     return Judgement(Verdict.HONEST, evidence[-1], leader)
 
 
-def running_evidence(scores: Scored, policy: Policy) -> np.ndarray:
-    """The log10 evidence after each position."""
-    return _log10_mean(policy.log_gains(scores).cumsum(axis=1))
-
-
 @np.errstate(divide="ignore")
 def _banked(evidence: np.ndarray, threshold: float) -> float:
     """The final wealth, if the gamblers put the threshold aside once they reach it.

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from vllm_verify.evidence import logprobs
-from vllm_verify.evidence.bare import BareScores, report_bare, with_logprobs
+from vllm_verify.evidence.bare import BareScores, logprob_scores, report_bare
 from vllm_verify.evidence.hypotheses import Hypothesis
 from vllm_verify.evidence.pool import fraud_threshold
 from vllm_verify.judging import fits
@@ -17,7 +17,7 @@ from vllm_verify.judging.hypotheses import Hypotheses, Seeded
 from vllm_verify.result import DistanceReport, Fit, ValidationResponse
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.scores.arrays import ScoreArrays, uncertainty
-from vllm_verify.scores.draw_assumptions import as_any_engine_may
+from vllm_verify.scores.draw_assumptions import hottest_temperature
 from vllm_verify.scores.temperatures import among_all
 from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason, Verdict
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR
@@ -133,7 +133,7 @@ class BareDistance:
 
     @cached_property
     def _stated_temperature(self) -> float:
-        return as_any_engine_may(self.job.request.sampling).temperature
+        return hottest_temperature(self.job.request.sampling)
 
     @cached_property
     def _as_stated(self) -> BareScores:
@@ -165,7 +165,7 @@ class BareDistance:
     @cached_property
     def _logprobs(self) -> ScoreArrays:
         hypotheses, ids = self.hypotheses, self.reported_ids
-        lists, blank = hypotheses.lists, np.full(len(ids), np.nan)
+        lists = hypotheses.lists
         raw = lists.look_up(ids) if lists.listed_raw is None else lists.listed_raw
         own = (
             hypotheses.asked.lists.look_up(ids)
@@ -178,8 +178,7 @@ class BareDistance:
             readings.append(
                 (np.where(hypotheses.history.has_seen(ids), -np.inf, own), None)
             )
-        columns = ScoreArrays(*[blank] * len(ScoreArrays._fields))
-        return with_logprobs(columns, self.reported, readings)
+        return logprob_scores(self.reported, readings)
 
     @cached_property
     def _evidence_of_logprobs(self) -> float | None:

@@ -14,11 +14,11 @@ from vllm_verify.judging.exempt_tokens import ExemptTokens
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Rendering
 from vllm_verify.samplers import V1_CUDA, noises
-from vllm_verify.scores.draw_assumptions import as_any_engine_may
+from vllm_verify.scores.draw_assumptions import DrawAssumption, may_have_penalties
 from vllm_verify.scores.history import History
 from vllm_verify.scores.lists import Lists
 from vllm_verify.scores.margins import Margins
-from vllm_verify.scores.measurements import DrawAssumption, Filters, TokenErrors
+from vllm_verify.scores.measurements import Filters, TokenErrors
 from vllm_verify.scores.ranks import rank_errors
 from vllm_verify.wire.request import SAMPLING_FIELDS, SentRequest, clamped
 
@@ -111,7 +111,7 @@ class Hypotheses:
     def lenient(self) -> Candidates:
         """What holds on every engine, whatever its defaults and whatever it ignores."""
         is_exempt = self.exemptions.is_exempt
-        if as_any_engine_may(self.request.sampling).exempts_seen:
+        if may_have_penalties(self.request.sampling):
             is_exempt = is_exempt | self.is_seen
         is_masked = (self.lists.token == -np.inf) & bool(self.exemptions.causes)
         return Candidates(
@@ -127,12 +127,7 @@ class Hypotheses:
             token_errors = rank_errors(
                 field.lists, self.tokens, temperature, field.filters
             )
-        return self._scores(
-            field,
-            token_errors,
-            DrawAssumption(Filters(temperature), temperature),
-            policy,
-        )
+        return self._scores(field, token_errors, DrawAssumption(temperature), policy)
 
     def seeded(
         self, field: Candidates, temperatures: Sequence[float], samplers: Sequence[str]
@@ -180,9 +175,9 @@ class Hypotheses:
         if len(ways) > _NUM_WAYS:
             losses = [margins.least(temperature * way).clip(0, 5).sum() for way in ways]
             ways = [ways[index] for index in np.argsort(losses)[:_NUM_WAYS]]
-        view, found = DrawAssumption(Filters(temperature), temperature, True), []
+        draw, found = DrawAssumption(temperature, is_seeded=True), []
         for way in ways:
-            scores = self._scores(field, margins.token_errors(temperature * way), view)
+            scores = self._scores(field, margins.token_errors(temperature * way), draw)
             gains = other_seed.log_gains(
                 margins.finalists(temperature * way, temperature),
                 temperature,
@@ -197,13 +192,13 @@ class Hypotheses:
         self,
         field: Candidates,
         token_errors: TokenErrors,
-        view: DrawAssumption,
+        draw: DrawAssumption,
         policy: Policy | None = None,
     ) -> BareScores:
         table = np.where(field.lists.token == -np.inf, RULED_OUT, token_errors)
         if np.isnan(table[:, ~field.is_exempt]).any():
-            raise ArithmeticError("a token's standing is not a number")
+            raise ArithmeticError("a token's error is not a number")
         table[:, field.is_exempt] = np.nan
         return BareScores.of(
-            TokenErrors(*table), view, policy or self.policy, self.num_doubtful
+            TokenErrors(*table), draw, policy or self.policy, self.num_doubtful
         )

@@ -18,12 +18,13 @@ from vllm_verify.references.suspect_models import (
 from vllm_verify.result import Resemblance
 from vllm_verify.samplers import SAMPLERS, V2, noises
 from vllm_verify.scores import model_comparison
+from vllm_verify.scores.draw_assumptions import may_have_penalties
 from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
 from vllm_verify.scores.measurements import Filters
 from vllm_verify.scores.model_comparison import Pair
 from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason
 from vllm_verify.wire.canonical import hash_value
-from vllm_verify.wire.request import PROMPT_FIELDS, SAMPLING_FIELDS, Job
+from vllm_verify.wire.request import PROMPT_FIELDS, Job
 
 # Answers to one prompt share their first contexts, and so the models' errors in them.
 _OPENING_TOKENS = 24
@@ -31,7 +32,6 @@ _OPENING_TOKENS = 24
 _LEAST_GAP_OF_THE_POLICYS_NOISE = 0.75
 # By how much the seed's numbers must explain the tokens better than others do.
 _FOLLOWS_SEED_NATS, _FOLLOWS_SEED_SHARE = 8, 0.25
-_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 
 
 @dataclass
@@ -112,7 +112,7 @@ class LineupComparison:
             # Freedom is known only for the claimed model's list.
             is_same = ids[:, :, None] == hypotheses.ids[rows, None]
             is_moved = (is_same & hypotheses.exemptions.is_exempt[rows, None]).any(2)
-        if any(hypotheses.sampling[n] != SAMPLING_FIELDS[n][0] for n in _PENALTIES):
+        if may_have_penalties(hypotheses.sampling):
             whole = np.pad(ids, ((0, len(hypotheses.tokens) - len(ids)), (0, 0)))
             is_moved = is_moved | hypotheses.history.has_seen(whole)[rows]
         return is_moved

@@ -29,6 +29,10 @@ class ScoreArrays(NamedTuple):
     most_tail_error: np.ndarray
     logprob_error: np.ndarray
 
+    @classmethod
+    def blank(cls, length: int) -> "ScoreArrays":
+        return cls(*[np.full(length, np.nan)] * len(cls._fields))
+
     def report(self, text: list[str]) -> PositionScores:
         columns = {
             name: np.where(np.isnan(values), None, values).tolist()  # type: ignore[call-overload]

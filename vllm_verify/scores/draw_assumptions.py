@@ -2,27 +2,31 @@
 """What may be assumed about how an answer with no artifact was drawn."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
-from vllm_verify.scores.measurements import DrawAssumption, Filters
-from vllm_verify.verdicts import Draw
 from vllm_verify.wire.request import SAMPLING_FIELDS
 
 _PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 
 
-def as_asked(rule: Any, draw: Draw) -> DrawAssumption:
-    """The request, with this server's defaults. It decides whether to say `honest`."""
-    filters = Filters.of(rule)
-    is_seeded = draw is Draw.VLLM and filters.temperature > 0
-    return DrawAssumption(filters, filters.temperature, is_seeded)
+class DrawAssumption(NamedTuple):
+    temperature: float
+    is_seeded: bool = False
+    """By stock vLLM's noise. Otherwise by any exact sampler."""
+
+    @property
+    def has_winner(self) -> bool:
+        """Whether the logits fix the token."""
+        return self.is_seeded or self.temperature == 0
 
 
-def as_any_engine_may(stated: Mapping[str, float]) -> DrawAssumption:
-    """What holds for every exact sampler, whatever its defaults. It alone may convict
-    an executor that has promised no profile."""
+def hottest_temperature(stated: Mapping[str, float]) -> float:
+    """Where the request states none, an engine's default may be any."""
     _, _, hottest = SAMPLING_FIELDS["temperature"]
-    temperature = float(stated.get("temperature", hottest))
-    # Any filter may be ignored. Nor do engines agree on what a penalty does.
-    are_off = all(stated.get(name) == SAMPLING_FIELDS[name][0] for name in _PENALTIES)
-    return DrawAssumption(Filters(temperature), temperature, exempts_seen=not are_off)
+    return float(stated.get("temperature", hottest))
+
+
+def may_have_penalties(stated: Mapping[str, float]) -> bool:
+    """Unless each is stated to be off. Engines do not agree on what a penalty does, so
+    one may have moved every token that has come before."""
+    return any(stated.get(name) != SAMPLING_FIELDS[name][0] for name in _PENALTIES)

@@ -38,6 +38,7 @@ class Split(NamedTuple):
         )
 
     def gap(self, number: Values, temperature: float) -> Values:
+        """How far the random number is from picking the entry."""
         low, high = self.edges()
         odds = log_odds(number)
         # An edge that is NaN has no mass on either side, and so no gap.
@@ -45,7 +46,7 @@ class Split(NamedTuple):
         distance = np.abs((1 + np.tanh(edge / 2)) / 2 - number)
         gap = capped(distance, temperature * np.abs(edge - odds))
         is_empty = np.maximum(np.maximum(self.before, self.at), self.after) == -np.inf
-        return np.where(is_empty, 1.0, gap)[()]
+        return np.where(is_empty, 1.0, gap)
 
 
 class Group(NamedTuple):
@@ -89,14 +90,6 @@ def log_odds(probability: Values) -> Values:
     return np.log(probability) - np.log1p(-probability)
 
 
-@np.errstate(all="ignore")
-def draw_gap(
-    scaled: np.ndarray, index: Values, number: Values, temperature: float
-) -> Values:
-    """How far the random number is from picking entry `index` of tempered logprobs."""
-    return Split.around(scaled, index).gap(number, temperature)
-
-
 def greedy_gap(margin: Values) -> Values:
     """The margin in nats to the validator's best token, on the draw gap's scale."""
     return np.tanh(margin / 2) / 2
@@ -105,4 +98,4 @@ def greedy_gap(margin: Values) -> Values:
 def tail_gap(low: Values, high: Values, number: Values) -> Values:
     """How far the number lies outside [low, high], or 1 with no interval."""
     outside = np.maximum(np.maximum(low - number, number - high), 0)
-    return np.where(np.isnan(low), 1.0, outside)[()]
+    return np.where(np.isnan(low), 1.0, outside)

@@ -1,27 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """Gonka's own score of an answer. It is for comparison, and decides no verdict."""
 
-from collections.abc import Mapping, Sequence
-from itertools import zip_longest
-
 import numpy as np
 
-TopLogprobs = Mapping[int, float]
 Table = tuple[np.ndarray, np.ndarray]
 """[n, width] Ids, padded with -1, and their logprobs."""
 
 
-def gonka_similarity(
-    executor: Sequence[TopLogprobs], validator: Sequence[TopLogprobs]
-) -> float:
-    """From each side's own top logprobs, by id, at the same positions."""
-    if len(executor) != len(validator):
-        raise ValueError("the two sides have different numbers of positions")
-    return similarity_of(_table(executor), _table(validator))
-
-
 @np.errstate(invalid="ignore")
 def similarity_of(executor: Table, validator: Table) -> float:
+    """From each side's own top logprobs, at the same positions."""
     (their_ids, theirs), (our_ids, ours) = executor, validator
     padded = np.where(their_ids >= 0, theirs, np.inf)
     ranked = np.sort(np.pad(padded, ((0, 0), (0, 1)), constant_values=np.inf))
@@ -32,9 +20,3 @@ def similarity_of(executor: Table, validator: Table) -> float:
     claimed = np.where(is_same.any(2), listed, unlisted)
     distances = abs(ours - claimed) / (1e-6 + abs(ours) + abs(claimed)) / 2
     return float(1 - distances.mean(1, where=our_ids >= 0).mean())
-
-
-def _table(lists: Sequence[TopLogprobs]) -> Table:
-    ids = zip_longest(*lists, fillvalue=-1)
-    values = zip_longest(*(each.values() for each in lists), fillvalue=0.0)
-    return np.array(list(ids)).T, np.array(list(values)).T

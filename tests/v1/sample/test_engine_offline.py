@@ -14,9 +14,8 @@ from vllm.v1.deterministic.measuring.measurer import Measurer
 from vllm.v1.deterministic.measuring.memory import CHUNK_POSITIONS
 from vllm.v1.deterministic.params import GivenTokens, Purpose, pad_ids
 from vllm.v1.deterministic.step import Step
-from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
+from vllm.v1.sample.deterministic_utils import TAIL, derive_chain_bound_seed
 from vllm.v1.sample.measurements import Measurements
-from vllm.validation.scoring.one_position import listed_ids
 from vllm.validation.wire.artifact import read_artifact
 
 pytestmark = pytest.mark.xdist_group("offline")
@@ -97,8 +96,9 @@ def test_prefill_agrees_with_forced_decode_on_every_processor(llm):
         prompts, batch = [], []
         for answer, fields in zip(answers, processors, strict=True):
             tokens = list(answer.token_ids)
+            positions = read_artifact(answer.artifact).positions
             listed = pad_ids(
-                list(map(listed_ids, read_artifact(answer.artifact).positions))
+                [[int(key) for key in p.logprobs if key != TAIL] for p in positions]
             )
             params = SamplingParams(**common, **fields, max_tokens=length)
             params._given_tokens = GivenTokens(

@@ -6,36 +6,42 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from tests.support.servers import GPU_RUNNER
-from vllm.v1.sample.ops.stock_noise import noise_keys, stock_noise
+from vllm_verify.samplers import V2, noises
 
 SEEDS = 0, 7, -2, 2**53 - 1, 2**63 - 1, -(2**63)
 WIDTH, COUNT, PROMPT = 1500, 8, 30
+IDS = np.tile(np.arange(WIDTH), (COUNT, 1))
 
 
-def key_with_hash(wanted, token):
-    """MurmurHash3's last word and its finish, run backwards."""
+def rotated(value, bits):
+    return (value << bits | value >> 32 - bits) % 2**32
+
+
+def id_with_hash(wanted):
+    """For seed 0 and position 0: MurmurHash3's finish and last word, run backwards."""
 
     def undo(value, factor):
         return value * pow(factor, -1, 2**32) % 2**32
 
-    def rotated(value, bits):
-        return (value << bits | value >> 32 - bits) % 2**32
-
+    before = 0
+    for _ in range(3):
+        before = (rotated(before, 13) * 5 + 0xE6546B64) % 2**32
     state = undo(wanted ^ wanted >> 16, 0xC2B2AE35)
     state = undo(state ^ state >> 13 ^ state >> 26, 0x85EBCA6B)
     state = undo((state ^ state >> 16 ^ 16) - 0xE6546B64, 5)
-    word = rotated(token * 0xCC9E2D51 % 2**32, 15) * 0x1B873593 % 2**32
-    return torch.tensor([rotated(state, 19) ^ word]).int()
+    word = undo(rotated(state, 19) ^ before, 0x1B873593)
+    return undo(rotated(word, 17), 0xCC9E2D51)
 
 
 def check_kernel(gumbel_sample, device):
     """It gives only a winner. So logits cancel our noise, but for one small lead."""
     for seed in SEEDS:
-        noise = stock_noise(torch.from_numpy(noise_keys(seed, PROMPT, COUNT)), WIDTH)
+        noise = torch.from_numpy(noises(V2, seed, PROMPT, IDS, WIDTH)[0])
         leaders = torch.randint(WIDTH, (COUNT,), generator=torch.manual_seed(0))
         logits = -noise
         logits[range(COUNT), leaders] += 0.01
@@ -70,8 +76,8 @@ def test_it_is_the_triton_kernels():
 
 @pytest.mark.parametrize(("value", "expected"), [(0, 22.874), (2**32 - 1, -2.812)])
 def test_the_hashs_extremes_are_finite(value, expected):
-    noise = stock_noise(key_with_hash(value, token=5), 8)
-    assert noise[0, 5].item() == pytest.approx(expected, abs=1e-3)
+    (noise,) = noises(V2, 0, 1, np.array([[id_with_hash(value)]]), 2**32)
+    assert noise.item() == pytest.approx(expected, abs=1e-3)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,9 @@ from tests.support.cheats import executors
 from tests.support.cheats.executors import Scene, as_drawn
 from tests.support.cheats.models import Job
 from tests.support.cheats.noise import RECORDED_NATS, with_noise
+from tests.support.evidence import running_evidence
 from tests.support.traffic import COMMON_SAMPLING, SAMPLING_GRID
-from vllm_verify.evidence.betting import judge, running_evidence
+from vllm_verify.evidence.betting import judge
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION, load_policy
 from vllm_verify.policies.chosen import read_choice
 from vllm_verify.policies.fitting import fit_noise, policy_for

@@ -37,7 +37,7 @@ class Measurements(NamedTuple):
     """[n, MAX_LISTED] The model's most likely tokens, and their logprobs."""
     listed: np.ndarray
     """[n, width] The logprobs of the ids that the executor listed."""
-    edge: np.ndarray | None = None
+    edge: np.ndarray
     """[n] The lowest logprob that the filters keep."""
 
     @classmethod

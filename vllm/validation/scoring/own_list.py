@@ -17,9 +17,8 @@ class ValidatorListing:
     """A prefix of the validator's head, and under some contracts a tail."""
 
     def __init__(self, rows: ComparedPositions) -> None:
-        self.rows, own = rows, rows.own
-        assert own.edge is not None
-        self.edge = rows.best if rows.greedy else own.edge
+        self.rows = rows
+        self.edge = rows.best if rows.greedy else rows.own.edge
         self.is_listed = (rows.head >= self.edge[:, None]) & (rows.head > -np.inf)
         self.is_listed[:, 1 if rows.greedy else rows.top_k :] = False
         count = np.count_nonzero(self.is_listed, axis=1)

@@ -56,21 +56,20 @@ def _score_rows(rows: ComparedPositions) -> ScoreArrays:
     own, draws = rows.own, rows.draws
     mismatch = kept_set_mismatch(rows)
     is_drawable = rows.weight != DROPPED
-    in_tail = ~rows.is_listed
     if rows.greedy:
         gap, rank = greedy_gap(rows.best - own.token), 1
     else:
         gap = rows.split.gap(draws.numbers, rows.temperature)
         rank = np.count_nonzero(rows.is_kept & rows.is_id, axis=1)
-    has_tail_draw = in_tail & is_drawable & (not rows.greedy)
+    has_tail_draw = ~rows.is_listed & is_drawable & (not rows.greedy)
     in_tail_gap = tail_gap(own.tail_low, own.tail_high, draws.tail_numbers)
     return ScoreArrays(
         _mae(rows),
-        variation(rows, mismatch.probability),
+        _total_variation(rows, mismatch.probability),
         np.where(is_drawable, gap, 1),
         mismatch.probability,
         np.where(has_tail_draw, in_tail_gap, np.nan),
-        overclaim(np.maximum(rows.weight, 0), in_tail, rank, own, rows.rule),
+        _overclaim(rows, rank),
         uncertainty(rows.head, rows.temperature),
         *draw_errors(rows, mismatch.nats),
         *tail_errors(rows),
@@ -78,7 +77,7 @@ def _score_rows(rows: ComparedPositions) -> ScoreArrays:
     )
 
 
-def variation(rows: ComparedPositions, left_out: Values) -> np.ndarray:
+def _total_variation(rows: ComparedPositions, left_out: Values) -> np.ndarray:
     """The total variation between the executor's weights and the validator's
     distribution, which puts `left_out` of its mass outside the executor's kept set."""
     is_empty: Values = False
@@ -95,20 +94,16 @@ def variation(rows: ComparedPositions, left_out: Values) -> np.ndarray:
     return np.where(is_empty, 1, (np.abs(claimed - shares).sum(1) + left_out) / 2)
 
 
-@np.errstate(all="ignore")
-def overclaim(
-    weight: Values, in_tail: Values, rank: Values, own: Measurements, rule: DrawRule
-) -> Values:
+def _overclaim(rows: ComparedPositions, rank: Values) -> np.ndarray:
     """Nats by which the reported token is less likely than the executor made out:
     than its weight says, or than the validator's token at the list's last rank."""
-    logprob = np.maximum(own.token, LOGPROB_FLOOR)
-    column = np.broadcast_to(np.minimum(rank, MAX_LISTED) - 1, np.shape(logprob))
-    by_rank = np.take_along_axis(own.head, column[..., None], -1)[..., 0]
+    logprob = np.maximum(rows.own.token, LOGPROB_FLOOR)
+    by_rank = rows.head[rows.index, np.minimum(rank, MAX_LISTED) - 1]
     # top_p renormalises, and raises a share by at most 1 / top_p.
-    log_share = np.log(weight / WEIGHT_SCALE) + np.log(float(rule.top_p or 1))
-    by_weight = float(rule.temperature) * log_share + own.survivors
+    log_share = np.log(np.maximum(rows.weight, 0) / WEIGHT_SCALE) + np.log(rows.top_p)
+    by_weight = rows.temperature * log_share + rows.own.survivors
     excess = np.maximum(np.maximum(by_rank, by_weight) - logprob, 0)
-    return np.where(in_tail, (logprob == LOGPROB_FLOOR) * -LOGPROB_FLOOR, excess)[()]
+    return np.where(rows.is_listed, excess, (logprob == LOGPROB_FLOOR) * -LOGPROB_FLOOR)
 
 
 def _mae(rows: ComparedPositions) -> np.ndarray:

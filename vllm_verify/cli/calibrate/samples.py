@@ -10,8 +10,6 @@ from collections.abc import Hashable
 from contextlib import closing
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from vllm_verify.cli.check.listing import outcome_line
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.cli.outcomes import Checked, check_on_server
@@ -134,7 +132,6 @@ def _fingerprint(pair: Pair) -> str:
 
 
 def _as_scores(pair: Pair) -> ScoreArrays:
-    absent = np.full((len(ScoreArrays._fields), len(pair.uncertainty)), np.nan)
-    return ScoreArrays(*absent)._replace(
+    return ScoreArrays.blank(len(pair.uncertainty))._replace(
         logprob_error=pair.logprob_error, uncertainty=pair.uncertainty
     )
