@@ -3,8 +3,8 @@
 
 import asyncio
 import io
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -54,8 +54,13 @@ class Slots:
     ) -> AsyncIterator[bytes]:
         """An upload takes no slot, so one that stalls holds only what it has sent."""
         check_limit(declared, MAX_BODY_BYTES, "bytes")
-        with self._holding_bytes() as take:
-            yield await _read_body(parts, take)
+        self._refuse_if(self._room == 0)
+        body = io.BytesIO()  # Unlike a join, it never holds the body twice.
+        try:
+            await self._read_into(body, parts)
+            yield body.getvalue()
+        finally:
+            self._free_bytes += body.tell()
 
     @asynccontextmanager
     async def hold(self) -> AsyncIterator[None]:
@@ -67,40 +72,22 @@ class Slots:
         finally:
             self._room += 1
 
-    @contextmanager
-    def _holding_bytes(self) -> Iterator[Callable[[int], None]]:
-        held = 0
-
-        def take(size: int) -> None:
-            nonlocal held
-            self._refuse_if(size > self._free_bytes and held + size > SMALL_BODY_BYTES)
-            held += size
-            self._free_bytes -= size
-
-        self._refuse_if(self._room == 0)
+    async def _read_into(self, body: io.BytesIO, parts: AsyncIterable[bytes]) -> None:
+        meter = BodyMeter()
         try:
-            yield take
-        finally:
-            self._free_bytes += held
+            async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS):
+                async for part in parts:
+                    meter.add(part)
+                    is_large = body.tell() + len(part) > SMALL_BODY_BYTES
+                    self._refuse_if(is_large and len(part) > self._free_bytes)
+                    self._free_bytes -= body.write(part)
+        except TimeoutError:
+            raise UploadTimedOut from None
 
     def _refuse_if(self, is_full: bool) -> None:
         if is_full:
             self._count_busy()
             raise ValidatorBusy
-
-
-async def _read_body(parts: AsyncIterable[bytes], take: Callable[[int], None]) -> bytes:
-    body = io.BytesIO()  # Unlike a join, it never holds the body twice.
-    meter = BodyMeter()
-    try:
-        async with asyncio.timeout(UPLOAD_TIMEOUT_SECONDS):
-            async for part in parts:
-                meter.add(part)
-                take(len(part))
-                body.write(part)
-    except TimeoutError:
-        raise UploadTimedOut from None
-    return body.getvalue()
 
 
 class Refusal(NamedTuple):

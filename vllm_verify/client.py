@@ -3,14 +3,15 @@
 
 import asyncio
 import io
+import itertools
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from enum import StrEnum, auto
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import aiohttp
 from pydantic import ValidationError
@@ -22,6 +23,7 @@ from vllm_verify.result import ValidationResponse
 from vllm_verify.wire.encoding import encode_body
 from vllm_verify.wire.routes import Route
 
+T = TypeVar("T")
 _CONNECT_SECONDS = 10
 
 
@@ -47,9 +49,55 @@ _CAUSES = {
 class Trouble(Exception):
     """Why a server gave no answer. The message has no key in it."""
 
-    def __init__(self, cause: Cause, message: str, retry_after: float = 0) -> None:
+    def __init__(
+        self, cause: Cause, message: str, retry_after: float = 0, status: int = 0
+    ) -> None:
         super().__init__(message)
-        self.cause, self.retry_after = cause, retry_after
+        self.cause, self.retry_after, self.status = cause, retry_after, status
+
+
+class ValidatorClient(Protocol):
+    """A Client, or what judges in this process in its place."""
+
+    address: str
+    """It is stored and shown, so it holds no secret."""
+
+    async def validate(
+        self, body: dict[str, Any], route: Route | None = None
+    ) -> ValidationResponse:
+        """Or it raises Trouble."""
+
+    async def profile(self) -> str | None: ...
+
+
+async def retry(
+    call: Callable[[], Awaitable[T]], pause_after: Callable[[Trouble, int], float]
+) -> T:
+    """`pause_after` gets each Trouble and the tries so far. It raises to give up."""
+    tries = itertools.count(1)
+    while True:
+        try:
+            return await call()
+        except Trouble as trouble:
+            pause = pause_after(trouble, next(tries))
+        await asyncio.sleep(pause)
+
+
+def new_session(trust_env: bool = False) -> aiohttp.ClientSession:
+    """It shares no cookie between apps, and by default takes no proxy from the
+    environment."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trust_env=trust_env,
+    )
+
+
+def check_url(text: str) -> str:
+    url = URL(text)
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("it must start with http:// or https:// and a host")
+    return text
 
 
 class Client:
@@ -155,4 +203,4 @@ def _refusal(reply: aiohttp.ClientResponse, content: bytes) -> Trouble:
     if reply.status == 404 and said != reply.reason:  # Else the route is missing.
         cause = Cause.UNKNOWN_MODEL
     message = f"The server answered {reply.status}: {said}"
-    return Trouble(cause, message, retry_after(reply.headers))
+    return Trouble(cause, message, retry_after(reply.headers), reply.status)

@@ -27,6 +27,7 @@ from tests.support.auditor import Auditor, eventually
 from tests.support.servers import API_KEY, LARGER_MODEL, NO_FLAG, SMALL_MODEL, serve
 from tests.support.traffic import Json
 from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.answers.transcript import Transcript
 
 _STOCK = (
     *("--served-model-name", LARGER_MODEL),
@@ -63,7 +64,8 @@ def _records(folder: Path) -> Iterator[dict]:
     with closing(sqlite3.connect(folder / "vllm-audit.db")) as db:
         for packed, result in db.execute("SELECT sample, result FROM contents"):
             sample = AuditedAnswer.unpack(packed)
-            calls = any(each.tool_calls for each in sample.conversation().answers)
+            replies = Transcript.of(sample).replies
+            calls = any(part.kind == "call" for parts in replies for part in parts)
             own = {"executor": sample.provider, "has_calls": calls}
             yield sample.body() | own | {"result": json.loads(zlib.decompress(result))}
 

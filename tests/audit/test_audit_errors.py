@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.toy_models import ToyEngine, ToyReference, toy_request
-from vllm_audit.answers.audited import CHAT, AuditedAnswer
+from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.standing.error_history import HALF_LIFE_TOKENS, ErrorHistory
 from vllm_audit.store.database import Database
 from vllm_audit.store.doubted_validators import ValidatorId
@@ -18,6 +18,7 @@ from vllm_audit.store.webhook_outbox import announce_changes
 from vllm_verify.evidence.error_size import GRID
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.built_in import PRODUCTION
+from vllm_verify.wire.routes import Route
 
 
 @pytest.fixture
@@ -33,7 +34,9 @@ def feed(db, name, engine, numbers, temperature=0.8):
         request = toy_request(number, model="m", max_tokens=256)
         if temperature is not None:
             request["temperature"] = temperature
-        sample = AuditedAnswer(name, CHAT, request, engine.answer(request), "vllm")
+        sample = AuditedAnswer(
+            name, Route.CHAT, request, engine.answer(request), "vllm"
+        )
         queue.put(f"{name} {number}", sample)
         result = asyncio.run(judge.validate(sample.body() | {"per_position": True}))
         queue.conclude(queue.claim(), result, ValidatorId("own"))

@@ -17,6 +17,7 @@ from vllm_audit.gateway.events import EventFilter
 from vllm_audit.gateway.exchange import MAX_ANSWER_BYTES
 from vllm_audit.gateway.relay import MAX_REQUEST_BYTES
 from vllm_audit.gateway.reply_filter import ReplyFilter
+from vllm_verify.wire.routes import Route
 
 pytestmark = pytest.mark.xdist_group("auditor")
 
@@ -190,7 +191,7 @@ def test_events_may_be_cut_anywhere(end):
     stream = end.join(events)
     for size in range(1, len(stream)):
         events = EventFilter(
-            ReplyFilter(ProviderRequest({}, "chat/completions", {AddedField.TOKEN_IDS}))
+            ReplyFilter(ProviderRequest({}, Route.CHAT, {AddedField.TOKEN_IDS}))
         )
         parts = [events.feed(stream[i : i + size]) for i in range(0, len(stream), size)]
         assert b"".join(parts) == b'data: {"choices":[{}]}' + end + b": ping" + end

@@ -14,6 +14,7 @@ from tests.support.stand_ins import PROFILE
 from vllm_audit.config.settings import Config
 from vllm_audit.gateway.accepted_fields import FIRST_PAUSE_REQUESTS
 from vllm_audit.gateway.planning import RequestPlanner
+from vllm_verify.wire.routes import Route
 
 pytestmark = pytest.mark.xdist_group("gateway evidence")
 
@@ -202,5 +203,5 @@ def test_a_stale_pin_is_learned_again(give, first, monkeypatch):
 def test_with_no_use_for_artifacts_it_asks_for_none(monkeypatch):
     monkeypatch.setattr(Config, "asks_for_artifacts", False)
     config = Config(providers={"a": {"url": "http://127.0.0.1", "profile": PROFILE}})
-    plan = RequestPlanner(config, *[SimpleNamespace()] * 3).plan("a", "completions", {})
-    assert plan.ask.sent.keys() == ALL - {"inference_id"}
+    plan = RequestPlanner(config, SimpleNamespace()).plan("a", Route.COMPLETIONS, {})
+    assert plan.outgoing.sent.keys() == ALL - {"inference_id"}

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from aiohttp import web
 
 from tests.support.stand_ins import serving
-from vllm_audit.answers.audited import AuditedAnswer, route_of
+from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.config.settings import Config
 from vllm_audit.standing.provider import Standing
 from vllm_audit.store import schema
@@ -26,6 +26,7 @@ from vllm_audit.web.access import guard
 from vllm_audit.web.actions import Actions
 from vllm_audit.web.pages import Pages
 from vllm_verify.result import ValidationResponse
+from vllm_verify.wire.routes import Route
 
 Json = dict[str, Any]
 VALIDATOR = "http://gpu-1:8000"
@@ -71,7 +72,7 @@ class Site:
         answer_id = hashlib.md5(b"%d" % next(self._count)).hexdigest()
         request = request or {"messages": [{"role": "user", "content": prompt}]}
         response = response or chat_response("".join(_TOKENS))
-        route = route_of(request, response)
+        route = Route.of(request, response)
         request = {"model": model, "inference_id": answer_id[::-1]} | request
         sample = AuditedAnswer(provider, route, request, response, "contract", time=at)
         (queue := Queue(self.db)).put(answer_id, sample)

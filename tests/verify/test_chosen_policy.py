@@ -16,8 +16,9 @@ from tests.conftest import STORED_POLICY
 from tests.support.gonka_fleet import Node, made_up_text
 from vllm_audit.commands import main
 from vllm_audit.store.database import Database
+from vllm_audit.store.listing import AnswerFilters, find
 from vllm_audit.store.schema import providers
-from vllm_audit.store.standings import find_answer, latest, summaries
+from vllm_audit.store.standings import find_answer, summaries
 from vllm_verify.client import Client
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
 
@@ -178,7 +179,7 @@ def test_a_conviction_under_format_1_outlives_its_migration(audit):
 def test_a_queued_answer_gets_the_policy_of_its_verdict(audit, noisy):
     assert audit(noisy[:1], "default", "--concurrency", "0").pending == 1
     assert audit(noisy[:1], "production").standing.verdicts["honest"] == 1
-    (row,) = latest(audit.db, "acme", "honest", 1)
+    (row,) = find(audit.db, AnswerFilters("acme", "honest"), 1).rows
     assert find_answer(audit.db, row.id).sample.body()["policy"] == "production"
 
 

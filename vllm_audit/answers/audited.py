@@ -7,34 +7,37 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_audit.config.settings import DrawName
-from vllm_verify.wire.conversation import Conversation, as_conversation
+from vllm_verify.verdicts import Draw
 from vllm_verify.wire.routes import Route
 
-ROUTES = "chat/completions", "completions", "responses", "messages"
-CHAT, COMPLETIONS, RESPONSES, MESSAGES = ROUTES
 _PROMPT_FIELDS = "messages", "prompt", "input"
+_BODY_FIELDS = (
+    *("request", "response", "draw", "model", "profile", "sampler", "reference"),
+    *("policy", "suspects", "signature", "public_key"),
+)
 
 
-def route_of(request: dict[str, Any], response: Any = None) -> str:
-    return Route.of(request, response).removeprefix("/v1/")
+def short_name(route: Route) -> str:
+    """As it is stored, and as it follows a provider's base URL."""
+    return route.removeprefix("/v1/")
+
+
+ROUTES = {short_name(route): route for route in Route}
 
 
 @dataclass(frozen=True)
 class AuditedAnswer:
     provider: str
-    route: str
+    route: Route
     request: dict[str, Any]
     """As the provider got it. It has no headers, and so no keys."""
     response: Any
-    draw: DrawName
+    draw: Draw
     model: str | None = None
     """The validators' name for it, if that is not the request's."""
     profile: str | None = None
     lapse: str | None = None
     """How the provider gave less than the operator holds it to."""
-    subject: str | None = None
-    """Stands for its route and model."""
     is_draw_fixed: bool = False
     """By the operator. If not, an answer may follow a seed in its own way."""
     signature: str | None = None
@@ -53,32 +56,19 @@ class AuditedAnswer:
     """The provider's own, from a header of its reply."""
 
     def pack(self) -> bytes:
-        return zlib.compress(json.dumps(vars(self)).encode(), 1)
+        fields = vars(self) | {"route": short_name(self.route)}
+        return zlib.compress(json.dumps(fields).encode(), 1)
 
     @classmethod
     def unpack(cls, data: bytes) -> "AuditedAnswer":
-        return cls(**json.loads(zlib.decompress(data)))
-
-    def conversation(self) -> Conversation:
-        """In the shape of a chat, whatever its route."""
-        return as_conversation(self.request, self.response, Route(f"/v1/{self.route}"))
+        fields = json.loads(zlib.decompress(data))
+        fields.pop("subject", None)  # Earlier releases stored it.
+        fields |= {"route": ROUTES[fields["route"]], "draw": Draw(fields["draw"])}
+        return cls(**fields)
 
     def body(self) -> dict[str, Any]:
         """For a validator, and for `vllm validate check`."""
-        signed = "signature", "public_key"
-        names = (
-            "request",
-            "response",
-            "draw",
-            "model",
-            "profile",
-            "sampler",
-            "reference",
-            "policy",
-            "suspects",
-            *signed,
-        )
-        body = {n: value for n in names if (value := getattr(self, n)) is not None}
+        body = {n: v for n in _BODY_FIELDS if (v := getattr(self, n)) is not None}
         if self.draw == "vllm" and not self.is_draw_fixed:
             body["fallback"] = "any"
         return body
@@ -100,8 +90,7 @@ class AuditedAnswer:
         numbers, request = self.randomness(choice), self.request
         if self.draw == "contract" or request.get("temperature") == 0:
             return numbers
+        if request.get("seed") in (None, -1):
+            return numbers
         prompt = json.dumps(list(map(request.get, _PROMPT_FIELDS)), sort_keys=True)
-        has_seed = request.get("seed") not in (None, -1)
-        return (
-            hashlib.sha256(numbers + prompt.encode()).digest() if has_seed else numbers
-        )
+        return hashlib.sha256(numbers + prompt.encode()).digest()

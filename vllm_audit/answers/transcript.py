@@ -6,14 +6,16 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from vllm_audit.answers.audited import MESSAGES, AuditedAnswer
+from vllm_audit.answers.audited import AuditedAnswer
 from vllm_verify.verdicts import BadRequest, CheckFailed
+from vllm_verify.wire.conversation import as_conversation
 from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.message import Message
 from vllm_verify.wire.reshaping.responses import EVENT_PREFIX
+from vllm_verify.wire.routes import Route
+from vllm_verify.wire.shapes import Json
 from vllm_verify.wire.stored import unwrap
 
-Json = dict[str, Any]
 # Not SVG, which is a document.
 _INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
 
@@ -48,7 +50,9 @@ class Transcript(NamedTuple):
 
     @classmethod
     def of(cls, sample: AuditedAnswer) -> "Transcript":
-        request, answers = sample.conversation()
+        request, answers = as_conversation(
+            sample.request, sample.response, sample.route
+        )
         return cls(
             list(map(_tool, request["tools"])),
             list(_turns(request["messages"])),
@@ -85,7 +89,7 @@ def as_text(value: Any) -> str:
 
 def _chunks(sample: AuditedAnswer) -> list[Json]:
     try:
-        is_named = sample.route == MESSAGES
+        is_named = sample.route == Route.MESSAGES
         chunks = unwrap(sample.response, FieldScan(), EVENT_PREFIX, is_named=is_named)
     except (CheckFailed, BadRequest):
         return []

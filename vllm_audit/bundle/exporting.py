@@ -16,9 +16,9 @@ from vllm_audit.bundle.answer import Basis, BundledAnswer, Json, reading
 from vllm_audit.bundle.archive import BadBundle, Manifest
 from vllm_audit.bundle.review import Review
 from vllm_audit.bundle.selection import read_bundled_answer, select_answers, timestamp
-from vllm_audit.config.settings import ConfigError
 from vllm_audit.store.database import Database
 from vllm_audit.store.dismissals import read_ledger
+from vllm_verify.cli.exits import CommandError
 from vllm_verify.display.html import templates_in
 
 # The rest is for the report and the policies.
@@ -38,20 +38,18 @@ class Exported(NamedTuple):
         return f"case-{name or 'provider'}-{self.manifest.exported_at[:10]}.zip"
 
 
-def export(db: Database, name: str, ledger: int | None, target: IO[bytes]) -> Exported:
+def export(db: Database, name: str, number: int | None, target: IO[bytes]) -> Exported:
     with db.reading() as tx:
-        book = read_ledger(tx, name, ledger)
-        ids = select_answers(tx, name, book)
+        ledger = read_ledger(tx, name, number)
+        ids = select_answers(tx, name, ledger)
     review, seen, room = Review(), set[str](), _MOST_LISTED_BYTES
     policies: dict[str, Json] = {}
     with ExitStack() as stack:
         lists = [stack.enter_context(tempfile.TemporaryFile()) for _ in archive.LISTS]
         for answer_id in ids:
-            with (
-                db.reading() as tx
-            ):  # A long one would keep SQLite's log from emptying.
-                answer = read_bundled_answer(tx, answer_id)
-            if answer is None or answer.number > book.standing.last_number:
+            # One read each, since a long one would keep SQLite's log from emptying.
+            answer = read_bundled_answer(db, answer_id)
+            if answer is None or answer.number > ledger.standing.last_number:
                 continue
             _file_policies(answer, policies)
             if (size := sum(map(len, answer.lines()))) > room:
@@ -62,27 +60,28 @@ def export(db: Database, name: str, ledger: int | None, target: IO[bytes]) -> Ex
                 for file, line in zip(lists, checked[0].lines(), strict=True):
                     file.write(line)
         if not review.rows:
-            raise ConfigError(f"No answer of ledger {book.number} of {name} is kept.")
+            raise CommandError(
+                f"No answer of ledger {ledger.number} of {name} is kept."
+            )
         manifest = Manifest(
             provider=name,
-            state=book.state,
-            why=book.why,
-            ledger=book.number,
-            dismissed=book.note is not None,
+            state=ledger.state,
+            why=ledger.why,
+            ledger=ledger.number,
+            dismissed=ledger.note is not None,
             exported_at=timestamp(time.time()),
-            answers_checked=book.standing.checked,
+            answers_checked=ledger.standing.checked,
             answers=len(review.rows),
         )
         report = _templates.get_template("report.html").render(
-            case=manifest, review=review, standing=book.standing, policies=policies
+            case=manifest, review=review, standing=ledger.standing, policies=policies
         )
         texts = {archive.REPORT: report}
         texts |= {own: json.dumps(p, indent=2) + "\n" for own, p in policies.items()}
         files: dict[str, Any] = {n: io.BytesIO(t.encode()) for n, t in texts.items()}
         files |= zip(archive.LISTS, lists, strict=True)
-        return Exported(
-            manifest, review, archive.write_archive(target, manifest, files)
-        )
+        fingerprint = archive.write_archive(target, manifest, files)
+    return Exported(manifest, review, fingerprint)
 
 
 def _file_policies(answer: BundledAnswer, policies: dict[str, Json]) -> None:
@@ -93,9 +92,8 @@ def _file_policies(answer: BundledAnswer, policies: dict[str, Json]) -> None:
         if name is None and len(policies) == archive.MOST_POLICIES:
             answer.recordings = None
             return
-        name = name or (
-            f"policy-{len(policies) + 1}.json" if policies else "policy.json"
-        )
+        suffix = f"-{len(policies) + 1}" if policies else ""
+        name = name or f"policy{suffix}.json"
         policies[name], recording["policy"] = own, name
 
 

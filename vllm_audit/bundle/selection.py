@@ -1,33 +1,29 @@
 # SPDX-License-Identifier: Apache-2.0
 """Which of a ledger's answers go in its bundle."""
 
-import zlib
-from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
 
-from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.answers.audited import AuditedAnswer, short_name
+from vllm_audit.answers.transcript import Transcript
 from vllm_audit.bundle.answer import BundledAnswer
 from vllm_audit.bundle.archive import MOST_ANSWERS
 from vllm_audit.store.cases import LedgerChange, log10_totals
+from vllm_audit.store.database import Database
 from vllm_audit.store.dismissals import NumberedLedger
 from vllm_audit.store.schema import REFUSED, answers, contents
-from vllm_verify.result import ValidationResponse
-from vllm_verify.verdicts import BadRequest, CheckFailed
-from vllm_verify.wire.fields import FieldScan
-from vllm_verify.wire.stored import unwrap
+from vllm_audit.store.standings import find_answer
 
 _MOST_WEIGHED, _MOST_FRAUDS, _MOST_OTHERS = 20_000, 10, 25
 _KEPT = answers.join(contents, answers.c.id == contents.c.id)
 
 
-def select_answers(tx: sa.Connection, name: str, book: NumberedLedger) -> list[str]:
+def select_answers(tx: sa.Connection, name: str, ledger: NumberedLedger) -> list[str]:
     """The case, and the first answers that are `fraud` alone. With no conviction to
     show, also the latest others. Their ids, in the order of their verdicts."""
-    row, standing = answers.c, book.standing
+    row, standing = answers.c, ledger.standing
     own = (
         sa.select(row.number, row.id, contents.c.entry)
         .select_from(_KEPT)
@@ -37,10 +33,10 @@ def select_answers(tx: sa.Connection, name: str, book: NumberedLedger) -> list[s
     latest = own.order_by(row.number.desc())
     frauds = own.where(row.verdict == "fraud").order_by(row.number).limit(_MOST_FRAUDS)
     found, case = tx.execute(frauds).all(), []
-    if book.case_to:
-        is_in_case = row.number.between(book.case_from, book.case_to)
+    if ledger.case_to:
+        is_in_case = row.number.between(ledger.case_from, ledger.case_to)
         case = list(tx.execute(latest.where(is_in_case).limit(_MOST_WEIGHED)))
-    if book.state != "fraud" or not case:
+    if ledger.state != "fraud" or not case:
         for verdict in "inconclusive", "honest":
             others = latest.where(row.verdict == verdict).limit(_MOST_OTHERS)
             found = [*found, *tx.execute(others)]
@@ -57,18 +53,11 @@ def _rise(text: str | None) -> float:
     return max(total - before.get(name, 0) for name, total in after.items())
 
 
-def read_bundled_answer(tx: sa.Connection, answer_id: str) -> BundledAnswer | None:
+def read_bundled_answer(db: Database, answer_id: str) -> BundledAnswer | None:
     """None if it has just been dropped, or queued again."""
-    query = sa.select(answers.c.number, answers.c.created_at, contents).select_from(
-        _KEPT
-    )
-    row = tx.execute(query.where(answers.c.id == answer_id)).first()
-    if row is None or row.result is None:
+    row, sample, result = find_answer(db, answer_id) or (None, None, None)
+    if row is None or sample is None or result is None:
         return None
-    sample = AuditedAnswer.unpack(row.sample)
-    result = ValidationResponse.model_validate_json(zlib.decompress(row.result))
-    if result.distance:  # It may have changed in the queue.
-        sample = replace(sample, policy=result.policy)
     recordings: list[Any] = []
     for choice in result.choices or [result]:
         recordings.append(choice.recording)
@@ -78,7 +67,7 @@ def read_bundled_answer(tx: sa.Connection, answer_id: str) -> BundledAnswer | No
         "executor": sample.provider,
         "time": timestamp(row.created_at),
         "request_ids": _request_ids(sample),
-        "route": sample.route,
+        "route": short_name(sample.route),
         **sample.body(),
     }
     entry = row.entry and LedgerChange.model_validate_json(row.entry)
@@ -93,11 +82,6 @@ def timestamp(seconds: float) -> str:
 
 def _request_ids(sample: AuditedAnswer) -> list[str]:
     """Those by which the provider can find it in its own logs."""
-    found = [sample.request_id]
-    with suppress(CheckFailed, BadRequest):
-        stored = unwrap(sample.response, FieldScan(), is_named=True)
-        match stored[0] if stored and isinstance(stored, list) else stored:
-            case {"id": own} | {"response": {"id": own}} | {"message": {"id": own}}:
-                found.append(own)
-    found.append(sample.request.get("inference_id"))
+    own = Transcript.of(sample).response_id or None
+    found = sample.request_id, own, sample.request.get("inference_id")
     return list(dict.fromkeys(each[:200] for each in found if isinstance(each, str)))

@@ -36,7 +36,7 @@ class ClientWithLineup(Client):
     ) -> None:
         super().__init__(http, endpoint.url, endpoint.authorization)
         settings = ReferenceSettings(**endpoint.model_dump())
-        self._judges = LocalValidator(http, [settings], db, suspects=suspects)
+        self._local = LocalValidator(http, [settings], db, suspects=suspects)
 
     async def validate(
         self, body: dict[str, Any], route: Route | None = None
@@ -44,11 +44,11 @@ class ClientWithLineup(Client):
         result = await super().validate(body, route)
         results = result.choices or [result]
         model = body.get("model") or body["request"].get("model")
-        names = [each.name for each in self._judges.suspects if each.applies_to(model)]
+        names = [each.name for each in self._local.suspects if each.applies_to(model)]
         if not (names and result.distance) or any(each.lineup for each in results):
             return result
         try:
-            compared = await self._judges.validate(as_bare(body), route)
+            compared = await self._local.validate(as_bare(body), route)
         except Trouble as trouble:
             compared = ValidationResponse(detail=str(trouble))
         problem = f"The validator did not score the answer. {compared.detail} {_ADVICE}"

@@ -7,8 +7,9 @@ from typing import Any
 import aiohttp
 
 from vllm_audit.checking.references import problem_with, served_reference, tolerance_of
-from vllm_audit.config.settings import ConfigError, ReferenceSettings
+from vllm_audit.config.settings import ReferenceSettings
 from vllm_audit.store.database import Database
+from vllm_verify.cli.exits import CommandError
 from vllm_verify.client import Cause, Trouble
 from vllm_verify.judging.judge import Judge
 from vllm_verify.judging.lineup_control import ControlledJudge
@@ -85,6 +86,10 @@ class LocalValidator:
         """Those that are known by now."""
         return sorted({name for each in self._references if (name := each.model)})
 
+    async def require_ready(self) -> None:
+        if problems := await self.examine() + await self.examine_suspects():
+            raise CommandError(" ".join(problems))
+
     async def examine(self) -> list[str]:
         """What each reference lacks, if anything."""
         problems = []
@@ -129,4 +134,4 @@ def read_policy(name: str) -> Policy:
     try:
         return load_policy(name)
     except ValueError as error:
-        raise ConfigError(str(error)) from None
+        raise CommandError(str(error)) from None

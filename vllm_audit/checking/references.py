@@ -8,9 +8,10 @@ from functools import partial
 
 import aiohttp
 
-from vllm_audit.config.settings import Config, ConfigError, ScorerSettings
+from vllm_audit.config.settings import Config, ScorerSettings
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.reference_budget import add_tokens
+from vllm_verify.cli.exits import CommandError
 from vllm_verify.client import Client
 from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.policies.policy import Policy
@@ -38,7 +39,7 @@ def served_reference(
     try:
         tokenizer = LocalTokenizer(settings.tokenizer) if settings.tokenizer else None
     except ValueError as error:
-        raise ConfigError(str(error)) from None
+        raise CommandError(str(error)) from None
     client = Client(http, settings.url, settings.authorization, settings.timeout)
     count = partial(_count, db, settings.name) if db else None
     return ServedReference(

@@ -2,16 +2,16 @@
 """One validator: whose fault its failures are, and how long to leave it alone."""
 
 import time
-from typing import Any, Protocol
+from functools import partial
 
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.standing.validator_health import OUTAGES
 from vllm_audit.store.doubted_validators import ValidatorId
 from vllm_audit.store.health import FailedTry
-from vllm_verify.client import Cause, Trouble
+from vllm_verify.backoff import Backoff
+from vllm_verify.client import Cause, Trouble, ValidatorClient
 from vllm_verify.result import ValidationResponse
-from vllm_verify.verdicts import Draw, Reason
-from vllm_verify.wire.routes import Route
+from vllm_verify.verdicts import Reason
 
 # The same validator may well judge the same answer later.
 _MAY_PASS = (
@@ -23,29 +23,19 @@ _LONGEST_RETRY_AFTER_SECONDS = 3600
 _PROFILE_SECONDS = 5
 
 
-class ValidatorClient(Protocol):
-    address: str
-    """It is stored and shown, so it holds no secret."""
-
-    async def validate(self, body: dict[str, Any], route: Route) -> ValidationResponse:
-        """Or it raises Trouble."""
-
-    async def profile(self) -> str | None: ...
-
-
 class ValidatorBackoff:
     def __init__(self, validator: ValidatorClient) -> None:
         self.validator = validator
-        self._setback: FailedTry | None = None
-        self._rests_until, self._next_rest = 0.0, _FIRST_REST_SECONDS
+        self._failure: FailedTry | None = None
+        self._rest = Backoff(_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS)
         self._profile, self._profile_due_at = "", 0.0
 
     @property
     def rests_after(self) -> FailedTry | None:
         """Why it is not to be asked now."""
-        return self._setback if time.monotonic() < self._rests_until else None
+        return self._failure if self._rest.seconds_left else None
 
-    async def judge(self) -> ValidatorId:
+    async def identity(self) -> ValidatorId:
         if time.monotonic() >= self._profile_due_at:
             self._profile = await self.validator.profile() or self._profile
             self._profile_due_at = time.monotonic() + _PROFILE_SECONDS
@@ -53,31 +43,27 @@ class ValidatorBackoff:
 
     async def validate(self, sample: AuditedAnswer) -> ValidationResponse | FailedTry:
         try:
-            result = await self._ask(sample)
+            result = await self._request_verdict(sample)
         except Trouble as trouble:
             return self._note(trouble)
-        self._next_rest = _FIRST_REST_SECONDS
+        self._rest.pauses = 0
         if result.reason in _MAY_PASS:
             cause = str(result.reason)
             return FailedTry(self.validator.address, cause, result.detail or cause)
         return result
 
-    async def _ask(self, sample: AuditedAnswer) -> ValidationResponse:
-        body, route = (
-            sample.body() | {"per_position": True, "record": True},
-            Route(f"/v1/{sample.route}"),
-        )
+    async def _request_verdict(self, sample: AuditedAnswer) -> ValidationResponse:
+        body = sample.body() | {"per_position": True, "record": True}
+        validate = partial(self.validator.validate, route=sample.route)
         try:
-            return await self.validator.validate(body, route)
+            return await validate(body)
         except Trouble as trouble:
             if trouble.cause is not Cause.REFUSED:
                 raise
         # If it takes the same request with an empty reply, the reply is to blame.
-        await self.validator.validate(body | {"response": "{}"}, route)
+        await validate(body | {"response": "{}"})
         try:
-            return await self.validator.validate(
-                body, route
-            )  # The refusal may be over.
+            return await validate(body)  # The refusal may be over.
         except Trouble as trouble:
             if trouble.cause is not Cause.REFUSED:
                 raise
@@ -87,17 +73,16 @@ class ValidatorBackoff:
                 reason=reason,
                 fault=reason.fault,
                 detail=f"The validator cannot take the provider's reply. {trouble}",
-                draw=Draw(sample.draw),
+                draw=sample.draw,
             )
 
     def _note(self, trouble: Trouble) -> FailedTry:
-        setback = FailedTry(self.validator.address, str(trouble.cause), str(trouble))
-        rest = min(trouble.retry_after, _LONGEST_RETRY_AFTER_SECONDS)
+        failure = FailedTry(self.validator.address, str(trouble.cause), str(trouble))
         if trouble.cause in OUTAGES and not self.rests_after:
-            rest = max(rest, self._next_rest)
-            self._next_rest = min(2 * self._next_rest, _LONGEST_REST_SECONDS)
-        if rest:
-            self._setback = setback
-            self._rests_until = max(self._rests_until, time.monotonic() + rest)
+            self._failure = failure
+            self._rest.pause()
+        if seconds := min(trouble.retry_after, _LONGEST_RETRY_AFTER_SECONDS):
+            self._failure = failure
+            self._rest.wait_at_least(seconds)
         self._profile_due_at = 0  # It may come back with another model.
-        return setback
+        return failure

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm_audit.answers.audited import AuditedAnswer
-from vllm_audit.checking.validator_backoff import ValidatorBackoff, ValidatorClient
+from vllm_audit.checking.validator_backoff import ValidatorBackoff
 from vllm_audit.store.doubted_validators import ValidatorId
 from vllm_audit.store.health import FailedTry
-from vllm_verify.client import Cause
+from vllm_verify.client import Cause, ValidatorClient
 from vllm_verify.result import ValidationResponse
 
 
 class Attempt(NamedTuple):
     """It has a verdict or an obstacle."""
 
-    setbacks: list[FailedTry]
+    failures: list[FailedTry]
     """What this try adds to the validators' health."""
     verdict: tuple[ValidationResponse, ValidatorId] | None = None
     obstacle: FailedTry | None = None
@@ -37,32 +37,32 @@ class Validators:
 
     async def validate(self, sample: AuditedAnswer) -> Attempt:
         self._backoffs.rotate()
-        setbacks, resting, excuses = [], [], []
+        failures, resting, excuses = [], [], []
         for backoff in list(self._backoffs):
             if earlier := backoff.rests_after:
                 resting.append(earlier)
             elif isinstance(found := await backoff.validate(sample), FailedTry):
-                setbacks.append(found)
+                failures.append(found)
             elif found.fault == "validator":
                 # Another may have the profile, or more context.
-                excuses.append((found, await backoff.judge()))
+                excuses.append((found, await backoff.identity()))
             else:
-                return Attempt(_of_health(setbacks), (found, await backoff.judge()))
-        obstacles = sorted(setbacks + resting, key=_how_final)
+                return Attempt(_of_health(failures), (found, await backoff.identity()))
+        obstacles = sorted(failures + resting, key=_how_final)
         if excuses and all(map(_how_final, obstacles)):
-            return Attempt(_of_health(setbacks), excuses[0])
-        return Attempt(setbacks, obstacle=obstacles[0])
+            return Attempt(_of_health(failures), excuses[0])
+        return Attempt(failures, obstacle=obstacles[0])
 
     async def profiles(self) -> set[str]:
         asked = (backoff.validator.profile() for backoff in self._backoffs)
         return set(filter(None, await asyncio.gather(*asked)))
 
 
-def _how_final(setback: FailedTry) -> int:
+def _how_final(failure: FailedTry) -> int:
     """0 for what may pass. One that has the model and refuses says the most."""
-    return {Cause.REFUSED.value: 1, Cause.UNKNOWN_MODEL.value: 2}.get(setback.cause, 0)
+    return {Cause.REFUSED.value: 1, Cause.UNKNOWN_MODEL.value: 2}.get(failure.cause, 0)
 
 
-def _of_health(setbacks: list[FailedTry]) -> list[FailedTry]:
+def _of_health(failures: list[FailedTry]) -> list[FailedTry]:
     """There is nothing wrong in lacking a model that another validator has."""
-    return [each for each in setbacks if each.cause != Cause.UNKNOWN_MODEL]
+    return [each for each in failures if each.cause != Cause.UNKNOWN_MODEL]

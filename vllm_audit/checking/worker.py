@@ -15,7 +15,7 @@ from vllm_audit.checking.background import repeat, warn
 from vllm_audit.checking.validators import Attempt, Validators
 from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database
-from vllm_audit.store.health import list_validators, note_setbacks
+from vllm_audit.store.health import list_validators, note_failed_tries
 from vllm_audit.store.peers import ledgers_of
 from vllm_audit.store.queue import LEASE_SECONDS, Lease, Queue
 from vllm_audit.store.retention import Retention
@@ -26,6 +26,7 @@ from vllm_audit.store.webhook_outbox import (
     claim_notice,
     finish_notice,
 )
+from vllm_verify.backoff import doubled
 from vllm_verify.client import Cause
 from vllm_verify.evidence.trust import apply_trust
 from vllm_verify.result import ValidationResponse
@@ -84,26 +85,25 @@ class Worker:
         if provider := self._config.providers.get(lease.sample.provider):
             # It may have been queued under another.
             lease = lease._replace(sample=replace(lease.sample, policy=provider.policy))
-        setbacks, verdict, obstacle = await self._validate(lease)
-        for address, cause, detail in setbacks:
+        failures, verdict, obstacle = await self._validate(lease)
+        for address, cause, detail in failures:
             warn(f"The validator {address} gave no verdict ({cause})", detail)
-        if setbacks:
-            await to_thread(note_setbacks, self._db, setbacks)
+        if failures:
+            await to_thread(note_failed_tries, self._db, failures)
         if verdict:
-            result, judge = verdict
-            result = _with_lapse(result, lease.sample.lapse)
+            result, validator = verdict
+            result = _as_offering_less(result, lease.sample.lapse)
             await self._apply_trust(lease.sample.provider, result)
-            await to_thread(queue.conclude, lease, result, judge)
+            await to_thread(queue.conclude, lease, result, validator)
             self.failing_since = None
         elif obstacle and obstacle.cause == Cause.REFUSED:
             await to_thread(queue.refuse, lease, obstacle)
         elif obstacle:
             self.failing_since = self.failing_since or time.monotonic()
-            wait = min(2 ** min(lease.attempts, 16), _LONGEST_WAIT_SECONDS)
+            wait = doubled(1, lease.attempts, _LONGEST_WAIT_SECONDS)
             await to_thread(queue.postpone, lease, wait, obstacle.cause)
-            return (
-                not lease.attempts
-            )  # Or a long queue would hammer a broken validator.
+            # Or a long queue would hammer a broken validator.
+            return not lease.attempts
         return True
 
     async def _apply_trust(self, provider: str, result: ValidationResponse) -> None:
@@ -147,11 +147,15 @@ class Worker:
         return True
 
 
-def _with_lapse(result: ValidationResponse, lapse: str | None) -> ValidationResponse:
+def _as_offering_less(
+    result: ValidationResponse, how: str | None
+) -> ValidationResponse:
     """Its evidence still counts, but a provider gains no `honest` by offering less."""
-    if lapse is None or result.verdict == "fraud":
+    if how is None or result.verdict == "fraud":
         return result
-    choices = result.choices and [_with_lapse(each, lapse) for each in result.choices]
+    choices = result.choices and [
+        _as_offering_less(each, how) for each in result.choices
+    ]
     reason = Reason.OFFERS_LESS
     changes = {"verdict": reason.verdict, "reason": reason, "fault": reason.fault}
-    return result.model_copy(update=changes | {"detail": lapse, "choices": choices})
+    return result.model_copy(update=changes | {"detail": how, "choices": choices})

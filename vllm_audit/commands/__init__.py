@@ -6,18 +6,18 @@ import asyncio
 import importlib
 import logging
 import os
-import sys
+from contextlib import redirect_stdout
 from functools import partial
-from typing import Any
+from typing import Any, TextIO
 
 from vllm_audit.checking.background import first_line
 from vllm_audit.commands.arguments import REFERENCE_KEY_VARIABLE, make_parser
-from vllm_audit.config.settings import Config, ConfigError, load_config, secret
+from vllm_audit.config.settings import Config, load_config, secret
 from vllm_audit.store.database import DatabaseDown
-from vllm_verify.display.text import printable
+from vllm_verify.cli import run_command
+from vllm_verify.cli.exits import CommandError
 
-WRONG_CALL, INTERRUPTED = 2, 130
-_MODULES = {"import": "importing", "work": "serve"}
+_MODULES = {"import": "importing", "work": "serve", "validator": "serve"}
 # Each option of a reference, and its key in the config.
 _OF_A_REFERENCE = {
     "reference_key_env": "api_key_env",
@@ -31,23 +31,22 @@ _OF_A_REFERENCE = {
 def main(argv: list[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     logging.basicConfig(format="vllm-audit: %(message)s")
+    return run_command("vllm-audit", partial(_run, args))
+
+
+def _run(args: argparse.Namespace, out: TextIO) -> int:
+    config = _config(args)
     if args.command in ("check", "calibrate"):
-        saved = importlib.import_module(f"{__name__}.saved")
-        return saved.main(args, partial(_config, args))
+        return importlib.import_module(f"{__name__}.saved").run(args, config, out)
     name = _MODULES.get(args.command, args.command)
+    run = importlib.import_module(f"{__name__}.{name}").run
     try:
-        config = _config(args)
-        return asyncio.run(
-            importlib.import_module(f"{__name__}.{name}").run(args, config)
-        )
-    except (ConfigError, OSError) as error:
-        message = str(error)
+        with redirect_stdout(out):
+            return asyncio.run(run(args, config))
     except DatabaseDown as error:
-        message = f"The database cannot be used: {first_line(error)}"
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    print(f"vllm-audit: {printable(message)}", file=sys.stderr)
-    return WRONG_CALL
+        raise CommandError(
+            f"The database cannot be used: {first_line(error)}"
+        ) from None
 
 
 def _config(args: argparse.Namespace) -> Config:
@@ -66,7 +65,7 @@ def _config(args: argparse.Namespace) -> Config:
     has_policy = args.command in ("validator", "calibrate") and not config.references
     spared = {"policy"} if has_policy or args.command == "check" else set()
     if not args.reference and (lone := _OF_A_REFERENCE.keys() & given.keys() - spared):
-        raise ConfigError(f"--{min(lone).replace('_', '-')} needs --reference.")
+        raise CommandError(f"--{min(lone).replace('_', '-')} needs --reference.")
     if args.command in ("dismiss", "export"):  # They need no key.
         return config
     uses_providers = args.command in ("serve", "probe")
@@ -76,7 +75,7 @@ def _config(args: argparse.Namespace) -> Config:
         secret(endpoint.api_key_env)  # A missing key is found now, not in a request.
     for name in args.provider if uses_providers else ():
         if name.partition("=")[0] not in config.providers:
-            raise ConfigError("--provider must be NAME=URL, or a name in --config.")
+            raise CommandError("--provider must be NAME=URL, or a name in --config.")
     return config
 
 
@@ -91,12 +90,12 @@ def _reference(given: dict[str, Any]) -> dict[str, Any]:
 def _suspects(given: dict[str, Any]) -> dict[str, Any]:
     pairs = [text.partition("=") for text in given.get("suspect", ())]
     if not all(url for _, _, url in pairs):
-        raise ConfigError("--suspect must be NAME=URL.")
+        raise CommandError("--suspect must be NAME=URL.")
     if len({name for name, _, _ in pairs}) < len(pairs):
-        raise ConfigError("Each --suspect needs a name of its own.")
+        raise CommandError("Each --suspect needs a name of its own.")
     if pairs and given["command"] == "calibrate":
-        raise ConfigError("A lineup needs no calibration, so leave --suspect out.")
+        raise CommandError("A lineup needs no calibration, so leave --suspect out.")
     if (key := given.get("suspect_key_env")) and not pairs:
-        raise ConfigError("--suspect-key-env needs --suspect.")
+        raise CommandError("--suspect-key-env needs --suspect.")
     own = {"api_key_env": key} if key else {}
     return {name: {"url": url, **own} for name, _, url in pairs}

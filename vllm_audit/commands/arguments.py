@@ -3,13 +3,11 @@
 
 import argparse
 import os
-from functools import partial
 from pathlib import Path
-from typing import get_args
 
-from vllm_audit.config.settings import Config, DrawName, check_name
+from vllm_audit.config.settings import Config, check_name
 from vllm_verify.cli import arguments as shared
-from vllm_verify.cli.arguments import FILE_HELP, Options
+from vllm_verify.cli.arguments import Options, count
 
 KEY_VARIABLE = "VLLM_AUDIT_KEY"
 REFERENCE_KEY_VARIABLE = "VLLM_AUDIT_REFERENCE_KEY"
@@ -24,12 +22,16 @@ def make_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
+    def base(name: str, text: str, epilog: str = "") -> Options:
+        add = shared.add_command(commands, name, text, epilog)
+        add.parser.set_defaults(provider=[], validator=None, reference=None)
+        add.value("--config FILE.toml", "Settings", Path)
+        return add
+
     def plain(name: str, text: str, epilog: str = "") -> Options:
-        own = commands.add_parser(name, help=text, description=text, epilog=epilog)
-        own.set_defaults(provider=[], validator=None)
-        Options(own).value("--config FILE.toml", "Settings", Path)
-        _add_reference(Options(own.add_argument_group("reference")))
-        return Options(own)
+        add = base(name, text, epilog)
+        _add_reference(Options(add.parser.add_argument_group("reference")))
+        return add
 
     def command(name: str, text: str, epilog: str = "") -> Options:
         return _add_common(plain(name, text, epilog))
@@ -49,33 +51,23 @@ def make_parser() -> argparse.ArgumentParser:
     _add_no_logprobs(add)
 
     add = command("import", "Queue saved answers, and check them.", _EXITS)
-    add.parser.add_argument("files", nargs="+", metavar="FILE", help=FILE_HELP)
-    text = "Default: what each record allows."
-    add.parser.add_argument("--draw", choices=get_args(DrawName), help=text)
-    shared.add_sampler(add)
+    shared.add_records(add, "what each record allows")
     add.value("--model NAME", _MODEL)
 
     def action(name: str, text: str) -> Options:
-        own = commands.add_parser(name, help=text, description=text)
-        own.set_defaults(provider=[], validator=None, reference=None)
-        own.add_argument("--provider", dest="name", required=True, type=_name)
-        Options(own).value("--config FILE.toml", "Settings", Path)
-        _add_db(Options(own))
-        return Options(own)
+        add = base(name, text)
+        add.parser.add_argument("--provider", dest="name", required=True, type=_name)
+        _add_db(add)
+        return add
 
     add = action("export", "Write the case against a provider as a zip, to send to it.")
-    text = "It will hold prompts."
-    add.parser.add_argument("--output", required=True, metavar="FILE.zip", help=text)
-    add.value(
-        "--ledger N", "A dismissed one, in place of the present one", shared.count
-    )
+    add.value("--output FILE.zip", "It will hold prompts", required=True)
+    add.value("--ledger N", "A dismissed one, in place of the present one", count)
 
     add = action("dismiss", "Start a new ledger for a provider, and keep the old one.")
-    add.parser.add_argument("--note", required=True, metavar="TEXT", help="Why.")
+    add.value("--note TEXT", "Why", required=True)
     add.switch("--judge-again", "Queue the answers that are kept, for the new ledger.")
-    add.value(
-        "--ledger N", "Queue those of earlier ledgers too, from N on", shared.count
-    )
+    add.value("--ledger N", "Queue those of earlier ledgers too, from N on", count)
 
     add = plain("validator", "Serve /validate, with a reference in place of a GPU.")
     _add_address(add, 8500)
@@ -85,20 +77,14 @@ def make_parser() -> argparse.ArgumentParser:
     without = "Without one, they are judged in this process"
     text = "Give a verdict on each saved answer, or repeat the finding of a bundle."
     add = plain("check", text, shared.CHECK_EXITS)
-    shared.add_check(add.parser)
-    text = "How many judge records that carry their own reference (default: the CPUs)."
-    add.parser.add_argument(
-        "--processes",
-        metavar="N",
-        type=shared.count,
-        default=os.cpu_count() or 1,
-        help=text,
-    )
-    shared.add_server(add.parser, without)
+    shared.add_check(add)
+    text = "How many judge records that carry their own reference"
+    add.value("--processes N", text, count, os.cpu_count() or 1)
+    shared.add_server(add, without)
 
     add = plain("calibrate", "Fit a policy to honest answers.")
-    shared.add_calibrate(add.parser)
-    shared.add_server(add.parser, without)
+    shared.add_calibrate(add)
+    shared.add_server(add, without)
     return parser
 
 
@@ -113,24 +99,21 @@ def _add_reference(add: Options) -> None:
     add.value("--reference URL", text)
     text = f"The variable that holds its key (default: {REFERENCE_KEY_VARIABLE})"
     add.value("--reference-key-env VAR", text)
-    add.value(
-        "--reference-model NAME", "Its name for the model, if not that of --model"
-    )
-    add.value("--reference-budget TOKENS", "The most to send it in a day", shared.count)
+    text = "Its name for the model, if not that of --model"
+    add.value("--reference-model NAME", text)
+    add.value("--reference-budget TOKENS", "The most to send it in a day", count)
     add.value("--tokenizer MODEL", "A name or a folder. Needed if it has no /tokenize")
-    text = "A server of a model that may be sold in its place. It may be repeated."
-    add.parser.add_argument("--suspect", action="append", metavar="NAME=URL", help=text)
+    add.repeated(
+        "--suspect NAME=URL", "A server of a model that may be sold in its place"
+    )
     add.value("--suspect-key-env VAR", "The variable that holds the key of those")
     text = "`default`, `production` or a file from `calibrate` (default: production)"
     add.value("--policy POLICY", text)
 
 
 def _add_common(add: Options) -> Options:
-    repeated = partial(add.parser.add_argument, action="append")
-    text = "A name, and its base URL with /v1. It may be repeated."
-    repeated("--provider", default=[], metavar="NAME=URL", help=text)
-    text = "A server of the fork, whose key is $VLLM_API_KEY. It may be repeated."
-    repeated("--validator", metavar="URL", help=text)
+    add.repeated("--provider NAME=URL", "A name, and its base URL with /v1")
+    add.repeated("--validator URL", "A server of the fork, whose key is $VLLM_API_KEY")
     _add_db(add)
     _add_setting(add, "--concurrency N", int, "Validations in flight")
     _add_setting(add, "--keep-honest-hours H", float, "How long honest texts are kept")

@@ -4,20 +4,21 @@
 import argparse
 from contextlib import closing
 
-from vllm_audit.config.settings import Config, ConfigError
+from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database
 from vllm_audit.store.dismissals import dismiss
+from vllm_verify.cli.exits import CommandError
 from vllm_verify.display.text import counted, printable
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:
     if args.ledger and not args.judge_again:
-        raise ConfigError("--ledger needs --judge-again.")
+        raise CommandError("--ledger needs --judge-again.")
     with closing(Database(config.db, must_exist=True)) as db:
-        book, requeued = dismiss(
+        closed, requeued = dismiss(
             db, config, args.name, args.note, args.judge_again, args.ledger
         )
-    old = f"Ledger {book.number}, in which it was {book.state},"
+    old = f"Ledger {closed.number}, in which it was {closed.state},"
     lines = [f"{args.name} is unchecked. {old} is kept as history."]
     if args.judge_again:
         lines.append(

@@ -9,27 +9,30 @@ from asyncio import to_thread
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from vllm_audit.answers.audited import AuditedAnswer, route_of
+from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.commands.logs import is_logged_error, time_of
 from vllm_audit.commands.service import Service, running
 from vllm_audit.commands.waiting import finish, until_checked
-from vllm_audit.config.settings import Config, ConfigError, DrawName, check_name
+from vllm_audit.config.settings import Config, check_name
+from vllm_audit.gateway.added_fields import has_seed
 from vllm_audit.store.backlog import fullness
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.standings import is_known
+from vllm_verify.cli.exits import CommandError, Exit
 from vllm_verify.display.text import counted, printable
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.saved.records import Failure, Place, body_of, read_objects
-from vllm_verify.verdicts import BadRequest
+from vllm_verify.verdicts import BadRequest, Draw
+from vllm_verify.wire.routes import Route
 
 _MEASURE_EVERY = 200
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:
     if len(args.provider) > 1:
-        raise ConfigError(
+        raise CommandError(
             "Give one --provider, or let each record's `executor` name it."
         )
     async with running(config, is_one_run=True) as service:
@@ -54,7 +57,7 @@ async def run(args: argparse.Namespace, config: Config) -> int:
         if service.worker.slots:
             await until_checked(service)
             status = await finish(service, names)
-    return 2 if counts["bad"] and status != 1 else status
+    return Exit.WRONG_CALL if counts["bad"] and status != Exit.FRAUD else status
 
 
 class _Room:
@@ -69,7 +72,7 @@ class _Room:
             if not await self._measure() and service.worker.slots:
                 await until_checked(service)
             if not (self._left or await self._measure()):
-                raise ConfigError(
+                raise CommandError(
                     "The queue is full. Once it has room, import the same files again."
                 )
         is_new = await to_thread(service.queue.put, answer_id, sample)
@@ -113,12 +116,12 @@ def _sample(
         raise BadRequest(f"`sampler` is for the draw `vllm`: {', '.join(SAMPLERS)}.")
     if provider and draw == "vllm":
         sampler = sampler or provider.sampler
-    if draw not in get_args(DrawName):
+    if draw not in list(Draw):
         raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
     model = provider and provider.models.get(str(request.get("model")))
     response = record["response"]
     return AuditedAnswer(
-        *(name, route_of(request, response), request, response, draw),
+        *(name, Route.of(request, response), request, response, Draw(draw)),
         model=model or record.get("model"),
         profile=record.get("profile") or (provider and provider.profile) or None,
         is_draw_fixed=bool(
@@ -135,9 +138,9 @@ def _sample(
     )
 
 
-def _draw(record: dict[str, Any]) -> DrawName:
+def _draw(record: dict[str, Any]) -> Draw:
     request = record["request"]
     if request.get("inference_id") is not None:
-        return "contract"
-    is_seeded = request.get("seed") not in (None, -1)
-    return "vllm" if is_seeded and request.get("return_token_ids") else "any"
+        return Draw.CONTRACT
+    is_seeded = has_seed(request) and request.get("return_token_ids")
+    return Draw.VLLM if is_seeded else Draw.ANY

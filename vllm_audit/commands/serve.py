@@ -1,64 +1,103 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`vllm-audit serve` and `vllm-audit work`, which run until they are stopped."""
+"""`vllm-audit serve`, `work` and `validator`, which run until they are stopped."""
 
 import argparse
 import asyncio
 import os
 import resource
 import signal
+from contextlib import AsyncExitStack
 from urllib.parse import quote
 
+from vllm_audit.checking.background import logger
+from vllm_audit.checking.local_validator import LocalValidator
+from vllm_audit.checking.references import served_suspects
 from vllm_audit.commands.arguments import KEY_VARIABLE
-from vllm_audit.commands.service import running, warn_of_references
-from vllm_audit.config.settings import Config, ConfigError, check_fallbacks, secret
+from vllm_audit.commands.service import listen, running
+from vllm_audit.config.settings import Config, check_fallbacks, secret
 from vllm_audit.web.access import is_loopback
+from vllm_audit.web.validate_routes import validator_app
+from vllm_verify.cli.exits import CommandError
+from vllm_verify.client import new_session
+from vllm_verify.display.text import printable
 
 # A stream takes two, and the usual soft limit is 1,024.
 _WANTED_FILES = 65536
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:
-    key = _check(args, config)
+    key, stop = _check(args, config), asyncio.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_FILES if most == resource.RLIM_INFINITY else most
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
-    stop = stop_event()
-    async with running(config) as service:
-        service.start(warn_of_references(service.judges))
-        if args.command == "serve":
-            address = await service.listen(args.host, args.port, key)
-            for name in config.providers:
-                print(f"Base URL for {name}: {address}/{quote(name)}/v1")
-            if not config.can_judge:
-                print("With no judge named, answers wait for `vllm-audit work`.")
-            print(f"The page: {address}/", flush=True)
+    start = _start_validator if args.command == "validator" else _start_service
+    async with AsyncExitStack() as stack:
+        local = await start(args, config, key, stack)
+        stack.callback(asyncio.create_task(_warn_of_references(local)).cancel)
         await stop.wait()
     return 0
 
 
-def stop_event() -> asyncio.Event:
-    stop = asyncio.Event()
-    for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    return stop
+async def _start_service(
+    args: argparse.Namespace, config: Config, key: str | None, stack: AsyncExitStack
+) -> LocalValidator:
+    service = await stack.enter_async_context(running(config))
+    if args.command == "serve":
+        address = await service.listen(args.host, args.port, key)
+        for name in config.providers:
+            print(f"Base URL for {name}: {address}/{quote(name)}/v1")
+        if not config.can_judge:
+            print("With no judge named, answers wait for `vllm-audit work`.")
+        print(f"The page: {address}/")
+    return service.local
+
+
+async def _start_validator(
+    args: argparse.Namespace, config: Config, key: str | None, stack: AsyncExitStack
+) -> LocalValidator:
+    http = await stack.enter_async_context(new_session())
+    suspects = served_suspects(http, config, None)
+    local = LocalValidator(http, config.references, None, args.policy, suspects)
+    app = validator_app(local, config.concurrency, key)
+    address = await listen(app, args.host, args.port, stack)
+    if not config.references:
+        print("With no --reference, each body must carry its own `reference`.")
+    print(f"The validator: {address}/")
+    return local
+
+
+async def _warn_of_references(local: LocalValidator) -> None:
+    """Now, and not when the first answer comes."""
+    for problem in await local.examine():
+        logger.warning("%s Answers will wait for it.", printable(problem))
+    for problem in await local.examine_suspects():
+        logger.warning("%s", printable(problem))
 
 
 def _check(args: argparse.Namespace, config: Config) -> str | None:
-    """Return the gateway's key."""
+    """Return the key that callers must give."""
     if args.command == "work":
         if not config.can_judge:
-            raise ConfigError("Name a validator: --reference, --validator or --config.")
+            raise CommandError(
+                "Name a validator: --reference, --validator or --config."
+            )
         return None
+    if args.command == "validator":
+        if not config.concurrency:
+            raise CommandError("--concurrency must be at least 1.")
+        return _listening_key(args, KEY_VARIABLE, "VLLM_API_KEY")
     check_fallbacks(config)
-    return listening_key(args, KEY_VARIABLE)
+    return _listening_key(args, KEY_VARIABLE)
 
 
-def listening_key(args: argparse.Namespace, *variables: str) -> str | None:
+def _listening_key(args: argparse.Namespace, *variables: str) -> str | None:
     """That of the first variable which is set."""
     if not 0 <= args.port < 2**16:
-        raise ConfigError("--port must be from 0 to 65535.")
+        raise CommandError("--port must be from 0 to 65535.")
     if variable := next(filter(os.environ.get, variables), None):
         return secret(variable)
     if not is_loopback(args.host):
-        raise ConfigError(f"Off loopback, everything needs a key. Set {KEY_VARIABLE}.")
+        raise CommandError(f"Off loopback, everything needs a key. Set {KEY_VARIABLE}.")
     return None

@@ -3,7 +3,7 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
-from vllm_audit.checking.background import first_line, logger, warn
+from vllm_audit.checking.background import first_line, repeat, warn
 from vllm_audit.checking.lineups import ClientWithLineup
 from vllm_audit.checking.local_validator import LocalValidator
 from vllm_audit.checking.references import served_suspects
@@ -20,6 +20,9 @@ from vllm_audit.checking.validators import Validators
 from vllm_audit.checking.worker import Worker
 from vllm_audit.config.settings import Config
 from vllm_audit.gateway.anthropic import errors_in_clients_shape
+from vllm_audit.gateway.pins import Pins
+from vllm_audit.gateway.planning import RequestPlanner
+from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.gateway.relay import MAX_REQUEST_BYTES, Gateway
 from vllm_audit.standing.summary import Summary
 from vllm_audit.store.database import Database, DatabaseDown
@@ -28,9 +31,10 @@ from vllm_audit.store.standings import summaries
 from vllm_audit.web.access import guard
 from vllm_audit.web.actions import Actions
 from vllm_audit.web.pages import Pages
-from vllm_verify.display.text import printable
+from vllm_verify.client import new_session
 
 _DRAIN_SECONDS = 10
+_SYNC_SECONDS = 0.5
 _MOST_THREADS = 2048
 
 
@@ -43,31 +47,38 @@ class Service:
     validators: Validators
     worker: Worker
     stack: AsyncExitStack
-    judges: LocalValidator
+    local: LocalValidator
 
     def start(self, work: Coroutine[Any, Any, None]) -> None:
         self.stack.callback(asyncio.create_task(work).cancel)
 
-    async def summaries(self) -> list[Summary]:
-        return await asyncio.to_thread(summaries, self.db, self.config.providers)
+    async def summaries(self, names: Collection[str]) -> list[Summary]:
+        found = await asyncio.to_thread(summaries, self.db, self.config.providers)
+        return [each for each in found if each.name in names]
 
     async def listen(self, host: str, port: int, key: str | None) -> str:
         """Start the gateway and the page, and return their address."""
-        gateway = Gateway(self.config, self.db, self.http, self.validators, bool(key))
-        gateway.recorder.queue = self.queue
+        config, db, http = self.config, self.db, self.http
+        pins = Pins(config, db, http, self.validators)
+        recorder, planner = (
+            Recorder(config, db, self.queue),
+            RequestPlanner(config, pins),
+        )
+        gateway = Gateway(config, http, recorder, planner, bool(key))
         with suppress(*DatabaseDown):  # What providers are held to, before any request.
-            await gateway.discovery.sync()
-            await gateway.recorder.sync()
-        self.stack.push_async_callback(gateway.recorder.close)
-        self.start(gateway.run())
+            await pins.sync()
+            await recorder.sync()
+        self.stack.push_async_callback(recorder.close)
+        self.start(repeat(recorder.sync, _SYNC_SECONDS))
+        self.start(repeat(pins.sync, _SYNC_SECONDS))
 
         app = web.Application(
             middlewares=[errors_in_clients_shape, guard(key)],
             client_max_size=MAX_REQUEST_BYTES,
         )
         app.router.add_route("*", "/{name:[^/]+}/v1/{route:.*}", gateway.relay)
-        app.add_routes(Pages(self.config, self.db).routes())
-        app.add_routes(Actions(self.config, self.db).routes())
+        app.add_routes(Pages(config, db).routes())
+        app.add_routes(Actions(config, db).routes())
         return await listen(app, host, port, self.stack)
 
 
@@ -88,22 +99,6 @@ async def listen(
     return f"http://{name}:{runner.addresses[0][1]}"
 
 
-def new_session() -> aiohttp.ClientSession:
-    # It takes no proxy from the environment, and shares no cookie between apps.
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-        cookie_jar=aiohttp.DummyCookieJar(),
-    )
-
-
-async def warn_of_references(judges: LocalValidator) -> None:
-    """Now, and not when the first answer comes."""
-    for problem in await judges.examine():
-        logger.warning("%s Answers will wait for it.", printable(problem))
-    for problem in await judges.examine_suspects():
-        logger.warning("%s", printable(problem))
-
-
 @asynccontextmanager
 async def running(config: Config, is_one_run: bool = False) -> AsyncIterator[Service]:
     """With the worker started. That of one run touches only the run's own answers."""
@@ -120,14 +115,14 @@ async def running(config: Config, is_one_run: bool = False) -> AsyncIterator[Ser
             warn("The database is down", first_line(error))
         http = await stack.enter_async_context(new_session())
         suspects = served_suspects(http, config, db)
-        judges = LocalValidator(http, config.references, db, suspects=suspects)
+        local = LocalValidator(http, config.references, db, suspects=suspects)
         remote = [
             ClientWithLineup(http, each, suspects, db) for each in config.validators
         ]
-        validators = Validators([*remote, judges] if config.references else remote)
+        validators = Validators([*remote, local] if config.references else remote)
         owner = Owner(uuid.uuid4().hex, 3600 * config.keep_honest_hours)
         queue = Queue(db, owner if is_one_run else None)
         worker = Worker(config, db, queue, http, validators)
-        service = Service(config, db, queue, http, validators, worker, stack, judges)
+        service = Service(config, db, queue, http, validators, worker, stack, local)
         service.start(worker.run())
         yield service

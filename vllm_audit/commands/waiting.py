@@ -6,10 +6,10 @@ import time
 from collections.abc import Collection
 
 from vllm_audit.commands.service import Service
-from vllm_audit.config.settings import ConfigError
 from vllm_audit.standing.summary import Summary
 from vllm_audit.standing.validator_health import OUTAGES
 from vllm_audit.web.wording import SKIPPED
+from vllm_verify.cli.exits import CommandError, Exit
 from vllm_verify.client import Cause
 from vllm_verify.display.text import counted, printable
 
@@ -29,23 +29,19 @@ async def until_checked(service: Service) -> bool:
     return True
 
 
-async def summaries_of(service: Service, names: Collection[str]) -> list[Summary]:
-    return [each for each in await service.summaries() if each.name in names]
-
-
 async def finish(service: Service, names: Collection[str]) -> int:
     """Print each provider's state, and return the exit status."""
     await service.worker.finish(names)
-    summaries = await summaries_of(service, names)
+    summaries = await service.summaries(names)
     for summary in summaries:
         _print(summary)
     states = {summary.state for summary in summaries}
     if "fraud" in states:
-        return 1
+        return Exit.FRAUD
     left = await asyncio.to_thread(service.queue.backlog)
     if any(group.trouble in _UNAVAILABLE for group in left):
-        raise ConfigError("No validator is available. The answers stay in the queue.")
-    return 0 if states == {"ok"} and not left else 3
+        raise CommandError("No validator is available. The answers stay in the queue.")
+    return Exit.OK if states == {"ok"} and not left else Exit.INCONCLUSIVE
 
 
 def _print(summary: Summary) -> None:

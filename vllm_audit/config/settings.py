@@ -4,7 +4,7 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -16,27 +16,17 @@ from pydantic import (
 )
 from yarl import URL
 
+from vllm_verify.cli.exits import CommandError
+from vllm_verify.client import check_url
 from vllm_verify.evidence.ledger import MAX_SUSPECTS
 from vllm_verify.policies.built_in import load_policy
 from vllm_verify.policies.chosen import as_choice, read_choice
 from vllm_verify.samplers import SAMPLERS
-
-DrawName = Literal["contract", "vllm", "any"]
-
-
-class ConfigError(Exception):
-    """The message says what to change."""
-
-
-def _address(text: str) -> str:
-    url = URL(text)
-    if url.scheme not in ("http", "https") or not url.host:
-        raise ValueError("it must start with http:// or https:// and a host")
-    return text
+from vllm_verify.verdicts import Draw
 
 
 def _base_address(text: str) -> str:
-    url = URL(_address(text))
+    url = URL(check_url(text))
     if url.user or url.password or url.query_string or url.fragment:
         raise ValueError("it may not have a key or a query; use `api_key_env`")
     return str(url).rstrip("/")
@@ -68,7 +58,7 @@ def secret(variable: str | None) -> str | None:
         return None
     value = os.environ.get(variable, "").strip()
     if not (value and value.isascii() and value.isprintable()):
-        raise ConfigError(f"Set the environment variable {variable} to a key.")
+        raise CommandError(f"Set the environment variable {variable} to a key.")
     return value
 
 
@@ -88,7 +78,7 @@ class Endpoint(_Strict):
 
 
 class Provider(Endpoint):
-    draw: DrawName | None = None
+    draw: Draw | None = None
     profile: str | None = Field(default=None, pattern="^([0-9a-f]{64})?$")
     """Empty never pins. None pins where the provider's is a validator's."""
     models: dict[str, str] = {}
@@ -113,7 +103,7 @@ class Provider(Endpoint):
         if self.sampler and self.draw not in (None, "vllm"):
             raise ValueError("`sampler` is for the draw `vllm`")
         if self.sampler:
-            object.__setattr__(self, "draw", "vllm")
+            self.draw = Draw.VLLM
         return self
 
 
@@ -156,7 +146,7 @@ class Config(_Strict):
     keep_evidence_mib: float = Field(default=1024, gt=0, le=1e9)
     """These three are for each provider."""
     concurrency: int = Field(default=4, ge=0, le=256)
-    webhook: Annotated[str, AfterValidator(_address)] | None = None
+    webhook: Annotated[str, AfterValidator(check_url)] | None = None
     logprobs: bool = True
 
     @property
@@ -173,7 +163,7 @@ def load_config(path: Path | None, options: dict[str, Any]) -> Config:
     try:
         fields = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
     except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot read {path} as UTF-8 TOML: {error}") from None
+        raise CommandError(f"Cannot read {path} as UTF-8 TOML: {error}") from None
     try:
         own = Config.model_validate(fields).model_dump()
         named = {kind: own[kind] for kind in ("providers", "suspects")}
@@ -184,13 +174,13 @@ def load_config(path: Path | None, options: dict[str, Any]) -> Config:
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
-        raise ConfigError(f"The setting `{place}` is wrong: {first['msg']}.") from None
+        raise CommandError(f"The setting `{place}` is wrong: {first['msg']}.") from None
 
 
 def check_fallbacks(config: Config) -> None:
     for name, provider in config.providers.items():
         if provider.fallback not in (None, *config.providers.keys() - {name}):
-            raise ConfigError(
+            raise CommandError(
                 f"The setting `providers.{name}.fallback` is wrong: it must be the "
                 "name of another provider."
             )

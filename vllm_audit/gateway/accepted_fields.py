@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Finds which extras a provider takes, with one try in each request."""
+"""Finds which added fields a provider takes, with one try in each request."""
 
 import time
 from collections.abc import Set
@@ -12,7 +12,7 @@ _LONGEST_PAUSE_SECONDS = 3600
 
 
 class _Pause:
-    """Before a refused extra is tried again. Each is longer than the last."""
+    """Before a refused field is tried again. Each is longer than the last."""
 
     def __init__(self) -> None:
         self._start(FIRST_PAUSE_REQUESTS)
@@ -31,7 +31,7 @@ class _Pause:
 
 class Acceptance:
     """All is asked for until two requests in a row are refused. From then on, each
-    has what is known to be taken, and at most one extra that is not."""
+    has what is known to be taken, and at most one field that is not."""
 
     def __init__(self) -> None:
         self._taken: set[AddedField] = set()
@@ -44,22 +44,22 @@ class Acceptance:
         if not self._is_searching:
             return wanted
         known = wanted & (self._taken | required)
-        for extra in AddedField:
-            if extra in wanted and extra not in known:
-                pause = self._pauses.get(extra)
+        for field in AddedField:
+            if field in wanted and field not in known:
+                pause = self._pauses.get(field)
                 if pause is None or pause.allows_a_try():
-                    return known | {extra}
+                    return known | {field}
         return known
 
-    def is_sure_of(self, extras: Set[AddedField]) -> bool:
-        return not self._is_in_doubt and extras <= self._taken
+    def is_sure_of(self, added: Set[AddedField]) -> bool:
+        return not self._is_in_doubt and added <= self._taken
 
-    def note_taken(self, extras: Set[AddedField]) -> None:
-        self._taken |= extras
+    def note_taken(self, added: Set[AddedField]) -> None:
+        self._taken |= added
         self._is_in_doubt = False
 
-    def note_refused(self, extras: Set[AddedField]) -> None:
-        if self._is_searching and (new := extras - self._taken):
+    def note_refused(self, added: Set[AddedField]) -> None:
+        if self._is_searching and (new := added - self._taken):
             if len(new) == 1:  # Any other was sent before the search began.
                 self._pauses.setdefault(min(new), _Pause())
         elif self._is_in_doubt:

@@ -6,12 +6,10 @@ import secrets
 from collections.abc import Set
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import Any
 
-from vllm_audit.answers.audited import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from vllm_verify.wire.logprobs import MAX_TOP_LOGPROBS
-
-Json = dict[str, Any]
+from vllm_verify.wire.routes import Route
+from vllm_verify.wire.shapes import Json
 
 # A POST to any other route may generate, and so is counted.
 _NEVER_GENERATES = re.compile(
@@ -31,21 +29,21 @@ class AddedField(StrEnum):
     PIN = auto()
 
 
-def may_generate(method: str, route: str) -> bool:
-    return method == "POST" and not _NEVER_GENERATES.fullmatch(route)
+def may_generate(method: str, path: str) -> bool:
+    return method == "POST" and not _NEVER_GENERATES.fullmatch(path)
 
 
-def why_uncheckable(request: Json, route: str) -> str | None:
+def why_uncheckable(request: Json, route: Route) -> str | None:
     """The name of a counter."""
     prompt, tools = request.get("prompt"), request.get("tools")
-    if route == RESPONSES and (
+    if route == Route.RESPONSES and (
         any(map(request.get, ("previous_response_id", "conversation", "background")))
         or isinstance(tools, list)
         and not all(isinstance(t, dict) and t.get("type") == "function" for t in tools)
     ):
         return "no_fixed_input"
     # A tool with no schema is the provider's own, and it writes the prompt for that.
-    if route == MESSAGES and (
+    if route == Route.MESSAGES and (
         any(map(request.get, ("container", "mcp_servers")))
         or isinstance(tools, list)
         and not all(isinstance(t, dict) and "input_schema" in t for t in tools)
@@ -65,18 +63,18 @@ def has_seed(request: Json) -> bool:
     return request.get("seed") not in (None, -1)  # vLLM takes -1 for none.
 
 
-def shows_tokens(request: Json, route: str) -> bool:
+def shows_tokens(request: Json, route: Route) -> bool:
     """Whether asking for its tokens leaves the answer as it is."""
     # An echo is dropped for ids, and makes logprobs cover the prompt.
-    echoes = route == COMPLETIONS and request.get("echo")
+    echoes = route == Route.COMPLETIONS and request.get("echo")
     hides = request.get("include_reasoning") is False
-    return not (route in (RESPONSES, MESSAGES) or echoes or hides)
+    return not (route in (Route.RESPONSES, Route.MESSAGES) or echoes or hides)
 
 
-def room_in(request: Json, route: str) -> set[AddedField]:
+def room_in(request: Json, route: Route) -> set[AddedField]:
     """Whatever the app has set itself stays as it is."""
     room: set[AddedField] = set()
-    if route == MESSAGES:  # It has no field for a seed, or for tokens.
+    if route == Route.MESSAGES:  # It has no field for a seed, or for tokens.
         return room
     # An app that fixes the draw expects the same answer each time.
     if not has_seed(request) and request.get("inference_id") is None:
@@ -90,7 +88,7 @@ def room_in(request: Json, route: str) -> set[AddedField]:
         if (own is None or own is False) and not request.get("top_logprobs"):
             room.add(AddedField.LOGPROBS)
     options = request.get("stream_options") or {}
-    is_stream = request.get("stream") is True and route != RESPONSES
+    is_stream = request.get("stream") is True and route != Route.RESPONSES
     if is_stream and isinstance(options, dict) and not options.get("include_usage"):
         room.add(AddedField.USAGE)
     return room
@@ -101,18 +99,18 @@ class ProviderRequest:
     """One try at a request."""
 
     original: Json
-    route: str
-    extras: Set[AddedField] = frozenset()
+    route: Route
+    added: Set[AddedField] = frozenset()
     profile: str | None = None
     sent: Json = field(init=False)
 
     def __post_init__(self) -> None:
         self.sent = dict(self.original)
-        for extra in sorted(self.extras):
-            self.sent |= self._fields_of(extra)
+        for name in sorted(self.added):
+            self.sent |= self._fields_of(name)
 
-    def _fields_of(self, extra: AddedField) -> Json:
-        match extra:
+    def _fields_of(self, name: AddedField) -> Json:
+        match name:
             case AddedField.SEED:
                 # 31 bits fit every provider. With an id, the id is the secret.
                 return {"seed": secrets.randbits(31)}
@@ -121,7 +119,7 @@ class ProviderRequest:
             case AddedField.TOKEN_IDS:
                 return {"return_token_ids": True}
             case AddedField.LOGPROBS:
-                if self.route == CHAT:
+                if self.route == Route.CHAT:
                     return {"logprobs": True, "top_logprobs": MAX_TOP_LOGPROBS}
                 return {"logprobs": MAX_TOP_LOGPROBS}
             case AddedField.USAGE:

@@ -12,8 +12,8 @@ _IDLE_LINES = re.compile(rb"(?:(?::[^\r\n]{0,1024})?[\r\n])++")
 
 
 class EventFilter:
-    def __init__(self, reading: ReplyFilter) -> None:
-        self._reading = reading
+    def __init__(self, reply_filter: ReplyFilter) -> None:
+        self._filter = reply_filter
         self.unread = bytearray()
         self.ending = b""
         """The event that tells the app that it has everything. It is held back."""
@@ -48,12 +48,12 @@ class EventFilter:
         if data.startswith(b"[DONE]"):
             self.ending = event
             return b""
-        if (stripped := self._reading.stripped(data)) is None:
+        if (stripped := self._filter.stripped(data)) is None:
             return b""
         if stripped is not data:
             before = _DATA.sub(b"", event[: last.start()])
             name = event[last.start() : last.start(1)]
             event = before + name + stripped + event[last.end(1) :]
-        if self._reading.has_ended:
+        if self._filter.has_ended:
             self.ending, event = event, b""
         return event

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import aiohttp
 from aiohttp import web
 
-from vllm_audit.answers.audited import RESPONSES
 from vllm_audit.gateway.added_fields import ProviderRequest
 from vllm_audit.gateway.capture import sample_of
 from vllm_audit.gateway.events import EventFilter
@@ -16,6 +15,7 @@ from vllm_audit.gateway.forwarding import Downstream, Upstream, request_id
 from vllm_audit.gateway.planning import Plan
 from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.gateway.reply_filter import ReplyFilter
+from vllm_verify.wire.routes import Route
 
 MAX_ANSWER_BYTES = 128 * 2**20
 # These are about the key, the bill or the load. Any other may be about a field.
@@ -41,17 +41,17 @@ class Exchange:
 
     async def run(self, body: bytes) -> web.StreamResponse:
         """What we add must never fail a request, so a second try adds nothing."""
-        ask, self._refusal = self.plan.ask, 0
+        outgoing, self._refusal = self.plan.outgoing, 0
         try:
             return await self._try(
-                ask, json.dumps(ask.sent).encode() if ask.extras else body
+                outgoing, json.dumps(outgoing.sent).encode() if outgoing.added else body
             )
         except _Refused as refused:
             self._refusal = refused.status
-        return await self._try(ProviderRequest(ask.original, ask.route), body)
+        return await self._try(ProviderRequest(outgoing.original, outgoing.route), body)
 
-    async def _try(self, ask: ProviderRequest, body: bytes) -> web.StreamResponse:
-        self._reading, self._size = ReplyFilter(ask), 0
+    async def _try(self, outgoing: ProviderRequest, body: bytes) -> web.StreamResponse:
+        self._filter, self._size = ReplyFilter(outgoing), 0
         self._parts: list[bytes] = []
         try:
             async with await self.upstream.send(body) as reply:
@@ -73,7 +73,7 @@ class Exchange:
             return await app.pass_rest()
         is_stream = reply.content_type == "text/event-stream"
         # Otherwise the headers wait, since the first event may be a refusal.
-        if is_stream and self.plan.acceptance.is_sure_of(self._reading.ask.extras):
+        if is_stream and self.plan.acceptance.is_sure_of(self._filter.outgoing.added):
             await app.begin()
         try:
             while (data := await reply.content.readany()) and not data.strip(_BLANKS):
@@ -95,27 +95,27 @@ class Exchange:
                 return await self._give_up(self._parts)
             data = await self._reply.content.readany()
         self._parts = [body := b"".join(self._parts)]
-        body = self._reading.stripped(body) or body
-        if self._reading.is_error:
+        body = self._filter.stripped(body) or body
+        if self._filter.is_error:
             self._retry_if_possible()
         await self._record(is_whole=True)
         return await self._app.end_with(body)
 
     async def _relay_stream(self, data: bytes) -> web.StreamResponse:
-        reading, app, events = self._reading, self._app, EventFilter(self._reading)
+        reply_filter, app, events = self._filter, self._app, EventFilter(self._filter)
         try:
             while data:
                 if not self._keep(data):
                     return await self._give_up([bytes(events.unread), data])
                 ready = events.feed(data)
-                if reading.is_error:
+                if reply_filter.is_error:
                     self._retry_if_possible()
                 await app.write(ready)
                 data = b"" if events.ending else await self._reply.content.readany()
         except (asyncio.CancelledError, ConnectionResetError):
             # Many apps leave at the finish reason, or at an error.
-            is_one = reading.ask.sent.get("n") in (None, 1)
-            if reading.is_error or (reading.has_finished and is_one):
+            is_one = reply_filter.outgoing.sent.get("n") in (None, 1)
+            if reply_filter.is_error or (reply_filter.has_finished and is_one):
                 await self._record(is_whole=False)
             else:
                 self._skip("client_left")
@@ -132,7 +132,7 @@ class Exchange:
         return await app.pass_rest()
 
     def _retry_if_possible(self) -> None:
-        if self._reading.ask.extras and not self._app.has_begun:
+        if self._filter.outgoing.added and not self._app.has_begun:
             raise _Refused(self._reply.status)
 
     def _skip(self, cause: str) -> None:
@@ -153,21 +153,23 @@ class Exchange:
         return await self._app.pass_rest()
 
     async def _record(self, is_whole: bool) -> None:
-        plan, reading = self.plan, self._reading
-        if reading.is_error:
-            if reading.ask.extras:  # It came too late for a second try.
+        plan, reply_filter = self.plan, self._filter
+        if reply_filter.is_error:
+            if reply_filter.outgoing.added:  # It came too late for a second try.
                 plan.note_refusal(self._reply.status)
             return self._skip(_PROVIDER_ERROR)
         if self._refusal:  # Only now is it known not to be the app's own mistake.
             plan.note_refusal(self._refusal)
-        elif reading.has_finished or reading.ask.route == RESPONSES:
-            plan.note_answer(reading, self.upstream.authorization, is_whole)
+        elif (
+            reply_filter.has_finished or reply_filter.outgoing.route == Route.RESPONSES
+        ):
+            plan.note_answer(reply_filter, self.upstream.authorization, is_whole)
         await self._sample(is_whole)
 
     async def _sample(self, is_whole: bool) -> None:
         if self.recorder.picks(self.plan.key[0]):
             text = b"".join(self._parts).decode(errors="replace")
-            sample = sample_of(self.plan, self._reading, text, is_whole)
+            sample = sample_of(self.plan, self._filter, text, is_whole)
             sample = replace(sample, request_id=request_id(self._reply))
             size = self._size + (self.request.content_length or 0)
             await self.recorder.save(sample, size)

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from http import HTTPStatus
 
-import aiohttp
-
-from vllm_audit.checking.validators import Validators
+from vllm_audit.answers.audited import short_name
 from vllm_audit.config.settings import Config, Provider
 from vllm_audit.gateway.accepted_fields import Acceptance
-from vllm_audit.gateway.added_fields import AddedField, Json, ProviderRequest, room_in
-from vllm_audit.gateway.pins import Key, Pins
+from vllm_audit.gateway.added_fields import AddedField, ProviderRequest, room_in
+from vllm_audit.gateway.pins import Pins
 from vllm_audit.gateway.reply_filter import ReplyFilter
-from vllm_audit.store.database import Database
+from vllm_audit.store.shared_profiles import Key
+from vllm_verify.wire.routes import Route
+from vllm_verify.wire.shapes import Json
 
-# A provider may refuse an extra only beside one of these.
+# A provider may refuse an added field only beside one of these.
 _SHAPING_FIELDS = "stream", "tools", "response_format"
 # Its backends may differ, so one answer with no artifact outweighs this many with.
 _ARTIFACTS_IN_A_ROW = 100
@@ -26,16 +26,15 @@ _STREAMS_WITH_USAGE = 100
 _MOST_REMEMBERED = 4096
 
 
-def subject_of(request: Json, route: str) -> str:
+def route_and_model_key(request: Json, route: Route) -> str:
     """One provider may run each model, and each route, on another engine."""
-    return hashlib.sha256(
-        json.dumps([route, request.get("model")]).encode()
-    ).hexdigest()[:16]
+    names = json.dumps([short_name(route), request.get("model")])
+    return hashlib.sha256(names.encode()).hexdigest()[:16]
 
 
 @dataclass
-class Habits:
-    """Of one provider, on one subject."""
+class LearnedBehavior:
+    """Of one provider, for one route and model."""
 
     by_shape: dict[tuple[bool, ...], Acceptance] = field(default_factory=dict)
     artifacts_to_see: int = 1
@@ -58,77 +57,71 @@ class Plan:
 
     key: Key
     provider: Provider
-    ask: ProviderRequest
+    outgoing: ProviderRequest
     required: set[AddedField]
     """By the operator. These are asked for however often they are refused."""
-    habits: Habits
+    learned: LearnedBehavior
     acceptance: Acceptance
     pins: Pins
 
     @property
     def has_learned_pin(self) -> bool:
-        return AddedField.PIN in self.ask.extras and self.provider.profile is None
+        return AddedField.PIN in self.outgoing.added and self.provider.profile is None
 
     def note_refusal(self, status: int) -> None:
-        if status != HTTPStatus.CONFLICT or AddedField.PIN not in self.ask.extras:
-            if optional := self.ask.extras - self.required:
+        if status != HTTPStatus.CONFLICT or AddedField.PIN not in self.outgoing.added:
+            if optional := self.outgoing.added - self.required:
                 self.acceptance.note_refused(optional)
         elif self.has_learned_pin:  # The fork says so to another's profile.
-            self.pins.note_refused(self.key, self.ask.profile)
+            self.pins.note_refused(self.key, self.outgoing.profile)
 
     def note_answer(
-        self, reading: ReplyFilter, authorization: dict[str, str], is_whole: bool
+        self, reply_filter: ReplyFilter, authorization: dict[str, str], is_whole: bool
     ) -> None:
         """Of an answer to the first try."""
-        ask, habits = self.ask, self.habits
-        self.acceptance.note_taken(ask.extras)
-        if reading.has_artifact:
-            habits.artifacts_to_see = max(habits.artifacts_to_see - 1, 0)
+        outgoing, learned = self.outgoing, self.learned
+        self.acceptance.note_taken(outgoing.added)
+        if reply_filter.has_artifact:
+            learned.artifacts_to_see = max(learned.artifacts_to_see - 1, 0)
             if self.provider.profile is None:
                 self.pins.review_when_due(self.key, authorization)
-        elif AddedField.ARTIFACT in ask.extras:
-            habits.artifacts_to_see = _ARTIFACTS_IN_A_ROW
-        if AddedField.USAGE in ask.extras:
-            habits.streams_to_ask -= 1
-        elif is_whole and ask.sent.get("stream") and not reading.has_usage:
-            habits.streams_to_ask = _STREAMS_WITH_USAGE
+        elif AddedField.ARTIFACT in outgoing.added:
+            learned.artifacts_to_see = _ARTIFACTS_IN_A_ROW
+        if AddedField.USAGE in outgoing.added:
+            learned.streams_to_ask -= 1
+        elif is_whole and outgoing.sent.get("stream") and not reply_filter.has_usage:
+            learned.streams_to_ask = _STREAMS_WITH_USAGE
 
 
 class RequestPlanner:
-    def __init__(
-        self,
-        config: Config,
-        db: Database,
-        http: aiohttp.ClientSession,
-        validators: Validators,
-    ) -> None:
-        self._config, self._pins = config, Pins(config, db, http, validators)
-        self._habits_of = lru_cache(_MOST_REMEMBERED)(lambda key: Habits())
+    def __init__(self, config: Config, pins: Pins) -> None:
+        self._config, self._pins = config, pins
+        self._learned_of = lru_cache(_MOST_REMEMBERED)(lambda key: LearnedBehavior())
 
-    async def sync(self) -> None:
-        await self._pins.sync()
-
-    def plan(self, name: str, route: str, request: Json) -> Plan:
-        provider, key = self._config.providers[name], (name, subject_of(request, route))
-        habits = self._habits_of(key)
+    def plan(self, name: str, route: Route, request: Json) -> Plan:
+        provider, key = (
+            self._config.providers[name],
+            (name, route_and_model_key(request, route)),
+        )
+        learned = self._learned_of(key)
         profile = self._pins.get(key) if provider.profile is None else provider.profile
         wanted = room_in(request, route) - self._unwanted(provider)
         if not profile:
             wanted.discard(AddedField.PIN)
-        if habits.streams_to_ask <= 0:
+        if learned.streams_to_ask <= 0:
             wanted.discard(AddedField.USAGE)
-        acceptance = habits.acceptance_of(request)
+        acceptance = learned.acceptance_of(request)
         has_id = request.get("inference_id") is not None or (
             AddedField.ARTIFACT in wanted
             and acceptance.is_sure_of({AddedField.ARTIFACT})
         )
-        if has_id and not habits.artifacts_to_see:
+        if has_id and not learned.artifacts_to_see:
             wanted.discard(AddedField.LOGPROBS)
         required = wanted & _required_by(provider)
-        ask = ProviderRequest(
+        outgoing = ProviderRequest(
             request, route, acceptance.choose(wanted, required), profile
         )
-        return Plan(key, provider, ask, required, habits, acceptance, self._pins)
+        return Plan(key, provider, outgoing, required, learned, acceptance, self._pins)
 
     def _unwanted(self, provider: Provider) -> set[AddedField]:
         config, unwanted = self._config, set()
@@ -141,9 +134,5 @@ class RequestPlanner:
 
 def _required_by(provider: Provider) -> set[AddedField]:
     if provider.draw == "contract":
-        return (
-            {AddedField.ARTIFACT, AddedField.PIN}
-            if provider.profile
-            else {AddedField.ARTIFACT}
-        )
+        return {AddedField.ARTIFACT} | ({AddedField.PIN} if provider.profile else set())
     return {AddedField.SEED, AddedField.TOKEN_IDS} if provider.draw == "vllm" else set()

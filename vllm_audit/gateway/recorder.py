@@ -24,8 +24,8 @@ _random = secrets.SystemRandom()
 
 
 class Recorder:
-    def __init__(self, config: Config, db: Database) -> None:
-        self._config, self._db, self.queue = config, db, Queue(db)
+    def __init__(self, config: Config, db: Database, queue: Queue) -> None:
+        self._config, self._db, self._queue = config, db, queue
         self._threads = ThreadPoolExecutor(4)  # Its own, so that no page holds it up.
         self._counts: Counter[tuple[str, str]] = Counter()
         self._known: dict[str, Summary] = {}
@@ -62,9 +62,8 @@ class Recorder:
             return self._lose(sample, "database_down")
         self._backlog_bytes += size
         first_try = asyncio.Event()
-        self._saving.add(
-            task := asyncio.create_task(self._store(sample, size, first_try))
-        )
+        task = asyncio.create_task(self._store(sample, size, first_try))
+        self._saving.add(task)
         task.add_done_callback(self._saving.discard)
         patience = PATIENCE_SECONDS / (10 if self._is_stalled else 1)
         try:
@@ -76,14 +75,10 @@ class Recorder:
         self, sample: AuditedAnswer, size: int, first_try: asyncio.Event
     ) -> None:
         run, answer_id = asyncio.get_running_loop().run_in_executor, uuid.uuid4().hex
-
-        def put() -> None:
-            self.queue.put(answer_id, sample)
-
         try:
             while True:
                 try:
-                    await run(self._threads, put)
+                    await run(self._threads, self._queue.put, answer_id, sample)
                     self._is_stalled = False
                     return
                 except DatabaseDown as error:

@@ -1,16 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """/NAME/v1/..., which an app uses as its base URL."""
 
-import asyncio
 import json
+from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 from aiohttp import web
 
 from vllm_audit.answers.audited import ROUTES
-from vllm_audit.checking.background import repeat
-from vllm_audit.checking.validators import Validators
 from vllm_audit.config.fallbacks import BLOCKED, DIVERTED, destination
 from vllm_audit.config.settings import Config
 from vllm_audit.gateway.added_fields import may_generate, why_uncheckable
@@ -24,68 +22,54 @@ from vllm_audit.gateway.forwarding import (
 )
 from vllm_audit.gateway.planning import RequestPlanner
 from vllm_audit.gateway.recorder import Recorder
-from vllm_audit.store.database import Database
 
 MAX_REQUEST_BYTES = 64 * 2**20
-_SYNC_SECONDS = 0.5
 _BLOCKED = (
     "The provider {} is blocked, because it was found to be a fraud. The auditor's "
     "page has the evidence, and `vllm-audit dismiss` lifts the block."
 )
 
 
+@dataclass
 class Gateway:
-    def __init__(
-        self,
-        config: Config,
-        db: Database,
-        http: aiohttp.ClientSession,
-        validators: Validators,
-        has_key: bool,
-    ) -> None:
-        self._providers, self._http, self._has_key = config.providers, http, has_key
-        self.recorder = Recorder(config, db)
-        self.discovery = RequestPlanner(config, db, http, validators)
-
-    async def run(self) -> None:
-        parts = self.recorder.sync, self.discovery.sync
-        await asyncio.gather(*(repeat(sync, _SYNC_SECONDS) for sync in parts))
+    config: Config
+    http: aiohttp.ClientSession
+    recorder: Recorder
+    planner: RequestPlanner
+    has_key: bool
 
     async def relay(self, request: web.Request) -> web.StreamResponse:
-        name, route = request.match_info["name"], request.match_info["route"]
-        if (asked := self._providers.get(name)) is None:
+        name, path = request.match_info["name"], request.match_info["route"]
+        if (asked := self.config.providers.get(name)) is None:
             return error_reply(404, f"No provider is named {name[:64]!r}.")
-        if not stays_under_base(route):
+        if not stays_under_base(path):
             return error_reply(400, "A path may not have `..` in it.")
-        target = destination(self._providers, name, self.recorder.is_fraud)
+        target = destination(self.config.providers, name, self.recorder.is_fraud)
         if target is None:
             self.recorder.skip(name, BLOCKED)
             return error_reply(403, _BLOCKED.format(name))
         if is_diverted := target != name:
             self.recorder.skip(name, DIVERTED)
             name, request = target, diverted(request, target)
-        provider = self._providers[name]
+        provider = self.config.providers[name]
         try:
             body = await request.read()
         except web.HTTPRequestEntityTooLarge:
             return error_reply(413, f"The request is over {MAX_REQUEST_BYTES} bytes.")
         if is_diverted and (fields := _as_object(body)) is not None:
             body = diverted_body(fields, asked, provider)
-        upstream = Upstream(self._http, provider, request, self._has_key)
+        upstream = Upstream(self.http, provider, request, self.has_key)
         try:
-            if request.method == "POST" and route in ROUTES:
-                fields = _as_object(body)
-                cause = (
-                    "unreadable_request"
-                    if fields is None
-                    else why_uncheckable(fields, route)
-                )
-                if cause is None:
-                    plan = self.discovery.plan(name, route, fields)
+            if request.method == "POST" and (route := ROUTES.get(path)):
+                if (fields := _as_object(body)) is None:
+                    self.recorder.skip(name, "unreadable_request")
+                elif cause := why_uncheckable(fields, route):
+                    self.recorder.skip(name, cause)
+                else:
+                    plan = self.planner.plan(name, route, fields)
                     exchange = Exchange(plan, request, upstream, self.recorder)
                     return await exchange.run(body)
-                self.recorder.skip(name, cause)
-            elif may_generate(request.method, route):
+            elif may_generate(request.method, path):
                 self.recorder.skip(name, "other_route")
             async with await upstream.send(body) as reply:
                 return await Downstream(request, reply).pass_rest()

@@ -7,9 +7,10 @@ from typing import Any
 
 import orjson
 
-from vllm_audit.answers.audited import MESSAGES, RESPONSES
-from vllm_audit.gateway.added_fields import AddedField, Json, ProviderRequest
+from vllm_audit.gateway.added_fields import AddedField, ProviderRequest
 from vllm_verify.wire.fields import MOVED
+from vllm_verify.wire.routes import Route
+from vllm_verify.wire.shapes import Json
 
 _FIELDS_OF = {
     AddedField.ARTIFACT: ("artifact", "artifact_offset"),
@@ -27,10 +28,12 @@ _LABELS = {
 class ReplyFilter:
     """Of one reply: a whole response, or the chunks of a stream in turn."""
 
-    def __init__(self, ask: ProviderRequest) -> None:
-        self.ask = ask
-        self._added = [name for e in ask.extras for name in _FIELDS_OF.get(e, ())]
-        self._added_logprobs = AddedField.LOGPROBS in ask.extras
+    def __init__(self, outgoing: ProviderRequest) -> None:
+        self.outgoing = outgoing
+        self._added_names = [
+            name for e in outgoing.added for name in _FIELDS_OF.get(e, ())
+        ]
+        self._added_logprobs = AddedField.LOGPROBS in outgoing.added
         self._has_error = self._has_output = self._is_changed = False
         self.has_artifact = self.has_tokens = self.has_usage = False
         self.has_finished = self.has_ended = False
@@ -66,14 +69,14 @@ class ReplyFilter:
         if not self._has_output:
             self._has_output = any(map(_has_output, wholes))
             self._has_error |= any(map(_has_error, wholes + choices))
-        if self.ask.route == RESPONSES:
+        if self.outgoing.route == Route.RESPONSES:
             self.has_ended |= answer.get("type") in _LAST_EVENTS
-        elif self.ask.route == MESSAGES:
+        elif self.outgoing.route == Route.MESSAGES:
             self._note_message(answer)
         if "usage" not in answer:
             return True
         self.has_usage |= (has_usage := answer["usage"] is not None)
-        if AddedField.USAGE not in self.ask.extras:
+        if AddedField.USAGE not in self.outgoing.added:
             return True
         del answer["usage"]
         self._is_changed = True
@@ -90,7 +93,7 @@ class ReplyFilter:
         self.has_artifact |= bool(part.get("artifact"))
         self.has_tokens |= bool(part.get("token_ids") or part.get("logprobs"))
         self.has_finished |= bool(part.get("finish_reason"))
-        for name in self._added:
+        for name in self._added_names:
             if name in part:
                 del part[name]
                 self._is_changed = True

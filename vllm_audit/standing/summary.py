@@ -55,7 +55,7 @@ class Summary:
     doubted: list[str] = field(default_factory=list)
     """The addresses of the doubted validators whose evidence the standing has."""
     validators: list[Health] = field(default_factory=list)
-    acts: ActionsTaken = field(default_factory=ActionsTaken)
+    actions: ActionsTaken = field(default_factory=ActionsTaken)
 
     @property
     def pending(self) -> int:
@@ -99,7 +99,7 @@ class Summary:
             "log10_bound": ledger.threshold,
             "reasons": standing.reasons,
             "skipped": self.skipped,
-            **vars(self.acts),
+            **vars(self.actions),
         }
 
     @property

@@ -17,13 +17,16 @@ def add_actions(
 ) -> None:
     query = sa.select(dismissals.c.provider, dismissals.c.shown)
     for name, shown in tx.execute(query.order_by(dismissals.c.ledger)):
-        found[name].acts.history.append(json.loads(shown))
+        found[name].actions.history.append(json.loads(shown))
     for name, summary in found.items():
-        acts, counts = summary.acts, summary.skipped
-        acts.diverted, acts.blocked = counts.pop(DIVERTED, 0), counts.pop(BLOCKED, 0)
+        actions, counts = summary.actions, summary.skipped
+        actions.diverted, actions.blocked = (
+            counts.pop(DIVERTED, 0),
+            counts.pop(BLOCKED, 0),
+        )
         if provider := configured.get(name):
-            acts.fallback, acts.block = provider.fallback, provider.block
-            acts.sent_to = destination(
+            actions.fallback, actions.block = provider.fallback, provider.block
+            actions.sent_to = destination(
                 configured, name, lambda each: found[each].state == "fraud"
             )
-            acts.is_blocked = acts.sent_to is None
+            actions.is_blocked = actions.sent_to is None

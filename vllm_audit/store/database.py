@@ -10,8 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from vllm_audit.config.settings import ConfigError
 from vllm_audit.store.schema import REVISION
+from vllm_verify.cli.exits import CommandError
 
 DatabaseDown = sa.exc.DBAPIError, sa.exc.TimeoutError
 _MIGRATION_LOCK = 0x61756469
@@ -27,14 +27,14 @@ class Database:
         self.is_sqlite = url.drivername == "sqlite" and bool(url.database)
         if self.is_sqlite:
             if must_exist and not Path(str(url.database)).exists():
-                raise ConfigError(f"There is no {url.database} here. Name the --db.")
+                raise CommandError(f"There is no {url.database} here. Name the --db.")
             Path(str(url.database)).touch(0o600)  # It will hold prompts.
             options = {"timeout": _SQLITE_WAIT_SECONDS}
         elif url.get_backend_name() in ("postgres", "postgresql"):
             url = url.set(drivername="postgresql+psycopg")
             options = {"connect_timeout": 3, "tcp_user_timeout": 10_000}
         else:
-            raise ConfigError("--db must be sqlite:///FILE or postgresql://HOST/NAME.")
+            raise CommandError("--db must be sqlite:///FILE or postgresql://HOST/NAME.")
         # An error's text would otherwise quote prompts.
         self._engine = sa.create_engine(
             url,
@@ -46,6 +46,7 @@ class Database:
             sa.event.listen(self._engine, "connect", _set_up_sqlite)
         # SQLite's own wait for a writer is a sleep.
         self._one_writer: Any = threading.Lock() if self.is_sqlite else nullcontext()
+        self._insert: Any = sqlite.insert if self.is_sqlite else postgresql.insert
         self._migrating, self._is_migrated = threading.Lock(), False
 
     def close(self) -> None:
@@ -68,13 +69,16 @@ class Database:
         with self._transaction() as connection:
             yield connection
 
-    def insert(self, table: sa.Table) -> Any:
-        """One that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
-        return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+    def upsert(self, table: sa.Table, row: dict, changes: dict) -> Any:
+        """Inserts the row, or makes the changes to the one that has its key."""
+        insert = self._insert(table).values(row)
+        return insert.on_conflict_do_update(
+            index_elements=table.primary_key, set_=changes
+        )
 
     def insert_new(self, tx: sa.Connection, table: sa.Table, row: dict) -> bool:
         """False if a row has its key already."""
-        statement = self.insert(table).values(row).on_conflict_do_nothing()
+        statement = self._insert(table).values(row).on_conflict_do_nothing()
         return tx.execute(statement.returning(*table.primary_key)).first() is not None
 
     def empty_log(self) -> bool:
@@ -132,6 +136,6 @@ def _upgrade(connection: sa.Connection) -> None:
     try:
         command.upgrade(settings, "head")
     except util.CommandError:
-        raise ConfigError(
+        raise CommandError(
             "The database is of a newer vllm-audit, or of another program."
         ) from None

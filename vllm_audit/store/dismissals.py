@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from vllm_audit.config.settings import Config, ConfigError
+from vllm_audit.config.settings import Config
 from vllm_audit.standing.provider import Standing
 from vllm_audit.standing.summary import Summary
 from vllm_audit.store.database import Database
@@ -16,6 +16,7 @@ from vllm_audit.store.rejudging import Requeued, requeue
 from vllm_audit.store.schema import dismissals, judgements, providers
 from vllm_audit.store.verdicts import locked_standing
 from vllm_audit.store.webhook_outbox import announce
+from vllm_verify.cli.exits import CommandError
 
 MAX_NOTE_CHARACTERS = 2000
 
@@ -39,7 +40,7 @@ def read_ledger(
     """By default the present one."""
     row = tx.execute(sa.select(providers).filter_by(name=name)).first()
     if row is None:
-        raise ConfigError(f"The database has no verdict on a provider named {name!r}.")
+        raise CommandError(f"The database has no verdict on a provider named {name!r}.")
     closed = sa.select(sa.func.count()).where(dismissals.c.provider == name)
     present = tx.execute(closed).scalar_one() + 1
     if number in (None, present):
@@ -52,7 +53,7 @@ def read_ledger(
             present, standing, own.state, own.why, row.case_from, row.case_to
         )
     if number is None or not 1 <= number < present:
-        raise ConfigError(f"The ledgers of {name} are numbered from 1 to {present}.")
+        raise CommandError(f"The ledgers of {name} are numbered from 1 to {present}.")
     old = tx.execute(
         sa.select(dismissals).filter_by(provider=name, ledger=number)
     ).one()
@@ -73,46 +74,46 @@ def dismiss(
     """Return the closed ledger. With `judges_again`, the answers that are kept of it,
     or of all since `from_ledger`, are queued for the new one."""
     if not 0 < len(note := note.strip()) <= MAX_NOTE_CHARACTERS:
-        raise ConfigError(f"Say why, in 1 to {MAX_NOTE_CHARACTERS:,} characters.")
+        raise CommandError(f"Say why, in 1 to {MAX_NOTE_CHARACTERS:,} characters.")
     with db.writing() as tx:
         read_ledger(tx, name)  # Or the lock would add a provider.
         old = locked_standing(db, tx, name)
-        book, oldest = read_ledger(tx, name), read_ledger(tx, name, from_ledger)
-        if expected not in (None, book.number):
-            raise ConfigError(f"Ledger {expected} of {name} is not the present one.")
+        ledger, oldest = read_ledger(tx, name), read_ledger(tx, name, from_ledger)
+        if expected not in (None, ledger.number):
+            raise CommandError(f"Ledger {expected} of {name} is not the present one.")
         if oldest.standing.earlier == old.last_number:
-            raise ConfigError(f"The ledger of {name} has no verdict to dismiss.")
+            raise CommandError(f"The ledger of {name} has no verdict to dismiss.")
         requeued = Requeued()
         if judges_again:
             span = oldest.standing.earlier + 1, old.last_number
             requeued = requeue(tx, name, *span, config.max_pending)
-        _close(tx, name, book, note, requeued)
+        _close(tx, name, ledger, note, requeued)
         new = Standing(earlier=old.last_number)
         afresh = {"standing": new.model_dump_json(), "case_from": None, "case_to": None}
         tx.execute(providers.update().filter_by(name=name).values(afresh))
-        announce(tx, name, new, book.state, None)
-    return book, requeued
+        announce(tx, name, new, ledger.state, None)
+    return ledger, requeued
 
 
 def _close(
-    tx: sa.Connection, name: str, book: NumberedLedger, note: str, requeued: Requeued
+    tx: sa.Connection, name: str, ledger: NumberedLedger, note: str, requeued: Requeued
 ) -> None:
-    standing = book.standing
+    standing = ledger.standing
     shown: dict[str, Any] = {
-        "ledger": book.number,
+        "ledger": ledger.number,
         "dismissed_at": time.time(),
         "note": note,
-        "state": book.state,
-        "why": book.why,
+        "state": ledger.state,
+        "why": ledger.why,
         **standing.verdicts,
         "tokens_checked": standing.tokens,
         "log10_evidence": standing.ledger.distance.log10_total,
         "judged_again": requeued.answers,
     }
-    row = {"provider": name, "ledger": book.number, "shown": json.dumps(shown)}
-    row |= {"case_from": book.case_from, "case_to": book.case_to}
+    row = {"provider": name, "ledger": ledger.number, "shown": json.dumps(shown)}
+    row |= {"case_from": ledger.case_from, "case_to": ledger.case_to}
     tx.execute(dismissals.insert(), row | {"standing": standing.model_dump_json()})
     # They stay on their validators' record. Or to dismiss one of two providers would
     # lift the doubt on a wrong validator, and convict the other.
     own = judgements.update().filter_by(provider=name)
-    tx.execute(own.values(provider=f"{name}/{book.number}"))
+    tx.execute(own.values(provider=f"{name}/{ledger.number}"))

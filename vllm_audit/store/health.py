@@ -38,10 +38,10 @@ def note_verdict(db: Database, tx: sa.Connection, address: str, profile: str) ->
         health.verdicts += 1
 
 
-def note_setbacks(db: Database, setbacks: Iterable[FailedTry]) -> None:
+def note_failed_tries(db: Database, failures: Iterable[FailedTry]) -> None:
     """Their details stay out, since a validator may quote a prompt."""
     with db.writing() as tx:
-        for address, cause, _ in sorted(setbacks):
+        for address, cause, _ in sorted(failures):
             with _changing(db, tx, address) as health:
                 health.last_try_at = health.listed_at = now = time.time()
                 health.trouble = cause

@@ -18,12 +18,8 @@ def _today() -> str:
 
 def add_tokens(db: Database, reference: str, tokens: int) -> int:
     """Return today's sum, which every worker of the database adds to."""
-    insert = db.insert(spending).values(
-        reference=reference, day=_today(), tokens=tokens
-    )
-    upsert = insert.on_conflict_do_update(
-        index_elements=["reference", "day"], set_={"tokens": spending.c.tokens + tokens}
-    )
+    row = {"reference": reference, "day": _today(), "tokens": tokens}
+    upsert = db.upsert(spending, row, {"tokens": spending.c.tokens + tokens})
     with db.writing() as connection:
         return connection.scalar(upsert.returning(spending.c.tokens))
 

@@ -1,33 +1,25 @@
 # SPDX-License-Identifier: Apache-2.0
 """The profile that each provider has been found to share with a validator."""
 
+import json
+
 import sqlalchemy as sa
-from pydantic import BaseModel
 
 from vllm_audit.store.database import Database
 from vllm_audit.store.schema import offers
 
-
-class SharedProfile(BaseModel):
-    """One that a release stored has more fields, which nothing needs."""
-
-    profile: str | None = None
+Key = tuple[str, str]
+"""A provider's name, and a hash of a route and a model."""
 
 
-def all_shared_profiles(db: Database) -> dict[tuple[str, str], SharedProfile]:
+def all_shared_profiles(db: Database) -> dict[Key, str | None]:
     with db.reading() as tx:
-        return {
-            (row.provider, row.subject): SharedProfile.model_validate_json(row.offer)
-            for row in tx.execute(sa.select(offers))
-        }
+        rows = tx.execute(sa.select(offers)).all()
+    return {(r.provider, r.subject): json.loads(r.offer).get("profile") for r in rows}
 
 
-def save_shared_profile(
-    db: Database, provider: str, subject: str, offer: SharedProfile
-) -> None:
-    key, value = {"provider": provider, "subject": subject}, offer.model_dump_json()
-    row = db.insert(offers).values(**key, offer=value)
+def save_shared_profile(db: Database, key: Key, profile: str | None) -> None:
+    row = {"provider": key[0], "subject": key[1]}
+    offer = {"offer": json.dumps({"profile": profile})}
     with db.writing() as tx:
-        tx.execute(
-            row.on_conflict_do_update(index_elements=list(key), set_={"offer": value})
-        )
+        tx.execute(db.upsert(offers, row | offer, offer))

@@ -28,6 +28,8 @@ _HISTORY_POINTS = 120
 class Overview(NamedTuple):
     providers: list[Summary]
     validators: list[dict[str, Any]]
+    """As in the API."""
+    health: list[Health]
 
 
 class StoredAnswer(NamedTuple):
@@ -43,10 +45,9 @@ def add_counts(
     """Return their new values."""
     values = {}
     for (provider, name), count in sorted(counts.items()):  # In one order of locks.
-        row = db.insert(counters).values(provider=provider, name=name, value=count)
-        more = {"value": counters.c.value + count}
-        row = row.on_conflict_do_update(index_elements=["provider", "name"], set_=more)
-        values[provider, name] = tx.scalar(row.returning(counters.c.value))
+        row = {"provider": provider, "name": name, "value": count}
+        upsert = db.upsert(counters, row, {"value": counters.c.value + count})
+        values[provider, name] = tx.scalar(upsert.returning(counters.c.value))
     return values
 
 
@@ -69,7 +70,8 @@ def overview(db: Database, configured: Iterable[str]) -> Overview:
             else:
                 of(name).skipped[counter] = value
         add_actions(tx, found, configured if isinstance(configured, Mapping) else {})
-    return Overview(list(found.values()), [_as_json(each, doubts) for each in health])
+    validators = [_as_json(each, doubts) for each in health]
+    return Overview(list(found.values()), validators, health)
 
 
 def _as_json(health: Health, doubts: DoubtedValidators) -> dict[str, Any]:
@@ -96,18 +98,6 @@ def history(db: Database, summary: Summary, most: int) -> list[Any]:
         return [row for row in rows if row.verdict != REFUSED]
 
 
-def latest(
-    db: Database, provider: str, verdict: str, count: int, before: int = 2**62
-) -> list[Any]:
-    query = sa.select(answers).where(
-        answers.c.provider == provider,
-        answers.c.verdict == verdict,
-        answers.c.number < before,
-    )
-    with db.reading() as tx:
-        return list(tx.execute(query.order_by(answers.c.number.desc()).limit(count)))
-
-
 def is_known(db: Database, answer_id: str) -> bool:
     with db.reading() as tx:
         return bool(tx.scalar(sa.select(answers.c.id).filter_by(id=answer_id)))
@@ -115,7 +105,9 @@ def is_known(db: Database, answer_id: str) -> bool:
 
 def find_answer(db: Database, answer_id: str) -> StoredAnswer | None:
     both = answers.outerjoin(contents, answers.c.id == contents.c.id)
-    query = sa.select(answers, contents.c.sample, contents.c.result).select_from(both)
+    query = sa.select(answers, *contents.c["sample", "result", "entry"]).select_from(
+        both
+    )
     with db.reading() as tx:
         row = tx.execute(query.where(answers.c.id == answer_id)).first()
     if row is None:

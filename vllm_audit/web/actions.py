@@ -12,10 +12,11 @@ from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
 from vllm_audit.bundle.exporting import export
-from vllm_audit.config.settings import Config, ConfigError, Name
+from vllm_audit.config.settings import Config, Name
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.dismissals import dismiss
 from vllm_audit.web.html_replies import HEADERS, problem_page
+from vllm_verify.cli.exits import CommandError
 
 _MOST_FORM_BYTES = 2**16
 
@@ -49,7 +50,7 @@ class Actions:
     async def _handle(self, action: Action, request: web.Request) -> web.StreamResponse:
         try:
             return await action(request, await _read_form(request))
-        except ConfigError as error:
+        except CommandError as error:
             status, message = 400, str(error)
         except DatabaseDown:
             status, message = 503, "The database is down."
@@ -87,8 +88,8 @@ async def _read_form(request: web.Request) -> _Form:
         return _Form.model_validate(dict(fields))
     except ValidationError as error:
         first = error.errors()[0]
-        raise ConfigError(
+        raise CommandError(
             f"The field `{first['loc'][0]}` is wrong: {first['msg']}."
         ) from None
     except (ValueError, LookupError):
-        raise ConfigError("The form cannot be read.") from None
+        raise CommandError("The form cannot be read.") from None

@@ -6,13 +6,13 @@ from typing import Any
 from vllm_audit.answers.transcript import Transcript, as_text
 from vllm_audit.store.standings import StoredAnswer
 from vllm_audit.web.mismatch import mismatch_of
-from vllm_audit.web.unchecked_parts import Gaps
+from vllm_audit.web.unchecked_parts import UncheckedParts
 from vllm_verify.choices import worst_of
 from vllm_verify.display.shading import by_scores
 
 
-def values_of(kept: StoredAnswer, asked_choice: str) -> dict[str, Any]:
-    row, sample, whole = kept
+def values_of(stored: StoredAnswer, asked_choice: str) -> dict[str, Any]:
+    row, sample, whole = stored
     transcript = Transcript.of(sample) if sample else None
     results = whole.choices if whole and whole.choices else []
     replies = transcript.replies if transcript else []
@@ -36,6 +36,8 @@ def values_of(kept: StoredAnswer, asked_choice: str) -> dict[str, Any]:
         "verdict": result.verdict if result and results else row.verdict or "waiting",
         "reason": result.reason if result and results else row.reason,
         "mismatch": mismatch,
-        "gaps": Gaps.of(result) if result and result.verdict == "honest" else None,
+        "unchecked": UncheckedParts.of(result)
+        if result and result.verdict == "honest"
+        else None,
         "shaded": list(by_scores(dict(scores))) if scores else [],
     }

@@ -3,15 +3,15 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 from vllm_audit.config.settings import Config
 from vllm_audit.standing.summary import Summary
 from vllm_audit.standing.validator_advice import explain
-from vllm_audit.standing.validator_health import Health
 from vllm_audit.store.backlog import fullness
+from vllm_audit.store.standings import Overview
+from vllm_verify.wire.shapes import Json
 
-Json = dict[str, Any]
 # A worker lists its validators each minute.
 _IN_USE_SECONDS = 300
 _BEHIND_SECONDS = 600
@@ -23,7 +23,7 @@ class Problem(NamedTuple):
     stops_all: bool = False
 
 
-class Working(NamedTuple):
+class AuditorHealth(NamedTuple):
     problems: list[Problem]
     validators: list[Json]
     """As in the API, each with its `state`."""
@@ -31,14 +31,8 @@ class Working(NamedTuple):
     pending: int
 
     @classmethod
-    def of(
-        cls,
-        config: Config,
-        summaries: list[Summary],
-        validators: list[Json],
-        health: list[Health],
-        references: list[Json],
-    ) -> "Working":
+    def of(cls, config: Config, overview: Overview, references: list[Json]) -> Self:
+        summaries, validators, health = overview
         since = time.time() - _IN_USE_SECONDS
         in_use = {each.address for each in health if each.listed_at > since}
         shown = [v | {"state": _state(v, v["address"] in in_use)} for v in validators]
@@ -83,13 +77,13 @@ def _of_validators(in_use: list[Json]) -> Iterator[Problem]:
     # A refusal is of one request.
     do_all_fail = all(v["trouble"] not in (None, "refused") for v in in_use)
     for validator in in_use:
-        subject = f"The validator {validator['address']}"
+        who = f"The validator {validator['address']}"
         if validator["trouble"]:
             problem, step = explain(validator["trouble"])
-            yield Problem(f"{subject} {problem}.", step, do_all_fail)
+            yield Problem(f"{who} {problem}.", step, do_all_fail)
         elif validator["doubted"]:
             yield Problem(
-                f"{subject} agrees with no provider, and may have the wrong model.",
+                f"{who} agrees with no provider, and may have the wrong model.",
                 "Check that validator's weights, or add a provider that you trust.",
             )
 

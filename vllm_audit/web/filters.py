@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, ValidationError
 
 from vllm_audit.store.listing import AnswerFilters, Cursor
+from vllm_verify.verdicts import BadRequest
 
 
 def _in_utc(time: datetime) -> datetime:
@@ -19,19 +20,14 @@ def _in_utc(time: datetime) -> datetime:
 
 _Time = Annotated[datetime, AfterValidator(_in_utc)]
 _Text = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]
+_Verdict = Literal["fraud", "inconclusive", "refused", "honest", "waiting"]
 _MOST_WORDS = 32
-
-
-class BadQuery(ValueError):
-    """The message names the cause."""
 
 
 class Query(BaseModel):
     q: _Text = ""
     provider: _Text | None = None
-    verdict: Literal["fraud", "inconclusive", "refused", "honest", "waiting"] | None = (
-        None
-    )
+    verdict: _Verdict | None = None
     model: _Text | None = None
     since: _Time | None = None
     until: _Time | None = None
@@ -47,9 +43,9 @@ class Query(BaseModel):
             query = cls.model_validate({n: v for n, v in given.items() if v.strip()})
         except ValidationError as error:
             first = error.errors()[0]
-            raise BadQuery(f"`{first['loc'][0]}` is wrong: {first['msg']}.") from None
+            raise BadRequest(f"`{first['loc'][0]}` is wrong: {first['msg']}.") from None
         if len(query.q.split()) > _MOST_WORDS:
-            raise BadQuery(f"Search for at most {_MOST_WORDS} words.")
+            raise BadRequest(f"Search for at most {_MOST_WORDS} words.")
         return query
 
     def filters(self) -> AnswerFilters:

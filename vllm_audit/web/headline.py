@@ -8,7 +8,7 @@ from typing import NamedTuple
 from vllm_audit.standing.provider import StateName
 from vllm_audit.standing.summary import Summary
 from vllm_audit.web import odds
-from vllm_audit.web.auditor_health import Working
+from vllm_audit.web.auditor_health import AuditorHealth
 
 GRAVEST_FIRST = "fraud", "suspect", "unverifiable", "unchecked", "ok"
 _MOST_NAMES = 2
@@ -56,7 +56,10 @@ def gravest_first(summaries: list[Summary]) -> list[Summary]:
 
 
 def _is_cut_off(summary: Summary) -> bool:
-    return summary.acts.is_blocked or summary.acts.sent_to not in (None, summary.name)
+    return summary.actions.is_blocked or summary.actions.sent_to not in (
+        None,
+        summary.name,
+    )
 
 
 def next_step(summary: Summary) -> str:
@@ -65,7 +68,7 @@ def next_step(summary: Summary) -> str:
     return summary.next_step
 
 
-def headline(ordered: list[Summary], working: Working) -> Headline:
+def headline(ordered: list[Summary], auditor: AuditorHealth) -> Headline:
     if not ordered:
         sureness = odds.Sureness("Nothing is known.", "No answer has been checked.")
         step = "Start the gateway with `--provider NAME=URL`."
@@ -76,7 +79,7 @@ def headline(ordered: list[Summary], working: Working) -> Headline:
     first, state = ordered[0], ordered[0].state
     opening, claim, count = "", "", counts[state]
     names = [summary.name for summary in ordered[:count]]
-    if state == "ok" and working.has_stopped:
+    if state == "ok" and auditor.has_stopped:
         opening, names = "No sign of cheating so far, but checks have stopped.", []
         state = "unchecked"
     elif state == "ok":
@@ -89,7 +92,7 @@ def headline(ordered: list[Summary], working: Working) -> Headline:
         if count > _MOST_NAMES:
             names, claim = [], f"{count} providers {claim}"
     # Short of a conviction, a broken auditor is the first thing to put right.
-    repair = working.next_step if state != "fraud" and working.next_step else None
+    repair = auditor.next_step if state != "fraud" and auditor.next_step else None
     about = first.name if count > 1 and first.state != "ok" else None
     return Headline(
         *(state, opening, names, claim, counts, odds.of_state(first)),

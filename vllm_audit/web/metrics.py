@@ -2,9 +2,9 @@
 """Prometheus metrics, read from the database, so that every gateway gives the same."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, get_args
 
-from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -32,14 +32,17 @@ _OF_VALIDATORS = (
     (_GAUGE, "last_verdict_seconds", "In Unix time.", None, "last_verdict_at"),
     (_GAUGE, "trouble_since_seconds", "In Unix time.", None, "trouble_since"),
 )
+_OF_REFERENCES = (
+    (_COUNTER, "tokens", "Tokens sent to the reference.", None, "tokens"),
+    (_GAUGE, "tokens_today", "Those of this day in UTC.", None, "tokens_today"),
+    (_GAUGE, "daily_budget", "The most that a day may have.", None, "daily_budget"),
+)
 
 
+@dataclass
 class Metrics(Collector):
-    def __init__(self, overview: Overview) -> None:
-        self._overview = overview
-
-    def text(self) -> bytes:
-        return generate_latest(self)
+    overview: Overview
+    references: list[dict[str, Any]]
 
     def collect(self) -> Iterator[Metric]:
         providers = {
@@ -48,21 +51,23 @@ class Metrics(Collector):
                 "states": {s: s == summary.state for s in get_args(StateName)},
                 "verdicts": summary.standing.verdicts,
             }
-            for summary in self._overview.providers
+            for summary in self.overview.providers
         }
         validators = {
             each["address"]: each | {"up": not each["trouble"]}
-            for each in self._overview.validators
+            for each in self.overview.validators
         }
         yield from _families("", "provider", _OF_PROVIDERS, providers)
         yield from _families("validator_", "validator", _OF_VALIDATORS, validators)
+        references = {each["name"]: each for each in self.references}
+        yield from _families("reference_", "reference", _OF_REFERENCES, references)
 
 
 def _families(
-    prefix: str, subject: str, rows: Iterable[Any], found: dict[str, dict[str, Any]]
+    prefix: str, first_label: str, rows: Iterable[Any], found: dict[str, dict[str, Any]]
 ) -> Iterator[Metric]:
     for kind, name, text, label, field in rows:
-        labels = [subject, label] if label else [subject]
+        labels = [first_label, label] if label else [first_label]
         family = kind(f"vllm_audit_{prefix}{name}", text, labels=labels)
         for own, values in found.items():
             if label:

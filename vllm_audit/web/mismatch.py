@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from os.path import commonprefix
 from typing import NamedTuple
 
-from vllm_audit.answers.transcript import Json, Transcript, as_text, objects
+from vllm_audit.answers.transcript import Transcript, as_text, objects
 from vllm_verify.result import ValidationResponse
+from vllm_verify.wire.shapes import Json
 
 _CONTEXT, _SHOWN = 80, 600
 _IN_DETAIL = {

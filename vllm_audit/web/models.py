@@ -13,7 +13,7 @@ from vllm_audit.store.listing import VERDICTS
 from vllm_audit.store.schema import REFUSED
 from vllm_audit.store.search_index import listed_name
 
-_WORDS = {
+_LABELS = {
     "fraud": "answers failed",
     "replaced": "swapped",
     "suspect": "in doubt",
@@ -31,8 +31,8 @@ class ModelRow(NamedTuple):
     errors: ErrorHistory | None
 
     @property
-    def words(self) -> str:
-        return _WORDS[self.state]
+    def label(self) -> str:
+        return _LABELS[self.state]
 
 
 def worst_answer(summary: Summary, last_verdicts: Iterable[Any]) -> Any:
@@ -58,7 +58,7 @@ def models_of(summary: Summary, last_verdicts: Iterable[Any]) -> list[ModelRow]:
         own = errors.get(name)
         state = _state(summary, tracks[name], own, "fraud" in verdicts[name])
         models.append(ModelRow(name, state, max(times, default=0) or None, own))
-    return sorted(models, key=lambda model: list(_WORDS).index(model.state))
+    return sorted(models, key=lambda model: list(_LABELS).index(model.state))
 
 
 def _of_this_ledger(summary: Summary, rows: Iterable[Any]) -> list[Any]:

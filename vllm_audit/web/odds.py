@@ -29,10 +29,10 @@ def number(log10: float) -> str:
     return f"{value:,}"
 
 
-def of_evidence(log10: float, subject: str = "provider") -> str:
+def of_evidence(log10: float, noun: str = "provider") -> str:
     if not log10 >= 1:
-        return f"An honest {subject} can easily look like this."
-    return f"An honest {subject} looks this bad at most one time in {number(log10)}."
+        return f"An honest {noun} can easily look like this."
+    return f"An honest {noun} looks this bad at most one time in {number(log10)}."
 
 
 def of_state(summary: Summary) -> Sureness:

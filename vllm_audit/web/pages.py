@@ -8,24 +8,23 @@ from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from vllm_audit.config.settings import Config
 from vllm_audit.gateway.forwarding import error_reply
 from vllm_audit.store import listing, standings
 from vllm_audit.store.database import Database, DatabaseDown
-from vllm_audit.store.health import read_health
 from vllm_audit.store.reference_budget import spent
 from vllm_audit.web import answer
-from vllm_audit.web.auditor_health import Working
+from vllm_audit.web.auditor_health import AuditorHealth
 from vllm_audit.web.chart import Chart
 from vllm_audit.web.error_charts import charts_of
-from vllm_audit.web.filters import BadQuery, Query
+from vllm_audit.web.filters import Query
 from vllm_audit.web.headline import gravest_first, headline
 from vllm_audit.web.html_replies import HEADERS, page, problem_page
 from vllm_audit.web.metrics import Metrics
 from vllm_audit.web.models import models_of, worst_answer
-from vllm_audit.web.reference_metrics import ReferenceMetrics
+from vllm_verify.verdicts import BadRequest
 
 _RECENT = 8
 _NO_ANSWER = (
@@ -56,7 +55,7 @@ class Pages:
         return standings.overview(self._db, self._config.providers)
 
     def _providers(self, _: web.Request) -> web.Response:
-        summaries, validators = self._read()
+        summaries, validators, _health = self._read()
         return web.json_response(
             {
                 "providers": [summary.as_json() for summary in summaries],
@@ -66,8 +65,8 @@ class Pages:
         )
 
     def _metrics(self, _: web.Request) -> web.Response:
-        text = Metrics(self._read()).text()
-        text += ReferenceMetrics(spent(self._db, self._config.references)).text()
+        references = spent(self._db, self._config.references)
+        text = generate_latest(Metrics(self._read(), references))
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _last_verdicts(self) -> dict[str, list[Any]]:
@@ -77,20 +76,18 @@ class Pages:
         return of_provider
 
     def _overview(self, _: web.Request) -> web.Response:
-        config, (summaries, validators) = self._config, self._read()
+        config, overview = self._config, self._read()
         references, last = spent(self._db, config.references), self._last_verdicts()
-        with self._db.reading() as tx:
-            health = read_health(tx)
-        working = Working.of(config, summaries, validators, health, references)
-        ordered = gravest_first(summaries)
+        auditor = AuditorHealth.of(config, overview, references)
+        ordered = gravest_first(overview.providers)
         return page(
             "overview.html",
-            headline=headline(ordered, working),
+            headline=headline(ordered, auditor),
             providers=[
                 (s, models_of(s, last[s.name]), worst_answer(s, last[s.name]))
                 for s in ordered
             ],
-            working=working,
+            auditor=auditor,
             references=references,
             config=config,
         )
@@ -117,10 +114,8 @@ class Pages:
     def _answers(self, request: web.Request) -> web.Response:
         try:
             query = Query.read(request.query)
-        except BadQuery as error:
+        except BadRequest as error:
             return _problem(request, 400, "These filters cannot be used", str(error))
-        if not request.query and not _is_browser(request):  # As it was released.
-            return error_reply(400, "Give a filter, such as `provider` or `verdict`.")
         last = listing.last_verdicts(self._db)
         names = {*self._config.providers, *listing.provider_names(self._db)}
         return page(
@@ -138,21 +133,21 @@ class Pages:
         return standings.find_answer(self._db, answer_id) if is_id else None
 
     def _answer(self, request: web.Request) -> web.Response:
-        if (kept := self._find(request)) is None:
+        if (stored := self._find(request)) is None:
             return _problem(request, 404, "No such answer", _NO_ANSWER)
         return page(
             "answer.html",
-            **answer.values_of(kept, request.query.get("choice", "")),
-            is_dismissed=listing.is_dismissed(self._db, kept.row),
+            **answer.values_of(stored, request.query.get("choice", "")),
+            is_dismissed=listing.is_dismissed(self._db, stored.row),
             config=self._config,
         )
 
     def _download(self, request: web.Request) -> web.Response:
-        if (kept := self._find(request)) is None or kept.sample is None:
+        if (stored := self._find(request)) is None or stored.sample is None:
             message = "No answer with this id is kept."
             return _problem(request, 404, "Nothing to download", message)
-        record = kept.sample.body() | {"executor": kept.sample.provider}
-        saving = {"Content-Disposition": f'attachment; filename="{kept.row.id}.json"'}
+        record = stored.sample.body() | {"executor": stored.sample.provider}
+        saving = {"Content-Disposition": f'attachment; filename="{stored.row.id}.json"'}
         return web.json_response(text=json.dumps(record) + "\n", headers=saving)
 
 

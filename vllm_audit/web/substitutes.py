@@ -14,7 +14,7 @@ _NO_CONTROL = "That is no proof without a sound control."
 class Line(NamedTuple):
     name: str
     tone: str
-    words: str
+    label: str
     sentence: str = ""
 
 

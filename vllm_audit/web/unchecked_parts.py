@@ -21,19 +21,19 @@ _SENTENCES = {
 }
 
 
-class Gaps(NamedTuple):
+class UncheckedParts(NamedTuple):
     sentences: list[str]
     labels: list[str]
     """Fields that are no part of the answer, such as `id`."""
 
     @classmethod
-    def of(cls, result: ValidationResponse) -> "Gaps":
+    def of(cls, result: ValidationResponse) -> "UncheckedParts":
         names = set(result.unchecked)
         if not result.text_checked and "choices.message.tool_calls" not in names:
             names.add(_TEXT)
         if result.distance is None:
             names.add(_MODEL)
-        sentences = [words for name, words in _SENTENCES.items() if name in names]
+        sentences = [text for name, text in _SENTENCES.items() if name in names]
         others = sorted(names - _SENTENCES.keys())
         settings = [name for name in others if name.startswith("request.")]
         if settings:

@@ -15,7 +15,7 @@ from vllm_verify.wire.routes import Route
 
 
 def validator_app(
-    judges: LocalValidator, concurrency: int, key: str | None
+    local: LocalValidator, concurrency: int, key: str | None
 ) -> web.Application:
     slots, check = Slots(concurrency), guard(key)
 
@@ -25,9 +25,7 @@ def validator_app(
                 raise BadRequest("The Content-Type must be application/json.")
             parts, declared = request.content.iter_any(), request.content_length or 0
             async with slots.hold_body(parts, declared) as data, slots.hold():
-                result = await judges.judge(
-                    await to_thread(decode_metered, data), route
-                )
+                result = await local.judge(await to_thread(decode_metered, data), route)
                 return web.json_response(text=await to_thread(result.model_dump_json))
         except BadRequest as error:
             message, kind, status, headers = refusal(error)
@@ -35,7 +33,7 @@ def validator_app(
             return web.json_response({"error": said}, status=status, headers=headers)
 
     async def models(_: web.Request) -> web.Response:
-        cards = [{"id": name, "object": "model"} for name in judges.models]
+        cards = [{"id": name, "object": "model"} for name in local.models]
         return web.json_response({"object": "list", "data": cards})
 
     async def health(_: web.Request) -> web.Response:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vllm_verify.samplers import SAMPLERS
+from vllm_verify.verdicts import Draw
 
 CHECK_EXITS = (
     "Exit status: 0 all honest; 1 any fraud; else 2 for a wrong call or a record "
@@ -45,28 +46,33 @@ class Options(NamedTuple):
         self.parser.add_argument(flag, action="store_true", help=text)
 
     def value(
-        self, usage: str, text: str, kind: Any = str, default: Any = None
+        self, usage: str, text: str, kind: Any = str, default: Any = None, **more: Any
     ) -> None:
         """`usage` is such as `--timeout SECONDS`."""
         flag, name = usage.split()
-        text += "." if default is None else " (default: %(default)s)."
-        self.parser.add_argument(
-            flag, metavar=name, type=kind, default=default, help=text
-        )
+        text += " (default: %(default)s)." if default else "."
+        more |= {"metavar": name, "type": kind, "default": default, "help": text}
+        self.parser.add_argument(flag, **more)
+
+    def repeated(self, usage: str, text: str) -> None:
+        self.value(usage, f"{text}. It may be repeated", default=[], action="append")
 
 
-def add_check(parser: argparse.ArgumentParser) -> None:
-    add = _add_records(parser)
+def add_command(commands: Any, name: str, text: str, epilog: str = "") -> Options:
+    parser = commands.add_parser(name, help=text, description=text, epilog=epilog)
+    return Options(parser)
+
+
+def add_check(add: Options) -> None:
+    _add_options_of_both(add)
     add_request(add)
     add.switch("--quiet", "Print no line for an honest answer.")
     text = "The chance that its ledger ever flags an honest executor"
     add.value("--false-fraud-bound P", text, _fraction, 1e-6)
     text = "The share of answers that may be inconclusive, validator's faults aside"
     add.value("--allowed-unverifiable SHARE", text, _fraction, 0.05)
-    text = "An executor known to be honest, as the control of a lineup. Put it first."
-    parser.add_argument(
-        "--trusted", action="append", default=[], metavar="EXECUTOR", help=text
-    )
+    text = "An executor known to be honest, as the control of a lineup. Put it first"
+    add.repeated("--trusted EXECUTOR", text)
     add.switch("--similarity", "Also show Gonka's similarity beside each verdict.")
     text = "What Gonka's similarity must exceed"
     add.value("--similarity-threshold SCORE", text, _fraction, 0.9)
@@ -74,17 +80,13 @@ def add_check(parser: argparse.ArgumentParser) -> None:
     add.value("--report-limit N", "Answers of each verdict that it lists", whole, 500)
 
 
-def add_calibrate(parser: argparse.ArgumentParser) -> None:
-    add = _add_records(parser)
-    text = "The policy to write."
-    parser.add_argument("--output", required=True, metavar="POLICY.json", help=text)
+def add_calibrate(add: Options) -> None:
+    _add_options_of_both(add)
+    add.value("--output POLICY.json", "The policy to write", required=True)
     add.value("--name NAME", "The policy's name in verdicts, if not the output's stem")
     text = "The share of answers kept back to count false alarms"
     add.value("--held-out SHARE", text, _fraction, 0.3)
-    text = "Answers of a known cheat, to try the policy on. It may be repeated."
-    parser.add_argument(
-        "--cheat", action="append", default=[], metavar="FILE", help=text
-    )
+    add.repeated("--cheat FILE", "Answers of a known cheat, to try the policy on")
     text = "The most that the policy may need to catch a cheat"
     add.value("--within TOKENS", text, count, 10_000)
     text = "What the honest noise is multiplied by, at least 1"
@@ -100,7 +102,15 @@ def add_request(add: Options) -> None:
     add.value("--request REQUEST.json", text)
 
 
-def add_sampler(add: Options) -> None:
+def add_records(add: Options, default_draw: str) -> None:
+    """The files, and how their answers were drawn."""
+    add.parser.add_argument("files", nargs="+", metavar="FILE", help=FILE_HELP)
+    add.parser.add_argument(
+        "--draw",
+        choices=list(map(str, Draw)),
+        help="How the executor picked its tokens: by the contract, by stock vLLM's "
+        f"seeded draw, or by any exact sampler (default: {default_draw}).",
+    )
     add.parser.add_argument(
         "--sampler",
         choices=SAMPLERS,
@@ -109,8 +119,8 @@ def add_sampler(add: Options) -> None:
     )
 
 
-def add_server(parser: argparse.ArgumentParser, without: str) -> None:
-    add = Options(parser.add_argument_group("validating server"))
+def add_server(command: Options, without: str) -> None:
+    add = Options(command.parser.add_argument_group("validating server"))
     add.value("--url URL", f"Its address, such as http://localhost:8000. {without}")
     add.value("--api-key KEY", "Default: $VLLM_API_KEY")
     add.value("--concurrency N", "Requests in flight", count, 8)
@@ -118,16 +128,7 @@ def add_server(parser: argparse.ArgumentParser, without: str) -> None:
     add.value("--retry-for SECONDS", "How long to retry a busy server", whole, 300)
 
 
-def _add_records(parser: argparse.ArgumentParser) -> Options:
-    parser.add_argument("files", nargs="+", metavar="FILE", help=FILE_HELP)
-    parser.add_argument(
-        "--draw",
-        choices=("contract", "vllm", "any"),
-        help="How the executor picked its tokens: by the contract, by stock vLLM's "
-        "seeded draw, or by any exact sampler (default: the record's, or contract).",
-    )
-    add = Options(parser)
-    add_sampler(add)
+def _add_options_of_both(add: Options) -> None:
+    add_records(add, "the record's, or contract")
     add.value("--model NAME", "The server's name for it, if the requests have another")
     add.switch("--json", "Print JSON Lines.")
-    return add

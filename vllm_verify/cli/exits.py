@@ -21,4 +21,4 @@ class Interrupted(KeyboardInterrupt):
 
 
 class CommandError(Exception):
-    """Stops the command, with a sentence that tells the user why."""
+    """Stops a command or a page's action, with a sentence that tells the user why."""

@@ -4,8 +4,11 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.saved.text import STDIN
@@ -29,19 +32,21 @@ def check_replaceable(path: Path) -> None:
         raise CommandError(f"Cannot write {path}: its folder is not writable.")
 
 
-def replace_file(path: Path, parts: Iterable[str]) -> None:
-    """If this fails, the old file stays as it was."""
+@contextmanager
+def replacing(path: Path, is_private: bool = False) -> Iterator[IO[bytes]]:
+    """If the writing fails, the old file stays as it was."""
     if _is_special(path):
-        with path.open("w", encoding="utf-8") as file:
-            file.writelines(parts)
+        with path.open("wb") as file:
+            yield file
         return
     path = path.resolve()
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    opener = partial(os.open, mode=0o600 if is_private else 0o666)
     try:
-        with draft.open("x", encoding="utf-8") as file:
-            if path.exists():
+        with open(draft, "xb", opener=opener) as file:
+            if path.exists() and not is_private:
                 shutil.copymode(path, draft)
-            file.writelines(parts)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

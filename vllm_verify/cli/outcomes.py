@@ -41,20 +41,13 @@ class Checked:
         return self.result.verdict is Verdict.HONEST and not self.is_disputed
 
     def choice(self, index: int | None = None) -> tuple[Job, ValidationResponse]:
-        """By default the worst. It raises a Finding if the response is unreadable."""
+        """By default the worst. It raises CheckFailed if the response is unreadable."""
         results = self.result.choices or [self.result]
         index = worst_of(results) if index is None else index
         return jobs_of(self.record.job)[index], results[index]
 
 
 Outcome = Checked | Failure
-
-
-def check_offline(
-    records: Iterable[Record | Failure], validate: Validate
-) -> Generator[Outcome, None, None]:
-    for record in records:
-        yield _outcome(record, validate)
 
 
 def check_on_server(
@@ -67,7 +60,7 @@ def check_on_server(
     """`options` are fields of the body that replace each record's own."""
 
     def check(record: Record | Failure) -> Outcome:
-        outcome = _outcome(record, lambda body: client.validate(body | options))
+        outcome = outcome_of(record, lambda body: client.validate(body | options))
         if similarity_threshold is None or isinstance(outcome, Failure):
             return outcome
         similarity = measure_similarity(outcome.record, client, similarity_threshold)
@@ -80,7 +73,7 @@ def check_on_server(
                 return
 
 
-def _outcome(record: Record | Failure, validate: Validate) -> Outcome:
+def outcome_of(record: Record | Failure, validate: Validate) -> Outcome:
     if isinstance(record, Failure):
         return record
     try:

@@ -2,25 +2,32 @@
 """A command's patience with a server that is busy or restarting."""
 
 import argparse
-import asyncio
 import json
 import os
 import random
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from contextlib import ExitStack
+from typing import Any
 
 import aiohttp
 from anyio.from_thread import start_blocking_portal
-from yarl import URL
 
+from vllm_verify.backoff import doubled
 from vllm_verify.cli.exits import CommandError
-from vllm_verify.client import Cause, Client, Trouble
+from vllm_verify.client import (
+    Cause,
+    Client,
+    Trouble,
+    ValidatorClient,
+    check_url,
+    new_session,
+    retry,
+)
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason
 from vllm_verify.wire.routes import Route
 
-ROUTE = f"{Route.CHAT}/validate"
 # A failure may come from one record, so it must not hold up the run for long.
 _MAX_BROKEN_TRIES = 3
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
@@ -33,14 +40,15 @@ class NoVerdict(Exception):
     """The server did not judge this record. It may still judge the others."""
 
 
-class Judging(Protocol):
-    address: str
+class _ValidatorError(Trouble):
+    """A result that a dying engine gives. It stands only if it lasts."""
 
-    async def validate(self, body: dict[str, Any]) -> ValidationResponse:
-        """It raises Trouble where there is no verdict."""
+    def __init__(self, result: ValidationResponse) -> None:
+        super().__init__(Cause.BROKEN, str(result.detail))
+        self.result = result
 
 
-OwnJudge = Callable[[aiohttp.ClientSession], Awaitable[Judging]]
+OwnJudge = Callable[[aiohttp.ClientSession], Awaitable[ValidatorClient]]
 """Makes what judges in this process, for a command with no --url."""
 
 
@@ -49,25 +57,17 @@ class Retrying:
 
     def __init__(self, args: argparse.Namespace, own: OwnJudge | None = None) -> None:
         self._retry_for, self._was_reached = args.retry_for, False
-        self._running = start_blocking_portal()
-        self._loop = self._running.__enter__()
-        self._http = self._loop.call(_session)
-        self._client: Judging
-        try:
+        with ExitStack() as stack:
+            self._loop = loop = stack.enter_context(start_blocking_portal())
+            stack.callback(loop.call, loop.stop, True)
+            http = loop.call(new_session, True)
+            stack.callback(loop.call, http.close)
             if own and args.url is None:
-                self._client = self._loop.call(own, self._http)
+                self._client: ValidatorClient = loop.call(own, http)
             else:
                 url, headers = _checked_url(args.url), _authorization(args.api_key)
-                self._client = Client(self._http, url, headers, args.timeout)
-        except BaseException:
-            self.close()
-            raise
-        self.address = self._client.address
-
-    def close(self) -> None:
-        self._loop.call(self._http.close)
-        self._loop.call(self._loop.stop, True)
-        self._running.__exit__(None, None, None)
+                self._client = Client(http, url, headers, args.timeout)
+            self.address, self.close = self._client.address, stack.pop_all().close
 
     def validate(self, body: dict[str, Any]) -> ValidationResponse:
         return self._loop.call(self._validate, body)
@@ -83,31 +83,36 @@ class Retrying:
             raise NoVerdict(str(error)) from None
 
     async def _validate(self, body: dict[str, Any]) -> ValidationResponse:
-        deadline, delay, broken_tries = None, _FIRST_DELAY, 0
-        outcome: ValidationResponse | NoVerdict | CommandError
-        while True:
+        deadline, broken_tries = 0.0, 0
+
+        async def call() -> ValidationResponse:
+            result = await self._client.validate(body)
+            self._was_reached = True
+            if result.reason is Reason.VALIDATOR_ERROR:
+                raise _ValidatorError(result)
+            return result
+
+        def pause_after(trouble: Trouble, tries: int) -> float:
+            nonlocal deadline, broken_tries
             # Jitter keeps the waiting requests from coming back all at once.
-            pause = delay * random.uniform(0.5, 1)
-            try:
-                outcome = await self._client.validate(body)
-                self._was_reached = True
-                if outcome.reason is not Reason.VALIDATOR_ERROR:
-                    return outcome
-            except Trouble as trouble:
-                outcome, pause = self._passing(trouble), pause + trouble.retry_after
+            jitter = random.uniform(0.5, 1)
+            pause = doubled(_FIRST_DELAY, tries - 1, _LONGEST_DELAY) * jitter
+            error, pause = self._passing(trouble), pause + trouble.retry_after
             # From the first trouble, which may come late in a long validation.
             deadline = deadline or time.monotonic() + self._retry_for
-            if not isinstance(outcome, CommandError):
+            if trouble.cause is Cause.BROKEN:
                 broken_tries += 1
                 longest = min(_LONGEST_DELAY, self._retry_for / _MAX_BROKEN_TRIES)
                 pause = min(pause * _BROKEN_DELAY_FACTOR, longest)
             is_late = time.monotonic() + pause >= deadline
             if is_late or broken_tries == _MAX_BROKEN_TRIES:
-                if isinstance(outcome, ValidationResponse):
-                    return outcome
-                raise outcome
-            await asyncio.sleep(pause)
-            delay = min(2 * delay, _LONGEST_DELAY)
+                raise trouble if isinstance(trouble, _ValidatorError) else error
+            return pause
+
+        try:
+            return await retry(call, pause_after)
+        except _ValidatorError as lasting:
+            return lasting.result
 
     def _passing(self, trouble: Trouble) -> NoVerdict | CommandError:
         """What to raise if it lasts. Trouble that cannot pass is raised at once."""
@@ -134,20 +139,11 @@ class Retrying:
         raise NoVerdict(str(trouble))
 
 
-async def _session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), trust_env=True
-    )
-
-
 def _checked_url(address: str) -> str:
     try:
-        url = URL(address)
+        return check_url(address)
     except ValueError as error:
         raise CommandError(f"--url is not valid: {error}.") from None
-    if url.scheme not in ("http", "https") or not url.host:
-        raise CommandError("--url must start with http:// or https:// and a host.")
-    return address
 
 
 def _authorization(api_key: str | None) -> dict[str, str]:

@@ -140,7 +140,7 @@ def test_a_weak_honest_says_what_it_did_not_check(site, page, look):
     page.goto(f"{site.url}/answers/{site.add('acme', weak)}")
     look("answer-weak")
     assert page.inner_text("h1") == "Nothing is wrong in what could be checked."
-    gaps = page.inner_text("#gaps")
+    gaps = page.inner_text("#unchecked")
     for words in "the seed", "top_k", "The bill", "rebuilt", "text which you got":
         assert words in gaps
     page.goto(f"{site.url}/answers/{site.add('acme', scored(unchecked=['id']))}")

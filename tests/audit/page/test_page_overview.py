@@ -12,7 +12,7 @@ from tests.support.browser import NARROW, follow
 from tests.support.ledgers import MODELS, SWAPPED, UNDECIDED, VALIDATOR, scored
 from vllm_audit.standing.error_history import ErrorHistory, Point
 from vllm_audit.store import standings
-from vllm_audit.store.health import FailedTry, list_validators, note_setbacks
+from vllm_audit.store.health import FailedTry, list_validators, note_failed_tries
 from vllm_audit.store.reference_budget import add_tokens
 from vllm_audit.store.webhook_outbox import announce_changes
 from vllm_audit.web import odds
@@ -91,7 +91,7 @@ def test_it_says_when_the_auditor_is_not_working(open_site, page, look):
     assert working().startswith("Not fully. The queue is full")
     add_tokens(site.db, ADDRESS["url"], 10)
     assert "budget" in working()
-    note_setbacks(site.db, [FailedTry(VALIDATOR, "unreachable", "")])
+    note_failed_tries(site.db, [FailedTry(VALIDATOR, "unreachable", "")])
     said = working()
     assert said.startswith(f"No. The validator {VALIDATOR} cannot be reached.")
     assert answers(page)[0] == "No sign of cheating so far, but checks have stopped."

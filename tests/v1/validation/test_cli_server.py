@@ -20,6 +20,7 @@ from tests.v1.validation.cli_runner import check, sample, save, validate
 from vllm_verify.cli import outcomes, retrying
 from vllm_verify.client import retry_after
 
+ROUTE = "/v1/chat/completions/validate"
 RECORDS = [made_up_record(f"id-{index}") for index in range(12)]
 
 
@@ -68,7 +69,7 @@ def test_api_key(tmp_path, monkeypatch):
     assert check_with(guarded, tmp_path, RECORDS).status == 0
 
 
-@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", retrying.ROUTE])
+@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", ROUTE])
 def test_url_forms_and_body(tmp_path, suffix):
     seen = []
 
@@ -80,7 +81,7 @@ def test_url_forms_and_body(tmp_path, suffix):
     with stand_in_server(answer) as url:
         path = save(tmp_path, {**body, "executor": "ours alone"})
         assert check(path, "--url", f"{url}/proxy{suffix}").status == 0
-    assert seen == [(f"/proxy{retrying.ROUTE}", body)]
+    assert seen == [(f"/proxy{ROUTE}", body)]
 
 
 def test_busy_server_is_retried_no_sooner_than_it_asks(tmp_path):

@@ -2,7 +2,7 @@
 """`check`: a verdict for each saved answer, and for each executor."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from typing import TextIO
 
@@ -16,8 +16,8 @@ from vllm_verify.cli.outcomes import (
     Checked,
     Outcome,
     Validate,
-    check_offline,
     check_on_server,
+    outcome_of,
 )
 from vllm_verify.cli.processes import Task, check_on_processes
 from vllm_verify.cli.progress import Progress
@@ -61,8 +61,9 @@ def run(
         report = _start_report(args, show_replay)
         if report:
             stack.callback(report.close)
+        outcomes: Generator[Outcome, None, None]
         if offline:
-            server, outcomes = None, check_offline(records, offline)
+            server, outcomes = None, (outcome_of(each, offline) for each in records)
         elif recorded_policy:
             task = Task(recorded_policy, threshold, report is not None)
             server = "the recorded replays"

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from vllm_verify.cli.check import listing
 from vllm_verify.cli.check.histogram import EVIDENCE_EDGES, SCORE_EDGES, Histogram
 from vllm_verify.cli.check.tally import Tally
-from vllm_verify.cli.files import replace_file
+from vllm_verify.cli.files import replacing
 from vllm_verify.cli.outcomes import Checked, Outcome
 from vllm_verify.display.html import templates_in
 from vllm_verify.display.shading import Shown, by_scores
@@ -103,7 +103,8 @@ class Report:
                 if self._counts[section]
             ],
         )
-        replace_file(self._path, parts)
+        with replacing(self._path) as file:
+            file.writelines(part.encode() for part in parts)
 
     def _content(self, checked: Checked) -> dict[str, Any]:
         try:
@@ -112,9 +113,8 @@ class Report:
                 shown = self._show_replay(job, result)
             else:
                 answer = read_bare_answer(job.response)
-                shown = Shown(
-                    answer.message, answer.usage and answer.usage[1], iter(())
-                )
+                length = answer.usage and answer.usage[1]
+                shown = Shown(answer.message, length, iter(()))
         except CheckFailed:
             return {"message": None}
         is_spelled_out = False

@@ -12,7 +12,7 @@ import numpy as np
 from vllm_verify.client import Cause
 from vllm_verify.references import Reference, Rendering
 from vllm_verify.references.served import canary, discovery
-from vllm_verify.references.served.backoff import Backoff
+from vllm_verify.references.served.backoff import RecentFailures
 from vllm_verify.references.served.chats import (
     prompt_fields,
     with_one_system_turn,
@@ -69,7 +69,8 @@ class ServedReference(Reference):
         self._capabilities: Capabilities | None = None
         self._examining = asyncio.Lock()
         self._due, self._identity = 0.0, None
-        self._examinations, self._passages = Backoff(60), Backoff(3600, (NotServed,))
+        self._examinations = RecentFailures(60)
+        self._passages = RecentFailures(3600, (NotServed,))
 
     @property
     def model(self) -> str | None:

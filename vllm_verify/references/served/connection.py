@@ -4,11 +4,12 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
-from vllm_verify.client import Cause, Client, Trouble
+from vllm_verify.client import Cause, Client, Trouble, retry
 from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
 
 T = TypeVar("T")
@@ -95,30 +96,28 @@ class Connection:
             data = body and msgspec.json.encode(body)
         except UnicodeEncodeError:
             raise BadRequest("The text is not valid Unicode.") from None
-        async with self._in_flight:
-            return await self._send_when_allowed(path, data, most_bytes)
 
-    async def _send_when_allowed(self, path: str, data: Any, most_bytes: int) -> bytes:
-        for _ in range(_BUSY_TRIES):
+        async def send_when_allowed() -> bytes:
             while (wait := self._not_before - time.monotonic()) > 0:
                 if wait > _LONGEST_SLEEP:
                     raise NotServed(f"is busy, and asks for {wait:.0f} s more.")
                 await asyncio.sleep(wait)
-            try:
-                return await self._client.send(path, data, most_bytes)
-            except Trouble as trouble:
-                if trouble.cause in _REFUSALS:
-                    raise Refused(path, trouble) from None
-                if trouble.cause is not Cause.BUSY:
-                    kind = (
-                        NotServed
-                        if trouble.cause is Cause.UNREACHABLE
-                        else ReferenceFailed
-                    )
-                    raise kind(f"failed. {trouble}") from None
-                wait = min(trouble.retry_after or 1, _LONGEST_RETRY_AFTER)
-                self._not_before = max(self._not_before, time.monotonic() + wait)
-        raise NotServed("is busy.")
+            return await self._client.send(path, data, most_bytes)
+
+        async with self._in_flight:
+            return await retry(send_when_allowed, partial(self._pause_after, path))
+
+    def _pause_after(self, path: str, trouble: Trouble, tries: int) -> float:
+        if trouble.cause in _REFUSALS:
+            raise Refused(path, trouble) from None
+        if trouble.cause is not Cause.BUSY:
+            kind = NotServed if trouble.cause is Cause.UNREACHABLE else ReferenceFailed
+            raise kind(f"failed. {trouble}") from None
+        wait = min(trouble.retry_after or 1, _LONGEST_RETRY_AFTER)
+        self._not_before = max(self._not_before, time.monotonic() + wait)
+        if tries == _BUSY_TRIES:
+            raise NotServed("is busy.") from None
+        return 0  # Every call waits for `_not_before`, and not this one alone.
 
 
 def decode(content: bytes | msgspec.Raw, kind: type[T], path: str) -> T:

@@ -4,7 +4,7 @@
 import argparse
 
 from vllm_verify.cli import arguments as shared
-from vllm_verify.cli.arguments import Options, count, whole
+from vllm_verify.cli.arguments import add_command, count, whole
 
 DESCRIPTION = "Check saved answers of a verifiable-inference executor."
 _TOKENIZER = "Show token ids as text: a model's name or folder, or a tokenizer.json"
@@ -13,17 +13,15 @@ _TOKENIZER = "Show token ids as text: a model's name or folder, or a tokenizer.j
 def add_commands(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(dest="validate_command", required=True)
 
-    def command(name: str, text: str, epilog: str = "") -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=text, description=text, epilog=epilog)
-
-    check = command("check", "Give a verdict on each answer.", shared.CHECK_EXITS)
-    shared.add_check(check)
+    text = "Give a verdict on each answer."
+    add = add_command(commands, "check", text, shared.CHECK_EXITS)
+    shared.add_check(add)
     text = "`default`, `production` or a file, in place of the server's or a record's"
-    Options(check).value("--policy POLICY", text)
-    Options(check).value("--tokenizer MODEL", _TOKENIZER)
-    shared.add_server(check, "Without one, only Stage 1 runs")
+    add.value("--policy POLICY", text)
+    add.value("--tokenizer MODEL", _TOKENIZER)
+    shared.add_server(add, "Without one, only Stage 1 runs")
 
-    add = Options(command("explain", "Show how one position's token is drawn."))
+    add = add_command(commands, "explain", "Show how one position's token is drawn.")
     add.parser.add_argument("file", metavar="FILE", help=shared.FILE_HELP)
     add.value("--line N", "The record that starts on this line", count)
     add.value("--inference-id ID", "The record with this id")
@@ -33,6 +31,6 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     add.switch("--json", "Print JSON Lines.")
     add.value("--tokenizer MODEL", _TOKENIZER)
 
-    calibrate = command("calibrate", "Fit a Stage 2 policy to honest answers.")
-    shared.add_calibrate(calibrate)
-    shared.add_server(calibrate, "Needed unless --pairs is given")
+    add = add_command(commands, "calibrate", "Fit a Stage 2 policy to honest answers.")
+    shared.add_calibrate(add)
+    shared.add_server(add, "Needed unless --pairs is given")

@@ -19,7 +19,7 @@ from vllm.validation.wire.answer import read_answer
 from vllm_verify.cli.check.listing import outcome_json, verdict_text
 from vllm_verify.cli.check.tally import EXIT_FOR, OFFLINE_NOTE
 from vllm_verify.cli.exits import CommandError, Exit
-from vllm_verify.cli.outcomes import Checked, check_offline
+from vllm_verify.cli.outcomes import Checked, outcome_of
 from vllm_verify.cli.terminal import json_line, table
 from vllm_verify.display.text import printable
 from vllm_verify.result import ValidationResponse
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
             "Use `check --url ... --report`."
         )
     vocabulary = TokenTexts(args.tokenizer) if args.tokenizer else None
-    (checked,) = check_offline([record], validate_offline)
+    checked = outcome_of(record, validate_offline)
     if not isinstance(checked, Checked):
         raise CommandError(f"{checked.place}: {checked.detail}")
     draws, draw = None, None
