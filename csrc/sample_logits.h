@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 // From a row of logits to its listing and its token. The reference is
-// vllm/v1/sample/ops/draw_reference.py.
+// tests/support/draw_reference.py.
 //
 // Floating point chooses what is listed. The token then follows exactly from the
 // listed integers, which are what the validator replays.

@@ -81,8 +81,7 @@ class Hypotheses:
     def asked(self) -> Candidates:
         """The request with the model's defaults, as far as the lists can follow it."""
         lists, sampling = self.lists, self.sampling
-        top_k = int(min(sampling["top_k"], 2**31))
-        filters = Filters(self.temperature, sampling["top_p"], top_k, sampling["min_p"])
+        filters = Filters.of(sampling)
         if lists.is_shaped:
             return Candidates(
                 lists, np.zeros(len(lists), bool) | self.exemptions.is_markup, filters

@@ -72,17 +72,12 @@ def fit_noise(answers: Sequence[np.ndarray]) -> Noise:
     return likeliest([likeliest(_SPIKES, _STRETCHES[:1]).spikes], _STRETCHES)
 
 
-def fit_noise_to_draws(answers: Sequence[ErrorRange]) -> Noise:
-    """For answers with no logprobs, whose tokens only bound their errors.
-
-    That says too little about the shape, so it is the built-in one. Few errors also
-    say little about the size, so it is the largest that fits nearly as well as any.
-    """
-    return noise_range_of_draws(answers)[1]
-
-
 def noise_range_of_draws(answers: Sequence[ErrorRange]) -> tuple[Noise, Noise]:
-    """The least and the most that fit nearly as well as any."""
+    """For answers with no logprobs, whose tokens only bound their errors: the least and
+    the most noise that fit nearly as well as any.
+
+    They say too little about the shape, so it is the built-in one.
+    """
     errors = ErrorRange(*np.concatenate([answer[:2] for answer in answers], axis=1))
     count = np.count_nonzero(~np.isnan(errors.least))
     if count < MIN_DRAWS:

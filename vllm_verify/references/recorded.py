@@ -4,7 +4,6 @@ tokenizer or server."""
 
 import asyncio
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -59,9 +58,8 @@ class RecordedRendering(Rendering):
         lists = ids, replay.logprobs, replay.token_logprobs
         if self.mode != PROCESSED:
             return Lists.of_raw(*lists)
-        off = {"top_p": 1, "top_k": 0, "min_p": 0}
-        rule = SimpleNamespace(**{**off, **self.defaults, **self.job.request.sampling})
-        return Lists.of_processed(*lists, Filters.of(rule))
+        filters = Filters.of({**self.defaults, **self.job.request.sampling})
+        return Lists.of_processed(*lists, filters)
 
     def _refuse(self, replayed: list[int], tokens: list[int]) -> NoReturn:
         # A node replays the tokens of `logprobs`, whatever `token_ids` say.

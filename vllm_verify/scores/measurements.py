@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """A request's filters, and the errors that explain the tokens of a bare answer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,10 +18,11 @@ class Filters:
     min_p: float = 0.0
 
     @classmethod
-    def of(cls, rule: Any) -> "Filters":
-        """From anything with these four attributes, such as the contract's DrawRule."""
-        top_p, min_p = float(rule.top_p or 1), float(rule.min_p or 0)
-        return cls(float(rule.temperature), top_p, max(rule.top_k or 0, 0), min_p)
+    def of(cls, sampling: Mapping[str, float]) -> "Filters":
+        """From a request's fields. A filter that they leave out is off."""
+        top_k = int(min(max(sampling.get("top_k") or 0, 0), 2**31))
+        top_p, min_p = sampling.get("top_p") or 1.0, sampling.get("min_p") or 0.0
+        return cls(sampling["temperature"], top_p, top_k, min_p)
 
 
 class TokenErrors(NamedTuple):

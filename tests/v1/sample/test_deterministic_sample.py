@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.draw_reference import reference_sample
 from tests.support.logit_cases import (
     BASE_SEED,
     RULES,
@@ -26,7 +27,6 @@ from vllm.v1.sample.exact_draw import core
 from vllm.v1.sample.ops import deterministic, draw_kernels
 from vllm.v1.sample.ops.deterministic import deterministic_sample
 from vllm.v1.sample.ops.draw_layout import TAIL_ID, UNUSED_ID, pack_draw_params
-from vllm.v1.sample.ops.draw_reference import reference_sample
 
 pytestmark = needs_native
 
@@ -229,13 +229,13 @@ def test_no_rows(device):
     assert (tokens.shape, listing.shape) == ((0,), (0, 65, 2))
 
 
-def test_an_unbuilt_checkout_warns_and_still_draws(monkeypatch):
+def test_an_unbuilt_checkout_says_so(monkeypatch):
     rows = [0] * len(RULES) + [-1, 1]
     inputs = step_inputs(logit_rows(300)["zipf"][None], RULES + RULES[:2], rows)
-    expected = sample(*inputs)[0]
+    assert torch.equal(sample(*inputs)[0], reference_sample(*inputs)[0])
     monkeypatch.setattr(deterministic, "NATIVE", False)
-    with pytest.warns(UserWarning, match="not built"):
-        assert torch.equal(sample(*inputs)[0], expected)
+    with pytest.raises(RuntimeError, match="not built"):
+        sample(*inputs)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from vllm_verify.cli.retrying import OwnJudge, Retrying
 from vllm_verify.cli.terminal import json_line
 from vllm_verify.display.text import printable
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
-from vllm_verify.policies.fitting import fit_noise, fit_noise_to_draws, policy_for
+from vllm_verify.policies.fitting import fit_noise, noise_range_of_draws, policy_for
 from vllm_verify.policies.noise import Noise
 from vllm_verify.policies.policy import Policy, error_range
 from vllm_verify.policies.power import tokens_to_convict_a_swap
@@ -154,7 +154,8 @@ def _fit(samples: list[ScoredAnswer], options: dict[str, Any]) -> Fitted:
     answers = [sample.scores for sample in samples]
     errors = [error_range(scores, "logprobs").least for scores in answers]
     if all(np.isnan(each).all() for each in errors):
-        noise = fit_noise_to_draws([error_range(s, "draws") for s in answers])
+        # Few errors say little about the size, so take the largest.
+        _, noise = noise_range_of_draws([error_range(s, "draws") for s in answers])
     else:
         noise = fit_noise(errors)
     policy = policy_for(noise, **options)

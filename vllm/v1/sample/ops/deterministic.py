@@ -8,7 +8,6 @@ import torch
 from vllm.v1.sample.exact_draw import NATIVE
 from vllm.v1.sample.ops import draw_kernels as kernels
 from vllm.v1.sample.ops.draw_layout import PARAMS_WIDTH
-from vllm.v1.sample.ops.draw_reference import reference_sample
 
 
 def deterministic_sample(
@@ -41,8 +40,7 @@ def deterministic_sample(
     inputs = logits, rows, params, positions
     _check_inputs(*inputs)
     if not NATIVE:
-        warnings.warn("the exact draw is not built: sampling is slow", stacklevel=1)
-        return reference_sample(*inputs)
+        raise RuntimeError("the exact draw is not built: run `make setup`")
     if launch := kernels.launcher(logits.device):
         return kernels.run_kernel(launch, *inputs)
 

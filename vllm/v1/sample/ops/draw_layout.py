@@ -12,8 +12,6 @@ from vllm.v1.sample.deterministic_utils import MAX_LISTED, DrawRule
 TAIL_ID = -2
 UNUSED_ID = -1
 LISTING_WIDTH = MAX_LISTED + 1
-LOGPROB_SCALE = 10**6
-MIN_LOGPROB = -9999
 
 # The seed's characters; top_k; then temperature, top_p and min_p, each as a
 # binary64, and as a decimal coefficient and exponent. See Params in csrc/.
@@ -39,12 +37,6 @@ def pack_draw_params(rule: DrawRule, base_seed: str) -> np.ndarray:
         base_seed.encode(), top_k, *_split(temperature), *_split(top_p), *_split(min_p)
     )
     return np.frombuffer(packed, dtype=np.int64).copy()
-
-
-def unpack_draw_params(params: np.ndarray) -> tuple[DrawRule, str]:
-    seed, top_k, *numbers = _PARAMS.unpack(params.tobytes())
-    temperature, top_p, min_p = numbers[::3]
-    return DrawRule.from_floats(temperature, top_p, top_k, min_p), seed.decode()
 
 
 def _split(text: str) -> tuple[float, int, int]:

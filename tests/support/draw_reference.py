@@ -1,12 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Logits to token in plain torch and `decimal`: what the kernels are tested against.
-
-It also serves a checkout in which nothing is built. It is slow, and reads every
-row back to the host.
-"""
+"""Logits to token in plain torch and `decimal`: what the kernels are tested against."""
 
 import math
+import struct
 
+import numpy as np
 import torch
 
 from vllm.v1.sample.deterministic_utils import (
@@ -20,14 +18,16 @@ from vllm.v1.sample.deterministic_utils import (
     decimal_sample_from_logprobs,
     position_seed,
 )
-from vllm.v1.sample.ops.draw_layout import (
-    LISTING_WIDTH,
-    LOGPROB_SCALE,
-    MIN_LOGPROB,
-    TAIL_ID,
-    UNUSED_ID,
-    unpack_draw_params,
-)
+from vllm.v1.sample.ops.draw_layout import LISTING_WIDTH, TAIL_ID, UNUSED_ID
+
+LOGPROB_SCALE = 10**6
+MIN_LOGPROB = -9999
+
+
+def unpack_draw_params(params: np.ndarray) -> tuple[DrawRule, str]:
+    seed, top_k, *numbers = struct.unpack("=64sq" + "dqq" * 3, params.tobytes())
+    temperature, top_p, min_p = numbers[::3]
+    return DrawRule.from_floats(temperature, top_p, top_k, min_p), seed.decode()
 
 
 def reference_sample(
