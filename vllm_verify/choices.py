@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """A case of any route, with any `n`, as one chat case for each choice, and back."""
 
+import asyncio
 import hashlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -14,6 +16,8 @@ from vllm_verify.wire.request import Job
 from vllm_verify.wire.reshaping import reshape
 from vllm_verify.wire.routes import Route
 from vllm_verify.wire.signature import is_signed_by
+
+OffLoop = Callable[..., Awaitable[Any]]
 
 _GRAVEST_FIRST = Fault.EXECUTOR, Fault.UNKNOWN, Fault.VALIDATOR, None
 
@@ -57,13 +61,39 @@ def accept_digest(job: Job, digest: bytes, result: ValidationResponse) -> None:
             )
 
 
-def split_job(job: Job) -> tuple[ValidationResponse, list[Job]]:
-    """A result for the whole, and the cases to validate: none if that is final.
+async def validate_choices(
+    job: Job,
+    step: Callable[[Job], Awaitable[ValidationResponse]],
+    off_loop: OffLoop = asyncio.to_thread,
+) -> ValidationResponse:
+    """The result on a whole response, from that of `step` on each of its choices."""
+    if is_plain(job):
+        return await step(job)
+    whole, jobs = await off_loop(_split, job)
+    return join_results(whole, await asyncio.gather(*map(step, jobs)))
+
+
+def validate_choices_sync(
+    job: Job, step: Callable[[Job], ValidationResponse]
+) -> ValidationResponse:
+    whole, jobs = _split(job)
+    return join_results(whole, list(map(step, jobs)))
+
+
+@contextmanager
+def concluding(job: Job) -> Iterator[ValidationResponse]:
+    """A new result, whose verdict is set by how the block ends."""
+    result = ValidationResponse(draw=job.draw)
+    with result.concluding(job.is_pinned):
+        yield result
+
+
+def _split(job: Job) -> tuple[ValidationResponse, list[Job]]:
+    """A result for the whole, and the choices to validate: none if that is final.
 
     The choices share a `usage` and a signature, so all must be readable first.
     """
-    whole = ValidationResponse(draw=job.draw)
-    with whole.concluding(is_pinned=job.request.profile is not None):
+    with concluding(job) as whole:
         jobs = jobs_of(job)
         if len(jobs) > 1:
             accept_digest(job, hashlib.sha256(preimage_of_all(jobs)).digest(), whole)
@@ -98,13 +128,9 @@ def worst_of(results: list[ValidationResponse]) -> int:
     return ranks.index(min(ranks))
 
 
-def read_bare_claim(
-    job: Job,
-    result: ValidationResponse,
-    read: Callable[[Any], BareAnswer] = read_bare_answer,
-) -> BareAnswer:
+def read_bare_claim(job: Job, result: ValidationResponse) -> BareAnswer:
     """Fill in `digest`. An answer with no artifact has no draw to replay."""
-    answer = read(job.response)
+    answer = read_bare_answer(job.response)
     accept_digest(job, bare_digest(answer, job.request.sha256), result)
     # A signed answer is judged only on what the signature covers.
     if answer.completion_logprobs and job.signature is None:

@@ -4,29 +4,10 @@ have caused, and never stops the measurement."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Flag, auto
-from typing import NamedTuple
 
 import numpy as np
 
-from vllm_verify.verdicts import CheckFailed, Fault, Reason, Verdict
-
-
-class Effect(Flag):
-    """What a difference can change in an answer."""
-
-    NOTHING = 0
-    OMISSION = auto()
-    """Some of the tokens' text is left out, or punctuated in another way."""
-    WORDING = auto()
-    ENDING = auto()
-    TOKENS = auto()
-    """The model's distribution."""
-    VOCABULARY = auto()
-    """Which ids there are, and how many of them the prompt has."""
-
-    DELIVERY = OMISSION | WORDING | ENDING
-    ANYTHING = DELIVERY | TOKENS | VOCABULARY
+from vllm_verify.verdicts import CheckFailed, Effect, Fault, Reason, Verdict
 
 
 @dataclass(frozen=True)
@@ -38,58 +19,36 @@ class Difference:
     """Even if every check passes, because the executor ran another request."""
 
 
-# What must have been different for a check to fail on an honest answer.
-_EFFECTS = {
-    Reason.MALFORMED_EVIDENCE: Effect.VOCABULARY,
-    Reason.FINISH_MISMATCH: Effect.ENDING,
-    Reason.TOKEN_NOT_ALLOWED: Effect.TOKENS,
-    Reason.DISTANCE_EXCEEDED: Effect.TOKENS,
-    Reason.DISTANCE_SUSPECT: Effect.TOKENS,
-    Reason.DRAW_DIFFERS: Effect.TOKENS,
-    Reason.DEFAULTS_DIFFER: Effect.TOKENS,
-    Reason.SETTING_IGNORED: Effect.TOKENS,
-}
-
-
-class FailedCheck(NamedTuple):
-    failure: CheckFailed
-    effect: Effect
-
-    @classmethod
-    def of(cls, failure: CheckFailed) -> "FailedCheck":
-        return cls(failure, _EFFECTS.get(failure.reason, Effect.NOTHING))
-
-
 def excuse_for(effect: Effect, differences: Sequence[Difference]) -> Difference | None:
     return next((d for d in differences if d.can_change & effect), None)
 
 
 def raise_if_fraud(
-    failures: Sequence[FailedCheck], differences: Sequence[Difference]
+    failures: Sequence[CheckFailed], differences: Sequence[Difference]
 ) -> None:
-    for failure, effect in failures:
+    for failure in failures:
         is_fraud = failure.reason.verdict is Verdict.FRAUD
-        if is_fraud and not excuse_for(effect, differences):
+        if is_fraud and not excuse_for(failure.effect, differences):
             raise failure
 
 
 def raise_gravest(
-    failures: Sequence[FailedCheck], differences: Sequence[Difference]
+    failures: Sequence[CheckFailed], differences: Sequence[Difference]
 ) -> None:
     """Return only if the answer is honest."""
     raise_if_fraud(failures, differences)
     excuses = [excuse_for(failure.effect, differences) for failure in failures]
-    for (failure, _), excuse in zip(failures, excuses, strict=True):
+    for failure, excuse in zip(failures, excuses, strict=True):
         if failure.fault is Fault.EXECUTOR and not excuse:
             raise failure
     for difference in differences:
         if difference.withholds_honest:
             raise CheckFailed(difference.reason, difference.detail)
-    for (failure, _), excuse in zip(failures, excuses, strict=True):
+    for failure, excuse in zip(failures, excuses, strict=True):
         if excuse:
             raise CheckFailed(excuse.reason, f"{failure.detail} {excuse.detail}")
     if failures:
-        raise failures[0].failure
+        raise failures[0]
 
 
 def check_vocabulary(highest_ids: np.ndarray, vocab_size: int) -> None:
@@ -97,3 +56,12 @@ def check_vocabulary(highest_ids: np.ndarray, vocab_size: int) -> None:
     if (is_outside := highest_ids >= vocab_size).any():
         detail = f"Position {is_outside.argmax()} has an id outside the vocabulary."
         raise CheckFailed(Reason.MALFORMED_EVIDENCE, detail)
+
+
+def check_context(length: int, context: int | None, is_pinned: bool) -> None:
+    if context and length > context:
+        # A profile fixes the context, so the executor's was no longer.
+        raise CheckFailed(
+            Reason.FINISH_MISMATCH if is_pinned else Reason.LIMIT_EXCEEDED,
+            f"The prompt and answer are longer than this server's {context} tokens.",
+        )

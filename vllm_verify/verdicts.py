@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The words of a result: draws, verdicts, faults, and the reason codes."""
 
-from enum import StrEnum
+from enum import Flag, StrEnum, auto
 
 
 class Verdict(StrEnum):
@@ -86,6 +86,35 @@ class Reason(StrEnum):
     TEXT_DIFFERS = "text_differs", _UNKNOWN
 
 
+class Effect(Flag):
+    """What a difference can change in an answer."""
+
+    NOTHING = 0
+    OMISSION = auto()
+    """Some of the tokens' text is left out, or punctuated in another way."""
+    WORDING = auto()
+    ENDING = auto()
+    TOKENS = auto()
+    """The model's distribution."""
+    VOCABULARY = auto()
+    """Which ids there are, and how many of them the prompt has."""
+
+    DELIVERY = OMISSION | WORDING | ENDING
+    ANYTHING = DELIVERY | TOKENS | VOCABULARY
+
+
+# What must have been different for a check to fail on an honest answer.
+_EFFECTS = {
+    Reason.MALFORMED_EVIDENCE: Effect.VOCABULARY,
+    Reason.FINISH_MISMATCH: Effect.ENDING,
+    Reason.TOKEN_NOT_ALLOWED: Effect.TOKENS,
+    Reason.DISTANCE_EXCEEDED: Effect.TOKENS,
+    Reason.DISTANCE_SUSPECT: Effect.TOKENS,
+    Reason.DRAW_DIFFERS: Effect.TOKENS,
+    Reason.DEFAULTS_DIFFER: Effect.TOKENS,
+    Reason.SETTING_IGNORED: Effect.TOKENS,
+}
+
 # No promise about the request can rule these out.
 _BEYOND_A_PIN = (
     Reason.BAD_SIGNATURE,
@@ -100,11 +129,18 @@ class CheckFailed(Exception):
 
     expected_text: str | None = None
 
-    def __init__(self, reason: Reason, detail: str, fault: Fault | None = None) -> None:
+    def __init__(
+        self,
+        reason: Reason,
+        detail: str,
+        fault: Fault | None = None,
+        effect: Effect | None = None,
+    ) -> None:
         super().__init__(detail)
         self.reason = reason
         self.detail = detail
         self.fault = fault or reason.fault
+        self.effect = effect or _EFFECTS.get(reason, Effect.NOTHING)
 
     def fault_under_pin(self) -> Fault:
         """A pinned profile leaves nobody but the executor to explain most things."""

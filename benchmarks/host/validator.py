@@ -35,24 +35,23 @@ from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.openai.validation import endpoint
-from vllm.entrypoints.openai.validation.contract_steps import ContractValidation
-from vllm.entrypoints.openai.validation.routes.chat.adapter import ChatAdapter
+from vllm.entrypoints.openai.validation.contract import ContractValidation
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
-from vllm.validation import replay
+from vllm.validation import cases, replay
 from vllm.validation.cases import read_contract_request
 from vllm_verify.wire.document import BodyMeter
 
 _STEPS: dict[str, tuple[Any, ...]] = {
     "meter": (BodyMeter, "add"),
     "decode": (endpoint, "decode_packed"),
-    "read": (ChatAdapter, "read_answer"),
+    "read": (cases, "read_answer"),
     "digest": (replay, "answer_digest"),
     "replay": (replay, "check_artifact"),
-    "text": (ContractValidation, "check_delivery"),
-    "score": (ContractValidation, "score", "judge"),
+    "text": (ContractValidation, "_check_delivery"),
+    "score": (ContractValidation, "_score", "_judge"),
 }
 _SAMPLING: dict[int, Json] = {40: {"top_k": 40}, 65: {}}
 _PART_BYTES = 2**18  # What uvloop reads from a socket at once.

@@ -1,13 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """A case with the contract's seeds and artifacts, which only the fork knows."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
 from vllm.validation.seeds import derive_choice_seed
-from vllm.validation.wire.answer import Answer, NoWholeArtifact, read_answer
+from vllm.validation.wire.answer import ContractAnswer, NoWholeArtifact, read_answer
 from vllm.validation.wire.answer_digest import digest_preimage
 from vllm.validation.wire.artifact import stated_precision_bits
 from vllm.validation.wire.positions import decode_packed
@@ -68,9 +67,9 @@ def _bound(request: SentRequest, draw: Draw) -> SentRequest:
     return ContractRequest(**vars(request)).of_choice(0, draw)
 
 
-def read_whole_answer(job: Job, read: Callable[[Any], Answer] = read_answer) -> Answer:
+def read_whole_answer(job: Job) -> ContractAnswer:
     try:
-        return read(job.response)
+        return read_answer(job.response)
     except NoWholeArtifact as failure:
         # Under a pin, only the request can say that there was a stream.
         request = job.request

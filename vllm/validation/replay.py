@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Every check that needs no model and no tokenizer. The Go validator mirrors it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,29 +17,21 @@ from vllm.v1.sample.deterministic_utils import TAIL, DrawRule, is_decimal, is_to
 from vllm.validation.cases import read_contract_job, read_whole_answer
 from vllm.validation.draws import PositionStatus, draw_natively, lay_out_draws
 from vllm.validation.rewrites import as_executed, contradicted, declared_sampling
-from vllm.validation.wire.answer import Answer, read_answer
+from vllm.validation.wire.answer import ContractAnswer
 from vllm.validation.wire.answer_digest import answer_digest
 from vllm.validation.wire.artifact import Artifact
 from vllm_verify.choices import (
     accept_digest,
-    join_results,
+    concluding,
     read_bare_claim,
     require_model,
-    split_job,
+    validate_choices_sync,
 )
-from vllm_verify.differences import Difference, Effect, raise_gravest
+from vllm_verify.differences import Difference, raise_gravest
 from vllm_verify.result import ReplayReport, ValidationResponse
-from vllm_verify.verdicts import CheckFailed, Draw, Reason, Verdict
+from vllm_verify.verdicts import CheckFailed, Draw, Effect, Reason, Verdict
 from vllm_verify.wire.choices import Usage
 from vllm_verify.wire.request import REPLAY, Job, SentRequest
-
-
-@dataclass(frozen=True)
-class Replayed:
-    """An answer that has passed, and the rule it was held to."""
-
-    answer: Answer
-    rule: DrawRule
 
 
 @dataclass(frozen=True)
@@ -50,45 +42,31 @@ class Claim:
     artifact: Artifact
     rule: DrawRule
     differences: tuple[Difference, ...]
-    answer: Answer | None = None
+    answer: ContractAnswer | None = None
 
 
 def validate_offline(body: Any) -> ValidationResponse:
     """The Stage 1 verdict on a decoded body of the endpoint, or BadRequest."""
-    whole, jobs = split_job(read_contract_job(body))
-    return join_results(whole, list(map(_validate_choice, jobs)))
+    job = replace(read_contract_job(body), stages=frozenset((REPLAY,)))
+    return validate_choices_sync(job, _validate_choice)
 
 
 def _validate_choice(job: Job) -> ValidationResponse:
-    result = ValidationResponse(draw=job.draw)
-    with result.concluding(is_pinned=job.request.profile is not None):
+    with concluding(job) as result:
         if job.draw is not Draw.CONTRACT:
             read_bare_claim(job, result)
             require_model()
-        require_draw(check_answer(job, result, replay=True).rule)
+        claim = read_claim(job, result)
+        raise_gravest((), claim.differences)
+        require_draw(claim.rule)
     return result
 
 
-def check_answer(
-    job: Job, result: ValidationResponse, replay: bool = False
-) -> Replayed:
+def read_claim(job: Job, result: ValidationResponse) -> Claim:
     """Fill in `digest` and `replay`, and raise the first CheckFailed."""
-    claim = read_claim(job, result, replay)
-    raise_gravest((), claim.differences)
-    assert claim.answer is not None
-    return Replayed(claim.answer, claim.rule)
-
-
-def read_claim(
-    job: Job,
-    result: ValidationResponse,
-    replay: bool = False,
-    read: Callable[[Any], Answer] = read_answer,
-) -> Claim:
-    """Like `check_answer`, for a caller that goes on in spite of any differences."""
-    answer = read_whole_answer(job, read)
+    answer = read_whole_answer(job)
     accept_digest(job, answer_digest(answer), result)
-    replay = replay or REPLAY in job.stages
+    replay = REPLAY in job.stages
     claim = check_artifact(
         job.request, answer.artifact, result, replay, answer.usage, job.model
     )
@@ -155,11 +133,6 @@ def draw_rule(request: SentRequest, artifact: Artifact) -> DrawRule:
     )
 
 
-def first_difference(expected: Mapping[str, float], artifact: Artifact) -> str | None:
-    """The first of the `expected` sampling values that the artifact contradicts."""
-    return next(iter(contradicted(expected, artifact)), None)
-
-
 def _tokens(claim: Claim) -> list[int]:
     artifact, seed = claim.artifact, claim.request.base_seed
     draws = lay_out_draws(artifact.positions, claim.rule, artifact.contract, seed)
@@ -170,11 +143,11 @@ def _replay(
     request: SentRequest, artifact: Artifact, rule: DrawRule, result: ValidationResponse
 ) -> ReplayResult:
     anomalies: Iterator[Doubt] | None = None
-    if token_errors := _standings(request, artifact, rule):
+    if statuses := _statuses(request, artifact, rule):
         confirmed = int(PositionStatus.CONFIRMED)
         anomalies = (
-            CONFIRMED if standing == confirmed else artifact.positions[index]
-            for index, standing in enumerate(token_errors)
+            CONFIRMED if status == confirmed else artifact.positions[index]
+            for index, status in enumerate(statuses)
         )
     outcome = verify_sequence(
         artifact.positions,
@@ -197,7 +170,7 @@ def _replay(
     return outcome
 
 
-def _standings(request: SentRequest, artifact: Artifact, rule: DrawRule) -> bytes:
+def _statuses(request: SentRequest, artifact: Artifact, rule: DrawRule) -> bytes:
     """The native core's PositionStatus for each, or none if it cannot read them."""
     drawn = draw_natively(
         artifact.positions, rule, artifact.contract, request.base_seed
@@ -208,9 +181,9 @@ def _standings(request: SentRequest, artifact: Artifact, rule: DrawRule) -> byte
 def _check_unreplayed(request: SentRequest, artifact: Artifact, rule: DrawRule) -> None:
     """Hold positions that no replay has read to the contract's syntax."""
     other_keys = {TAIL} if artifact.contract.has_tail else set()
-    token_errors = _standings(request, artifact, rule)
+    statuses = _statuses(request, artifact, rule)
     for index in range(len(artifact.positions)):
-        if token_errors and token_errors[index] != PositionStatus.LEFT_TO_PYTHON:
+        if statuses and statuses[index] != PositionStatus.LEFT_TO_PYTHON:
             continue
         token, logprobs = artifact.positions[index]
         ids = token, *(logprobs.keys() - other_keys)
@@ -229,7 +202,7 @@ def _check_parameters(request: SentRequest, artifact: Artifact) -> None:
     elif artifact.choice != request.choice:
         name = "seed_domain"
     else:
-        name = first_difference(request.sampling, artifact)
+        name = next(iter(contradicted(request.sampling, artifact)), None)
     if name:
         raise CheckFailed(
             Reason.PARAMETER_MISMATCH, f"The artifact's `{name}` is not the request's."

@@ -126,7 +126,7 @@ class BundledAnswer:
 
     def _judged_again(self, body: Json, recordings: list[Json]) -> ValidationResponse:
         job = read_job(body, Route(f"/v1/{self.record['route']}"))
-        return asyncio.run(judge_again(job, body["request"], recordings))
+        return asyncio.run(judge_again(job, recordings))
 
     def _weighed(self, recordings: list[Json]) -> ValidationResponse:
         fresh = self.result.model_copy(deep=True)

@@ -38,7 +38,7 @@ class Task:
         job, similarity = _with_replay_read(record.job), None
         record = replace(record, job=job)
         asked = replace(job, per_position=job.per_position or self.is_for_report)
-        judging = Judge(None, self.policy).validate_job(asked, record.body["request"])
+        judging = Judge(None, self.policy).validate_job(asked)
         try:
             result = _loop().run_until_complete(judging)
         except BadRequest as error:

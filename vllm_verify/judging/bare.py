@@ -3,16 +3,15 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from vllm_verify.choices import require_model
+from vllm_verify.choices import OffLoop, require_model
 from vllm_verify.differences import (
-    Effect,
-    FailedCheck,
+    check_context,
     check_vocabulary,
     excuse_for,
     raise_gravest,
@@ -40,7 +39,7 @@ from vllm_verify.references.call_log import CallLog, LoggedRendering, LoggedSusp
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import ValidationResponse
 from vllm_verify.scores.lists import Lists
-from vllm_verify.verdicts import CheckFailed, Draw, Fault, Reason
+from vllm_verify.verdicts import CheckFailed, Draw, Effect, Fault, Reason
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.request import DISTANCE, SAMPLING_FIELDS, Job
 
@@ -56,8 +55,8 @@ class BareValidation:
     rendering: Rendering
     policy: Policy
     result: ValidationResponse
-    off_loop: Callable[..., Awaitable[Any]] = asyncio.to_thread
     suspects: Sequence[SuspectModel] = ()
+    off_loop: OffLoop = asyncio.to_thread
     notes: Notes = field(init=False)
     _found: AnswerTokens = field(init=False)
 
@@ -70,9 +69,9 @@ class BareValidation:
         try:
             await self._check_tokens()
         except CheckFailed as failure:
-            if failure.fault is Fault.VALIDATOR and not self._is_pinned:
+            if failure.fault is Fault.VALIDATOR and not self.job.is_pinned:
                 raise  # Or what is wrong with the bill would stand for a verdict.
-            self.notes.failures.append(FailedCheck.of(failure))
+            self.notes.failures.append(failure)
         raise_gravest(self.notes.failures, self.notes.differences)
         if named := lineup_failure(self.result.lineup, self.policy.false_fraud_bound):
             raise named
@@ -97,13 +96,9 @@ class BareValidation:
             self.rendering = logged = LoggedRendering.recording(self.rendering, log)
             own["rendering"] = logged.facts()
 
-    @property
-    def _is_pinned(self) -> bool:
-        return self.job.request.profile is not None
-
     async def _check_tokens(self) -> None:
-        answer, rendering = self.answer, self.rendering
-        found = await find_tokens(answer, rendering, self.constraints, self._is_pinned)
+        answer, rendering, is_pinned = self.answer, self.rendering, self.job.is_pinned
+        found = await find_tokens(answer, rendering, self.constraints, is_pinned)
         self._found, self.result.token_source = found, found.source
         check_vocabulary(np.array(found.tokens), rendering.vocab_size)
         delivery = DeliveryCheck(
@@ -113,7 +108,8 @@ class BareValidation:
         raise_if_fraud(self.notes.failures, self.notes.differences)
         if DISTANCE not in self.job.stages:
             require_model()
-        self._check_room()
+        length = (rendering.prompt_length or 0) + len(found.tokens)
+        check_context(length, rendering.context, is_pinned and found.source != "text")
         listed, _ = await top_logprobs(answer, found, rendering.vocabulary)
         check_vocabulary(listed.max(1, initial=0), rendering.vocab_size)
         lists = await rendering.score(found.tokens, listed)
@@ -152,7 +148,7 @@ class BareValidation:
         )
         counts = excuse_for(Effect.TOKENS, self.notes.differences) is None
         if failure := await self.off_loop(distance.report, self.result, counts, texts):
-            self.notes.failures.insert(0, FailedCheck.of(failure))
+            self.notes.failures.insert(0, failure)
         self._list_unjudged(hypotheses)
         if self.result.distance and (self.suspects or job.suspects):
             comparison = LineupComparison(job, hypotheses, ids, reported, counts)
@@ -185,7 +181,7 @@ class BareValidation:
             *rendering.defaults,
         }
         is_named = self.job.sampler is not None and knows_temperature
-        is_kept = is_named or (self._is_pinned and rendering.keeps_pins)
+        is_kept = is_named or (self.job.is_pinned and rendering.keeps_pins)
         return is_kept and self._found.source != "text"
 
     def _allow_for_unscored(self, scored: int) -> None:
@@ -196,17 +192,6 @@ class BareValidation:
         self.notes.unchecked(scored < count, "choices.token_ids")
         if 2 * scored < count:
             self.notes.fail(Reason.PARTIAL_EVIDENCE, detail)
-
-    def _check_room(self) -> None:
-        rendering, count = self.rendering, len(self._found.tokens)
-        if (rendering.prompt_length or 0) + count > (rendering.context or np.inf):
-            # A profile fixes the context, so the executor's was no longer.
-            is_proved = self._is_pinned and self._found.source != "text"
-            raise CheckFailed(
-                Reason.FINISH_MISMATCH if is_proved else Reason.LIMIT_EXCEEDED,
-                f"The prompt and answer are longer than this server's "
-                f"{rendering.context} tokens.",
-            )
 
     def _list_unjudged(self, hypotheses: Hypotheses) -> None:
         result = self.result

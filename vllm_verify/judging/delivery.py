@@ -4,17 +4,16 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from vllm_verify.differences import Difference, FailedCheck
+from vllm_verify.differences import Difference
 from vllm_verify.judging import findings
 from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.rebuilt_turn import opens_a_thought
 from vllm_verify.judging.tokens import NOT_REBUILT, AnswerTokens
-from vllm_verify.references import Delivery, Rendering
+from vllm_verify.references import Rendering
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import Fault, Reason
 from vllm_verify.wire.bare import BareAnswer
-from vllm_verify.wire.choices import Usage
 from vllm_verify.wire.message import HIDDEN_REASONING
 from vllm_verify.wire.request import Job
 
@@ -40,10 +39,6 @@ class DeliveryCheck:
     found: AnswerTokens
     notes: Notes
 
-    @property
-    def _is_pinned(self) -> bool:
-        return self.job.request.profile is not None
-
     async def run(self) -> None:
         answer, found = self.answer, self.found
         extras = replace(answer.extras, token_ids=())
@@ -58,14 +53,15 @@ class DeliveryCheck:
         )
         self.notes.unchecked(answer.has_artifact, "choices.artifact")
         if answer.finish_reason == "abort":
-            fault = Fault.EXECUTOR if self._is_pinned else None
+            fault = Fault.EXECUTOR if self.job.is_pinned else None
             self.notes.fail(Reason.INCOMPLETE_STREAM, "The executor aborted.", fault)
         if found.source == "text":
             await self._allow_for_text()
-        if self._is_pinned:
+        if self.job.is_pinned:
             self._check_usage()
             if found.source != "text":
-                self.notes.failures += (failures := await self._check_delivery() or [])
+                failures = await self.rendering.check_delivery(answer, found.tokens)
+                self.notes.failures += failures or []
                 self.notes.result.text_checked = not failures
         else:
             await self._note_discrepancies()
@@ -85,16 +81,6 @@ class DeliveryCheck:
             for each in noted:
                 if each.kind == "billing" and self.found.source == "text":
                     each.kind = "hidden"
-
-    async def _check_delivery(self) -> list[FailedCheck] | None:
-        answer, count = self.answer, len(self.found.tokens)
-        prompt = self.rendering.prompt_length or 0
-        usage = Usage(answer.usage.prompt_tokens if answer.usage else prompt, count, 0)
-        sizes = answer.chunk_sizes if sum(answer.chunk_sizes or ()) == count else None
-        delivered = Delivery(
-            answer.message, answer.finish_reason, usage, sizes, not self._is_pinned
-        )
-        return await self.rendering.check_delivery(delivered, self.found.tokens)
 
     def _check_usage(self) -> None:
         """Under a pin, the executor counts as this server does."""
@@ -143,8 +129,8 @@ class DeliveryCheck:
 
     async def _check_wording(self) -> None:
         answer, rendering, tokens = self.answer, self.rendering, self.found.tokens
-        failures = await self._check_delivery()
-        if failures is not None and all(f.reason in _BESIDE_TEXT for f, _ in failures):
+        failures = await rendering.check_delivery(answer, tokens)
+        if failures is not None and all(f.reason in _BESIDE_TEXT for f in failures):
             self.notes.result.text_checked = True
             return
         if rendering.vocabulary is None:

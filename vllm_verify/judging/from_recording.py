@@ -6,18 +6,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from vllm_verify.choices import join_results, read_bare_claim, split_job
+from vllm_verify.choices import concluding, read_bare_claim, validate_choices
 from vllm_verify.judging.bare import BareValidation
 from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.chosen import read_choice
-from vllm_verify.references.call_log import CallLog, LoggedRendering, LoggedSuspect
+from vllm_verify.references.call_log import (
+    CallLog,
+    LoggedRendering,
+    LoggedSuspect,
+    NotInCallLog,
+)
 from vllm_verify.result import ValidationResponse
 from vllm_verify.wire.request import Job
 
 
 async def judge_again(
-    job: Job, request: dict[str, Any], recordings: Sequence[dict[str, Any]]
+    job: Job, recordings: Sequence[dict[str, Any]]
 ) -> ValidationResponse:
     """`recordings` has one for each choice. It raises NotInCallLog if they are not of
     this answer."""
@@ -28,25 +33,20 @@ async def judge_again(
     suspects = [LoggedSuspect(name, logs=logs) for name in first["suspects"]]
     if job.reference is not None:
         judge = Judge(None, policy, suspects)
-        return await judge.validate_job(replace(job, policy=None), request)
-    sent = replace(job.request, roles=frozenset(first["roles"]))
-    (whole, jobs), results = split_job(replace(job, request=sent)), []
-    for choice, recording in zip(jobs, recordings, strict=True):
-        constraints, log = (
-            Constraints(**json.loads(recording["asks"])),
-            logs[choice.request.choice],
-        )
+        return await judge.validate_job(replace(job, policy=None))
+    if len(recordings) != job.request.n:
+        raise NotInCallLog("There is not one recording for each choice.")
+
+    async def validate_choice(choice: Job) -> ValidationResponse:
+        recording, log = recordings[choice.request.choice], logs[choice.request.choice]
+        constraints = Constraints(**json.loads(recording["asks"]))
         rendering = LoggedRendering.playing(recording["rendering"], log)
-        results.append(result := ValidationResponse(draw=choice.draw))
-        with result.concluding(choice.request.profile is not None):
+        with concluding(choice) as result:
             answer = read_bare_claim(choice, result)
             await BareValidation(
-                choice,
-                answer,
-                constraints,
-                rendering,
-                policy,
-                result,
-                suspects=suspects,
+                choice, answer, constraints, rendering, policy, result, suspects
             ).run()
-    return join_results(whole, results)
+        return result
+
+    sent = replace(job.request, roles=frozenset(first["roles"]))
+    return await validate_choices(replace(job, request=sent), validate_choice)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from vllm_verify.choices import join_results, read_bare_claim, split_job
+from vllm_verify.choices import concluding, read_bare_claim, validate_choices
 from vllm_verify.judging.bare import BareValidation
 from vllm_verify.judging.constraints import Constraints
 from vllm_verify.policies.chosen import as_choice, with_policy_read
@@ -36,11 +36,9 @@ class Judge:
         self, body: Any, route: Route | None = None
     ) -> ValidationResponse:
         """The verdict on a decoded body of a validate route, or BadRequest."""
-        return await self.validate_job(read_job(body, route), body["request"])
+        return await self.validate_job(read_job(body, route))
 
-    async def validate_job(
-        self, job: Job, request: dict[str, Any]
-    ) -> ValidationResponse:
+    async def validate_job(self, job: Job) -> ValidationResponse:
         if job.draw is Draw.CONTRACT:
             raise BadRequest(
                 "The draw `contract` needs a validator that runs the fork. "
@@ -53,27 +51,24 @@ class Judge:
             )
         job = with_policy_read(job)
         policy = job.policy or self.policy
-        constraints = Constraints.of(request, job.route)
-        whole, jobs = await asyncio.to_thread(split_job, job)
+        constraints = Constraints.of(job.sent, job.route)
 
         async def validate_choice(choice: Job) -> ValidationResponse:
-            results = [result := ValidationResponse(draw=choice.draw)]
-            result.policy = as_choice(job.policy)
-            is_pinned = choice.request.profile is not None
-            with result.concluding(is_pinned):
+            with concluding(choice) as result:
+                result.policy, results = as_choice(job.policy), [result]
                 answer = await asyncio.to_thread(read_bare_claim, choice, result)
-                rendering = await reference.render(choice, request)
+                rendering = await reference.render(choice, job.sent)
                 validation = partial(
                     BareValidation, choice, answer, constraints, suspects=self.suspects
                 )
                 for reading in rendering.other_readings:
                     results.append(other := result.model_copy(deep=True))
-                    with other.concluding(is_pinned):
+                    with other.concluding(job.is_pinned):
                         await validation(reading, policy, other).run()
                 await validation(rendering, policy, result).run()
             return min(results, key=_gravity)
 
-        return join_results(whole, await asyncio.gather(*map(validate_choice, jobs)))
+        return await validate_choices(job, validate_choice)
 
 
 def _gravity(result: ValidationResponse) -> tuple[int, float]:

@@ -9,7 +9,6 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -76,10 +75,8 @@ class ControlledJudge(Judge):
         self._controls: dict[str, tuple[Control, float]] = {}
         self._trying = asyncio.Lock()
 
-    async def validate_job(
-        self, job: Job, request: dict[str, Any]
-    ) -> ValidationResponse:
-        result = await super().validate_job(job, request)
+    async def validate_job(self, job: Job) -> ValidationResponse:
+        result = await super().validate_job(job)
         # It says nothing of the servers that made a recording.
         own = {s.name: s for s in self.suspects if s.name not in job.suspects}
         for each in (result, *(result.choices or ())) if job.reference is None else ():

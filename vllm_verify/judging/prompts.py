@@ -4,9 +4,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vllm_verify.differences import Difference, Effect
+from vllm_verify.differences import Difference
 from vllm_verify.references import Rendering
-from vllm_verify.verdicts import Reason
+from vllm_verify.verdicts import Effect, Reason
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.request import Job
 

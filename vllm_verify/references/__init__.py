@@ -4,29 +4,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from vllm_verify.differences import FailedCheck
 from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
-from vllm_verify.wire.choices import Usage
-from vllm_verify.wire.message import Message
+from vllm_verify.verdicts import CheckFailed
+from vllm_verify.wire.choices import Answer
 from vllm_verify.wire.request import Job
 
 
-class Delivery(NamedTuple):
-    """What a client was given."""
-
-    message: Message
-    finish_reason: str
-    usage: Usage
-    chunk_sizes: tuple[int, ...] | None
-    claims_own_limit: bool
-
-
 class Vocabulary(ABC):
-    """The real model's tokenizer. A reference's failure raises a Finding."""
+    """The real model's tokenizer. A reference's failure raises CheckFailed."""
 
     @abstractmethod
     async def encode(self, text: str) -> list[int]:
@@ -77,8 +66,8 @@ class Rendering(ABC):
     """What else the reference's lists may mean. An answer need fit only one."""
 
     async def check_delivery(
-        self, delivered: Delivery, tokens: list[int]
-    ) -> list[FailedCheck] | None:
+        self, answer: Answer, tokens: list[int]
+    ) -> list[CheckFailed] | None:
         """By the executor's own stop rules and parsers, if the reference has them."""
         return None
 
@@ -98,5 +87,5 @@ class Rendering(ABC):
 class Reference(ABC):
     @abstractmethod
     async def render(self, job: Job, request: dict[str, Any]) -> Rendering:
-        """`request` is the case's, as it was sent. The caller's mistake raises
-        BadRequest, and the reference's own failure a Finding of fault `validator`."""
+        """`request` is the job's, as it was sent. The caller's mistake raises
+        BadRequest, and the reference's own failure CheckFailed of fault `validator`."""

@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from vllm_verify.differences import Effect, FailedCheck
-from vllm_verify.references import Delivery, Rendering, Vocabulary
+from vllm_verify.references import Rendering, Vocabulary
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.scores.lists import Lists, Tail
-from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason
+from vllm_verify.verdicts import BadRequest, CheckFailed, Effect, Fault, Reason
 from vllm_verify.wire.canonical import hash_value
+from vllm_verify.wire.choices import Answer
 from vllm_verify.wire.request import Job
 
 Json = dict[str, Any]
@@ -31,7 +31,7 @@ _LARGEST_COUNT = 2**24
 
 
 class NotInCallLog(BadRequest):
-    """The judge asks something that it did not ask when the tape was made."""
+    """The judge asks something that it did not ask when the log was made."""
 
 
 class CallLog:
@@ -45,7 +45,7 @@ class CallLog:
             self._left.setdefault((call["call"], call["of"]), []).append(call)
 
     async def ask(self, name: str, of: Any, live: Callable[[], Awaitable[Any]]) -> Any:
-        """`live` gives JSON, and is not called while the tape plays."""
+        """`live` gives JSON, and is not called while the log plays."""
         call = {"call": name, "of": hash_value(of)[:32]}
         if self._is_playing:
             return self._play(call)
@@ -70,7 +70,7 @@ class CallLog:
             raise NotInCallLog(f"The recorded `{call['call']}` is of another answer.")
         found = left.pop(0) if len(left) > 1 else left[0]
         if "raised" in found:
-            raise _unpack_failure(*found["raised"])
+            raise _unpack_failure(found["raised"])
         return found["gave"]
 
 
@@ -126,14 +126,14 @@ class LoggedRendering(Rendering):
         return cls(**facts | own, log=log)
 
     async def check_delivery(
-        self, delivered: Delivery, tokens: list[int]
-    ) -> list[FailedCheck] | None:
+        self, answer: Answer, tokens: list[int]
+    ) -> list[CheckFailed] | None:
         async def live() -> Any:
-            found = await self.live.check_delivery(delivered, tokens)
-            return found and [[_pack_failure(f), effect.value] for f, effect in found]
+            found = await self.live.check_delivery(answer, tokens)
+            return found and [[_pack_failure(f), f.effect.value] for f in found]
 
         gave = await self.log.ask("bindings", tokens, live)
-        return gave and [FailedCheck(_unpack_failure(*f), Effect(e)) for f, e in gave]
+        return gave and [_unpack_failure(f, Effect(e)) for f, e in gave]
 
     async def templated(self, chat: Json) -> list[int] | None:
         gave = await self.log.ask("template", chat, lambda: self.live.templated(chat))
@@ -166,8 +166,9 @@ def _pack_failure(failure: CheckFailed) -> list[str]:
     return [failure.reason.value, failure.detail, failure.fault.value]
 
 
-def _unpack_failure(reason: str, detail: str, fault: str) -> CheckFailed:
-    return CheckFailed(Reason(reason), detail, Fault(fault))  # type: ignore[call-arg]
+def _unpack_failure(packed: list[str], effect: Effect | None = None) -> CheckFailed:
+    reason, detail, fault = packed
+    return CheckFailed(Reason(reason), detail, Fault(fault), effect)  # type: ignore[call-arg]
 
 
 @np.errstate(over="ignore")

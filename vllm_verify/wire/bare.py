@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.choices import (
-    Usage,
+    Answer,
     incomplete,
     note_text_after_finish,
     only_choice,
@@ -22,23 +22,17 @@ from vllm_verify.wire.logprobs import (
     positions_of,
     read_logprobs,
 )
-from vllm_verify.wire.message import Message, join_deltas
+from vllm_verify.wire.message import join_deltas
 from vllm_verify.wire.shapes import Json, column, malformed, member
 from vllm_verify.wire.stored import unwrap
 
 
 @dataclass(frozen=True)
-class BareAnswer:
-    message: Message
-    finish_reason: str
-    usage: Usage | None
+class BareAnswer(Answer):
     token_ids: list[int]
     logprobs: Logprobs
     prompt_token_ids: list[list[int | None]]
     """Each list of them."""
-    chunk_sizes: tuple[int, ...] | None
-    """For a stream, how many tokens each chunk reports."""
-    extras: Extras
     has_artifact: bool
     completion_logprobs: Logprobs | None = None
     """Those of /v1/completions. The digest leaves them out."""
@@ -78,11 +72,11 @@ def read_bare_answer(response: Any) -> BareAnswer:
         message,
         finish_reason,
         usage,
-        _token_ids(extras),
-        read_logprobs(list(chain.from_iterable(positions)), message.content),
-        list(prompt_ids(scan.compared)),
-        _chunk_sizes(choices, positions) if is_stream else None,
-        extras,
+        chunk_sizes=_chunk_sizes(choices, positions) if is_stream else None,
+        extras=extras,
+        token_ids=_token_ids(extras),
+        logprobs=read_logprobs(list(chain.from_iterable(positions)), message.content),
+        prompt_token_ids=list(prompt_ids(scan.compared)),
         has_artifact=bool(column(choices, "artifact")),
         completion_logprobs=read_logprobs(tables, message.content) if tables else None,
         reasoning_tokens=_reasoning_tokens(usages),

@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reads a response's choice and its `usage`, with an artifact or without."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vllm_verify.verdicts import CheckFailed, Reason
+from vllm_verify.wire.extras import Extras
 from vllm_verify.wire.fields import FieldScan
-from vllm_verify.wire.message import join_deltas
+from vllm_verify.wire.message import Message, join_deltas
 from vllm_verify.wire.request import as_integer
 from vllm_verify.wire.shapes import (
     Json,
@@ -21,6 +23,20 @@ class Usage(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a client was given, with an artifact or without."""
+
+    message: Message
+    finish_reason: str
+    usage: Usage | None
+    chunk_sizes: tuple[int, ...] | None
+    """For a stream, how many tokens each chunk reports. The digest leaves this out, so
+    a verdict of fraud must not rest on it."""
+    extras: Extras
+    """The digest leaves these out too."""
 
 
 def note_text_after_finish(

@@ -4,12 +4,12 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.canonical import with_length
+from vllm_verify.wire.choices import Answer
 from vllm_verify.wire.logprobs import Token
 
 BARE_DIGEST_DOMAIN = "vllm-verifiable-bare-answer-v1"
@@ -60,8 +60,7 @@ def _number_texts(values: list[float]) -> list[str]:
     return texts
 
 
-def delivered_strings(answer: Any) -> Iterator[Sequence[str]]:
-    """Of an answer with an artifact or without."""
+def delivered_strings(answer: Answer) -> Iterator[Sequence[str]]:
     message = answer.message
     yield message.content, message.reasoning, str(len(message.tool_calls))
     yield from message.tool_calls

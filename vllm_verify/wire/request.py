@@ -105,7 +105,11 @@ class Job:
     records: bool = False
     """Whether the result gets a `recording`."""
 
-    # Only the fork reads artifacts. Its ContractCase has its own of these.
+    @property
+    def is_pinned(self) -> bool:
+        return self.request.profile is not None
+
+    # Only the fork reads artifacts. Its ContractJob has its own of these.
     @staticmethod
     def decode(data: bytes) -> Any:
         return decode_metered(data)

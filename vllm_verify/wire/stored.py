@@ -28,7 +28,7 @@ def unwrap(
     decode: Decode = decode_metered,
     is_named: bool = False,
 ) -> Any:
-    """The executor may have sent damaged text, so that raises a Finding. A limit is
+    """The executor may have sent damaged text, so that raises CheckFailed. A limit is
     ours, so that raises OverLimit."""
     if isinstance(response, Reshaped):
         scan.anomalies += response.scan.anomalies

@@ -18,7 +18,7 @@ from vllm.v1.sample import exact_draw
 from vllm.v1.sample.deterministic_utils import CONTRACTS, DrawRule
 from vllm.validation.cases import read_contract_job
 from vllm.validation.draws import PositionStatus, draw_natively, lay_out_draws
-from vllm.validation.replay import check_answer
+from vllm.validation.replay import read_claim
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.positions import (
     PackedPositions,
@@ -26,6 +26,7 @@ from vllm.validation.wire.positions import (
     decode_packed,
     pack_positions,
 )
+from vllm_verify.differences import raise_gravest
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.document import decode_metered
@@ -51,8 +52,9 @@ def outcome(decode, data):
         body = decode(data)
         case = read_contract_job(body)
         with result.concluding():
-            replayed = check_answer(case, result)
-            artifact, seed = replayed.answer.artifact, case.request.base_seed
+            replayed = read_claim(case, result)
+            raise_gravest((), replayed.differences)
+            artifact, seed = replayed.artifact, case.request.base_seed
             draws = as_bits(
                 lay_out_draws(
                     artifact.positions, replayed.rule, artifact.contract, seed
@@ -151,8 +153,8 @@ def test_packed_positions_are_a_sequence_of_position(decode):
 
 def test_stage_2_gets_the_arrays_of_the_replay():
     case = read_contract_job(PLAIN)
-    replayed = check_answer(case, ValidationResponse())
-    artifact = replayed.answer.artifact
+    replayed = read_claim(case, ValidationResponse())
+    artifact = replayed.artifact
     replay = artifact.positions.drawn.draws
 
     def lay_out(rule, seed=case.request.base_seed):

@@ -25,7 +25,7 @@ from tools.conformance.bodies import (
 )
 from tools.conformance.document_vectors import DOCUMENTS
 from vllm.validation.cases import read_contract_job
-from vllm.validation.replay import check_answer
+from vllm.validation.replay import read_claim
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.answer_digest import answer_digest
 from vllm_verify.result import ValidationResponse
@@ -71,12 +71,10 @@ def test_re_encoding_changes_nothing(path, verify):
 def test_positions_are_checked_when_stage_1_is_left_out():
     body = edited(PLAIN, {"stages": ["distance"], f"{POSITION}.token": "999"})
     result = ValidationResponse()
-    check_answer(read_contract_job(body), result)
+    read_claim(read_contract_job(body), result)
     assert result.replay is None
     with pytest.raises(CheckFailed, match="Position 1 is not well formed"):
-        check_answer(
-            read_contract_job(edited(body, {f"{POSITION}.token": "-1"})), result
-        )
+        read_claim(read_contract_job(edited(body, {f"{POSITION}.token": "-1"})), result)
 
 
 def test_digest_follows_the_documented_encoding():

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The untrusted half of a validation: a response, or its chunks, in one shape."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.validation.wire.artifact import Artifact, read_artifact
@@ -12,6 +12,7 @@ from vllm.validation.wire.positions import (
 )
 from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.choices import (
+    Answer,
     Usage,
     incomplete,
     note_text_after_finish,
@@ -19,31 +20,18 @@ from vllm_verify.wire.choices import (
     read_last_usage,
     read_usage,
 )
-from vllm_verify.wire.extras import Extras, read_extras
+from vllm_verify.wire.extras import read_extras
 from vllm_verify.wire.fields import CHUNK, COMPLETION, MOVED, FieldScan
-from vllm_verify.wire.message import Message, join_deltas
+from vllm_verify.wire.message import join_deltas
 from vllm_verify.wire.request import as_integer
 from vllm_verify.wire.shapes import Json, check_object, column, malformed, member
 from vllm_verify.wire.stored import unwrap
 
 
 @dataclass(frozen=True)
-class Answer:
-    artifact: Artifact
-    message: Message
-    finish_reason: str
+class ContractAnswer(Answer):
     usage: Usage
-    chunk_sizes: tuple[int, ...] | None = None
-    """How many positions came with each piece of a stream. The digest leaves this
-    out, so a verdict of fraud must not rest on it."""
-    extras: Extras = field(default_factory=Extras)
-    """The digest leaves these out too."""
-
-    @property
-    def claims_own_limit(self) -> bool:
-        """Whether the executor says that it would have given no more tokens."""
-        claimed = self.artifact.setup.get("max_tokens")
-        return claimed == str(self.usage.completion_tokens)
+    artifact: Artifact
 
 
 class NoWholeArtifact(CheckFailed):
@@ -54,7 +42,7 @@ class NoWholeArtifact(CheckFailed):
         self.looks_joined = looks_joined
 
 
-def read_answer(response: Any) -> Answer:
+def read_answer(response: Any) -> ContractAnswer:
     """Read a chat completion or a stream, in any stored form, or raise CheckFailed."""
     scan = FieldScan()
     response = unwrap(response, scan, decode=decode_packed)
@@ -65,7 +53,7 @@ def read_answer(response: Any) -> Answer:
     return _read_whole(response, scan)
 
 
-def _read_whole(response: Any, scan: FieldScan) -> Answer:
+def _read_whole(response: Any, scan: FieldScan) -> ContractAnswer:
     choice = only_choice(response)
     if choice is None:
         raise malformed("The response has no choice.")
@@ -86,10 +74,10 @@ def _read_whole(response: Any, scan: FieldScan) -> Answer:
     message = join_deltas([member(choice, "message", dict)], indexed=False)
     usage = read_usage(response.get("usage"))
     extras = read_extras(scan, artifact, message.reasoning, None)
-    return Answer(artifact, message, finish_reason, usage, None, extras)
+    return ContractAnswer(message, finish_reason, usage, None, extras, artifact)
 
 
-def _read_stream(chunks: list[Any], scan: FieldScan) -> Answer:
+def _read_stream(chunks: list[Any], scan: FieldScan) -> ContractAnswer:
     choices = [choice for choice in map(only_choice, chunks) if choice is not None]
     header, finish_reason, piece, prompt = None, "", None, None
     deltas, pieces, count = [], [], 0
@@ -131,7 +119,7 @@ def _read_stream(chunks: list[Any], scan: FieldScan) -> Answer:
     message = join_deltas(deltas)
     counts = len(chunks), len(choices)
     extras = read_extras(scan, artifact, message.reasoning, counts)
-    return Answer(artifact, message, finish_reason, usage, tuple(sizes), extras)
+    return ContractAnswer(message, finish_reason, usage, tuple(sizes), extras, artifact)
 
 
 def _check_padding(choices: list[Json], finish_reason: str, scan: FieldScan) -> None:

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from vllm.v1.sample import exact_draw
-from vllm.validation.wire.answer import Answer
+from vllm.validation.wire.answer import ContractAnswer
 from vllm.validation.wire.artifact import HEADER_FIELDS, Artifact
 from vllm.validation.wire.positions import PackedPositions, Position
 from vllm_verify.wire.digest import delivered_strings, interleaved, length_prefixed
@@ -15,19 +15,19 @@ DIGEST_DOMAIN = "vllm-verifiable-answer-v1"
 _BLOCK_POSITIONS = 1024
 
 
-def answer_digest(answer: Answer) -> bytes:
+def answer_digest(answer: ContractAnswer) -> bytes:
     digest = hashlib.sha256()
     for part in _parts(answer):
         digest.update(part)
     return digest.digest()
 
 
-def digest_preimage(answer: Answer) -> bytes:
+def digest_preimage(answer: ContractAnswer) -> bytes:
     """The bytes whose SHA-256 is the digest, for a key that hashes what it signs."""
     return b"".join(_parts(answer))
 
 
-def _parts(answer: Answer) -> Iterator[bytes]:
+def _parts(answer: ContractAnswer) -> Iterator[bytes]:
     yield from map(length_prefixed, _header_strings(answer.artifact))
     yield from _encoded_positions(answer.artifact.positions)
     yield from map(length_prefixed, delivered_strings(answer))

@@ -13,7 +13,7 @@ from vllm_verify.wire.stored import Reshaped, unwrap
 
 
 def reshape(job: Job) -> list[Reshaped]:
-    """One for each of the request's choices, or a Finding."""
+    """One for each of the request's choices, or CheckFailed."""
     scan = FieldScan()
     prefix = EVENT_PREFIX if job.route is Route.RESPONSES else None
     is_named = job.route is Route.MESSAGES

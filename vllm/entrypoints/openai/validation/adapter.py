@@ -20,7 +20,6 @@ from vllm.inputs import EngineInput
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
-from vllm.validation.wire.answer import Answer, read_answer
 from vllm_verify.wire.message import Message
 from vllm_verify.wire.routes import Route
 
@@ -199,7 +198,3 @@ class RouteAdapter(ABC):
     async def render(self, request: Any, model: str | None = None) -> Rendered:
         """Raises what the route would answer with, for a request that it refuses.
         `model` is this server's name for the one that the request names."""
-
-    def read_answer(self, response: Any) -> Answer:
-        """Read one choice of an untrusted response, or raise a Finding."""
-        return read_answer(response)

@@ -12,8 +12,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.validation.replay import Claim
 from vllm.validation.rewrites import contradicted, declared_sampling, rewritten
 from vllm.validation.wire.commitment import committed
-from vllm_verify.differences import Difference, Effect
-from vllm_verify.verdicts import CheckFailed, Reason
+from vllm_verify.differences import Difference
+from vllm_verify.verdicts import CheckFailed, Effect, Reason
 from vllm_verify.wire.request import SAMPLING_FIELDS
 
 # A request's parts that reach the tokens only through the prompt or the grammar,

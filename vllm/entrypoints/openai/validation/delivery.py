@@ -7,7 +7,6 @@ The tokens go through the same detokenizer and parsers that an executor uses.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol
 
 from vllm.entrypoints.openai.validation.adapter import (
     Detokenized,
@@ -15,97 +14,77 @@ from vllm.entrypoints.openai.validation.adapter import (
     Rendered,
 )
 from vllm.entrypoints.openai.validation.detokenizing import detokenize
-from vllm.validation.wire.answer import Answer
-from vllm_verify.differences import Effect, FailedCheck
-from vllm_verify.verdicts import CheckFailed, Reason
-from vllm_verify.wire.choices import Usage
+from vllm_verify.verdicts import CheckFailed, Effect, Reason
+from vllm_verify.wire.choices import Answer
 from vllm_verify.wire.message import Message
 
 
-class Delivered(Protocol):
-    """What a client was given."""
-
-    @property
-    def message(self) -> Message: ...
-    @property
-    def finish_reason(self) -> str: ...
-    @property
-    def usage(self) -> Usage: ...
-    @property
-    def chunk_sizes(self) -> tuple[int, ...] | None: ...
-    @property
-    def claims_own_limit(self) -> bool: ...
-
-
-def check_binding(rendered: Rendered, answer: Answer, tokens: list[int]) -> None:
-    for failure, _ in check_delivery(rendered, answer, tokens):
-        raise failure
-
-
 def check_delivery(
-    rendered: Rendered, answer: Delivered, tokens: list[int]
-) -> Iterator[FailedCheck]:
-    """All of them, so that one which has an excuse cannot hide another."""
-    if answer.usage.prompt_tokens != len(rendered.prompt_token_ids):
-        yield _failed(
+    rendered: Rendered, answer: Answer, tokens: list[int], claims_own_limit: bool
+) -> Iterator[CheckFailed]:
+    """All failures, so that one which has an excuse cannot hide another. With
+    `claims_own_limit`, the executor may have had no room for more tokens."""
+    if answer.usage and answer.usage.prompt_tokens != len(rendered.prompt_token_ids):
+        yield CheckFailed(
             Reason.USAGE_MISMATCH,
             f"`usage` claims {answer.usage.prompt_tokens} prompt tokens, "
             f"but the prompt has {len(rendered.prompt_token_ids)}.",
-            Effect.VOCABULARY,
+            effect=Effect.VOCABULARY,
         )
     detokenized = detokenize(rendered, tokens)
     if (count := len(detokenized.tokens)) < len(tokens):
-        yield _failed(
+        yield CheckFailed(
             Reason.FINISH_MISMATCH,
             f"The answer goes on past position {count - 1}, which ends it.",
-            Effect.ENDING,
         )
     elif answer.finish_reason == "abort":
-        yield _failed(Reason.INCOMPLETE_STREAM, "The executor aborted the request.")
+        yield CheckFailed(Reason.INCOMPLETE_STREAM, "The executor aborted the request.")
     else:
         text = _check_text(rendered, answer, detokenized)
-        finish = _check_finish(rendered, answer, detokenized.stop_reason)
+        finish = _check_finish(rendered, answer, detokenized, claims_own_limit)
         yield from filter(None, (text, finish))
 
 
 def _check_finish(
-    rendered: Rendered, answer: Delivered, stop_reason: str | None
-) -> FailedCheck | None:
-    count, limit = answer.usage.completion_tokens, rendered.params.max_tokens or 0
+    rendered: Rendered, answer: Answer, detokenized: Detokenized, claims_own_limit: bool
+) -> CheckFailed | None:
+    count, limit = len(detokenized.tokens), rendered.params.max_tokens or 0
+    stop_reason = detokenized.stop_reason
     causes = [stop_reason] if stop_reason else []
-    if stop_reason != "stop" and (count == limit or answer.claims_own_limit):
+    if stop_reason != "stop" and (count == limit or claims_own_limit):
         causes.append("length")
     for cause in causes:
         if answer.finish_reason != rendered.finish_reason(cause, answer.message):
             continue
         if cause != "length" or count >= limit:
             return None
-        return _failed(
+        return CheckFailed(
             Reason.SETUP_DIFFERS,
             f"The executor says that its own limit ended the answer at {count} "
             f"tokens; this server's would be {limit}.",
         )
     for cause in causes:
         if answer.finish_reason in rendered.relabellings(cause, answer.message):
-            return _failed(
+            return CheckFailed(
                 Reason.RESPONSE_REWRITTEN,
                 f"The finish reason is `{answer.finish_reason}`, which is a gateway's "
                 "word for how this answer ends, and not this server's.",
             )
-    return _failed(
+    return CheckFailed(
         Reason.FINISH_MISMATCH,
         f"The finish reason does not follow from the answer's {count} tokens.",
-        Effect.ENDING,
     )
 
 
 def _check_text(
-    rendered: Rendered, answer: Delivered, detokenized: Detokenized
-) -> FailedCheck | None:
+    rendered: Rendered, answer: Answer, detokenized: Detokenized
+) -> CheckFailed | None:
     def echoed(parsed: Message) -> Message:
         return parsed._replace(content=rendered.echo + parsed.content)
 
-    delivered = answer.message
+    delivered, sizes = answer.message, answer.chunk_sizes
+    if sum(sizes or ()) != len(detokenized.tokens):
+        sizes = None
     if rendered.is_streamed:
         # Parsing it whole is far cheaper, and nearly always gives the same message.
         # If that fails here, it fails again below unless a stream matches first.
@@ -114,23 +93,25 @@ def _check_text(
             if delivered in map(echoed, whole):
                 return None
     try:
-        for expected in map(echoed, rendered.messages(detokenized, answer.chunk_sizes)):
+        for expected in map(echoed, rendered.messages(detokenized, sizes)):
             if delivered == expected:
                 return None
     except ParserTimedOut as timeout:
         expected = echoed(timeout.left)
         if delivered.tool_calls or delivered == expected:
-            return _failed(Reason.VALIDATOR_ERROR, "This server's parser timed out.")
+            return CheckFailed(
+                Reason.VALIDATOR_ERROR, "This server's parser timed out."
+            )
     except Exception as error:
         # Stage 2 goes on, or tokens that break a parser would be a way round it.
         detail = f"This server's parser failed: {type(error).__name__}."
-        return _failed(Reason.VALIDATOR_ERROR, detail)
+        return CheckFailed(Reason.VALIDATOR_ERROR, detail)
 
     raw = rendered.echo + "".join(detokenized.texts)
     if rendered.has_parser and _parser_explains(
         delivered, expected, raw, rendered.is_streamed
     ):
-        return _failed(
+        return CheckFailed(
             Reason.TEXT_AMBIGUOUS,
             "The delivered text is not what this server's parser gives, "
             "but a parser could have made it from these tokens.",
@@ -138,20 +119,14 @@ def _check_text(
     only_omits = not delivered.tool_calls and _is_subsequence(
         _letters(delivered.reasoning, delivered.content), _letters(raw)
     )
-    failure = _failed(
+    failure = CheckFailed(
         Reason.TEXT_MISMATCH,
         "The delivered text does not follow from the tokens.",
-        Effect.OMISSION if only_omits else Effect.WORDING,
+        effect=Effect.OMISSION if only_omits else Effect.WORDING,
     )
     calls = "".join(call.name + call.arguments for call in expected.tool_calls)
-    failure.failure.expected_text = expected.reasoning + expected.content + calls
+    failure.expected_text = expected.reasoning + expected.content + calls
     return failure
-
-
-def _failed(
-    reason: Reason, detail: str, effect: Effect = Effect.NOTHING
-) -> FailedCheck:
-    return FailedCheck(CheckFailed(reason, detail), effect)
 
 
 def _parser_explains(

@@ -59,11 +59,11 @@ async def _validate(
         async with validator.slots.hold():
             job, request = await validator.off_loop(_decode, data, route)
             if job.reference is not None:
-                result = await Judge(None, validator.policy).validate_job(job, request)
+                result = await Judge(None, validator.policy).validate_job(job)
             else:
                 route.check_ready()
                 rendered = await _render(route, request, job)
-                result = await validator.validate(job, rendered, read=route.read_answer)
+                result = await validator.validate(job, rendered)
             validator.metrics.record(result)
             dump = result.model_dump_json
             content = await validator.off_loop(dump) if job.per_position else dump()
@@ -77,7 +77,7 @@ def _decode(data: bytes, route: RouteAdapter) -> tuple[Job, Any]:
     body = decode_packed(data)
     job = read_contract_job(body, route.route)
     if job.reference is not None:  # The request may be for any model.
-        return job, body["request"]
+        return job, None
     job = replace(job, owns_response=True)
     try:
         return job, route.read_request(body["request"])

@@ -8,10 +8,10 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.deterministic.executing.precision import precision_of
 from vllm.validation.wire.artifact import stated_precision_bits
-from vllm_verify.differences import Difference, Effect
+from vllm_verify.differences import Difference
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION, load_policy, widened
 from vllm_verify.policies.policy import Policy
-from vllm_verify.verdicts import Reason
+from vllm_verify.verdicts import Effect, Reason
 
 logger = init_logger(__name__)
 

@@ -13,15 +13,15 @@ from vllm.entrypoints.openai.validation.delivery import check_delivery
 from vllm.entrypoints.openai.validation.measuring import measure_packed
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
 from vllm.v1.sample.measurements import unpack_lists
-from vllm_verify.differences import FailedCheck
+from vllm_verify.choices import OffLoop
 from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.tokens import BROKEN
-from vllm_verify.references import Delivery, Rendering, Vocabulary
+from vllm_verify.references import Rendering, Vocabulary
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import CheckFailed, Reason
+from vllm_verify.wire.choices import Answer
 from vllm_verify.wire.request import SAMPLING_FIELDS
 
-OffLoop = Callable[..., Awaitable[Any]]
 _GRAMMARS = "json", "regex", "choice", "grammar", "json_object", "structural_tag"
 
 
@@ -108,12 +108,11 @@ class EngineRendering(Rendering):
         return await self.rendered.templated(chat)
 
     async def check_delivery(
-        self, delivered: Delivery, tokens: list[int]
-    ) -> list[FailedCheck]:
+        self, answer: Answer, tokens: list[int]
+    ) -> list[CheckFailed]:
+        failures = check_delivery(self.rendered, answer, tokens, not self.is_pinned)
         with validation_metrics().stage_seconds.labels("binding").time():
-            return await self.off_loop(
-                list, check_delivery(self.rendered, delivered, tokens)
-            )
+            return await self.off_loop(list, failures)
 
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
         rendered, decode = self.rendered, await self.must_decode()

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.validation.wire.commitment import committed
-from vllm_verify.differences import Difference, Effect
-from vllm_verify.verdicts import Reason
+from vllm_verify.differences import Difference
+from vllm_verify.verdicts import Effect, Reason
 
 _PARSERS = ("tool_parser", "reasoning_parser")
 _GRAMMAR_SETTINGS = (*_PARSERS, "tool_strict_level", "grammar")
