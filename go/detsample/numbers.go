@@ -17,7 +17,7 @@ import (
 
 // The chat route takes " .7", "007" and "1_000" for numbers, and even "0-7" for -7.
 var (
-	padding     = regexp.MustCompile(`^\+?0+-`)
+	padding     = regexp.MustCompile(`^\+?0+(-(0|[1-9][0-9]*)(\.0+)?)$`)
 	wholeNumber = regexp.MustCompile(`^([+-]?[0-9]+)(\.0+)?$`)
 	anyNumber   = regexp.MustCompile(`^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$`)
 )
@@ -28,7 +28,7 @@ func numberIn(value jsondoc.Value) string {
 	if utf8.RuneCountInString(text) > jsondoc.MaxNumberLength {
 		return ""
 	}
-	text = padding.ReplaceAllString(strings.ReplaceAll(strings.TrimSpace(text), "_", ""), "-")
+	text = padding.ReplaceAllString(strings.TrimSpace(strings.ReplaceAll(text, "_", "")), "$1")
 	if !anyNumber.MatchString(text) {
 		return ""
 	}

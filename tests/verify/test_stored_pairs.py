@@ -16,6 +16,7 @@ from examples.local_servers import running
 from tests.support.gonka_fleet import Node, made_up_text
 from vllm_audit.config.settings import Provider
 from vllm_verify.scores.similarity import similarity_of
+from vllm_verify.wire.logprobs import LogprobTable
 
 AUDIT = sys.executable, "-m", "vllm_audit"
 GUIDE = Path(__file__).parents[2] / "docs/guides/gonka.md"
@@ -85,9 +86,8 @@ def test_import_keeps_the_replay_and_the_promise(stored, sidecar, tmp_path):
 
 
 def test_similarity_of_uneven_lists():
-    executor = np.array([[1, 2], [1, -1]]), np.array([[-1.0, -2], [-1, 0]])
-    ids = np.array([[2, 3, 1], [2, -1, -1]])
-    validator = ids, np.array([[-2.0, -1, -3], [-33, 0, 0]])
+    executor = LogprobTable.of([2, 1], [1, 2, 1], [-1.0, -2.0, -1.0])
+    validator = LogprobTable.of([3, 1], [2, 3, 1, 2], [-2.0, -1.0, -3.0, -33.0])
     # Id 3 is taken to be at -3, and id 2 of the second position at 99.
     expected = 1 - ((0 + 1 / 4 + 1 / 4) / 3 + 1 / 2) / 2
     assert similarity_of(executor, validator) == pytest.approx(expected)

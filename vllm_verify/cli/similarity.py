@@ -49,7 +49,7 @@ def recorded_similarity(job: Job) -> float:
     ours = _lists(job, job.reference, "replay")
     if not np.array_equal(theirs.tokens, ours.tokens):
         raise NoVerdict("The replay has other tokens.")
-    return similarity_of((theirs.ids, theirs.logprobs), (ours.ids, ours.logprobs))
+    return similarity_of(theirs.table, ours.table)
 
 
 def _replay(record: Record, tokens: list[Any]) -> dict[str, Any]:
@@ -68,6 +68,7 @@ def _replay(record: Record, tokens: list[Any]) -> dict[str, Any]:
 
 def _lists(job: Job, response: Any, name: str) -> RecordedLogprobs:
     with suppress(BadRequest):
-        if ((lists := read_recorded_logprobs(job, response)).ids[:, 0] >= 0).all():
+        lists = read_recorded_logprobs(job, response)
+        if (lists.table.ids[:, 0] >= 0).all():
             return lists
     raise NoVerdict(f"The {name}'s `logprobs` do not list ids at every position.")

@@ -4,10 +4,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.chat_requests import request_as_chat
+from vllm_verify.wire.request import read_fields
 from vllm_verify.wire.routes import Route
 
 _OLD_GRAMMARS = "json", "regex", "choice", "grammar"
@@ -39,11 +39,7 @@ class Constraints(BaseModel):
         fields["uses_tools"] = bool(fields.get("tools") or fields.get("functions"))
         fields["tools"] = dict(_schemas_of(fields.get("tools")))
         fields["structured_outputs"] = _grammar_of(fields)
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise BadRequest(f"`{problem['loc'][0]}`: {problem['msg']}.") from None
+        return read_fields(cls, fields)
 
 
 def _schemas_of(tools: Any) -> Iterator[tuple[str, Any]]:

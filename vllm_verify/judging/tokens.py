@@ -13,7 +13,7 @@ from vllm_verify.references import Rendering, Vocabulary
 from vllm_verify.result import TokenSource
 from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.bare import BareAnswer
-from vllm_verify.wire.logprobs import Token
+from vllm_verify.wire.logprobs import LogprobTable, Token
 from vllm_verify.wire.message import Message, ToolCall
 
 BROKEN = "\ufffd"
@@ -74,11 +74,10 @@ async def top_logprobs(
         or abs(len(reported.counts) - count) > 1
     ):
         return np.empty((count, 0), dtype=np.int64), np.empty((count, 0))
-    counts = np.array([*reported.counts, 0])
-    is_entry = np.arange(counts.max()) < counts[:, None]
-    ids, values = np.full(is_entry.shape, -1), np.full(is_entry.shape, np.nan)
-    ids[is_entry] = await _as_ids(reported.top_tokens, vocabulary)
-    values[is_entry] = reported.top_logprobs
+    listed = await _as_ids(reported.top_tokens, vocabulary)
+    ids, values, _ = LogprobTable.of(
+        [*reported.counts, 0], listed, reported.top_logprobs
+    )
     if len(reported.counts) != count:  # It may as well have lost one in the middle.
         own = np.array(await _as_ids(reported.tokens, vocabulary))[: count - 1]
         if not np.array_equal(own, found.tokens[: len(own)]):

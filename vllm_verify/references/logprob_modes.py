@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from vllm_verify.verdicts import BadRequest
-from vllm_verify.wire.logprobs import LOGPROB_FLOOR
-from vllm_verify.wire.recorded_logprobs import RecordedLogprobs
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR, LogprobTable
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 # These mask tokens before even raw logprobs are taken.
@@ -22,7 +21,7 @@ _COLDEST, _LEAST_TOP_P, _MOST_MIN_P = 0.5, 0.8, 0.1
 
 
 def possible_modes(
-    replay: RecordedLogprobs, request: dict[str, Any], stated: Mapping[str, float]
+    replay: LogprobTable, request: dict[str, Any], stated: Mapping[str, float]
 ) -> tuple[str, ...]:
     """Both, unless the request or the lists show which it is."""
     if (mode := request.get("logprobs_mode")) is not None:
@@ -44,7 +43,7 @@ def possible_modes(
 
 
 def harshest_defaults(
-    replay: RecordedLogprobs, stated: Mapping[str, float]
+    replay: LogprobTable, stated: Mapping[str, float]
 ) -> dict[str, float]:
     """For the settings that a request leaves to the model, which no replay records."""
     defaults = {"temperature": _COLDEST}
@@ -60,7 +59,5 @@ def harshest_defaults(
     return defaults
 
 
-def _has_cut_entry(replay: RecordedLogprobs) -> bool:
-    return any(
-        (x == LOGPROB_FLOOR).any() for x in (replay.logprobs, replay.token_logprobs)
-    )
+def _has_cut_entry(replay: LogprobTable) -> bool:
+    return any((x == LOGPROB_FLOOR).any() for x in (replay.logprobs, replay.token))

@@ -18,6 +18,7 @@ from vllm_verify.scores.lists import Lists
 from vllm_verify.scores.measurements import Filters
 from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
 from vllm_verify.wire.bare import read_bare_answer
+from vllm_verify.wire.logprobs import LogprobTable
 from vllm_verify.wire.recorded_logprobs import RecordedLogprobs, read_recorded_logprobs
 from vllm_verify.wire.request import Job
 
@@ -25,18 +26,18 @@ from vllm_verify.wire.request import Job
 class RecordedReference(Reference):
     async def render(self, job: Job, request: dict[str, Any]) -> Rendering:
         replay = await asyncio.to_thread(read_recorded_logprobs, job, job.reference)
-        stated = job.request.sampling
+        table, stated = replay.table, job.request.sampling
         first, *others = (
             RecordedRendering(
                 prompt=replay.prompt,
                 prompt_length=replay.prompt_length,
                 vocabulary=None,
-                defaults=harshest_defaults(replay, stated) if mode == PROCESSED else {},
+                defaults=harshest_defaults(table, stated) if mode == PROCESSED else {},
                 job=job,
                 replay=replay,
                 mode=mode,
             )
-            for mode in possible_modes(replay, request, stated)
+            for mode in possible_modes(table, request, stated)
         )
         return replace(first, other_readings=others)
 
@@ -48,14 +49,14 @@ class RecordedRendering(Rendering):
     mode: str
 
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
-        replay = self.replay
-        if (replayed := replay.tokens.tolist()) != tokens:
+        table = self.replay.table
+        if (replayed := self.replay.tokens.tolist()) != tokens:
             self._refuse(replayed, tokens)
-        ids = _ranked_ids(replay)
-        if (ids < 0).all(1).any() and (replay.ids[:, 1:] < 0).all():
+        ids = _ranked_ids(table, self.replay.tokens)
+        if (ids < 0).all(1).any() and (table.ids[:, 1:] < 0).all():
             detail = "The replay lists no rival of any token. Record `top_logprobs: 5`."
             raise CheckFailed(Reason.REFERENCE_FAILED, detail)
-        lists = ids, replay.logprobs, replay.token_logprobs
+        lists = table._replace(ids=ids)
         if self.mode != PROCESSED:
             return Lists.of_raw(*lists)
         filters = Filters.of({**self.defaults, **self.job.request.sampling})
@@ -76,11 +77,11 @@ class RecordedRendering(Rendering):
         )
 
 
-def _ranked_ids(replay: RecordedLogprobs) -> np.ndarray:
+def _ranked_ids(table: LogprobTable, tokens: np.ndarray) -> np.ndarray:
     """vLLM lists the token whatever its rank, in place of the last entry. It stays in
     the list only if no token that is left out can be likelier."""
-    is_token = replay.ids == replay.tokens[:, None]
-    last = np.where(is_token | (replay.ids < 0), np.inf, replay.logprobs).min(1)
-    own, rest = replay.token_logprobs, 1 - np.exp(replay.logprobs).sum(1)
+    is_token = table.ids == tokens[:, None]
+    last = np.where(is_token | (table.ids < 0), np.inf, table.logprobs).min(1)
+    own, rest = table.token, 1 - np.exp(table.logprobs).sum(1)
     is_ranked = (own >= last) | (np.exp(own) >= rest)
-    return np.where(is_token & ~is_ranked[:, None], -1, replay.ids)
+    return np.where(is_token & ~is_ranked[:, None], -1, table.ids)

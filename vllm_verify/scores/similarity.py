@@ -3,14 +3,13 @@
 
 import numpy as np
 
-Table = tuple[np.ndarray, np.ndarray]
-"""[n, width] Ids, padded with -1, and their logprobs."""
+from vllm_verify.wire.logprobs import LogprobTable
 
 
 @np.errstate(invalid="ignore")
-def similarity_of(executor: Table, validator: Table) -> float:
+def similarity_of(executor: LogprobTable, validator: LogprobTable) -> float:
     """From each side's own top logprobs, at the same positions."""
-    (their_ids, theirs), (our_ids, ours) = executor, validator
+    (their_ids, theirs, _), (our_ids, ours, _) = executor, validator
     padded = np.where(their_ids >= 0, theirs, np.inf)
     ranked = np.sort(np.pad(padded, ((0, 0), (0, 1)), constant_values=np.inf))
     lowest, following = ranked[:, :1], ranked[:, 1:2]

@@ -20,7 +20,7 @@ MAX_CONTAINERS = 2**21
 MAX_POSITIONS = 2**18
 
 # A longer number reads as NaN, because parsers disagree on very long ones.
-_MAX_NUMBER_LENGTH = 400
+MAX_NUMBER_LENGTH = 400
 # Every 64-bit seed fits. A longer integer reads as binary64.
 _MAX_EXACT_LENGTH = 20
 
@@ -84,7 +84,7 @@ def _decode_plain(data: bytes) -> Any:
     # A name that was dropped takes its quotes along. Only this escape can add one.
     if _count_quotes(again) != _count_quotes(data) or rb"\u0022" in data:
         raise ValueError("a name may be repeated")
-    if b"0" * (_MAX_NUMBER_LENGTH + 1) in data.translate(_NUMBERS_AS_ZEROS):
+    if b"0" * (MAX_NUMBER_LENGTH + 1) in data.translate(_NUMBERS_AS_ZEROS):
         raise ValueError("a number may be too long")
     return value
 
@@ -102,7 +102,7 @@ def _read_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _read_float(text: str) -> float:
-    return float(text) if len(text) <= _MAX_NUMBER_LENGTH else math.nan
+    return float(text) if len(text) <= MAX_NUMBER_LENGTH else math.nan
 
 
 def _read_integer(text: str) -> float:

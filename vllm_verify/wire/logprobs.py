@@ -3,7 +3,10 @@
 
 import math
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from vllm_verify.wire.document import MAX_POSITIONS, check_limit
 from vllm_verify.wire.request import as_binary64
@@ -18,7 +21,32 @@ _ID_LENGTHS = set(range(1, 11))
 Token = int | bytes
 
 
+class LogprobTable(NamedTuple):
+    """One row for each token of a text."""
+
+    ids: np.ndarray
+    logprobs: np.ndarray
+    """[n, width] The top logprobs. Padded with -1 and -inf."""
+    token: np.ndarray
+    """[n] The token's own logprob. NaN where it is not known."""
+
+    @classmethod
+    def empty(cls, count: int, width: int) -> Self:
+        shape = count, width
+        return cls(np.full(shape, -1), np.full(shape, -np.inf), np.full(count, np.nan))
+
+    @classmethod
+    def of(cls, counts: list[int], ids: ArrayLike, logprobs: ArrayLike) -> Self:
+        """From the entries of all rows, one after another."""
+        table = cls.empty(len(counts), width := max(counts))
+        is_entry = np.arange(width) < np.array(counts)[:, None]
+        table.ids[is_entry], table.logprobs[is_entry] = ids, logprobs
+        return table
+
+
 class Logprobs(NamedTuple):
+    """As an executor reports them, before a tokenizer has turned bytes into ids."""
+
     tokens: list[Token]
     top_tokens: list[Token]
     top_logprobs: list[float]
@@ -52,21 +80,25 @@ def completion_positions_of(choice: Json) -> list[Json]:
     ]
 
 
-def read_logprobs(positions: list[Any], content: str) -> Logprobs:
-    """`content` tells ids from an answer that is all digits."""
+def top_entries(positions: list[Any], width: int) -> tuple[list[Json], list[int]]:
+    """The first `width` of each position's `top_logprobs`, joined, and their counts."""
     check_limit(len(positions), MAX_POSITIONS, "positions")
     _check_objects(positions, "A position of `logprobs`")
-    tops = [top[:MAX_TOP_LOGPROBS] for top in members(positions, "top_logprobs", list)]
+    tops = [top[:width] for top in members(positions, "top_logprobs", list)]
     entries = list(chain.from_iterable(tops))
     _check_objects(entries, "An entry of `top_logprobs`")
+    return entries, list(map(len, tops))
+
+
+def read_logprobs(positions: list[Any], content: str) -> Logprobs:
+    """`content` tells ids from an answer that is all digits."""
+    entries, counts = top_entries(positions, MAX_TOP_LOGPROBS)
     tokens = _tokens(positions + entries, len(positions), content)
-    values = [entry.get("logprob") for entry in entries]
+    values: list[Any] = [entry.get("logprob") for entry in entries]
     if set(map(type, values)) - {float} or not math.isfinite(sum(values)):
         numbers = map(as_binary64, values)
         values = [value if math.isfinite(value) else math.nan for value in numbers]
-    return Logprobs(
-        tokens[: len(positions)], tokens[len(positions) :], values, list(map(len, tops))
-    )
+    return Logprobs(tokens[: len(positions)], tokens[len(positions) :], values, counts)
 
 
 def _check_objects(values: list[Any], name: str) -> None:

@@ -2,19 +2,23 @@
 """Reads a validator's recorded replay. It is trusted, so a flaw raises BadRequest."""
 
 from dataclasses import dataclass, replace
-from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from vllm_verify.verdicts import BadRequest, CheckFailed
-from vllm_verify.wire.document import MAX_POSITIONS, check_limit
 from vllm_verify.wire.fields import FieldScan
-from vllm_verify.wire.logprobs import ID_PREFIX, LOGPROB_FLOOR, positions_of
+from vllm_verify.wire.logprobs import (
+    ID_PREFIX,
+    LOGPROB_FLOOR,
+    LogprobTable,
+    positions_of,
+    top_entries,
+)
 from vllm_verify.wire.request import Job
 from vllm_verify.wire.reshaping import reshape
-from vllm_verify.wire.shapes import Json, column, member, members, read_count
+from vllm_verify.wire.shapes import Json, column, member, read_count
 from vllm_verify.wire.stored import unwrap
 
 # Entries past these are left unread. They would add little power.
@@ -29,18 +33,14 @@ _FORM = (
 @dataclass(frozen=True)
 class RecordedLogprobs:
     tokens: np.ndarray
-    token_logprobs: np.ndarray
-    """[n] each. NaN if a logprob was not recorded."""
-    ids: np.ndarray
-    logprobs: np.ndarray
-    """[n, width] As recorded, with -9999 for a token that was cut. Padded with -1
-    and -inf."""
+    table: LogprobTable
+    """As recorded, with -9999 for a token that was cut."""
     prompt: list[int] | None
     prompt_length: int | None
 
 
 def read_recorded_logprobs(job: Job, reference: Any) -> RecordedLogprobs:
-    """That of the case's own choice."""
+    """That of the job's own choice."""
     if isinstance(reference, RecordedLogprobs):
         return reference
     try:
@@ -67,24 +67,17 @@ def _is_positions(stored: Any) -> bool:
 
 
 def _read(positions: list[Json], chunks: list[Json]) -> RecordedLogprobs:
-    check_limit(len(positions), MAX_POSITIONS, "positions")
-    tops = [top[:MAX_ENTRIES] for top in members(positions, "top_logprobs", list)]
-    entries = list(chain.from_iterable(tops))
+    entries, counts = top_entries(positions, MAX_ENTRIES)
     if not entries:
         raise BadRequest("`reference` has no `top_logprobs`. " + _FORM)
-    counts = np.array(list(map(len, tops)))
-    is_entry = np.arange(counts.max()) < counts[:, None]
-    ids, logprobs = np.full(is_entry.shape, -1), np.full(is_entry.shape, -np.inf)
-    ids[is_entry] = _ids(entries)
-    logprobs[is_entry] = _logprobs([entry["logprob"] for entry in entries])
+    logprobs = _logprobs([entry["logprob"] for entry in entries])
     if np.isnan(logprobs).any():
         raise ValueError
-
-    tokens = _ids(positions)
+    table, tokens = LogprobTable.of(counts, _ids(entries), logprobs), _ids(positions)
     own = _logprobs([position.get("logprob") for position in positions])
-    listed = np.where(ids == tokens[:, None], logprobs, np.nan)
-    own = np.where(np.isnan(own), np.fmax.reduce(listed, 1), own)
-    return RecordedLogprobs(tokens, own, ids, logprobs, *_prompt(chunks))
+    listed = np.where(table.ids == tokens[:, None], table.logprobs, np.nan)
+    table.token[:] = np.where(np.isnan(own), np.fmax.reduce(listed, 1), own)
+    return RecordedLogprobs(tokens, table, *_prompt(chunks))
 
 
 def _ids(entries: list[Json]) -> np.ndarray:

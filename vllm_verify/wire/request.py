@@ -4,13 +4,24 @@
 import hashlib
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+)
+from pydantic_core import PydanticKnownError
 
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.verdicts import BadRequest, Draw
 from vllm_verify.wire.canonical import hash_value
-from vllm_verify.wire.document import decode_metered
+from vllm_verify.wire.document import MAX_NUMBER_LENGTH, decode_metered
 from vllm_verify.wire.routes import MAX_CHOICES, Route
 
 REPLAY = "replay"
@@ -24,15 +35,9 @@ PROFILE_PATTERN = "^[0-9a-f]{64}$"
 _MOST_SUSPECTS = 16
 PROMPT_FIELDS = "messages", "prompt", "input"
 _ASSISTANT = frozenset(("assistant",))
+_LAX_NUMBER: TypeAdapter[float] = TypeAdapter(int | float)
 
-# The chat route takes " .7", "007" and "1_000" for numbers, and even "0-7" for -7.
-_SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
-    map(chr, range(0x2000, 0x200B))
-)
-_PADDING = re.compile(r"\A\+?0+(?=-)")
-_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]+)(?:\.0+)?")
-_NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
-_MAX_NUMBER_LENGTH = 400
+Model = TypeVar("Model", bound=BaseModel)
 
 # name -> (value when off, lowest, highest)
 SAMPLING_FIELDS: dict[str, tuple[float, float, float]] = {
@@ -126,64 +131,123 @@ class Job:
         return None
 
 
+def _lax_number(value: Any) -> Any:
+    """The chat route takes `true`, " .7" and "1_000" for numbers."""
+    if isinstance(value, str) and len(value) <= MAX_NUMBER_LENGTH:
+        with suppress(ValidationError):
+            # Pydantic's own rules for underscores are too irregular for Go to follow.
+            return _LAX_NUMBER.validate_python(value.replace("_", ""))
+    return int(value) if isinstance(value, bool) else value
+
+
+def _lax_integer(value: Any) -> int:
+    number = _lax_number(value)
+    if (integer := as_integer(number)) is None or math.isnan(as_binary64(number)):
+        raise PydanticKnownError("int_type")
+    return integer
+
+
+_Integer = Annotated[int, BeforeValidator(_lax_integer)]
+_Profile = Annotated[
+    str | None,
+    Field(pattern=PROFILE_PATTERN, description="64 lower-case hexadecimal digits"),
+]
+
+
+class _BodyOptions(BaseModel, strict=True):
+    stages: list[Literal["replay", "distance"]] | None = Field(None, min_length=1)
+    signature: str | None = None
+    public_key: str | None = None
+    draw: Draw | None = Field(None, strict=False)
+    sampler: str | None = None
+    fallback: Literal["any"] | None = None
+    profile: _Profile = None
+    model: str | None = None
+    per_position: bool | None = None
+    record: bool | None = None
+
+
+class _RequestOptions(BaseModel, strict=True):
+    inference_id: str | None = Field(None, min_length=1)
+    seed: _Integer | None = Field(
+        None, ge=-(2**63), lt=2**63, description="a signed 64-bit integer"
+    )
+    n: _Integer | None = Field(
+        None, ge=1, le=MAX_CHOICES, description=f"from 1 to {MAX_CHOICES}"
+    )
+    max_tokens: _Integer | None = Field(None, ge=1)
+    model: str | None = None
+    profile: _Profile = None
+
+
+def _sampling_field(name: str) -> Any:
+    _, lowest, highest = SAMPLING_FIELDS[name]
+    read = _lax_integer if name == "top_k" else _lax_number
+    kind = Annotated[
+        float, Field(strict=True, ge=lowest, le=highest), BeforeValidator(read)
+    ]
+    noun = "an integer" if name == "top_k" else "a number"
+    return kind | None, Field(None, description=f"{noun} from {lowest} to {highest}")
+
+
+_SamplingOptions = create_model(
+    "_SamplingOptions", **{name: _sampling_field(name) for name in SAMPLING_FIELDS}
+)
+
+
+def read_fields(model: type[Model], fields: dict[str, Any]) -> Model:
+    """Or raise a BadRequest that names the first field that is wrong. A field's
+    `description`, if it has one, says what it must be."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name, rule = str(problem["loc"][0]), re.sub(r"^\w+ should ", "", problem["msg"])
+        if description := model.model_fields[name].description:
+            rule = f"be {description}"
+        raise BadRequest(f"`{name}` must {rule}.") from None
+
+
 def read_job(body: Any, route: Route | None = None) -> Job:
     """Read a decoded request body of the endpoint, or raise BadRequest."""
     if not isinstance(body, dict) or "response" not in body:
         raise BadRequest("The body must be an object with `request` and `response`.")
-    stages = body.get("stages")
-    if stages is None:
-        stages = [REPLAY, DISTANCE]
-    if not (
-        isinstance(stages, list)
-        and stages
-        and all(stage in (REPLAY, DISTANCE) for stage in stages)
-    ):
-        raise BadRequest("`stages` must list `replay`, `distance` or both.")
-    signature = _optional(body, "signature", str)
-    public_key = _optional(body, "public_key", str)
-    if (signature is None) != (public_key is None):
+    options, reference = read_fields(_BodyOptions, body), body.get("reference")
+    if (options.signature is None) != (options.public_key is None):
         raise BadRequest("`signature` and `public_key` must be given together.")
-    sampler, fallback = _optional(body, "sampler", str), body.get("fallback")
-    if sampler not in (None, *SAMPLERS):
+    if (sampler := options.sampler) not in (None, *SAMPLERS):
         raise BadRequest(f"`sampler` must be one of {', '.join(SAMPLERS)}.")
-    if fallback not in (None, Draw.ANY):
-        raise BadRequest("`fallback` must be `any`.")
-    draw = body.get("draw")
-    if draw is None:
-        draw = (
-            Draw.VLLM if sampler or body.get("reference") is not None else Draw.CONTRACT
-        )
+    is_stock = sampler or reference is not None
+    draw = options.draw or (Draw.VLLM if is_stock else Draw.CONTRACT)
     if sampler and draw != Draw.VLLM:
         raise BadRequest("`sampler` is for the draw `vllm`.")
-    if draw == Draw.CONTRACT and body.get("reference") is not None:
+    if draw == Draw.CONTRACT and reference is not None:
         raise BadRequest("`reference` is for the draws `vllm` and `any`.")
-    if draw not in list(Draw):
-        raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
     route = route or Route.of(body.get("request"), body["response"])
     if draw == Draw.CONTRACT and route is Route.MESSAGES:
         raise BadRequest(f"An answer of {route} has no artifact. Set `draw` to `any`.")
-    request = read_request(body.get("request"), Draw(draw), route)
-    if profile := _profile(body):
+    request = read_request(body.get("request"), draw, route)
+    if profile := options.profile:
         if request.profile not in (None, profile):
             raise BadRequest("`profile` is not the one that the request pins.")
         request = replace(request, profile=profile)
     return Job(
         request,
         body["response"],
-        frozenset(stages),
-        signature,
-        public_key,
-        bool(_optional(body, "per_position", bool)),
-        draw=Draw(draw),
-        model=_optional(body, "model", str) or None,
+        frozenset(options.stages or (REPLAY, DISTANCE)),
+        options.signature,
+        options.public_key,
+        bool(options.per_position),
+        draw=draw,
+        model=options.model or None,
         route=route,
         sampler=sampler,
-        falls_back=fallback is not None,
-        reference=body.get("reference"),
+        falls_back=options.fallback is not None,
+        reference=reference,
         policy=body.get("policy"),
-        suspects=_suspects(body, Draw(draw)),
+        suspects=_suspects(body, draw),
         sent=body["request"],
-        records=bool(_optional(body, "record", bool)),
+        records=bool(options.record),
     )
 
 
@@ -209,66 +273,43 @@ def read_request(
 ) -> SentRequest:
     if not isinstance(request, dict):
         raise BadRequest("`request` must be the chat request as it was sent.")
-    inference_id = request.get("inference_id")
-    if inference_id is None and draw is Draw.CONTRACT:
+    if request.get("inference_id") is None and draw is Draw.CONTRACT:
         raise BadRequest(
             "`request` has no `inference_id`, so the contract cannot check it. For an "
             "answer with no artifact, set `draw` to `vllm` or `any`."
         )
-    seed = _integer(request, "seed") or 0
-    if not -(2**63) <= seed < 2**63:
-        raise BadRequest("seed must be a signed 64-bit integer.")
-    if not isinstance(inference_id, str | None) or inference_id == "":
-        raise BadRequest("inference_id must be 1 to 256 printable ASCII characters.")
-    n = None if route in (Route.RESPONSES, Route.MESSAGES) else _integer(request, "n")
-    if n is not None and not 1 <= n <= MAX_CHOICES:
-        raise BadRequest(f"`n` must be from 1 to {MAX_CHOICES}.")
-
-    sampling: dict[str, float] = {}
-    for name, (_, lowest, highest) in SAMPLING_FIELDS.items():
-        value = _integer(request, name) if name == "top_k" else _number(request, name)
-        if value is None:
-            continue
-        value = as_binary64(value)
-        if not lowest <= value <= highest:
-            raise BadRequest(f"`{name}` is out of range.")
-        sampling[name] = clamped(name, value)
-
-    limits = (_integer(request, name) for name in route.limit_fields)
-    max_tokens = next((limit for limit in limits if limit is not None), None)
-    if max_tokens is not None and max_tokens < 1:
-        raise BadRequest("`max_tokens` must be at least 1.")
-    model = _optional(request, "model", str) or None
+    n = None if route in (Route.RESPONSES, Route.MESSAGES) else request.get("n")
+    limits = map(request.get, route.limit_fields)
+    limit = next((limit for limit in limits if limit is not None), None)
+    options = read_fields(_RequestOptions, request | {"n": n, "max_tokens": limit})
+    sampling = read_fields(_SamplingOptions, request).model_dump(exclude_none=True)
     sent = SentRequest(
-        inference_id or "",
-        seed,
-        hash_value([inference_id, str(seed)]),
-        model,
-        sampling,
-        max_tokens,
-        _profile(request),
+        options.inference_id or "",
+        seed := options.seed or 0,
+        hash_value([options.inference_id, str(seed)]),
+        options.model or None,
+        {name: clamped(name, value) for name, value in sampling.items()},
+        options.max_tokens,
+        options.profile,
         is_streamed=request.get("stream") is True,
         roles=_roles(request),
-        n=n or 1,
+        n=options.n or 1,
     )
-    return sent if draw is Draw.CONTRACT else _without_contract(sent, request, draw)
+    if draw is Draw.CONTRACT:
+        return sent
 
-
-def _without_contract(
-    sent: SentRequest, fields: dict[str, Any], draw: Draw
-) -> SentRequest:
-    is_greedy = sent.sampling.get("temperature") == 0
-    has_seed = _integer(fields, "seed") not in (None, -1)  # vLLM takes -1 for none.
+    is_greedy = sampling.get("temperature") == 0
+    has_seed = options.seed not in (None, -1)  # vLLM takes -1 for none.
     if draw is Draw.VLLM and not (has_seed or is_greedy):
         raise BadRequest(
             "The draw `vllm` needs a `seed` in the request. Without one, use `any`."
         )
     if has_seed and not is_greedy:
-        key = _stock_noise_key(sent.seed)
+        key = _stock_noise_key(seed)
     else:
         # By the request, because to drop equal answers would leave the rare ones.
-        key = hash_value([fields.get(name) for name in PROMPT_FIELDS])
-    return replace(sent, base_seed=key, sha256=hash_value(fields))
+        key = hash_value([request.get(name) for name in PROMPT_FIELDS])
+    return replace(sent, base_seed=key, sha256=hash_value(request))
 
 
 def _stock_noise_key(seed: int) -> str:
@@ -300,13 +341,6 @@ def as_binary64(value: Any) -> float:
         return math.nan
 
 
-def _profile(fields: dict[str, Any]) -> str | None:
-    profile = _optional(fields, "profile", str)
-    if profile is not None and not re.fullmatch(PROFILE_PATTERN, profile):
-        raise BadRequest("`profile` must be 64 lower-case hexadecimal digits.")
-    return profile
-
-
 def _roles(request: dict[str, Any]) -> frozenset[str]:
     """Without a generation prompt, the answer goes on with the last message."""
     prompts, messages = request.get("add_generation_prompt"), request.get("messages")
@@ -315,32 +349,3 @@ def _roles(request: dict[str, Any]) -> frozenset[str]:
     last = messages[-1] if messages else None
     role = last.get("role") if isinstance(last, dict) else None
     return _ASSISTANT | {role} if isinstance(role, str) else _ASSISTANT
-
-
-def _optional(fields: dict[str, Any], name: str, kind: type) -> Any:
-    value = fields.get(name)
-    if value is not None and not isinstance(value, kind):
-        raise BadRequest(f"`{name}` must be a {'string' if kind is str else 'bool'}.")
-    return value
-
-
-def _number(request: dict[str, Any], name: str) -> float | None:
-    value: Any = request.get(name)
-    if isinstance(value, bool):
-        return int(value)
-    if isinstance(value, str) and len(value) <= _MAX_NUMBER_LENGTH:
-        text = _PADDING.sub("", value.strip(_SPACES).replace("_", ""))
-        if whole := _WHOLE_NUMBER.fullmatch(text):
-            return int(whole[1]) if len(whole[1].lstrip("+-0")) < 20 else float(text)
-        if _NUMBER.fullmatch(text):
-            return float(text)
-    if value is not None and type(value) not in (int, float):
-        raise BadRequest(f"`{name}` must be a number.")
-    return value
-
-
-def _integer(request: dict[str, Any], name: str) -> int | None:
-    value = _number(request, name)
-    if value is not None and as_integer(value) is None:
-        raise BadRequest(f"`{name}` must be an integer.")
-    return as_integer(value)

@@ -27,11 +27,11 @@ from vllm_verify.references.served.connection import (
 )
 from vllm_verify.references.served.listing import ServedModel, find_model
 from vllm_verify.references.served.remote_tokenizer import SAMPLE, RemoteTokenizer
-from vllm_verify.references.served.replies import Rows
 from vllm_verify.references.served.scorer import ScoredPrompt, Scorer
 from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason, UnknownModel
+from vllm_verify.wire.logprobs import LogprobTable
 from vllm_verify.wire.request import Job
 from vllm_verify.wire.routes import Route
 
@@ -151,7 +151,7 @@ class ServedReference(Reference):
                 Reason.LIMIT_EXCEEDED,
                 "The reference takes only text, and would split this prompt otherwise.",
             )
-        rows = Rows.empty(0, scorer.dialect.width)
+        rows = LogprobTable.empty(0, scorer.dialect.width)
         if count > len(prompt):
             with self._passages.trying(hash(tuple(whole))):
                 rows = await self._score(
@@ -173,7 +173,9 @@ class ServedReference(Reference):
         )
         return decode(content, dict, Route.CHAT)
 
-    async def _score(self, capabilities: Capabilities, passage: ScoredPrompt) -> Rows:
+    async def _score(
+        self, capabilities: Capabilities, passage: ScoredPrompt
+    ) -> LogprobTable:
         """The canary goes with every answer, so no score of another model gets out."""
         try:
             rows, control = await capabilities.scorer.score(

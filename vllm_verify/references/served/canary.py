@@ -4,10 +4,9 @@
 import numpy as np
 
 from vllm_verify.references.served.connection import ReferenceFailed
-from vllm_verify.references.served.replies import Rows
 from vllm_verify.references.served.scorer import ScoredPrompt, Scorer
 from vllm_verify.references.served.tokenizer import is_whole
-from vllm_verify.wire.logprobs import LOGPROB_FLOOR
+from vllm_verify.wire.logprobs import LOGPROB_FLOOR, LogprobTable
 
 # It is odd on purpose: models differ most where they are unsure.
 TEXT = (
@@ -24,7 +23,7 @@ class Canary:
         """`tolerance` is the mean error, in nats, that two scorings may have."""
         self._scorer, self._tolerance = scorer, tolerance
         self.passage = ScoredPrompt(tokens)
-        self._first: Rows | None = None
+        self._first: LogprobTable | None = None
         self._drift = 0.0
 
     async def examine(self) -> None:
@@ -48,7 +47,7 @@ class Canary:
         await self._check_continuations(rows)
         self._first = self._first or rows
 
-    def compare(self, rows: Rows) -> None:
+    def compare(self, rows: LogprobTable) -> None:
         assert self._first is not None
         self._drift = error = _error(self._first, rows)
         if error > self._tolerance:
@@ -70,7 +69,7 @@ class Canary:
             f"and {tolerance or self._tolerance:.2f} are allowed"
         )
 
-    async def _check_continuations(self, rows: Rows) -> None:
+    async def _check_continuations(self, rows: LogprobTable) -> None:
         """Lists that belong to the neighbouring position fail this."""
         agreements = []
         for end in _CONTINUED_AT:
@@ -87,7 +86,7 @@ class Canary:
             )
 
 
-def _error(first: Rows, second: Rows) -> float:
+def _error(first: LogprobTable, second: LogprobTable) -> float:
     """Of the tokens' own logprobs, or of those that both list, whichever is more."""
     is_same = (first.ids[:, :, None] == second.ids[:, None]) & (
         second.ids[:, None] >= 0

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from vllm_verify.references.served.connection import Unusable, decode
-from vllm_verify.wire.logprobs import ID_PREFIX
+from vllm_verify.wire.logprobs import ID_PREFIX, LogprobTable
 from vllm_verify.wire.routes import Route
 
 # bfloat16 rounds a logprob by less than this.
@@ -16,7 +16,7 @@ _ROUNDING = 0.02
 _PATH = Route.COMPLETIONS
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _PromptLogprob(msgspec.Struct, gc=False):
     logprob: float
 
 
@@ -45,26 +45,10 @@ class Reply(msgspec.Struct):
     usage: _Usage | None = None
 
 
-class Rows(NamedTuple):
-    """One for each token that is scored."""
-
-    ids: np.ndarray
-    logprobs: np.ndarray
-    """[n, width] The likeliest tokens, in order and with none left out between them.
-    Padded with -1 and -inf."""
-    token: np.ndarray
-    """[n] NaN where it is not known."""
-
-    @classmethod
-    def empty(cls, count: int, width: int) -> "Rows":
-        shape = count, width
-        return cls(np.full(shape, -1), np.full(shape, -np.inf), np.full(count, np.nan))
-
-
 class Read(NamedTuple):
-    """Rows as the reply has them, where an id is the place of a name in `names`."""
+    """A table as the reply has it, where an id is the place of a name in `names`."""
 
-    rows: Rows
+    rows: LogprobTable
     names: list[Any]
 
 
@@ -93,7 +77,7 @@ def read_prompt_logprobs(
     if choice.prompt_logprobs is None:
         raise Unusable("gave no `prompt_logprobs`.")
     _check_length(len(choice.prompt_logprobs), len(tokens))
-    decoder = msgspec.json.Decoder(dict[int, _Entry])
+    decoder = msgspec.json.Decoder(dict[int, _PromptLogprob])
 
     def rows() -> Iterator[dict[int, float]]:
         # The prompt's too: they show that it is the prompt that was sent.
@@ -133,7 +117,7 @@ def _tabulate(
     own_logprobs: np.ndarray | None,
     width: int,
 ) -> Read:
-    rows = Rows.empty(len(own_names), width + 1)
+    rows = LogprobTable.empty(len(own_names), width + 1)
     places: dict[Any, int] = {}
     try:
         for at, row in enumerate(entries):
@@ -156,7 +140,7 @@ def _tabulate(
     return Read(_in_order(rows, own, width), list(places))
 
 
-def _check_numbers(rows: Rows) -> None:
+def _check_numbers(rows: LogprobTable) -> None:
     if np.isnan(rows.token).any():
         raise Unusable("gave no logprob for a token.")
     if max(rows.token.max(initial=0), rows.logprobs.max(initial=0)) > _ROUNDING or (
@@ -165,7 +149,7 @@ def _check_numbers(rows: Rows) -> None:
         raise Unusable("gave probabilities that add up to more than 1.")
 
 
-def _in_order(rows: Rows, own: np.ndarray, width: int) -> Rows:
+def _in_order(rows: LogprobTable, own: np.ndarray, width: int) -> LogprobTable:
     order = np.argsort(-rows.logprobs, axis=1, kind="stable")
     ids, logprobs = (np.take_along_axis(a, order, 1) for a in (rows.ids, rows.logprobs))
     # A server adds the token's own entry, whatever its rank. If that is the last one,
@@ -175,11 +159,11 @@ def _in_order(rows: Rows, own: np.ndarray, width: int) -> Rows:
     is_added = (ids[each, last] == own) & (logprobs[each, last] < np.log(0.5))
     is_added &= (counts > 1) | (width > 1)
     ids[each[is_added], last[is_added]] = -1
-    return cut_at_unknown(Rows(ids[:, :width], logprobs[:, :width], rows.token))
+    return cut_at_unknown(LogprobTable(ids[:, :width], logprobs[:, :width], rows.token))
 
 
-def cut_at_unknown(rows: Rows) -> Rows:
+def cut_at_unknown(rows: LogprobTable) -> LogprobTable:
     """Leave an entry with no id to the tail, and so all that are less likely too."""
     is_kept = np.logical_and.accumulate(rows.ids >= 0, axis=1)
     ids, logprobs = np.where(is_kept, rows.ids, -1), rows.logprobs
-    return Rows(ids, np.where(is_kept, logprobs, -np.inf), rows.token)
+    return LogprobTable(ids, np.where(is_kept, logprobs, -np.inf), rows.token)

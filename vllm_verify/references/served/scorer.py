@@ -10,10 +10,10 @@ import numpy as np
 
 from vllm_verify.references.served import replies
 from vllm_verify.references.served.connection import Connection, Unusable
-from vllm_verify.references.served.replies import Choice, Read, Reply, Rows
+from vllm_verify.references.served.replies import Choice, Read, Reply
 from vllm_verify.references.served.tokenizer import Tokenizer, is_whole
 from vllm_verify.scores.lists import LARGEST_VOCABULARY
-from vllm_verify.wire.logprobs import ID_PREFIX
+from vllm_verify.wire.logprobs import ID_PREFIX, LogprobTable
 from vllm_verify.wire.routes import Route
 
 _BYTES_AN_ENTRY = 1024
@@ -53,8 +53,9 @@ class Scorer:
 
     async def score(
         self, *passages: ScoredPrompt, temperature: float = 1
-    ) -> list[Rows]:
-        """In one request where it can be, so that one replica scores them all."""
+    ) -> list[LogprobTable]:
+        """In one request where it can be, so that one replica scores them all. A row
+        has the likeliest tokens, in order and with none left out between them."""
         if len(passages) > 1 and not self.dialect.takes_batches:
             return [(await self.score(p, temperature=temperature))[0] for p in passages]
         dialect = self.dialect
@@ -111,7 +112,7 @@ class Scorer:
         self.identity = reply.model, reply.system_fingerprint
         return reply
 
-    async def _read(self, choice: Choice, passage: ScoredPrompt) -> Rows:
+    async def _read(self, choice: Choice, passage: ScoredPrompt) -> LogprobTable:
         (tokens, start), width = passage, self.dialect.width
         if not self.dialect.echoes:
             read = await to_thread(
@@ -148,7 +149,7 @@ def _id_in(name: str) -> int:
     return int(digits) if is_id else -1
 
 
-def _with_ids(read: Read, ids: list[int]) -> Rows:
+def _with_ids(read: Read, ids: list[int]) -> LogprobTable:
     if not all(-1 <= token < LARGEST_VOCABULARY for token in ids):
         raise Unusable("lists a token that no model has.")
     rows = read.rows._replace(ids=np.array([*ids, -1])[read.rows.ids])
