@@ -92,7 +92,7 @@ class Worker:
             await to_thread(note_failed_tries, self._db, failures)
         if verdict:
             result, validator = verdict
-            result = _as_offering_less(result, lease.sample.lapse)
+            result = _offering_less(result, lease.sample.lapse)
             await self._apply_trust(lease.sample.provider, result)
             await to_thread(queue.conclude, lease, result, validator)
             self.failing_since = None
@@ -147,15 +147,11 @@ class Worker:
         return True
 
 
-def _as_offering_less(
-    result: ValidationResponse, how: str | None
-) -> ValidationResponse:
+def _offering_less(result: ValidationResponse, how: str | None) -> ValidationResponse:
     """Its evidence still counts, but a provider gains no `honest` by offering less."""
     if how is None or result.verdict == "fraud":
         return result
-    choices = result.choices and [
-        _as_offering_less(each, how) for each in result.choices
-    ]
+    choices = result.choices and [_offering_less(each, how) for each in result.choices]
     reason = Reason.OFFERS_LESS
     changes = {"verdict": reason.verdict, "reason": reason, "fault": reason.fault}
     return result.model_copy(update=changes | {"detail": how, "choices": choices})

@@ -103,9 +103,8 @@ def _add_reference(add: Options) -> None:
     add.value("--reference-model NAME", text)
     add.value("--reference-budget TOKENS", "The most to send it in a day", count)
     add.value("--tokenizer MODEL", "A name or a folder. Needed if it has no /tokenize")
-    add.repeated(
-        "--suspect NAME=URL", "A server of a model that may be sold in its place"
-    )
+    text = "A server of a model that may be sold in its place"
+    add.repeated("--suspect NAME=URL", text)
     add.value("--suspect-key-env VAR", "The variable that holds the key of those")
     text = "`default`, `production` or a file from `calibrate` (default: production)"
     add.value("--policy POLICY", text)

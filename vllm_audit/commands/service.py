@@ -60,10 +60,8 @@ class Service:
         """Start the gateway and the page, and return their address."""
         config, db, http = self.config, self.db, self.http
         pins = Pins(config, db, http, self.validators)
-        recorder, planner = (
-            Recorder(config, db, self.queue),
-            RequestPlanner(config, pins),
-        )
+        recorder = Recorder(config, db, self.queue)
+        planner = RequestPlanner(config, pins)
         gateway = Gateway(config, http, recorder, planner, bool(key))
         with suppress(*DatabaseDown):  # What providers are held to, before any request.
             await pins.sync()

@@ -10,12 +10,12 @@ from vllm_verify.wire.routes import Route
 
 
 def sample_of(
-    plan: Plan, reply_filter: ReplyFilter, response: str, is_whole: bool
+    plan: Plan, reply: ReplyFilter, response: str, is_whole: bool
 ) -> AuditedAnswer:
-    name, provider, outgoing = plan.key[0], plan.provider, reply_filter.outgoing
+    name, provider, outgoing = plan.key[0], plan.provider, reply.outgoing
     request, model = outgoing.sent, outgoing.sent.get("model")
     is_retry = outgoing is not plan.outgoing
-    if plan.has_learned_pin and not reply_filter.has_artifact:
+    if plan.has_learned_pin and not reply.has_artifact:
         # Another engine has passed over the pin, and so has promised nothing.
         request = {key: value for key, value in request.items() if key != "profile"}
     # The operator has this promise from a provider that cannot refuse a pin.
@@ -25,25 +25,21 @@ def sample_of(
         outgoing.route,
         request,
         response,
-        draw := _draw(plan, reply_filter),
+        draw := _draw(plan, reply),
         provider.models.get(model) if isinstance(model, str) else None,
         (provider.profile or None) if is_promised else None,
-        _refused(plan)
-        if is_retry
-        else _left_out(plan, reply_filter)
-        if is_whole
-        else None,
+        _refused(plan) if is_retry else _left_out(plan, reply) if is_whole else None,
         is_draw_fixed=provider.draw is not None,
         sampler=provider.sampler if draw == "vllm" else None,
         policy=provider.policy,
     )
 
 
-def _draw(plan: Plan, reply_filter: ReplyFilter) -> Draw:
-    sent = reply_filter.outgoing.sent
-    if reply_filter.outgoing.route == Route.MESSAGES:
+def _draw(plan: Plan, reply: ReplyFilter) -> Draw:
+    sent = reply.outgoing.sent
+    if reply.outgoing.route == Route.MESSAGES:
         return Draw.ANY
-    if reply_filter.has_artifact and sent.get("inference_id") is not None:
+    if reply.has_artifact and sent.get("inference_id") is not None:
         return Draw.CONTRACT
     return Draw.VLLM if has_seed(sent) and plan.provider.draw != "any" else Draw.ANY
 
@@ -54,13 +50,11 @@ def _refused(plan: Plan) -> str | None:
     return None
 
 
-def _left_out(plan: Plan, reply_filter: ReplyFilter) -> str | None:
-    outgoing = plan.outgoing
-    if AddedField.ARTIFACT in plan.required and not reply_filter.has_artifact:
+def _left_out(plan: Plan, reply: ReplyFilter) -> str | None:
+    sent, route = plan.outgoing.sent, plan.outgoing.route
+    if AddedField.ARTIFACT in plan.required and not reply.has_artifact:
         return "It left out the artifact that it is held to."
-    owes_tokens = plan.provider.draw == "vllm" and shows_tokens(
-        outgoing.sent, outgoing.route
-    )
-    if owes_tokens and not reply_filter.has_tokens:
+    owes_tokens = plan.provider.draw == "vllm" and shows_tokens(sent, route)
+    if owes_tokens and not reply.has_tokens:
         return "It left out the tokens that it is held to."
     return None

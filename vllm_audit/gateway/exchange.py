@@ -102,20 +102,20 @@ class Exchange:
         return await self._app.end_with(body)
 
     async def _relay_stream(self, data: bytes) -> web.StreamResponse:
-        reply_filter, app, events = self._filter, self._app, EventFilter(self._filter)
+        seen, app, events = self._filter, self._app, EventFilter(self._filter)
         try:
             while data:
                 if not self._keep(data):
                     return await self._give_up([bytes(events.unread), data])
                 ready = events.feed(data)
-                if reply_filter.is_error:
+                if seen.is_error:
                     self._retry_if_possible()
                 await app.write(ready)
                 data = b"" if events.ending else await self._reply.content.readany()
         except (asyncio.CancelledError, ConnectionResetError):
             # Many apps leave at the finish reason, or at an error.
-            is_one = reply_filter.outgoing.sent.get("n") in (None, 1)
-            if reply_filter.is_error or (reply_filter.has_finished and is_one):
+            is_one = seen.outgoing.sent.get("n") in (None, 1)
+            if seen.is_error or (seen.has_finished and is_one):
                 await self._record(is_whole=False)
             else:
                 self._skip("client_left")
@@ -153,17 +153,15 @@ class Exchange:
         return await self._app.pass_rest()
 
     async def _record(self, is_whole: bool) -> None:
-        plan, reply_filter = self.plan, self._filter
-        if reply_filter.is_error:
-            if reply_filter.outgoing.added:  # It came too late for a second try.
+        plan, seen = self.plan, self._filter
+        if seen.is_error:
+            if seen.outgoing.added:  # It came too late for a second try.
                 plan.note_refusal(self._reply.status)
             return self._skip(_PROVIDER_ERROR)
         if self._refusal:  # Only now is it known not to be the app's own mistake.
             plan.note_refusal(self._refusal)
-        elif (
-            reply_filter.has_finished or reply_filter.outgoing.route == Route.RESPONSES
-        ):
-            plan.note_answer(reply_filter, self.upstream.authorization, is_whole)
+        elif seen.has_finished or seen.outgoing.route == Route.RESPONSES:
+            plan.note_answer(seen, self.upstream.authorization, is_whole)
         await self._sample(is_whole)
 
     async def _sample(self, is_whole: bool) -> None:

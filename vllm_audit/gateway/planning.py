@@ -76,12 +76,12 @@ class Plan:
             self.pins.note_refused(self.key, self.outgoing.profile)
 
     def note_answer(
-        self, reply_filter: ReplyFilter, authorization: dict[str, str], is_whole: bool
+        self, reply: ReplyFilter, authorization: dict[str, str], is_whole: bool
     ) -> None:
         """Of an answer to the first try."""
         outgoing, learned = self.outgoing, self.learned
         self.acceptance.note_taken(outgoing.added)
-        if reply_filter.has_artifact:
+        if reply.has_artifact:
             learned.artifacts_to_see = max(learned.artifacts_to_see - 1, 0)
             if self.provider.profile is None:
                 self.pins.review_when_due(self.key, authorization)
@@ -89,7 +89,7 @@ class Plan:
             learned.artifacts_to_see = _ARTIFACTS_IN_A_ROW
         if AddedField.USAGE in outgoing.added:
             learned.streams_to_ask -= 1
-        elif is_whole and outgoing.sent.get("stream") and not reply_filter.has_usage:
+        elif is_whole and outgoing.sent.get("stream") and not reply.has_usage:
             learned.streams_to_ask = _STREAMS_WITH_USAGE
 
 
@@ -99,10 +99,8 @@ class RequestPlanner:
         self._learned_of = lru_cache(_MOST_REMEMBERED)(lambda key: LearnedBehavior())
 
     def plan(self, name: str, route: Route, request: Json) -> Plan:
-        provider, key = (
-            self._config.providers[name],
-            (name, route_and_model_key(request, route)),
-        )
+        provider = self._config.providers[name]
+        key = name, route_and_model_key(request, route)
         learned = self._learned_of(key)
         profile = self._pins.get(key) if provider.profile is None else provider.profile
         wanted = room_in(request, route) - self._unwanted(provider)
@@ -118,9 +116,8 @@ class RequestPlanner:
         if has_id and not learned.artifacts_to_see:
             wanted.discard(AddedField.LOGPROBS)
         required = wanted & _required_by(provider)
-        outgoing = ProviderRequest(
-            request, route, acceptance.choose(wanted, required), profile
-        )
+        added = acceptance.choose(wanted, required)
+        outgoing = ProviderRequest(request, route, added, profile)
         return Plan(key, provider, outgoing, required, learned, acceptance, self._pins)
 
     def _unwanted(self, provider: Provider) -> set[AddedField]:

@@ -30,9 +30,7 @@ class ReplyFilter:
 
     def __init__(self, outgoing: ProviderRequest) -> None:
         self.outgoing = outgoing
-        self._added_names = [
-            name for e in outgoing.added for name in _FIELDS_OF.get(e, ())
-        ]
+        self._added_names = [n for e in outgoing.added for n in _FIELDS_OF.get(e, ())]
         self._added_logprobs = AddedField.LOGPROBS in outgoing.added
         self._has_error = self._has_output = self._is_changed = False
         self.has_artifact = self.has_tokens = self.has_usage = False

@@ -20,10 +20,8 @@ def add_actions(
         found[name].actions.history.append(json.loads(shown))
     for name, summary in found.items():
         actions, counts = summary.actions, summary.skipped
-        actions.diverted, actions.blocked = (
-            counts.pop(DIVERTED, 0),
-            counts.pop(BLOCKED, 0),
-        )
+        actions.diverted = counts.pop(DIVERTED, 0)
+        actions.blocked = counts.pop(BLOCKED, 0)
         if provider := configured.get(name):
             actions.fallback, actions.block = provider.fallback, provider.block
             actions.sent_to = destination(

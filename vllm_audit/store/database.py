@@ -71,10 +71,8 @@ class Database:
 
     def upsert(self, table: sa.Table, row: dict, changes: dict) -> Any:
         """Inserts the row, or makes the changes to the one that has its key."""
-        insert = self._insert(table).values(row)
-        return insert.on_conflict_do_update(
-            index_elements=table.primary_key, set_=changes
-        )
+        insert, key = self._insert(table).values(row), table.primary_key
+        return insert.on_conflict_do_update(index_elements=key, set_=changes)
 
     def insert_new(self, tx: sa.Connection, table: sa.Table, row: dict) -> bool:
         """False if a row has its key already."""

@@ -104,10 +104,8 @@ def is_known(db: Database, answer_id: str) -> bool:
 
 
 def find_answer(db: Database, answer_id: str) -> StoredAnswer | None:
-    both = answers.outerjoin(contents, answers.c.id == contents.c.id)
-    query = sa.select(answers, *contents.c["sample", "result", "entry"]).select_from(
-        both
-    )
+    query = sa.select(answers, contents.c.sample, contents.c.result, contents.c.entry)
+    query = query.outerjoin_from(answers, contents, answers.c.id == contents.c.id)
     with db.reading() as tx:
         row = tx.execute(query.where(answers.c.id == answer_id)).first()
     if row is None:

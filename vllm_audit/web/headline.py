@@ -56,10 +56,8 @@ def gravest_first(summaries: list[Summary]) -> list[Summary]:
 
 
 def _is_cut_off(summary: Summary) -> bool:
-    return summary.actions.is_blocked or summary.actions.sent_to not in (
-        None,
-        summary.name,
-    )
+    actions = summary.actions
+    return actions.is_blocked or actions.sent_to not in (None, summary.name)
 
 
 def next_step(summary: Summary) -> str:
