@@ -53,8 +53,8 @@ class PositionStatus(IntEnum):
 class NativeDraws(NamedTuple):
     inputs: tuple[DrawRule, Contract, str]
     draws: Draws
-    token_errors: np.ndarray
-    """uint8 [n]"""
+    statuses: np.ndarray
+    """uint8 [n] The PositionStatus of each."""
 
 
 def lay_out_draws(
@@ -67,9 +67,7 @@ def lay_out_draws(
     rows: Iterable[int]
     if drawn := draw_natively(pack_positions(positions), rule, contract, base_seed):
         draws = drawn.draws
-        rows = np.flatnonzero(
-            drawn.token_errors == PositionStatus.LEFT_TO_PYTHON
-        ).tolist()
+        rows = np.flatnonzero(drawn.statuses == PositionStatus.LEFT_TO_PYTHON).tolist()
     else:
         width = max(len(position.logprobs) for position in positions)
         draws = _allocate(len(positions), width, np.int64)  # Ten digits need it.
@@ -91,17 +89,17 @@ def draw_natively(
     if drawn is None or drawn.inputs != inputs:
         located = positions.located
         draws = _allocate(len(located), located["count"].max(), np.int32)
-        token_errors = np.empty(len(located), np.uint8)
+        statuses = np.empty(len(located), np.uint8)
         exact_draw.core.draw_positions(
             positions.text,
             located,
             (rule.temperature, rule.top_p, rule.top_k, rule.min_p),
             contract.has_tail,
             base_seed,
-            token_errors,
+            statuses,
             *draws,
         )
-        drawn = positions.drawn = NativeDraws(inputs, draws, token_errors)
+        drawn = positions.drawn = NativeDraws(inputs, draws, statuses)
     return drawn
 
 

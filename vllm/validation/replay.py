@@ -127,7 +127,7 @@ def require_draw(rule: DrawRule) -> None:
 
 def draw_rule(request: SentRequest, artifact: Artifact) -> DrawRule:
     """The request's values. Those it left to the server are the artifact's."""
-    values = {**declared_sampling(artifact), **request.sampling}
+    values = {**declared_sampling(artifact.sampling), **request.sampling}
     return DrawRule.from_floats(
         values["temperature"], values["top_p"], int(values["top_k"]), values["min_p"]
     )
@@ -175,7 +175,7 @@ def _statuses(request: SentRequest, artifact: Artifact, rule: DrawRule) -> bytes
     drawn = draw_natively(
         artifact.positions, rule, artifact.contract, request.base_seed
     )
-    return drawn.token_errors.tobytes() if drawn else b""
+    return drawn.statuses.tobytes() if drawn else b""
 
 
 def _check_unreplayed(request: SentRequest, artifact: Artifact, rule: DrawRule) -> None:

@@ -7,6 +7,7 @@ This is the part that needs no server: the seed, the sampling values and the len
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -47,7 +48,7 @@ def as_executed(
         request = request.of_choice(artifact.choice)
         differences.append(rewritten("n"))
 
-    sampling, declared = dict(request.sampling), declared_sampling(artifact)
+    sampling, declared = dict(request.sampling), declared_sampling(artifact.sampling)
     for name in contradicted(request.sampling, artifact):
         if received is None:
             is_rewritten = _as_binary32(sampling[name]) == _as_binary32(declared[name])
@@ -77,7 +78,7 @@ def rewritten(part: str) -> Difference:
 
 def contradicted(expected: Mapping[str, float], artifact: Artifact) -> list[str]:
     """The `expected` sampling values that are not the artifact's."""
-    declared = declared_sampling(artifact)
+    declared = declared_sampling(artifact.sampling)
     moot = _FILTERS if declared["temperature"] == 0 else ()
     return [
         name
@@ -88,9 +89,9 @@ def contradicted(expected: Mapping[str, float], artifact: Artifact) -> list[str]
     ]
 
 
-def declared_sampling(artifact: Artifact) -> dict[str, float]:
+def declared_sampling(sampling: Mapping[str, Any]) -> dict[str, float]:
     values = {
-        name: float(artifact.sampling.get(name, off))
+        name: float(sampling.get(name) or off)
         for name, (off, _, _) in SAMPLING_FIELDS.items()
     }
     return {**values, "top_k": max(values["top_k"], 0)}

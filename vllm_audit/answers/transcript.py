@@ -11,8 +11,6 @@ from vllm_verify.verdicts import BadRequest, CheckFailed
 from vllm_verify.wire.conversation import as_conversation
 from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.message import Message
-from vllm_verify.wire.reshaping.responses import EVENT_PREFIX
-from vllm_verify.wire.routes import Route
 from vllm_verify.wire.shapes import Json
 from vllm_verify.wire.stored import unwrap
 
@@ -89,8 +87,7 @@ def as_text(value: Any) -> str:
 
 def _chunks(sample: AuditedAnswer) -> list[Json]:
     try:
-        is_named = sample.route == Route.MESSAGES
-        chunks = unwrap(sample.response, FieldScan(), EVENT_PREFIX, is_named=is_named)
+        chunks = unwrap(sample.response, FieldScan(), sample.route)
     except (CheckFailed, BadRequest):
         return []
     # An event of /v1/responses or /v1/messages may hold the response.

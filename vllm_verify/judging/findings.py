@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 
 from vllm_verify.display.text import counted
 from vllm_verify.judging.constraints import Constraints
-from vllm_verify.judging.tokens import BROKEN, CUT_SHORT, AnswerTokens
-from vllm_verify.references import Rendering
+from vllm_verify.judging.tokens import CUT_SHORT, AnswerTokens
+from vllm_verify.references import BROKEN, Rendering
 from vllm_verify.result import Finding
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.message import Message
@@ -82,7 +82,7 @@ def of_the_wording(
     if message.tool_calls:
         # A parser punctuates a call as it likes, and may put its parts in any order.
         parts = said, *(part for call in message.tool_calls for part in call)
-        size = sum(_unexplained(_letters(part), _letters(source)) for part in parts)
+        size = sum(unexplained(letters(part), letters(source)) for part in parts)
     else:
         # Some engines keep the stop string, and some the rest of its token.
         ends = {len(source)}
@@ -93,7 +93,7 @@ def of_the_wording(
             return
         if not constraints.include_reasoning and source.endswith(said):
             return
-        size = _unexplained(said, source) or max(min(ends) - len(said), 1)
+        size = unexplained(said, source) or max(min(ends) - len(said), 1)
     if size:
         detail = f"Its text is {counted(size, 'character')} from that of its tokens."
         yield Finding(kind="wording", size=size, detail=detail)
@@ -108,11 +108,11 @@ def _plain(text: str) -> str:
     return "".join(_MARKUP.sub("", text).split())
 
 
-def _letters(text: str) -> str:
-    return "".join(filter(str.isalnum, text)).casefold()
+def letters(*texts: str) -> str:
+    return "".join(filter(str.isalnum, "".join(texts))).casefold()
 
 
-def _unexplained(part: str, whole: str) -> int:
-    """How much of `part` is left once `whole` has run out."""
+def unexplained(part: str, whole: str) -> int:
+    """How much of `part` is left once `whole` has run out: 0 for a subsequence."""
     remaining = iter(whole)
     return sum(character not in remaining for character in part)

@@ -9,11 +9,10 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import TypeAdapter
 
-from vllm_verify.references import Vocabulary
+from vllm_verify.references import BROKEN, Vocabulary, is_whole
 from vllm_verify.wire.message import Message
 
 _ARGUMENTS = TypeAdapter(dict[str, Any])
-_BROKEN = "\ufffd"
 # Each one may cost a pass over the text.
 _MOST_SPANS = 2048
 _MOST_TRIES = 64
@@ -122,7 +121,7 @@ def _leaves(value: Any) -> Iterator[tuple[Any, tuple[str, ...]]]:
 
 
 def _trimmed(text: str) -> str:
-    return text.rstrip(_BROKEN).strip()
+    return text.rstrip(BROKEN).strip()
 
 
 def _find(text: str, at: int, *spellings: str) -> tuple[int, int]:
@@ -149,8 +148,7 @@ def _ranges(text: str, pieces: list[str]) -> tuple[np.ndarray, np.ndarray]:
     at = broken = 0
     for index, piece in enumerate(pieces):
         reach = at + broken * _LONGEST_BROKEN_TOKEN + len(piece)
-        is_whole = piece and _BROKEN not in piece
-        if (start := text.find(piece, at, reach) if is_whole else -1) < 0:
+        if (start := text.find(piece, at, reach) if is_whole(piece) else -1) < 0:
             starts[index], broken = at, broken + 1
             continue
         ends[index - broken : index] = start

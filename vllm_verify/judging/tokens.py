@@ -9,14 +9,13 @@ from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.layout import Layout
 from vllm_verify.judging.notes import ASK_FOR_TOKENS
 from vllm_verify.judging.rebuilt_turn import RebuiltTurn
-from vllm_verify.references import Rendering, Vocabulary
+from vllm_verify.references import BROKEN, Rendering, Vocabulary
 from vllm_verify.result import TokenSource
 from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.logprobs import LogprobTable, Token
 from vllm_verify.wire.message import Message, ToolCall
 
-BROKEN = "\ufffd"
 # The most bytes of a character that the end of an answer can cut off.
 _CUT_BYTES = 3
 CUT_SHORT = "length", "max_tokens", "model_length"

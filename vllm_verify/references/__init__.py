@@ -13,6 +13,13 @@ from vllm_verify.verdicts import CheckFailed
 from vllm_verify.wire.choices import Answer
 from vllm_verify.wire.request import Job
 
+BROKEN = "\ufffd"
+
+
+def is_whole(text: str) -> bool:
+    """A part of a character is shown as nothing, or as a broken one."""
+    return bool(text) and BROKEN not in text
+
 
 class Vocabulary(ABC):
     """The real model's tokenizer. A reference's failure raises CheckFailed."""

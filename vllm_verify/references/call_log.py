@@ -19,8 +19,8 @@ from vllm_verify.verdicts import BadRequest, CheckFailed, Effect, Fault, Reason
 from vllm_verify.wire.canonical import hash_value
 from vllm_verify.wire.choices import Answer
 from vllm_verify.wire.request import Job
+from vllm_verify.wire.shapes import Json
 
-Json = dict[str, Any]
 _FACTS = [
     each.name
     for each in fields(Rendering)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.extras import Extras
-from vllm_verify.wire.fields import FieldScan
+from vllm_verify.wire.fields import MOVED, FieldScan
 from vllm_verify.wire.message import Message, join_deltas
 from vllm_verify.wire.request import as_integer
 from vllm_verify.wire.shapes import (
@@ -58,6 +58,13 @@ def only_choice(response: Any) -> Json | None:
         return None
     check_object(choices[0], "A choice")
     return choices[0]
+
+
+def artifact_holder(choice: Json) -> Json:
+    """The object that has the choice's `artifact` and `artifact_offset`."""
+    if choice.get("artifact") is None and isinstance(choice.get(MOVED), dict):
+        return choice[MOVED]
+    return choice
 
 
 def read_last_usage(usages: list[Any], scan: FieldScan) -> Usage:

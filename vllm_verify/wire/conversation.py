@@ -44,8 +44,7 @@ def as_conversation(
 
 def _answers(response: Any, route: Route) -> list[Message]:
     scan = FieldScan()
-    prefix = responses.EVENT_PREFIX if route is Route.RESPONSES else None
-    response = unwrap(response, scan, prefix, is_named=route is Route.MESSAGES)
+    response = unwrap(response, scan, route)
     is_stream = isinstance(response, list)
     if route is Route.MESSAGES:
         whole = messages.join_events(response, scan) if is_stream else response

@@ -14,9 +14,12 @@ from vllm_verify.wire.document import (
     check_limit,
     decode_document,
 )
+from vllm_verify.wire.routes import Route
 
 MAX_EVENT_LINES = 8 * MAX_POSITIONS
 
+EVENT_PREFIX = "response."
+"""Of the events of /v1/responses."""
 EVENTS_START = re.compile(r"[ \t\r\n\ufeff]*+(data|event|id|retry|):")
 # The specification says to ignore such a line, but a lenient client would not.
 _STRAY_LINE = re.compile(rb"\n(?!data:|event:|id:|retry: ?[0-9]{1,9}\n|:|\n|\Z)")
@@ -27,16 +30,12 @@ _BLOCK_BYTES = 2**20
 
 
 def read_events(
-    text: str,
-    anomalies: list[str],
-    is_raw: bool,
-    prefix: str | None = None,
-    is_named: bool = False,
+    text: str, anomalies: list[str], is_raw: bool, route: Route
 ) -> list[bytes]:
     """The JSON text of each chunk. `is_raw` says that the line ends are the
-    executor's own, and not those of a store that keeps a list of lines. The
-    route's own types of event begin with `prefix`. With `is_named`, clients go by an
-    event's name, so that has to be the `type` of its data."""
+    executor's own, and not those of a store that keeps a list of lines."""
+    # Anthropic's clients go by an event's name, so that has to be its data's `type`.
+    is_named = route is Route.MESSAGES
     data = text.encode(errors="surrogatepass")
     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     check_limit(data.count(b"\n") + 1, MAX_EVENT_LINES, "lines of events")
@@ -51,7 +50,9 @@ def read_events(
         if is_named and (is_raw or kind != "message") and kind != _type_of(payload):
             anomalies.append("An event's name is not the `type` of its data.")
         is_several = b"\n" in payload and _RUN_TOGETHER.search(payload)
-        is_own = is_named or bool(prefix and kind.startswith(prefix))
+        is_own = is_named or (
+            route is Route.RESPONSES and kind.startswith(EVENT_PREFIX)
+        )
         if kind != "message" and not is_own:
             anomalies.append("The stream has an event of another type than `message`.")
         elif is_several:

@@ -32,6 +32,11 @@ class Message(NamedTuple):
     reasoning: str
     tool_calls: tuple[ToolCall, ...]
 
+    def as_delta(self) -> Json:
+        calls = enumerate(self.tool_calls)
+        functions = [{"index": i, "function": call._asdict()} for i, call in calls]
+        return self._asdict() | {"tool_calls": functions}
+
 
 def join_deltas(deltas: list[Json], indexed: bool = True) -> Message:
     """Join a stream's deltas. A whole message is one delta with no call indexes."""

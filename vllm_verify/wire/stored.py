@@ -9,6 +9,7 @@ from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.document import BodyMeter, Decode, OverLimit, decode_metered
 from vllm_verify.wire.events import EVENTS_START, read_events
 from vllm_verify.wire.fields import STORED_EVENTS, FieldScan
+from vllm_verify.wire.routes import Route
 from vllm_verify.wire.shapes import malformed
 
 
@@ -24,9 +25,8 @@ class Reshaped:
 def unwrap(
     response: Any,
     scan: FieldScan,
-    event_prefix: str | None = None,
+    route: Route = Route.CHAT,
     decode: Decode = decode_metered,
-    is_named: bool = False,
 ) -> Any:
     """The executor may have sent damaged text, so that raises CheckFailed. A limit is
     ours, so that raises OverLimit."""
@@ -36,7 +36,7 @@ def unwrap(
         return response.response
     if isinstance(response, str):
         if EVENTS_START.match(response):
-            texts = read_events(response, scan.anomalies, True, event_prefix, is_named)
+            texts = read_events(response, scan.anomalies, True, route)
             return _decode_chunks(texts, decode)
         text = response.removeprefix("\ufeff").encode(errors="surrogatepass")
         (response,) = _decode_values([text], b"", b"", decode)
@@ -50,7 +50,7 @@ def unwrap(
         response = response["events"]
     if isinstance(response, list) and set(map(type, response)) == {str}:
         lines = "\n".join(response)
-        texts = read_events(lines, scan.anomalies, False, event_prefix, is_named)
+        texts = read_events(lines, scan.anomalies, False, route)
         return _decode_chunks(texts, decode)
     return response
 

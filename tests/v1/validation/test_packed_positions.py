@@ -106,19 +106,19 @@ def test_a_body_cut_anywhere(monkeypatch):
 
 
 def test_draws_over_the_whole_grammar(monkeypatch):
-    rng, token_errors = random.Random(0), Counter()
+    rng, statuses = random.Random(0), Counter()
     for name, logprobs, rule in fuzzing.positions(600):
         listed = {key[:7]: value for key, value in logprobs.items()}
         positions = [Position(rng.choice(list(listed)), listed)]
         arguments = rule, rng.choice(CONTRACTS), "seed"
         drawn = draw_natively(pack_positions(positions), *arguments)
-        token_errors[standing := drawn and int(drawn.token_errors[0])] += 1
-        if standing:
+        statuses[status := drawn and int(drawn.statuses[0])] += 1
+        if status:
             with monkeypatch.context() as bare:
                 bare.setattr(exact_draw, "NATIVE", False)
                 expected = lay_out_draws(positions, *arguments)
             assert as_bits(drawn.draws) == as_bits(expected), name
-    assert min(token_errors[standing] for standing in PositionStatus) > 20
+    assert min(statuses[status] for status in PositionStatus) > 20
 
 
 @pytest.mark.parametrize("count", [1, 255, 256, 257])

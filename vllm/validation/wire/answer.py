@@ -14,6 +14,7 @@ from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.choices import (
     Answer,
     Usage,
+    artifact_holder,
     incomplete,
     note_text_after_finish,
     only_choice,
@@ -21,7 +22,7 @@ from vllm_verify.wire.choices import (
     read_usage,
 )
 from vllm_verify.wire.extras import read_extras
-from vllm_verify.wire.fields import CHUNK, COMPLETION, MOVED, FieldScan
+from vllm_verify.wire.fields import CHUNK, COMPLETION, FieldScan
 from vllm_verify.wire.message import join_deltas
 from vllm_verify.wire.request import as_integer
 from vllm_verify.wire.shapes import Json, check_object, column, malformed, member
@@ -57,7 +58,7 @@ def _read_whole(response: Any, scan: FieldScan) -> ContractAnswer:
     choice = only_choice(response)
     if choice is None:
         raise malformed("The response has no choice.")
-    evidence = _evidence(choice)
+    evidence = artifact_holder(choice)
     if evidence.get("artifact") is None:
         # The openai client's stream helper adds `parsed`.
         is_parsed = isinstance(text := choice.get("message"), dict) and "parsed" in text
@@ -86,7 +87,7 @@ def _read_stream(chunks: list[Any], scan: FieldScan) -> ContractAnswer:
         if choice.get("finish_reason") is not None:
             finish_reason = member(choice, "finish_reason", str)
         deltas.append(member(choice, "delta", dict))
-        evidence = _evidence(choice)
+        evidence = artifact_holder(choice)
         if (piece := evidence.get("artifact")) is not None:
             check_object(piece, "A piece of the artifact")
             offset = evidence.get("artifact_offset")
@@ -124,16 +125,9 @@ def _read_stream(chunks: list[Any], scan: FieldScan) -> ContractAnswer:
 
 def _check_padding(choices: list[Json], finish_reason: str, scan: FieldScan) -> None:
     """After the finish, a gateway may put an empty choice in the chunk of usage."""
-    if any(_evidence(choice).get("artifact") is not None for choice in choices):
+    if any(artifact_holder(choice).get("artifact") is not None for choice in choices):
         raise incomplete("A chunk follows the one that ends the stream.")
     note_text_after_finish(choices, finish_reason, scan)
-
-
-def _evidence(choice: Json) -> Json:
-    """The object that has the choice's `artifact` and `artifact_offset`."""
-    if choice.get("artifact") is None and isinstance(choice.get(MOVED), dict):
-        return choice[MOVED]
-    return choice
 
 
 def _steps(steps: Any, count: int) -> list[int]:

@@ -3,9 +3,9 @@
 
 import numpy as np
 
+from vllm_verify.references import is_whole
 from vllm_verify.references.served.connection import ReferenceFailed
 from vllm_verify.references.served.scorer import ScoredPrompt, Scorer
-from vllm_verify.references.served.tokenizer import is_whole
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR, LogprobTable
 
 # It is odd on purpose: models differ most where they are unsure.

@@ -7,8 +7,7 @@ from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
 from vllm_verify.wire.chat_requests import request_as_chat
 from vllm_verify.wire.chat_requests.parts import objects
 from vllm_verify.wire.routes import Route
-
-Json = dict[str, Any]
+from vllm_verify.wire.shapes import Json
 
 _TEMPLATE_FIELDS = (
     *("tools", "documents", "chat_template", "chat_template_kwargs"),

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_verify.references.served.chats import Json, cannot_follow
+from vllm_verify.references import is_whole
+from vllm_verify.references.served.chats import cannot_follow
 from vllm_verify.references.served.connection import ReferenceFailed
-from vllm_verify.references.served.tokenizer import Tokenizer, is_whole
+from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.shapes import Json
 
 # Those that vLLM takes from a generation_config.json.
 _DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"

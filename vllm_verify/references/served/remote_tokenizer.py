@@ -11,16 +11,17 @@ import msgspec
 import numpy as np
 
 from vllm_verify.client import Cause
-from vllm_verify.references.served.chats import Json
+from vllm_verify.references import is_whole
 from vllm_verify.references.served.connection import (
     Connection,
     ReferenceFailed,
     Refused,
     Unusable,
 )
-from vllm_verify.references.served.tokenizer import Tokenizer, is_whole
+from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import LARGEST_VOCABULARY
 from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
+from vllm_verify.wire.shapes import Json
 
 SAMPLE = "Zoë's 2 cafés:\n\tthey open at 9:45, and close_early()."
 _MARK = "Xyzzy"

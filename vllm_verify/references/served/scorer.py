@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_verify.references import is_whole
 from vllm_verify.references.served import replies
 from vllm_verify.references.served.connection import Connection, Unusable
 from vllm_verify.references.served.replies import Choice, Read, Reply
-from vllm_verify.references.served.tokenizer import Tokenizer, is_whole
+from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import LARGEST_VOCABULARY
 from vllm_verify.wire.logprobs import ID_PREFIX, LogprobTable
 from vllm_verify.wire.routes import Route

@@ -7,15 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from vllm_verify.references import Vocabulary
-from vllm_verify.references.served.chats import Json
 from vllm_verify.scores.lists import LARGEST_VOCABULARY
-
-BROKEN = "\ufffd"
-
-
-def is_whole(text: str) -> bool:
-    """A part of a character is shown as nothing, or as a broken one."""
-    return bool(text) and BROKEN not in text
+from vllm_verify.wire.shapes import Json
 
 
 class Tokenizer(Vocabulary):
@@ -33,4 +26,4 @@ class Tokenizer(Vocabulary):
         """Tokens that `ids_of` is likely to be asked about."""
 
     async def check(self) -> None:
-        """Raises Failed if it no longer does what it did at first."""
+        """Raises ReferenceFailed if it no longer does what it did at first."""

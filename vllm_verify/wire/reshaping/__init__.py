@@ -7,7 +7,7 @@ from vllm_verify.wire.request import Job
 from vllm_verify.wire.reshaping.choices import split_choices
 from vllm_verify.wire.reshaping.completions import completion_as_chat
 from vllm_verify.wire.reshaping.messages import message_as_chat
-from vllm_verify.wire.reshaping.responses import EVENT_PREFIX, response_as_chat
+from vllm_verify.wire.reshaping.responses import response_as_chat
 from vllm_verify.wire.routes import Route
 from vllm_verify.wire.stored import Reshaped, unwrap
 
@@ -15,9 +15,7 @@ from vllm_verify.wire.stored import Reshaped, unwrap
 def reshape(job: Job) -> list[Reshaped]:
     """One for each of the request's choices, or CheckFailed."""
     scan = FieldScan()
-    prefix = EVENT_PREFIX if job.route is Route.RESPONSES else None
-    is_named = job.route is Route.MESSAGES
-    chat = unwrap(job.response, scan, prefix, job.decode, is_named)
+    chat = unwrap(job.response, scan, job.route, job.decode)
     if job.route is Route.RESPONSES:
         chat = response_as_chat(chat, scan)
     elif job.route is Route.COMPLETIONS:

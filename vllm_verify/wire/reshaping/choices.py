@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm_verify.verdicts import Draw
-from vllm_verify.wire.choices import incomplete, read_usage
-from vllm_verify.wire.fields import MOVED, FieldScan
+from vllm_verify.wire.choices import artifact_holder, incomplete, read_usage
+from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.logprobs import positions_of
 from vllm_verify.wire.shapes import Json, malformed, member, read_count
 
@@ -65,9 +65,7 @@ def _count(chunk: Json, draw: Draw) -> int:
     for choice in member(chunk, "choices", list):
         if draw is not Draw.CONTRACT:
             return len(member(choice, "token_ids", list) or positions_of(choice))
-        piece = choice.get("artifact")
-        if piece is None and isinstance(choice.get(MOVED), dict):
-            piece = choice[MOVED].get("artifact")
+        piece = artifact_holder(choice).get("artifact")
         positions = piece.get("positions") if isinstance(piece, dict) else None
         if isinstance(positions, Sequence) and not isinstance(positions, str):
             return len(positions)

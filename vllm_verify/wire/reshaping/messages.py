@@ -51,13 +51,9 @@ def message_as_chat(response: Any, scan: FieldScan) -> Any:
     scan.unchecked.update(("id", "content.order"))
 
     message = message_of(member(whole, "content", list), scan)
-    calls = [
-        {"index": index, "function": call._asdict()}
-        for index, call in enumerate(message.tool_calls)
-    ]
+    delta = message.as_delta() | {"role": whole.get("role")}
     choice = {
-        "delta" if is_stream else "message": message._asdict()
-        | {"role": whole.get("role"), "tool_calls": calls},
+        "delta" if is_stream else "message": delta,
         "finish_reason": _FINISH_REASONS.get(reason, reason),
     }
     chat = {"model": whole.get("model"), "choices": [choice]}

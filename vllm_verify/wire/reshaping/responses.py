@@ -5,11 +5,11 @@ from collections import defaultdict
 from typing import Any
 
 from vllm_verify.wire.choices import incomplete
+from vllm_verify.wire.events import EVENT_PREFIX
 from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.message import Message, ToolCall
 from vllm_verify.wire.shapes import Json, member, read_count
 
-EVENT_PREFIX = "response."
 _ENDINGS = "response.completed", "response.incomplete"
 _FINISH_REASONS = {"completed": "stop", "incomplete": "length", "cancelled": "abort"}
 _USAGE = {
@@ -50,13 +50,8 @@ def response_as_chat(response: Any, scan: FieldScan) -> Any:
     scan.unchecked.update(("echoed_request", "output.id", "output.order"))
 
     status = member(response, "status", str)
-    calls = [
-        {"index": index, "function": call._asdict()}
-        for index, call in enumerate(message.tool_calls)
-    ]
     choice = {
-        "message" if events is None else "delta": message._asdict()
-        | {"tool_calls": calls},
+        "message" if events is None else "delta": message.as_delta(),
         "finish_reason": _FINISH_REASONS.get(status, status and f"status {status}"),
         "artifact": response.get("artifact"),
     }

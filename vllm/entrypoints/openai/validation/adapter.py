@@ -4,7 +4,7 @@
 import copy
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import accumulate, pairwise
@@ -19,6 +19,7 @@ from vllm.entrypoints.openai.validation.profile import Profile
 from vllm.inputs import EngineInput
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
+from vllm.v1.deterministic.executing.header import artifact_header
 from vllm.v1.engine import EngineCoreRequest
 from vllm_verify.wire.message import Message
 from vllm_verify.wire.routes import Route
@@ -51,10 +52,14 @@ class ParserTimedOut(Exception):
         """What the parser left when it gave up."""
 
 
-@dataclass(frozen=True)
-class Rendered(ABC):
+@dataclass(frozen=True, kw_only=True)
+class Rendered:
     """A request as this server would run it, and how its route would deliver it."""
 
+    request: Any
+    """The route's own request object, or the SamplingParams that were given offline."""
+    profile: Callable[[], Awaitable[Profile]]
+    """This server's."""
     engine: EngineClient
     engine_input: EngineInput
     lora: LoRARequest | None
@@ -62,14 +67,14 @@ class Rendered(ABC):
     """As the route hands them to the engine."""
     resolved: EngineCoreRequest
     """As the engine runs it: with end-of-sequence ids and a grammar backend."""
-    is_streamed: bool
-    has_parser: bool
-    role: str
-    echo: str
+    is_streamed: bool = False
+    has_parser: bool = False
+    role: str = "assistant"
+    echo: str = ""
     """What the route puts before the answer's own text."""
-    uses_tools: bool
-    has_remote_media: bool
-    hides_reasoning: bool
+    uses_tools: bool = False
+    has_remote_media: bool = False
+    hides_reasoning: bool = False
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -96,13 +101,11 @@ class Rendered(ABC):
         resolved = await resolve(self.engine, self.engine_input, params, self.lora)
         return replace(self, params=params, resolved=resolved)
 
-    @abstractmethod
-    async def profile(self) -> Profile:
-        """This server's."""
-
-    @abstractmethod
     def header(self) -> dict[str, Any]:
         """The header that this server would put on its own answer."""
+        params = copy.copy(self.resolved_params)
+        params.inference_id, params.seed = self.request.inference_id, self.request.seed
+        return artifact_header(params, self.prompt_token_ids, self.engine.vllm_config)
 
     def tool_fields(self) -> dict[str, Any]:
         """The request's `tools` and `tool_choice`, as JSON has them."""
@@ -178,21 +181,23 @@ async def resolve(
 
 
 class RouteAdapter(ABC):
+    """`handler` is upstream's, and `request` is always of the route's own class."""
+
     route: Route
-    context: int
-    """The most tokens that a prompt and its answer may have."""
+    request_class: Any
 
-    @abstractmethod
-    async def profile(self) -> Profile:
-        """The server's, which is the same on every route."""
+    def __init__(self, handler: Any, profile: Callable[[], Awaitable[Profile]]) -> None:
+        """`profile` is the server's, which is the same on every route."""
+        self.handler, self.profile = handler, profile
+        self.context: int = handler.model_config.max_model_len
 
-    @abstractmethod
     def check_ready(self) -> None:
         """Raise if the engine would take no request now."""
+        self.handler._preflight()
 
-    @abstractmethod
     def read_request(self, fields: Any) -> Any:
-        """The route's own request object. It may be slow, so call it off the loop."""
+        """It may be slow, so call it off the loop."""
+        return self.request_class.model_validate(fields)
 
     @abstractmethod
     async def render(self, request: Any, model: str | None = None) -> Rendered:

@@ -50,7 +50,8 @@ class Comparison:
         self.setup: dict[str, str] = self._header["setup"]
         self._their_setup = claim.artifact.setup
         self._their_request = committed(self._their_setup)
-        self._other_sampling = contradicted(_sampling_of(self._header), claim.artifact)
+        own_sampling = declared_sampling(self._header["sampling"])
+        self._other_sampling = contradicted(own_sampling, claim.artifact)
         self._settings = Settings(self._their_setup, self.setup, rendered)
 
     def differences(self) -> list[Difference]:
@@ -87,7 +88,7 @@ class Comparison:
     async def _with_their_sampling(self) -> Rendered:
         if not self._other_sampling:
             return self._rendered
-        values = declared_sampling(self._claim.artifact)
+        values = declared_sampling(self._claim.artifact.sampling)
         try:
             rendered = await self._rendered.with_sampling(
                 values | {"top_k": int(min(values["top_k"], 2**62))}
@@ -184,10 +185,3 @@ class Comparison:
         if name in _STOP_ID_PARTS:
             return self._settings.effect_of_stop_ids
         return Effect.DELIVERY | Effect.TOKENS
-
-
-def _sampling_of(header: dict) -> dict[str, float]:
-    return {
-        name: float(header["sampling"].get(name) or off)
-        for name, (off, _, _) in SAMPLING_FIELDS.items()
-    }

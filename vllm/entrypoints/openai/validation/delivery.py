@@ -14,6 +14,7 @@ from vllm.entrypoints.openai.validation.adapter import (
     Rendered,
 )
 from vllm.entrypoints.openai.validation.detokenizing import detokenize
+from vllm_verify.judging.findings import letters, unexplained
 from vllm_verify.verdicts import CheckFailed, Effect, Reason
 from vllm_verify.wire.choices import Answer
 from vllm_verify.wire.message import Message
@@ -116,8 +117,8 @@ def _check_text(
             "The delivered text is not what this server's parser gives, "
             "but a parser could have made it from these tokens.",
         )
-    only_omits = not delivered.tool_calls and _is_subsequence(
-        _letters(delivered.reasoning, delivered.content), _letters(raw)
+    only_omits = not delivered.tool_calls and not unexplained(
+        letters(delivered.reasoning, delivered.content), letters(raw)
     )
     failure = CheckFailed(
         Reason.TEXT_MISMATCH,
@@ -135,12 +136,12 @@ def _parser_explains(
     """Parsers change between releases. They drop text and re-punctuate it, but do
     not invent words."""
     if not streamed and expected == Message(raw, "", ()):
-        return _letters(*_texts(delivered)) == _letters(raw)
+        return letters(*_texts(delivered)) == letters(raw)
     # A streaming tool parser may repeat or complete arguments.
     texts = delivered[:2] if streamed else _texts(delivered)
-    sources = _letters(raw), _letters(*_texts(expected))
+    sources = letters(raw), letters(*_texts(expected))
     return all(
-        any(_is_subsequence(_letters(text), source) for source in sources)
+        any(not unexplained(letters(text), source) for source in sources)
         for text in texts
     )
 
@@ -148,12 +149,3 @@ def _parser_explains(
 def _texts(message: Message) -> tuple[str, ...]:
     calls = (text for call in message.tool_calls for text in call)
     return message.reasoning, message.content, *calls
-
-
-def _letters(*texts: str) -> str:
-    return "".join(filter(str.isalnum, "".join(texts))).casefold()
-
-
-def _is_subsequence(part: str, whole: str) -> bool:
-    remaining = iter(whole)
-    return all(character in remaining for character in part)

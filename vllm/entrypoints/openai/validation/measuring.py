@@ -11,7 +11,8 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
 from vllm.v1.deterministic.measuring.thinking import forced_ids
 from vllm.v1.deterministic.params import GivenTokens, LogprobsQuery, Purpose
-from vllm.v1.sample.measurements import Measurements
+from vllm.v1.sample.measurements import Measurements, unpack_lists
+from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import CheckFailed, Reason
 
 
@@ -34,19 +35,16 @@ async def measure_answer(
 ) -> Measurements:
     """Any negative id in `listed` is padding. `decode` forces the tokens one by one,
     even where one prefill would do."""
-    return Measurements.unpack(await measure_packed(rendered, tokens, listed, decode))
+    result = await run_given(rendered, tokens, listed, decode)
+    return Measurements.unpack(measurements_of(result, len(tokens)))
 
 
-async def measure_packed(
-    rendered: Rendered,
-    tokens: list[int],
-    listed: np.ndarray,
-    decode: bool,
-    bare: bool = False,
-) -> np.ndarray:
-    """A row for each token, which begins with that token's logprob."""
-    result = await run_given(rendered, tokens, listed, decode, bare)
-    return measurements_of(result, len(tokens))
+async def measure_lists(
+    rendered: Rendered, tokens: list[int], listed: np.ndarray, decode: bool
+) -> Lists:
+    """The same, for an answer with no artifact."""
+    result = await run_given(rendered, tokens, listed, decode, bare=True)
+    return unpack_lists(measurements_of(result, len(tokens)))
 
 
 async def run_given(
@@ -102,6 +100,7 @@ async def run_given(
 
 
 def measurements_of(result: RequestOutput, num_tokens: int) -> np.ndarray:
+    """A row for each token, which begins with that token's logprob."""
     if (packed := result.outputs[0].measurements) is None:
         raise CheckFailed(
             Reason.VALIDATOR_ERROR, "The engine returned no measurements."

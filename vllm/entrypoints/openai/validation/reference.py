@@ -10,13 +10,11 @@ import numpy as np
 
 from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.delivery import check_delivery
-from vllm.entrypoints.openai.validation.measuring import measure_packed
+from vllm.entrypoints.openai.validation.measuring import measure_lists
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
-from vllm.v1.sample.measurements import unpack_lists
 from vllm_verify.choices import OffLoop
 from vllm_verify.judging.constraints import Constraints
-from vllm_verify.judging.tokens import BROKEN
-from vllm_verify.references import Rendering, Vocabulary
+from vllm_verify.references import BROKEN, Rendering, Vocabulary
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.choices import Answer
@@ -119,14 +117,13 @@ class EngineRendering(Rendering):
         validation_metrics().positions.inc(len(tokens))
         with validation_metrics().stage_seconds.labels("distance").time():
             try:
-                packed = await measure_packed(rendered, tokens, listed, decode, True)
+                return await measure_lists(rendered, tokens, listed, decode)
             except CheckFailed as failure:
                 if failure.reason is not Reason.TOKEN_NOT_ALLOWED or self.is_pinned:
                     raise
                 # The executor may have had another grammar, or none.
                 free = await rendered.with_sampling({"structured_outputs": None})
-                packed = await measure_packed(free, tokens, listed, decode, True)
-        return unpack_lists(packed)
+                return await measure_lists(free, tokens, listed, decode)
 
 
 @lru_cache(maxsize=1)

@@ -17,11 +17,9 @@ from vllm_verify.samplers import SAMPLERS
 from vllm_verify.verdicts import Draw
 from vllm_verify.wire.request import DISTANCE, PROFILE_PATTERN, REPLAY
 from vllm_verify.wire.routes import Route
+from vllm_verify.wire.shapes import Json
 
 router = APIRouter()
-
-
-Json = dict[str, Any]
 
 
 def _schema(name: str) -> Json:

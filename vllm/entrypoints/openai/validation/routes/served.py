@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the adapters of all served routes have in common."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -33,7 +32,6 @@ from vllm.v1.deterministic.executing.admission import (
     refuse_conflicts,
     require_flag,
 )
-from vllm.v1.deterministic.executing.header import artifact_header
 from vllm_verify.wire.routes import MAX_CHOICES
 
 T = TypeVar("T")
@@ -42,9 +40,8 @@ _TEMPLATE_OPTIONS = "chat_template", "chat_template_kwargs", "reasoning_effort"
 
 
 class ServedRoute(RouteAdapter):
-    """`handler` is upstream's, and `request` is always of the route's own class."""
+    """A route whose answers can have an artifact."""
 
-    request_class: Any
     parser_class: Any = None
 
     def __init__(
@@ -53,8 +50,7 @@ class ServedRoute(RouteAdapter):
         profile: Callable[[], Awaitable[Profile]],
         tool_strict_level: str | None = None,
     ) -> None:
-        self.handler, self._profile = handler, profile
-        self.context = handler.model_config.max_model_len
+        super().__init__(handler, profile)
         self.tool_strict_level = tool_strict_level
 
     @abstractmethod
@@ -64,14 +60,8 @@ class ServedRoute(RouteAdapter):
     @abstractmethod
     def wants_logprobs(self, request: Any) -> bool: ...
 
-    async def profile(self) -> Profile:
-        return await self._profile()
-
-    def check_ready(self) -> None:
-        self.handler._preflight()
-
     def read_request(self, fields: Any) -> Any:
-        request = self.request_class.model_validate(fields)
+        request = super().read_request(fields)
         refuse_conflicts("inference_id", self.conflicts(request))
         return request
 
@@ -156,23 +146,20 @@ class ServedRoute(RouteAdapter):
             "is_streamed": bool(request.stream),
             "has_parser": self.parser_class is not None,
             "has_remote_media": has_remote_media(request),
+            "profile": self.profile,
             "adapter": self,
             "request": request,
         }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RenderedOnRoute(Rendered):
     adapter: ServedRoute
-    request: Any
 
     @property
     def cuts_special_tokens(self) -> bool:
         names = "truncate_prompt_tokens", "truncation_side", "add_special_tokens"
         return all(map(vars(self.request).get, names))
-
-    async def profile(self) -> Profile:
-        return await self.adapter.profile()
 
     def tool_fields(self) -> dict[str, Any]:
         return self.request.model_dump(include={"tools", "tool_choice"})
@@ -192,10 +179,7 @@ class RenderedOnRoute(Rendered):
         return extract_prompt_components(handler.model_config, engine_input).token_ids
 
     def header(self) -> dict[str, Any]:
-        params = copy.copy(self.resolved_params)
-        params.inference_id, params.seed = self.request.inference_id, self.request.seed
-        header = artifact_header(params, self.prompt_token_ids, self.engine.vllm_config)
-        return self.adapter.label_header(header, self.request)
+        return self.adapter.label_header(super().header(), self.request)
 
 
 def or_raise(result: T | ErrorResponse) -> T:

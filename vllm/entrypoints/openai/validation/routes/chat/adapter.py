@@ -78,7 +78,7 @@ class ChatAdapter(ServedRoute):
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RenderedChat(RenderedOnRoute):
     adapter: ChatAdapter
     request: ChatCompletionRequest

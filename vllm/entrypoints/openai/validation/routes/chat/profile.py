@@ -52,5 +52,5 @@ def chat_templates(chat: OpenAIServingChat) -> list[str | None]:
     """For a request without tools, and with. None, if the renderer is not Jinja's."""
     if not isinstance(chat.renderer, HfRenderer):
         return []
-    jobs: tuple[Any, ...] = None, [{}]
-    return list(map(chat.renderer.resolve_chat_template, jobs))
+    tools: tuple[Any, ...] = None, [{}]
+    return list(map(chat.renderer.resolve_chat_template, tools))

@@ -78,16 +78,16 @@ class VerifiableChat(OpenAIServingChat):
             refuse_conflicts("enforced_tokens.logprobs", {"`stream`": request.stream})
             async with self.validator.slots.hold():
                 validation = await validate_enforced(self.validator, rendered, enforced)
-        repetition = await EnforcedAnswer.measure(self.validator, rendered, *given)
-        response = await self._deliver(repetition, raw_request)
+        answer = await EnforcedAnswer.measure(self.validator, rendered, *given)
+        response = await self._deliver(answer, raw_request)
         if isinstance(response, ChatCompletionResponse):
             response.validation = validation
         return response
 
     async def _deliver(
-        self, repetition: EnforcedAnswer, raw_request: Request | None
+        self, answer: EnforcedAnswer, raw_request: Request | None
     ) -> ChatResult:
-        rendered = repetition.rendered
+        rendered = answer.rendered
         request = rendered.request.model_copy(update={"inference_id": None})
         request_id = (
             f"chatcmpl-{self._base_request_id(raw_request, request.request_id)}"
@@ -96,7 +96,7 @@ class VerifiableChat(OpenAIServingChat):
         if raw_request:
             raw_request.state.request_metadata = metadata
         arguments = (
-            *(request, repetition.outputs(), request_id),
+            *(request, answer.outputs(), request_id),
             *(self.models.model_name(rendered.lora), rendered.conversation),
             *(self.renderer.get_tokenizer(), metadata),
         )

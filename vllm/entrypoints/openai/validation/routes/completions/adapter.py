@@ -44,8 +44,5 @@ class CompletionAdapter(ServedRoute):
         echoes = request.echo and not request.return_token_ids
         return RenderedOnRoute(
             **await self.common_fields(request, engine_input, params, lora),
-            role="assistant",
             echo=(prompt.text or "") if echoes else "",
-            uses_tools=False,
-            hides_reasoning=False,
         )

@@ -2,10 +2,8 @@
 """Takes the outputs of `LLM.generate` down the validation path, as completions."""
 
 import asyncio
-import copy
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -20,7 +18,6 @@ from vllm.outputs import RequestOutput
 from vllm.renderers.inputs.preprocess import prompt_to_seq
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.executing.admission import require_flag
-from vllm.v1.deterministic.executing.header import artifact_header
 from vllm.validation.cases import read_contract_job
 from vllm_verify.result import ValidationResponse
 from vllm_verify.wire.request import SAMPLING_FIELDS, Job
@@ -29,20 +26,6 @@ from vllm_verify.wire.routes import Route
 _REQUEST_FIELDS = "inference_id", "seed", "n", "max_tokens", *SAMPLING_FIELDS
 # Each holds its measurements until it is judged.
 _AT_ONCE = 256
-
-
-@dataclass(frozen=True)
-class RenderedPrompt(Rendered):
-    sent: SamplingParams
-    own_profile: Profile
-
-    async def profile(self) -> Profile:
-        return self.own_profile
-
-    def header(self) -> dict[str, Any]:
-        params = copy.copy(self.resolved_params)
-        params.inference_id, params.seed = self.sent.inference_id, self.sent.seed
-        return artifact_header(params, self.prompt_token_ids, self.engine.vllm_config)
 
 
 def validate_batch(
@@ -62,57 +45,51 @@ def validate_batch(
     if llm.llm_engine.has_unfinished_requests():
         raise ValueError("Wait for the enqueued requests before validating.")
     sent = list(zip(inputs, sampling_params, strict=True))
-    jobs = [_case(*pair, out, options) for pair, out in zip(sent, outputs, strict=True)]
-    batch = _Batch(SteppedEngine(llm.llm_engine), lora)
+    jobs = [_job(*pair, out, options) for pair, out in zip(sent, outputs, strict=True)]
+    validating = _validate_all(SteppedEngine(llm.llm_engine), lora, jobs, sent)
     with ThreadPoolExecutor(1) as thread:  # A notebook's own thread has a loop already.
-        return thread.submit(asyncio.run, batch.validate(jobs, sent)).result()
+        return thread.submit(asyncio.run, validating).result()
 
 
-class _Batch:
-    def __init__(self, engine: Any, lora: LoRARequest | None) -> None:
-        self._engine, self._lora = engine, lora
-        self._validator = Validator(engine.vllm_config)
-        no_template = {"template": {"reads_clock": False}}
-        self._profile = Profile.of(engine_fields(engine) | no_template)
+async def _validate_all(
+    engine: Any,
+    lora: LoRARequest | None,
+    jobs: list[Job],
+    sent: list[tuple[EngineInput, SamplingParams]],
+) -> list[ValidationResponse]:
+    validator, slots = Validator(engine.vllm_config), asyncio.Semaphore(_AT_ONCE)
+    own = Profile.of(engine_fields(engine) | {"template": {"reads_clock": False}})
 
-    async def validate(
-        self, jobs: list[Job], sent: list[tuple[EngineInput, SamplingParams]]
-    ) -> list[ValidationResponse]:
-        slots = asyncio.Semaphore(_AT_ONCE)
+    async def profile() -> Profile:
+        return own
 
-        async def validate(job: Job, rendered: Rendered) -> ValidationResponse:
-            async with slots:
-                return await self._validator.validate(job, rendered)
-
-        # All of them first, so that a bad one leaves nothing in the engine.
-        renderings = [await self._render(*pair) for pair in sent]
-        return await asyncio.gather(*map(validate, jobs, renderings))
-
-    async def _render(self, prompt: EngineInput, sent: SamplingParams) -> Rendered:
+    async def render(prompt: EngineInput, request: SamplingParams) -> Rendered:
         one_choice: dict[str, Any] = {"n": 1, "inference_id": None}
-        params = SamplingParams(**msgspec.structs.asdict(sent) | one_choice)
-        resolved = await resolve(self._engine, prompt, params, self._lora)
+        params = SamplingParams(**msgspec.structs.asdict(request) | one_choice)
+        resolved = await resolve(engine, prompt, params, lora)
         assert resolved.sampling_params is not None
-        params.max_tokens = min(
-            resolved.sampling_params.max_tokens or 0,
-            self._engine.model_config.max_model_len
-            - len(resolved.prompt_token_ids or ()),
-        )
-        return RenderedPrompt(
-            *(self._engine, prompt, self._lora, params, resolved),
-            is_streamed=False,
-            has_parser=False,
-            role="assistant",
-            echo="",
-            uses_tools=False,
-            has_remote_media=False,
-            hides_reasoning=False,
-            sent=sent,
-            own_profile=self._profile,
+        room = engine.model_config.max_model_len - len(resolved.prompt_token_ids or ())
+        params.max_tokens = min(resolved.sampling_params.max_tokens or 0, room)
+        return Rendered(
+            request=request,
+            profile=profile,
+            engine=engine,
+            engine_input=prompt,
+            lora=lora,
+            params=params,
+            resolved=resolved,
         )
 
+    async def validate(job: Job, rendered: Rendered) -> ValidationResponse:
+        async with slots:
+            return await validator.validate(job, rendered)
 
-def _case(
+    # All of them first, so that a bad one leaves nothing in the engine.
+    renderings = [await render(*pair) for pair in sent]
+    return await asyncio.gather(*map(validate, jobs, renderings))
+
+
+def _job(
     prompt: Any, params: SamplingParams, output: RequestOutput, options: dict[str, Any]
 ) -> Job:
     request = {name: getattr(params, name) for name in _REQUEST_FIELDS}

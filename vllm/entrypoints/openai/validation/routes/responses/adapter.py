@@ -58,7 +58,7 @@ class ResponsesAdapter(ServedRoute):
         self, request: ResponsesRequest, model: str | None = None
     ) -> "RenderedResponse":
         handler, lora = self.handler, await self.find_model(request, model)
-        request.include = None  # A retelling has no logprobs to give.
+        request.include = None  # The parsers get no logprobs here.
         engine_input = or_raise(
             await handler.online_renderer.render_responses(
                 request, tool_server=handler.tool_server, skip_mm_cache=True
@@ -77,8 +77,6 @@ class ResponsesAdapter(ServedRoute):
             params.structured_outputs = replace(grammar, structural_tag=tag)
         return RenderedResponse(
             **await self.common_fields(request, engine_input, params, lora),
-            role="assistant",
-            echo="",
             uses_tools=bool(request.tools),
             hides_reasoning=not request.include_reasoning,
         )
@@ -90,7 +88,7 @@ class ResponsesAdapter(ServedRoute):
         return handler._make_response_parser(request, tokenizer, kwargs)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RenderedResponse(RenderedOnRoute):
     adapter: ResponsesAdapter
     request: ResponsesRequest
