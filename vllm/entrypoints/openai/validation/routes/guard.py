@@ -8,7 +8,6 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.deterministic.executing.admission import named_in_errors
 from vllm_verify.wire.routes import Route
 
-CHAT_ROUTE = Route.CHAT.value
 _WITH_ARTIFACTS = [Route.CHAT, Route.COMPLETIONS, Route.RESPONSES]
 _ROUTES_OF = {
     "inference_id": _WITH_ARTIFACTS,
