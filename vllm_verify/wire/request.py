@@ -16,7 +16,6 @@ from pydantic import (
     ValidationError,
     create_model,
 )
-from pydantic_core import PydanticKnownError
 
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.verdicts import BadRequest, Draw
@@ -143,7 +142,7 @@ def _lax_number(value: Any) -> Any:
 def _lax_integer(value: Any) -> int:
     number = _lax_number(value)
     if (integer := as_integer(number)) is None or math.isnan(as_binary64(number)):
-        raise PydanticKnownError("int_type")
+        raise ValueError  # The field's description says what it must be.
     return integer
 
 
@@ -175,7 +174,7 @@ class _RequestOptions(BaseModel, strict=True):
     n: _Integer | None = Field(
         None, ge=1, le=MAX_CHOICES, description=f"from 1 to {MAX_CHOICES}"
     )
-    max_tokens: _Integer | None = Field(None, ge=1)
+    max_tokens: _Integer | None = Field(None, ge=1, description="a positive integer")
     model: str | None = None
     profile: _Profile = None
 
