@@ -28,12 +28,9 @@ def replay_artifacts(archive: Archive, review: Review) -> bool:
         if not row.is_contract or row.digest is None:
             continue
         fresh = results.get(line, {})
-        is_unproved = row.awaits_stage_1 and fresh.get("verdict") == "honest"
-        if (
-            fresh.get("digest") != row.digest
-            or is_unproved
-            and row.reason == "replay_mismatch"
-        ):
+        claims_mismatch = row.awaits_stage_1 and row.reason == "replay_mismatch"
+        is_unproved = claims_mismatch and fresh.get("verdict") == "honest"
+        if fresh.get("digest") != row.digest or is_unproved:
             raise BadBundle(f"Answer {line} is not the one that was judged.")
         if row.awaits_stage_1 and fresh["verdict"] == "fraud":
             row.basis = Basis.REPLAY

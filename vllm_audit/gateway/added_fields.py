@@ -105,25 +105,21 @@ class ProviderRequest:
     sent: Json = field(init=False)
 
     def __post_init__(self) -> None:
-        self.sent = dict(self.original)
-        for name in sorted(self.added):
-            self.sent |= self._fields_of(name)
-
-    def _fields_of(self, name: AddedField) -> Json:
-        match name:
-            case AddedField.SEED:
-                # 31 bits fit every provider. With an id, the id is the secret.
-                return {"seed": secrets.randbits(31)}
-            case AddedField.ARTIFACT:
-                return {"inference_id": secrets.token_hex(16)}
-            case AddedField.TOKEN_IDS:
-                return {"return_token_ids": True}
-            case AddedField.LOGPROBS:
-                if self.route == Route.CHAT:
-                    return {"logprobs": True, "top_logprobs": MAX_TOP_LOGPROBS}
-                return {"logprobs": MAX_TOP_LOGPROBS}
-            case AddedField.USAGE:
-                options = self.original.get("stream_options") or {}
-                return {"stream_options": options | {"include_usage": True}}
-            case AddedField.PIN:
-                return {"profile": self.profile}
+        self.sent = sent = dict(self.original)
+        if AddedField.ARTIFACT in self.added:
+            sent["inference_id"] = secrets.token_hex(16)
+        if AddedField.LOGPROBS in self.added:
+            if self.route == Route.CHAT:
+                sent |= {"logprobs": True, "top_logprobs": MAX_TOP_LOGPROBS}
+            else:
+                sent["logprobs"] = MAX_TOP_LOGPROBS
+        if AddedField.PIN in self.added:
+            sent["profile"] = self.profile
+        if AddedField.SEED in self.added:
+            # 31 bits fit every provider. With an id, the id is the secret.
+            sent["seed"] = secrets.randbits(31)
+        if AddedField.TOKEN_IDS in self.added:
+            sent["return_token_ids"] = True
+        if AddedField.USAGE in self.added:
+            options = sent.get("stream_options") or {}
+            sent["stream_options"] = options | {"include_usage": True}

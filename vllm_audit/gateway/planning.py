@@ -46,9 +46,7 @@ class LearnedBehavior:
     def acceptance_of(self, request: Json) -> Acceptance:
         is_many = request.get("n") not in (None, 1)
         shape = is_many, *(bool(request.get(name)) for name in _SHAPING_FIELDS)
-        if shape not in self.by_shape:
-            self.by_shape[shape] = Acceptance()
-        return self.by_shape[shape]
+        return self.by_shape.setdefault(shape, Acceptance())
 
 
 @dataclass

@@ -3,7 +3,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
 
 import sqlalchemy as sa
 
@@ -35,11 +34,9 @@ def read_backlog(tx: sa.Connection, owner: str | None = None) -> list[Waiting]:
     ]
 
 
-def fullness(config: Config, backlog: Iterable[Waiting]) -> float:
+def fullness(config: Config, backlog: list[Waiting]) -> float:
     """The share of the queue that these take."""
-    count = size = 0
-    for group in backlog:
-        count, size = count + group.answers, size + group.size
+    count, size = sum(g.answers for g in backlog), sum(g.size for g in backlog)
     return max(count / config.max_pending, size / 2**20 / config.max_pending_mib)
 
 

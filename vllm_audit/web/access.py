@@ -46,18 +46,13 @@ def _is_from_another_site(request: web.Request) -> bool:
 
 
 def _has_key(request: web.Request, key: str) -> bool:
-    anthropics = request.headers.get(KEY_HEADER, "").encode(errors="replace")
-    offers = _offered(request), anthropics
-    return any(hmac.compare_digest(offer, key.encode()) for offer in offers if offer)
-
-
-def _offered(request: web.Request) -> bytes:
-    """A client sends a bearer token, and a browser a password."""
-    header = request.headers.get("Authorization", "")
-    scheme, _, token = header.partition(" ")
+    """A client sends a bearer token or Anthropic's header, and a browser a password."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     try:
         if scheme.lower() == "basic":
             token = base64.b64decode(token).decode().partition(":")[2]
     except ValueError:
         token = ""
-    return token.encode(errors="replace")
+    offers = filter(None, (token, request.headers.get(KEY_HEADER)))
+    own = key.encode()
+    return any(hmac.compare_digest(o.encode(errors="replace"), own) for o in offers)

@@ -4,7 +4,6 @@ site."""
 
 import asyncio
 import tempfile
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -28,28 +27,25 @@ class _Form(BaseModel):
     """The one that the page showed, so that a second click closes no second one."""
 
 
-Action = Callable[[web.Request, _Form], Awaitable[web.StreamResponse]]
-
-
 class Actions:
     def __init__(self, config: Config, db: Database) -> None:
         self._config, self._db = config, db
         self._exporting = asyncio.Semaphore(2)
 
     def routes(self) -> list[web.RouteDef]:
-        actions: dict[str, Action] = {
-            "export": self._export,
-            "dismiss": partial(self._dismiss, judges_again=False),
-            "judge-again": partial(self._dismiss, judges_again=True),
-        }
-        return [
-            web.post(f"/actions/{name}", partial(self._handle, action))
-            for name, action in actions.items()
-        ]
+        names = "export", "dismiss", "judge-again"
+        return [web.post(f"/actions/{n}", partial(self._handle, n)) for n in names]
 
-    async def _handle(self, action: Action, request: web.Request) -> web.StreamResponse:
+    async def _handle(self, action: str, request: web.Request) -> web.StreamResponse:
         try:
-            return await action(request, await _read_form(request))
+            form = await _read_form(request)
+            if action == "export":
+                return await self._export(request, form)
+            own = form.provider, form.note, action == "judge-again"
+            await asyncio.to_thread(
+                dismiss, self._db, self._config, *own, expected=form.ledger
+            )
+            return web.Response(status=303, headers={"Location": "/"})
         except CommandError as error:
             status, message = 400, str(error)
         except DatabaseDown:
@@ -71,15 +67,6 @@ class Actions:
                 while part := await asyncio.to_thread(file.read, 2**20):
                     await response.write(part)
         return response
-
-    async def _dismiss(
-        self, _: web.Request, form: _Form, judges_again: bool
-    ) -> web.Response:
-        own = form.provider, form.note, judges_again
-        await asyncio.to_thread(
-            dismiss, self._db, self._config, *own, expected=form.ledger
-        )
-        return web.Response(status=303, headers={"Location": "/"})
 
 
 async def _read_form(request: web.Request) -> _Form:

@@ -3,7 +3,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Self, TextIO
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -12,12 +12,12 @@ from vllm_verify.display.text import counted
 from vllm_verify.saved.text import total_size
 
 
-class Progress:
+class Progress(tqdm):
     """Measured in bytes, because the records are not counted before they are read."""
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._records = 0
-        self._bar = tqdm(
+        super().__init__(
             total=total_size(paths),
             unit="B",
             unit_scale=True,
@@ -26,22 +26,16 @@ class Progress:
             disable=not sys.stderr.isatty(),
         )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._bar.close()
-
     def advance(self, outcome: Outcome) -> None:
         place = outcome.record.place if isinstance(outcome, Checked) else outcome.place
         self._records += 1
-        self._bar.set_postfix_str(counted(self._records, "record"), refresh=False)
-        self._bar.update(place.size)
+        self.set_postfix_str(counted(self._records, "record"), refresh=False)
+        self.update(place.size)
 
     def print(self, line: str, file: TextIO) -> None:
         """Print above the bar."""
         if file.isatty():
-            self._bar.clear()
+            self.clear()
         print(line, file=file)
         if file.isatty():
-            self._bar.refresh()
+            self.refresh()

@@ -28,6 +28,7 @@ from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason
 from vllm_verify.wire.routes import Route
 
+_MAY_PASS = Cause.UNREACHABLE, Cause.BUSY, Cause.BROKEN
 # A failure may come from one record, so it must not hold up the run for long.
 _MAX_BROKEN_TRIES = 3
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
@@ -94,10 +95,14 @@ class Retrying:
 
         def pause_after(trouble: Trouble, tries: int) -> float:
             nonlocal deadline, broken_tries
+            self._was_reached |= trouble.cause is not Cause.UNREACHABLE
+            # A server that was reached before, and is not now, may be restarting.
+            if not (self._was_reached and trouble.cause in _MAY_PASS):
+                raise self._error_of(trouble)
             # Jitter keeps the waiting requests from coming back all at once.
             jitter = random.uniform(0.5, 1)
             pause = doubled(_FIRST_DELAY, tries - 1, _LONGEST_DELAY) * jitter
-            error, pause = self._passing(trouble), pause + trouble.retry_after
+            pause += trouble.retry_after
             # From the first trouble, which may come late in a long validation.
             deadline = deadline or time.monotonic() + self._retry_for
             if trouble.cause is Cause.BROKEN:
@@ -106,7 +111,8 @@ class Retrying:
                 pause = min(pause * _BROKEN_DELAY_FACTOR, longest)
             is_late = time.monotonic() + pause >= deadline
             if is_late or broken_tries == _MAX_BROKEN_TRIES:
-                raise trouble if isinstance(trouble, _ValidatorError) else error
+                has_result = isinstance(trouble, _ValidatorError)
+                raise trouble if has_result else self._error_of(trouble)
             return pause
 
         try:
@@ -114,29 +120,21 @@ class Retrying:
         except _ValidatorError as lasting:
             return lasting.result
 
-    def _passing(self, trouble: Trouble) -> NoVerdict | CommandError:
-        """What to raise if it lasts. Trouble that cannot pass is raised at once."""
-        self._was_reached |= trouble.cause is not Cause.UNREACHABLE
+    def _error_of(self, trouble: Trouble) -> Exception:
         match trouble.cause:
-            case Cause.UNREACHABLE if self._was_reached:  # A restart.
+            case Cause.UNREACHABLE:
                 return CommandError(str(trouble))
             case Cause.BUSY:
-                patience = f"{self._retry_for} s (--retry-for)"
-                return CommandError(
-                    f"{trouble}. It is busy for longer than {patience}."
-                )
-            case Cause.BROKEN:
-                return NoVerdict(str(trouble))
-            case Cause.UNREACHABLE:
-                raise CommandError(str(trouble))
+                limit = f"{self._retry_for} s (--retry-for)"
+                return CommandError(f"{trouble}. It is busy for longer than {limit}.")
             case Cause.KEY_REFUSED:
                 advice = "Give it with --api-key or VLLM_API_KEY."
-                raise CommandError(f"The server refuses the API key. {advice}")
+                return CommandError(f"The server refuses the API key. {advice}")
             case Cause.NOT_A_VALIDATOR:
-                raise CommandError(f"{self.address} does not validate. {trouble}")
+                return CommandError(f"{self.address} does not validate. {trouble}")
             case Cause.TIMED_OUT:
-                raise NoVerdict(f"{trouble} (--timeout).")
-        raise NoVerdict(str(trouble))
+                return NoVerdict(f"{trouble} (--timeout).")
+        return NoVerdict(str(trouble))
 
 
 def _checked_url(address: str) -> str:

@@ -185,11 +185,8 @@ class DeliveryCheck:
             )
 
     async def _has_hidden_reasoning(self) -> bool:
-        answer, surplus, vocabulary = (
-            self.answer,
-            self.found.surplus,
-            self.rendering.vocabulary,
-        )
+        answer, surplus = self.answer, self.found.surplus
+        vocabulary = self.rendering.vocabulary
         if HIDDEN_REASONING in answer.extras.unchecked:
             return True
         if surplus is None or surplus <= 0:

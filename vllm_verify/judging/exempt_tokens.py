@@ -2,6 +2,7 @@
 """A setting excuses only the tokens whose logits it could have changed."""
 
 import asyncio
+from itertools import product
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -46,18 +47,16 @@ class ExemptTokens(NamedTuple):
         if constraints.ignore_eos:  # llama.cpp forbids the end token.
             exempted["ignore_eos"] = is_end
         if constraints.min_tokens:
-            exempted["min_tokens"] = is_end & (
-                rows < min(constraints.min_tokens, len(ids))
-            )
+            is_early = rows < min(constraints.min_tokens, len(ids))
+            exempted["min_tokens"] = is_end & is_early
         if constraints.logit_bias:
             exempted["logit_bias"] = np.isin(ids, list(constraints.logit_bias))
         if constraints.allowed_token_ids:
             exempted["allowed_token_ids"] = ~np.isin(ids, constraints.allowed_token_ids)
         if (budget := constraints.thinking_token_budget) is not None:
             first, last = (min(budget, 2**31) + n for n in _AROUND_A_BUDGET)
-            exempted["thinking_token_budget"] = (
-                everything & (rows >= first) & (rows <= last)
-            )
+            is_near = (rows >= first) & (rows <= last)
+            exempted["thinking_token_budget"] = everything & is_near
         needs_text = {
             "bad_words": constraints.bad_words,
             "structured_outputs": constraints.structured_outputs,
@@ -65,16 +64,9 @@ class ExemptTokens(NamedTuple):
         }
         exempted |= {name: everything for name, value in needs_text.items() if value}
         if vocabulary and constraints.bad_words:
-            words = (
-                start + word.lstrip()
-                for word in constraints.bad_words
-                for start in ("", " ")
-            )
-            banned = [
-                token
-                for word in words
-                for token in (await vocabulary.encode(word))[-1:]
-            ]
+            banned = []
+            for word, start in product(constraints.bad_words, ("", " ")):
+                banned += (await vocabulary.encode(start + word.lstrip()))[-1:]
             exempted["bad_words"] = np.isin(ids, banned)
         if vocabulary and constraints.uses_tools:
             texts = await vocabulary.texts(ids[:, 0].tolist())
@@ -92,9 +84,8 @@ class ExemptTokens(NamedTuple):
                 table[:, 0].tolist(),
                 table[:, 1:].tolist(),
             )
-            exempted["structured_outputs"] = ~allowed | np.isin(
-                ids, list(rendering.end_ids)
-            )
+            ends = np.isin(ids, list(rendering.end_ids))
+            exempted["structured_outputs"] = ~allowed | ends
         if vocabulary and layout and constraints.uses_tools:
             in_calls = await allowed_in_calls(layout, constraints, ids, vocabulary)
             exempted["tools"] &= ~(in_calls | layout.is_in("prose")[: len(ids), None])

@@ -56,10 +56,8 @@ def _continues(pattern: str, rows: list[list[str]]) -> np.ndarray:
     deadline, so_far = time.monotonic() + _PATIENCE_SECONDS, ""
     # Compiling has no timeout, and writes out each repeat.
     repeats = re.findall(r"\{(\d{0,9})", pattern)
-    if (
-        math.prod(max(int(least or 1), 1) for least in repeats) * len(pattern)
-        > _LONGEST_PATTERN
-    ):
+    copies = math.prod(max(int(least or 1), 1) for least in repeats)
+    if copies * len(pattern) > _LONGEST_PATTERN:
         return allowed
     # What is left when it gives up stays excused.
     with suppress(regex.error, TimeoutError, RecursionError, OverflowError):

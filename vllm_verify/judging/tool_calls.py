@@ -72,9 +72,8 @@ def first_doubtful(
 def _rule(span: TextSpan, constraints: Constraints) -> tuple[Allows, bool]:
     """With whether it allows only a few tokens."""
     if span.kind == "name":  # A forced choice may leave only one.
-        return _one_of(
-            [] if constraints.structured_outputs else list(constraints.tools)
-        ), True
+        names = [] if constraints.structured_outputs else list(constraints.tools)
+        return _one_of(names), True
     schema = constraints.tools.get(span.tool)
     rest = dict(schema) if isinstance(schema, dict) else {}
     rest.pop("$defs", None)

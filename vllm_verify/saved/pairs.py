@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reads pairs of recorded top logprobs: one answer, as two engines computed it."""
 
-from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Annotated, Any, NamedTuple
 
@@ -9,8 +8,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from vllm_verify.saved.executors import Executor, find_executor
-from vllm_verify.saved.records import Failure, Place, read_objects
-from vllm_verify.saved.text import check_inputs
+from vllm_verify.saved.records import Failure, Place
 from vllm_verify.scores.arrays import uncertainty
 from vllm_verify.scores.errors import logprob_errors
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR
@@ -56,13 +54,8 @@ class Pair(NamedTuple):
     executor: Executor
 
 
-def read_pairs(paths: Sequence[str]) -> Iterator[Pair | Failure]:
-    check_inputs(paths)
-    return read_objects(paths, _read)
-
-
 @np.errstate(all="ignore")
-def _read(place: Place, fields: dict[str, Any]) -> Pair | Failure:
+def read_pair(place: Place, fields: dict[str, Any]) -> Pair | Failure:
     try:
         recorded = _Recorded.model_validate(fields)
     except ValidationError as error:

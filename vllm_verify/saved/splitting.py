@@ -86,7 +86,7 @@ class _OpenObject:
         return Piece(self.line, text)
 
     def _scan(self, text: str, at: int) -> int:
-        while True:
+        while not self.problem:
             skip = _REST_OF_STRING if self._in_string else _UP_TO_BRACKET
             at = _end_of(skip, text, at)
             if at == len(text):
@@ -96,21 +96,19 @@ class _OpenObject:
                 self._in_string = not self._in_string
             elif self._in_string:
                 self.problem = "The record is cut short: a line ends inside a string."
-                return len(text)
             elif character in "{[":
                 self.depth += 1
                 self._containers += 1
                 if self.depth > _MAX_DEPTH:
                     self.problem = "The record is nested too deeply."
-                    return len(text)
-                if self._containers > MAX_CONTAINERS:
+                elif self._containers > MAX_CONTAINERS:
                     limit = f"{MAX_CONTAINERS} arrays and objects"
                     self.problem = f"The record is over the limit of {limit}."
-                    return len(text)
             else:
                 self.depth -= 1
                 if not self.depth:
                     return at
+        return len(text)
 
 
 def split_objects(stream: TextIO) -> Iterator[Piece]:

@@ -4,7 +4,7 @@
 import argparse
 import math
 from collections import Counter
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
@@ -53,10 +53,8 @@ def run(
     }
     _check_options(options, args, own_judge is not None)
     counts: Counter[str] = Counter()
-    with ExitStack() as stack:
-        client = None
-        if not args.pairs:
-            client = stack.enter_context(closing(Retrying(args, own_judge)))
+    connecting = nullcontext() if args.pairs else closing(Retrying(args, own_judge))
+    with connecting as client:
 
         def gather(files: list[str], counts: Counter[str]) -> list[ScoredAnswer]:
             if client is None:

@@ -8,7 +8,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm_verify.cli.check.listing import outcome_line
 from vllm_verify.cli.exits import CommandError
@@ -19,11 +19,10 @@ from vllm_verify.display.text import printable
 from vllm_verify.evidence.pool import counted_report
 from vllm_verify.result import ValidationResponse
 from vllm_verify.saved.executors import Executor
-from vllm_verify.saved.pairs import Pair, read_pairs
-from vllm_verify.saved.records import Failure, Place, Record, read_records
+from vllm_verify.saved.pairs import read_pair
+from vllm_verify.saved.records import Failure, Place, Record, read_objects, read_records
 from vllm_verify.scores.arrays import ScoreArrays, Scored
 from vllm_verify.verdicts import Draw, Verdict
-from vllm_verify.wire.document import decode_metered
 from vllm_verify.wire.encoding import encode_body
 from vllm_verify.wire.request import DISTANCE, REPLAY, Job
 
@@ -45,10 +44,6 @@ class ScoredAnswer(NamedTuple):
     def tokens(self) -> int:
         return len(self.scores.draw_gap)
 
-    def unpacked(self) -> dict[str, Any]:
-        assert self.body is not None
-        return decode_metered(zlib.decompress(self.body))
-
 
 def by_executor(samples: list[ScoredAnswer]) -> list[list[ScoredAnswer]]:
     groups = defaultdict(list)
@@ -65,7 +60,7 @@ def from_server(
     client: Retrying,
 ) -> list[ScoredAnswer]:
     """Each distinct answer's scores, in an order that is random but repeatable."""
-    samples, seen = [], set()
+    samples: dict[Hashable, ScoredAnswer] = {}
     options = _OPTIONS | {"per_position": True}
     given = {"draw": args.draw, "model": args.model, "sampler": args.sampler}
     records = read_records(files, None, kind, **given)
@@ -82,19 +77,17 @@ def from_server(
             ):
                 counts["skipped"] += 1
                 progress.print(f"Skipped {outcome_line(outcome)}", sys.stderr)
-            elif (identity := _identity(outcome.record)) in seen:
+                continue
+            # A fleet may be sent the same requests, and each node has its own noise.
+            record = outcome.record
+            identity = record.job.request.base_seed, record.executor.identity
+            if identity in samples:
                 counts["repeated"] += 1
             else:
                 # These stay: the server's policy may be what is wrong.
                 counts["flagged_by_server"] += report.verdict is not Verdict.HONEST
-                samples.append(_sample(outcome.record, scores))
-                seen.add(identity)
-    return sorted(samples, key=lambda sample: (sample.key, sample.executor))
-
-
-def _identity(record: Record) -> Hashable:
-    """A fleet may be sent the same requests, and each node has its own noise."""
-    return record.job.request.base_seed, record.executor.identity
+                samples[identity] = _sample(record, scores)
+    return sorted(samples.values(), key=lambda sample: (sample.key, sample.executor))
 
 
 def _sample(record: Record, scores: Scored) -> ScoredAnswer:
@@ -112,26 +105,15 @@ def first_choice(result: ValidationResponse) -> ValidationResponse:
 def from_pairs(files: list[str], counts: Counter[str]) -> list[ScoredAnswer]:
     """The same, with only the scores that need no draw."""
     by_content: dict[str, ScoredAnswer] = {}
-    for pair in read_pairs(files):
+    for pair in read_objects(files, read_pair):
         if isinstance(pair, Failure):
             counts["skipped"] += 1
             print(printable(f"Skipped {outcome_line(pair)}"), file=sys.stderr)
-        elif (key := _fingerprint(pair)) in by_content:
-            counts["repeated"] += 1
-        else:
-            by_content[key] = ScoredAnswer(
-                pair.place, pair.executor, key, _as_scores(pair)
-            )
+            continue
+        place, errors, uncertainty, executor = pair
+        key = hashlib.sha256(errors.tobytes() + uncertainty.tobytes()).hexdigest()
+        counts["repeated"] += key in by_content
+        blank = ScoreArrays.blank(len(errors))
+        scores = blank._replace(logprob_error=errors, uncertainty=uncertainty)
+        by_content.setdefault(key, ScoredAnswer(place, executor, key, scores))
     return [by_content[key] for key in sorted(by_content)]
-
-
-def _fingerprint(pair: Pair) -> str:
-    return hashlib.sha256(
-        pair.logprob_error.tobytes() + pair.uncertainty.tobytes()
-    ).hexdigest()
-
-
-def _as_scores(pair: Pair) -> ScoreArrays:
-    return ScoreArrays.blank(len(pair.uncertainty))._replace(
-        logprob_error=pair.logprob_error, uncertainty=pair.uncertainty
-    )

@@ -3,6 +3,7 @@
 
 import math
 import sys
+import zlib
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from vllm_verify.evidence.pool import Pool, counted_report, pooled_evidence
 from vllm_verify.policies.built_in import DEFAULT, widened
 from vllm_verify.policies.policy import Policy
 from vllm_verify.verdicts import Verdict
+from vllm_verify.wire.document import decode_metered
 
 # A ledger is started at this many of a cheat's answers, in turn.
 _STARTS = 15
@@ -121,8 +123,9 @@ class Trial:
                 policy = widened(policy)  # As a validator would.
             judgement = judge(sample.scores, policy)
             return Tried(sample, judgement.verdict, judgement.log10_evidence)
+        body = decode_metered(zlib.decompress(sample.body))
         try:
-            result = self.client.validate(sample.unpacked() | {"policy": self.policy})
+            result = self.client.validate(body | {"policy": self.policy})
         except NoVerdict as error:
             problem = str(error)
         except CommandError as error:

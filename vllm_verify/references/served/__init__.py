@@ -75,22 +75,18 @@ class ServedReference(Reference):
     @property
     def model(self) -> str | None:
         """The name that requests have, once that is known."""
-        return self._model or (
-            self._capabilities.model.name if self._capabilities else None
-        )
+        found = self._capabilities
+        return self._model or (found.model.name if found else None)
 
     async def ready(self) -> Capabilities:
         """Its CheckFailed says what the reference lacks."""
         async with self._examining:
             if self._capabilities is None or time.monotonic() >= self._due:
                 with self._examinations.trying():
-                    capabilities = self._capabilities or await self._discover()
-                    await capabilities.prompts.check()
-                    await capabilities.canary.examine()
-                self._capabilities, self._identity = (
-                    capabilities,
-                    capabilities.scorer.identity,
-                )
+                    found = self._capabilities or await self._discover()
+                    await found.prompts.check()
+                    await found.canary.examine()
+                self._capabilities, self._identity = found, found.scorer.identity
                 self._due = time.monotonic() + EXAMINED_EVERY_SECONDS
             return self._capabilities
 
@@ -154,9 +150,7 @@ class ServedReference(Reference):
         rows = LogprobTable.empty(0, scorer.dialect.width)
         if count > len(prompt):
             with self._passages.trying(hash(tuple(whole))):
-                rows = await self._score(
-                    capabilities, ScoredPrompt(whole[:count], len(prompt))
-                )
+                rows = await self._score(ScoredPrompt(whole[:count], len(prompt)))
         scorer.tokenizer.notice(rows.ids)
         return await asyncio.to_thread(Lists.of_raw, *rows, scorer.tokenizer.size)
 
@@ -164,35 +158,30 @@ class ServedReference(Reference):
         """Its own answer to a chat request."""
         capabilities = await self.ready()
         body = request | {"model": capabilities.model.name}
-        if (
-            capabilities.scorer.dialect.takes_extras
-        ):  # A part of a character has no name.
+        if capabilities.scorer.dialect.takes_extras:
+            # A part of a character has no name.
             body["return_tokens_as_token_ids"] = True
         content = await self._connection.buy(
             Route.CHAT, body, request["max_tokens"], _MOST_BYTES_AN_ANSWER
         )
         return decode(content, dict, Route.CHAT)
 
-    async def _score(
-        self, capabilities: Capabilities, passage: ScoredPrompt
-    ) -> LogprobTable:
+    async def _score(self, passage: ScoredPrompt) -> LogprobTable:
         """The canary goes with every answer, so no score of another model gets out."""
+        assert self._capabilities is not None
+        scorer, control = self._capabilities.scorer, self._capabilities.canary
         try:
-            rows, control = await capabilities.scorer.score(
-                passage, capabilities.canary.passage
-            )
-            capabilities.canary.compare(control)
+            rows, control_rows = await scorer.score(passage, control.passage)
+            control.compare(control_rows)
         except NotServed:
             raise
         except ReferenceFailed as failure:
             if isinstance(failure, Refused) and failure.cause is Cause.REFUSED:
-                capabilities.canary.compare(
-                    *await capabilities.scorer.score(capabilities.canary.passage)
-                )
+                control.compare(*await scorer.score(control.passage))
                 raise _refusal_of_one(failure) from None
             self._due = 0
             raise
-        if capabilities.scorer.identity != self._identity:
+        if scorer.identity != self._identity:
             self._due = 0
             await self.ready()
         return rows
@@ -220,9 +209,8 @@ class ServedReference(Reference):
         start = trial[0] if has_start else None
         scorer = await discovery.find_scorer(speaking, trial, start)
         own = canary.Canary(scorer, await started(canary.TEXT), self._tolerance)
-        return Capabilities(
-            model, model.context or prompts.context, prompts, scorer, own
-        )
+        context = model.context or prompts.context
+        return Capabilities(model, context, prompts, scorer, own)
 
 
 @dataclass(kw_only=True)

@@ -88,10 +88,8 @@ class Canary:
 
 def _error(first: LogprobTable, second: LogprobTable) -> float:
     """Of the tokens' own logprobs, or of those that both list, whichever is more."""
-    is_same = (first.ids[:, :, None] == second.ids[:, None]) & (
-        second.ids[:, None] >= 0
-    )
-    row, ours, theirs = np.nonzero(is_same)
+    is_same = first.ids[:, :, None] == second.ids[:, None]
+    row, ours, theirs = np.nonzero(is_same & (second.ids[:, None] >= 0))
     if 2 * len(row) < (first.ids >= 0).sum():
         return max(1.0, float(np.abs(first.token - second.token).mean()))
     listed = first.logprobs[row, ours] - second.logprobs[row, theirs]

@@ -35,10 +35,8 @@ def prompt_fields(route: Route, request: Json) -> Json:
             raise cannot_follow(f"`{name}`")
     if route is Route.COMPLETIONS:
         adds = request.get("add_special_tokens") is not False
-        return {
-            "prompt": _one_prompt(request.get("prompt")),
-            "add_special_tokens": adds,
-        }
+        prompt = _one_prompt(request.get("prompt"))
+        return {"prompt": prompt, "add_special_tokens": adds}
     request = request_as_chat(route, request)
     tools = objects(request.get("tools") or [], "tools")
     if any(tool.get("type", "function") != "function" for tool in tools):

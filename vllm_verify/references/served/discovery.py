@@ -26,16 +26,12 @@ async def find_scorer(
     """`trial` begins with `start`, if the tokenizer has such a token."""
 
     async def problem_with(dialect: Dialect) -> Unusable | None:
-        passages = [ScoredPrompt(trial), ScoredPrompt(trial[:-1])][
-            : 1 + dialect.takes_batches
-        ]
+        batch = [trial, trial[:-1]] if dialect.takes_batches else [trial]
         try:
-            await speaking(dialect).score(*passages)
-        except Refused as refusal:
-            if refusal.cause is not Cause.REFUSED:  # No other dialect would help.
-                raise
-            return refusal
+            await speaking(dialect).score(*map(ScoredPrompt, batch))
         except Unusable as problem:
+            if isinstance(problem, Refused) and problem.cause is not Cause.REFUSED:
+                raise  # No other dialect would help.
             return problem
         return None
 

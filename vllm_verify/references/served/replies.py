@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from vllm_verify.references.served.connection import Unusable, decode
-from vllm_verify.wire.logprobs import ID_PREFIX, LogprobTable
+from vllm_verify.wire.logprobs import LogprobTable
 from vllm_verify.wire.routes import Route
 
 # bfloat16 rounds a logprob by less than this.
@@ -21,7 +21,7 @@ class _PromptLogprob(msgspec.Struct, gc=False):
 
 
 # A row is decoded at a time, so that no call holds the GIL for long.
-class _Echo(msgspec.Struct):
+class Echo(msgspec.Struct):
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[msgspec.Raw]
@@ -31,7 +31,7 @@ class Choice(msgspec.Struct):
     index: int = 0
     text: str = ""
     prompt_logprobs: list[msgspec.Raw] | None = None
-    logprobs: _Echo | None = None
+    logprobs: Echo | None = None
 
 
 class _Usage(msgspec.Struct):
@@ -60,16 +60,6 @@ def read_reply(content: bytes, prompts: int) -> Reply:
     return reply
 
 
-def echoed_names(choice: Choice) -> list[str]:
-    if choice.logprobs is None:
-        raise Unusable("gave no `logprobs` for `echo`.")
-    return choice.logprobs.tokens
-
-
-def name_of(token: int) -> str:
-    return f"{ID_PREFIX}{token}"
-
-
 def read_prompt_logprobs(
     choice: Choice, tokens: Sequence[int], start: int, width: int
 ) -> Read:
@@ -90,9 +80,8 @@ def read_prompt_logprobs(
     return _tabulate(rows(), tokens[start:], None, width)
 
 
-def read_echo(choice: Choice, count: int, start: int, width: int) -> Read:
+def read_echo(echo: Echo, count: int, start: int, width: int) -> Read:
     """Of the tokens from `start` up to `count`. A generated one may follow."""
-    assert (echo := choice.logprobs) is not None
     for column in echo.tokens, echo.token_logprobs, echo.top_logprobs:
         _check_length(len(column) - (len(column) == count + 1), count)
     decoder = msgspec.json.Decoder(dict[str, float])
@@ -159,11 +148,4 @@ def _in_order(rows: LogprobTable, own: np.ndarray, width: int) -> LogprobTable:
     is_added = (ids[each, last] == own) & (logprobs[each, last] < np.log(0.5))
     is_added &= (counts > 1) | (width > 1)
     ids[each[is_added], last[is_added]] = -1
-    return cut_at_unknown(LogprobTable(ids[:, :width], logprobs[:, :width], rows.token))
-
-
-def cut_at_unknown(rows: LogprobTable) -> LogprobTable:
-    """Leave an entry with no id to the tail, and so all that are less likely too."""
-    is_kept = np.logical_and.accumulate(rows.ids >= 0, axis=1)
-    ids, logprobs = np.where(is_kept, rows.ids, -1), rows.logprobs
-    return LogprobTable(ids, np.where(is_kept, logprobs, -np.inf), rows.token)
+    return LogprobTable(ids[:, :width], logprobs[:, :width], rows.token)

@@ -65,9 +65,8 @@ class Scorer:
             options |= {"prompt_logprobs": dialect.width}
         else:
             options |= {"echo": True, "logprobs": dialect.width}
-            options |= (
-                {"return_tokens_as_token_ids": True} if dialect.takes_extras else {}
-            )
+            if dialect.takes_extras:
+                options["return_tokens_as_token_ids"] = True
         reply = await self._complete([passage.tokens for passage in passages], options)
         pairs = zip(reply.choices, passages, strict=True)
         scored = [await self._read(choice, passage) for choice, passage in pairs]
@@ -120,22 +119,22 @@ class Scorer:
                 replies.read_prompt_logprobs, choice, *passage, width
             )
             return _with_ids(read, read.names)
-        names = replies.echoed_names(choice)
-        read = await to_thread(replies.read_echo, choice, len(tokens), start, width)
+        if (echo := choice.logprobs) is None:
+            raise Unusable("gave no `logprobs` for `echo`.")
+        names = echo.tokens
+        read = await to_thread(replies.read_echo, echo, len(tokens), start, width)
         if all(name.startswith(ID_PREFIX) for name in names):
-            _check_echo(names, list(map(replies.name_of, tokens)))
+            _check_echo(names, [f"{ID_PREFIX}{token}" for token in tokens])
             return _with_ids(read, list(map(_id_in, read.names)))
 
         texts = await self.tokenizer.texts(tokens)
-        # A server may show a part of a character joined to the parts before it.
-        is_plain = list(map(is_whole, texts))
-        # And it may drop the space that starts a text.
+        # A server may drop the space that starts a text.
         names = [texts[0] if names[0] == texts[0].lstrip() else names[0], *names[1:]]
         _check_echo(names, [t if is_whole(t) else None for t in texts])
-        ids = np.array(await self.tokenizer.ids_of([n.encode() for n in read.names]))
-        rows = _with_ids(read, ids.tolist())
-        rows.ids[~np.array(is_plain[start - 1 : -1], bool)] = -1
-        return replies.cut_at_unknown(rows)
+        ids = await self.tokenizer.ids_of([name.encode() for name in read.names])
+        # It may show a part of a character joined to the parts before it.
+        read.rows.ids[[not is_whole(text) for text in texts[start - 1 : -1]]] = -1
+        return _with_ids(read, ids)
 
 
 def _check_echo(names: list[str], expected: Sequence[str | None]) -> None:
@@ -151,7 +150,12 @@ def _id_in(name: str) -> int:
 
 
 def _with_ids(read: Read, ids: list[int]) -> LogprobTable:
+    """It leaves an entry with no id to the tail, and so all less likely ones too."""
     if not all(-1 <= token < LARGEST_VOCABULARY for token in ids):
         raise Unusable("lists a token that no model has.")
-    rows = read.rows._replace(ids=np.array([*ids, -1])[read.rows.ids])
-    return replies.cut_at_unknown(rows)
+    places, logprobs, token = read.rows
+    listed = np.array([*ids, -1])[places]
+    is_kept = np.logical_and.accumulate(listed >= 0, axis=1)
+    return LogprobTable(
+        np.where(is_kept, listed, -1), np.where(is_kept, logprobs, -np.inf), token
+    )
