@@ -11,8 +11,8 @@ import torch
 
 from tests.support.logit_cases import step_inputs
 from tests.support.traffic import Json
-from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.detokenizing import detokenize
+from vllm.entrypoints.openai.validation.rendered import Rendered
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.params import GivenTokens, draw_rule_of
 from vllm.v1.deterministic.transport.collector import format_position

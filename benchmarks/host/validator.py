@@ -34,8 +34,8 @@ from vllm import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
-from vllm.entrypoints.openai.validation import endpoint
 from vllm.entrypoints.openai.validation.contract import ContractValidation
+from vllm.entrypoints.openai.validation.routes import endpoint
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.engine.async_llm import AsyncLLM

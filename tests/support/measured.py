@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.measuring.masks import AnswerMasks
 from vllm.v1.deterministic.measuring.measurer import Measurer
-from vllm.v1.deterministic.params import GivenTokens, LogprobsQuery, Purpose
+from vllm.v1.deterministic.params import GivenTokens, LogprobsQuery
 from vllm.v1.deterministic.step import Step
 
 _BARE = {"bare": True}
@@ -57,7 +57,7 @@ class Prefill:
         tokens = ids[:, 0].tolist()
         listed = ids[:, 1:] if is_worst else ids[:, : 0 if given.get("bare") else -1]
         params._given_tokens = own = GivenTokens(
-            Purpose.MEASURE_IN_PREFILL, tokens, listed, **given
+            tokens, listed, in_prefill=True, **given
         )
         self._masks = {}
         if params.structured_outputs:

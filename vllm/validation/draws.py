@@ -14,6 +14,7 @@ from vllm.v1.sample.deterministic_utils import (
     Contract,
     DrawRule,
     Sha256CounterRNG,
+    logprobs_to_weights,
     position_seed,
     uint64_below,
 )
@@ -119,9 +120,7 @@ def _fill_row(
 ) -> None:
     token, logprobs = position
     keys = sorted(logprobs)
-    weights = exact_draw.logprobs_to_weights(
-        logprobs, rule.temperature, rule.top_p, rule.top_k, rule.min_p
-    )
+    weights = logprobs_to_weights(logprobs, **vars(rule))
     draws.ids[row], draws.logprobs[row] = UNUSED_ID, -np.inf
     draws.tokens[row], draws.weights[row] = int(token), DROPPED
     used = row, slice(len(keys))

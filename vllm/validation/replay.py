@@ -1,14 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Every check that needs no model and no tokenizer. The Go validator mirrors it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from vllm.entrypoints.openai.validation_sampling import (
-    CONFIRMED,
-    Doubt,
     ReplayResult,
     has_bounded_support,
     verify_sequence,
@@ -142,23 +141,14 @@ def _tokens(claim: Claim) -> list[int]:
 def _replay(
     request: SentRequest, artifact: Artifact, rule: DrawRule, result: ValidationResponse
 ) -> ReplayResult:
-    anomalies: Iterator[Doubt] | None = None
-    if statuses := _statuses(request, artifact, rule):
-        confirmed = int(PositionStatus.CONFIRMED)
-        anomalies = (
-            CONFIRMED if status == confirmed else artifact.positions[index]
-            for index, status in enumerate(statuses)
-        )
+    statuses = _statuses(request, artifact, rule)
     outcome = verify_sequence(
         artifact.positions,
         request.base_seed,
-        rule.temperature,
-        rule.top_p,
-        rule.top_k,
-        rule.min_p,
+        **vars(rule),
         contract_version=artifact.contract_version,
         greedy=rule.greedy,
-        anomalies=anomalies,
+        confirmed=(statuses == PositionStatus.CONFIRMED).tolist() or None,
     )
     has_gaps = outcome.verdict is Verdict.HONEST and outcome.n_inconclusive
     result.replay = ReplayReport(
@@ -170,18 +160,18 @@ def _replay(
     return outcome
 
 
-def _statuses(request: SentRequest, artifact: Artifact, rule: DrawRule) -> bytes:
+def _statuses(request: SentRequest, artifact: Artifact, rule: DrawRule) -> np.ndarray:
     """The native core's PositionStatus for each, or none if it cannot read them."""
     drawn = draw_natively(
         artifact.positions, rule, artifact.contract, request.base_seed
     )
-    return drawn.statuses.tobytes() if drawn else b""
+    return drawn.statuses if drawn else np.empty(0)
 
 
 def _check_unreplayed(request: SentRequest, artifact: Artifact, rule: DrawRule) -> None:
     """Hold positions that no replay has read to the contract's syntax."""
     other_keys = {TAIL} if artifact.contract.has_tail else set()
-    statuses = _statuses(request, artifact, rule)
+    statuses = _statuses(request, artifact, rule).tolist()
     for index in range(len(artifact.positions)):
         if statuses and statuses[index] != PositionStatus.LEFT_TO_PYTHON:
             continue

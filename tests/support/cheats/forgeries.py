@@ -10,14 +10,15 @@ import torch
 
 from tests.support.cheats.models import Job, Text, tokenizer
 from tests.support.documents import build_response
+from tests.support.native_weights import logprobs_to_weights
 from tests.support.traffic import Json
 from vllm.v1.sample.deterministic_utils import (
     TAIL,
     Sha256CounterRNG,
+    choose_contract,
     position_seed,
     sample_categorical_weights,
 )
-from vllm.v1.sample.exact_draw import logprobs_to_weights
 from vllm.validation.wire.positions import Position
 
 Listing = dict[str, float]
@@ -42,7 +43,7 @@ class Target:
         rule = self.job.rule
         if rule.greedy:
             return max(listing, key=listing.__getitem__)
-        rule = rule.replayed_under(rule.contract_version)
+        rule = choose_contract(rule).replay_rule(rule)
         weights = logprobs_to_weights(
             _decimals(listing), rule.temperature, rule.top_p, rule.top_k, rule.min_p
         )

@@ -55,7 +55,7 @@ class RunnerProbe:
         for part, name in (
             (sampler.drawer, "draw"),
             (sampler.measurer, "measure_decodes"),
-            (sampler.forcer, "force"),
+            (sampler.measurer, "force"),
             (sampler, "finish_step"),
         ):
             setattr(part, name, self._recorded(getattr(part, name)))

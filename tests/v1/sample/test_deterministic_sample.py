@@ -20,6 +20,7 @@ from vllm.v1.sample.deterministic_utils import (
     TAIL,
     DrawRule,
     Sha256CounterRNG,
+    choose_contract,
     decimal_sample_from_logprobs,
     position_seed,
 )
@@ -89,7 +90,7 @@ def test_every_draw_replays_with_decimal(device):
         if rule.greedy:
             assert token == inputs[0][inputs[1][i]].argmax()
             continue
-        rule = rule.replayed_under(rule.contract_version)
+        rule = choose_contract(rule).replay_rule(rule)
         drawn = decimal_sample_from_logprobs(
             {TAIL if t == TAIL_ID else str(t): f"{v}e-6" for t, v in listed.items()},
             Sha256CounterRNG.from_seed_string(position_seed(BASE_SEED, i)),

@@ -7,9 +7,14 @@ import pytest
 import torch
 
 from tests.support.logit_cases import step_inputs
+from tests.support.native_weights import logprobs_to_weights
 from tests.support.servers import SMALL_MODEL
-from vllm.v1.sample.deterministic_utils import TAIL, WEIGHT_SCALE, DrawRule
-from vllm.v1.sample.exact_draw import logprobs_to_weights
+from vllm.v1.sample.deterministic_utils import (
+    TAIL,
+    WEIGHT_SCALE,
+    DrawRule,
+    choose_contract,
+)
 from vllm.v1.sample.ops.deterministic import deterministic_sample
 from vllm.v1.sample.ops.draw_layout import TAIL_ID, UNUSED_ID
 
@@ -57,7 +62,7 @@ def contract_distribution(logits, ranking, listing, rule):
         for token, value in listing.tolist()
         if token != UNUSED_ID
     }
-    rule = rule.replayed_under(rule.contract_version)
+    rule = choose_contract(rule).replay_rule(rule)
     weights = logprobs_to_weights(
         listed, rule.temperature, rule.top_p, rule.top_k, rule.min_p
     )

@@ -12,7 +12,7 @@ from vllm.entrypoints.openai.validation_sampling import verify_sequence
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.deterministic.measuring.measurer import Measurer
 from vllm.v1.deterministic.measuring.memory import CHUNK_POSITIONS
-from vllm.v1.deterministic.params import GivenTokens, Purpose, pad_ids
+from vllm.v1.deterministic.params import GivenTokens, pad_ids
 from vllm.v1.deterministic.step import Step
 from vllm.v1.sample.deterministic_utils import TAIL, derive_chain_bound_seed
 from vllm.v1.sample.measurements import Measurements
@@ -92,7 +92,7 @@ def test_prefill_agrees_with_forced_decode_on_every_processor(llm):
     ]
     answers = [r.outputs[0] for r in llm.generate([PROMPT] * len(drawing), drawing)]
 
-    def measure(purpose, processors):
+    def measure(processors, in_prefill):
         prompts, batch = [], []
         for answer, fields in zip(answers, processors, strict=True):
             tokens = list(answer.token_ids)
@@ -102,9 +102,8 @@ def test_prefill_agrees_with_forced_decode_on_every_processor(llm):
             )
             params = SamplingParams(**common, **fields, max_tokens=length)
             params._given_tokens = GivenTokens(
-                purpose, tokens, listed, params.min_tokens
+                tokens, listed, in_prefill, params.min_tokens
             )
-            in_prefill = purpose is Purpose.MEASURE_IN_PREFILL
             if in_prefill:
                 params.max_tokens, params.min_tokens = 1, 0
             prompts.append({"prompt_token_ids": prompt + tokens[:-1] * in_prefill})
@@ -112,8 +111,8 @@ def test_prefill_agrees_with_forced_decode_on_every_processor(llm):
         results = llm.generate(prompts, batch)
         return [Measurements.unpack(r.outputs[0].measurements) for r in results]
 
-    prefills = measure(Purpose.MEASURE_IN_PREFILL, PROCESSORS.values())
-    decodes = measure(Purpose.MEASURE_IN_DECODE, PROCESSORS.values())
+    prefills = measure(PROCESSORS.values(), in_prefill=True)
+    decodes = measure(PROCESSORS.values(), in_prefill=False)
     for name, prefill, decode in zip(PROCESSORS, prefills, decodes, strict=True):
         assert len(prefill.token) == length
         assert MASKED not in prefill.head_ids[np.isfinite(prefill.head)]
@@ -134,7 +133,7 @@ def test_prefill_agrees_with_forced_decode_on_every_processor(llm):
 def test_a_prefill_holds_one_chunk_of_logits_at_a_time():
     params, length, asked = SamplingParams(repetition_penalty=1.1), 1000, []
     listed = pad_ids([[1]] * length)
-    params._given_tokens = GivenTokens(Purpose.MEASURE_IN_PREFILL, [1] * length, listed)
+    params._given_tokens = GivenTokens([1] * length, listed, in_prefill=True)
 
     def logits_fn(hidden_states, slots):
         asked.append(len(hidden_states))

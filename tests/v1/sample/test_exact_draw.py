@@ -12,6 +12,7 @@ from types import MappingProxyType, SimpleNamespace
 
 import pytest
 
+from tests.support import native_weights
 from tests.v1.sample.native_build import ROOT, needs_native
 from tools.conformance import corpus
 from vllm.entrypoints.openai import validation_sampling
@@ -45,7 +46,7 @@ def assert_native_agrees(logprobs, rule):
         rule,
     )
     arguments = logprobs, rule.temperature, rule.top_p, rule.top_k, rule.min_p
-    weights = exact_draw.logprobs_to_weights(*arguments)
+    weights = native_weights.logprobs_to_weights(*arguments)
     assert list(weights.items()) == list(spec.logprobs_to_weights(*arguments).items())
     return weights
 
@@ -162,11 +163,13 @@ def test_what_is_declined_gets_decimals_answer(logprobs, rule):
             return str(error)
 
     assert draw_tokens([logprobs], rule, "seed", 0, True) == [None]
-    assert outcome(exact_draw.logprobs_to_weights) == outcome(spec.logprobs_to_weights)
+    assert outcome(native_weights.logprobs_to_weights) == outcome(
+        spec.logprobs_to_weights
+    )
 
 
 def honest_answer(length, version):
-    rule = DrawRule("0.9", "0.95", 6).replayed_under(version)
+    rule = spec.get_contract(version).replay_rule(DrawRule("0.9", "0.95", 6))
     answer = []
     for position in range(length):
         logprobs = dict(list(corpus.generate(position)[0].items())[:8])
@@ -192,7 +195,7 @@ def replay(answer, version, base_seed="base", **options):
     )
 
 
-@pytest.mark.parametrize("version", spec.CONTRACT_VERSIONS)
+@pytest.mark.parametrize("version", [c.version for c in spec.CONTRACTS])
 def test_verify_sequence_is_the_same_on_both_paths(version):
     rng, honest, verdicts = random.Random(4), honest_answer(300, version), set()
     edits = [{"token": token} for token in ("5", TAIL, "01", None, [])]
@@ -209,7 +212,7 @@ def test_verify_sequence_is_the_same_on_both_paths(version):
     assert replay(honest, version, "\ud800").verdict is Verdict.INCONCLUSIVE
 
 
-@pytest.mark.parametrize("version", spec.CONTRACT_VERSIONS)
+@pytest.mark.parametrize("version", [c.version for c in spec.CONTRACTS])
 def test_each_path_runs_without_the_other(version, monkeypatch):
     answer = honest_answer(600, version)
     with monkeypatch.context() as patch:

@@ -9,7 +9,7 @@ from tests.support.servers import SMALL_MODEL
 from vllm.engine.arg_utils import EngineArgs
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.deterministic.measuring.grammars import GrammarWalk
-from vllm.v1.deterministic.params import GivenTokens, Purpose
+from vllm.v1.deterministic.params import GivenTokens
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -28,7 +28,7 @@ def manager():
 def walk_of(manager, backend, tokens):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="[0-9]+;"))
     params.structured_outputs._backend = backend
-    params._given_tokens = GivenTokens(Purpose.MEASURE_IN_PREFILL, tokens, np.zeros(0))
+    params._given_tokens = GivenTokens(tokens, np.zeros(0), in_prefill=True)
     request = Request("a", PROMPT + tokens[:-1], params, None)
     manager.grammar_init(request)
     return GrammarWalk(request, manager)

@@ -19,7 +19,7 @@ from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.measuring.measurer import Measurer
 from vllm.v1.deterministic.measuring.share import ValidationShare
 from vllm.v1.deterministic.measuring.thinking import forced_ids
-from vllm.v1.deterministic.params import GivenTokens, Purpose, draw_rule_of
+from vllm.v1.deterministic.params import GivenTokens, draw_rule_of
 from vllm.v1.deterministic.ranking import top
 from vllm.v1.deterministic.step import Step
 from vllm.v1.request import Request
@@ -99,7 +99,7 @@ def test_answers_that_share_a_rule_share_their_launches():
         params = SamplingParams(top_p=0.9 if index % 2 else 1)
         listed = rng.integers(500, size=(20, 1 + index))
         tokens = rng.integers(500, size=20).tolist()
-        params._given_tokens = GivenTokens(Purpose.MEASURE_IN_PREFILL, tokens, listed)
+        params._given_tokens = GivenTokens(tokens, listed, in_prefill=True)
         answers.append(params)
     logits = torch.tensor(rng.normal(0, 2, (240, 500)), dtype=torch.float32)
 
@@ -138,7 +138,7 @@ def test_measuring_leaves_the_logits_as_they_were():
 def test_a_grammar_without_its_masks_measures_nothing():
     params = SamplingParams(structured_outputs=SimpleNamespace())
     listed = np.array([[1]])
-    params._given_tokens = GivenTokens(Purpose.MEASURE_IN_PREFILL, [1], listed)
+    params._given_tokens = GivenTokens([1], listed, in_prefill=True)
     (packed,), _ = prefill([params], torch.zeros(1, 500))
     assert np.isnan(Measurements.unpack(packed.numpy()).token).all()
 
@@ -178,7 +178,7 @@ def test_a_thinking_budget_forces_what_upstream_does(seed):
 @pytest.mark.parametrize("alignment", [1, 64, 256])
 def test_a_share_lets_an_aligned_prefill_finish(alignment):
     params = SamplingParams()
-    params._given_tokens = GivenTokens(Purpose.MEASURE_IN_PREFILL, [1], np.array([[1]]))
+    params._given_tokens = GivenTokens([1], np.array([[1]]), in_prefill=True)
     prefill = Request("validation", [1] * (2 * alignment + 1), params, None)
     scheduler = SimpleNamespace(
         requests={"other": Request("other", [1], SamplingParams(), None)},

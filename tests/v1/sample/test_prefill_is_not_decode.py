@@ -11,8 +11,8 @@ from tests.support.servers import SMALL_MODEL
 from vllm.config import ModelConfig
 from vllm.entrypoints.openai.validation.measuring import needs_decode
 from vllm.sampling_params import SamplingParams
-from vllm.v1.deterministic.executing.rope import long_rope_factors
-from vllm.v1.deterministic.params import GivenTokens, Purpose
+from vllm.v1.deterministic.executing.header import long_rope_factors
+from vllm.v1.deterministic.params import GivenTokens
 
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -58,8 +58,8 @@ def test_long_rope(overrides, length, expected):
     assert long_rope_factors(model) == expected
 
 
-@pytest.mark.parametrize("purpose", [None, *Purpose])
-def test_deepseek_keeps_the_rows_that_are_measured(monkeypatch, purpose):
+@pytest.mark.parametrize("in_prefill", [None, True, False])
+def test_deepseek_keeps_the_rows_that_are_measured(monkeypatch, in_prefill):
     from vllm.models.deepseek_v41.nvidia import model_state
 
     monkeypatch.setattr(model_state.DefaultModelState, "add_request", lambda *_: None)
@@ -69,6 +69,7 @@ def test_deepseek_keeps_the_rows_that_are_measured(monkeypatch, purpose):
     outputs = SimpleNamespace(enable_return_routed_experts=False)
     state.vllm_config = SimpleNamespace(aux_output_config=outputs)
     params = SamplingParams()
-    params._given_tokens = purpose and GivenTokens(purpose, [1], np.array([[1]]))
+    if in_prefill is not None:
+        params._given_tokens = GivenTokens([1], np.array([[1]]), in_prefill)
     state.add_request(0, SimpleNamespace(replay_start=0, sampling_params=params))
-    assert state._keeps_rows_np[0] == (purpose is Purpose.MEASURE_IN_PREFILL)
+    assert state._keeps_rows_np[0] == bool(in_prefill)

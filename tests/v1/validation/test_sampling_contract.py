@@ -19,6 +19,7 @@ from vllm.v1.sample.deterministic_utils import (
     WEIGHT_SCALE,
     DrawRule,
     Sha256CounterRNG,
+    choose_contract,
     derive_chain_bound_seed,
     iter_u64,
     logprobs_to_weights,
@@ -121,7 +122,8 @@ def test_what_cannot_be_replayed_is_inconclusive(logprobs):
     [(0, 0, "1.0.0"), (1, 64, "1.0.0"), (1, 65, "1.1.0"), (1, -1, "1.1.0")],
 )
 def test_version_that_the_executor_uses(temperature, top_k, version):
-    assert DrawRule.from_floats(temperature, top_k=top_k).contract_version == version
+    rule = DrawRule.from_floats(temperature, top_k=top_k)
+    assert choose_contract(rule).version == version
 
 
 def test_mae_is_a_mean_of_means():

@@ -12,9 +12,9 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+from tests.support import native_weights
 from vllm.entrypoints.openai.validation_sampling import mae_distance, verify_sequence
 from vllm.v1.sample import deterministic_utils as contract
-from vllm.v1.sample import exact_draw
 from vllm.validation.seeds import choice_domain, derive_choice_seed, derive_stock_seed
 
 RULE = "temperature", "top_p", "top_k", "min_p"
@@ -94,7 +94,7 @@ def categorical_cases(section):
 def cases(section):
     for case in section:
         logprobs, rule = case["logprobs"], pick(case, RULE)
-        weights = or_none(exact_draw.logprobs_to_weights, logprobs, **rule)
+        weights = or_none(native_weights.logprobs_to_weights, logprobs, **rule)
         token = or_none(
             contract.decimal_sample_from_logprobs,
             logprobs,

@@ -1,10 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """Stage 1 replay and Gonka's MAE distance. Needs no model and no engine."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Final, Literal, Protocol
+from itertools import islice
+from typing import Protocol
 
 from vllm.v1.sample.deterministic_utils import (
     CONTRACT_1_0,
@@ -41,10 +41,6 @@ class ReportedToken(Protocol):
     def logprobs(self) -> Logprobs | None: ...
 
 
-CONFIRMED: Final = Verdict.HONEST
-Doubt = ReportedToken | Literal[Verdict.HONEST]
-
-
 @dataclass(frozen=True)
 class ReplayResult:
     verdict: Verdict
@@ -77,14 +73,8 @@ def verify_position(
         if not logprobs:
             raise ValueError("the position has no logprobs")
         _check_ids(logprobs, reported_token, contract)
-        expected = decimal_sample_from_logprobs(
-            logprobs,
-            Sha256CounterRNG.from_seed_string(seed_str),
-            rule.temperature,
-            rule.top_p,
-            rule.top_k,
-            rule.min_p,
-        )
+        rng = Sha256CounterRNG.from_seed_string(seed_str)
+        expected = decimal_sample_from_logprobs(logprobs, rng, **vars(rule))
     except Exception as error:
         return ReplayResult(Verdict.INCONCLUSIVE, n_inconclusive=1, reason=str(error))
 
@@ -110,7 +100,7 @@ def verify_sequence(
     seed_domain: str = SEED_DOMAIN,
     greedy: bool = False,
     native: bool = True,
-    anomalies: Iterable[Doubt] | None = None,
+    confirmed: Iterable[bool] | None = None,
 ) -> ReplayResult:
     """Replay an answer by Gonka's rule: with no fraud, one honest position is enough.
 
@@ -119,7 +109,7 @@ def verify_sequence(
     The native core, where it is built, only ever confirms a position. `decimal`
     replays all others, so every fraud is its verdict. With `native=False` it
     replays them all, with the same result. A caller that has asked the core itself
-    passes `doubts`: the tokens, with CONFIRMED in place of each that it confirmed.
+    passes `confirmed`, with a flag for each token.
     """
     try:
         contract = _replayable_contract(contract_version, seed_domain, greedy)
@@ -133,12 +123,17 @@ def verify_sequence(
     n_honest = n_inconclusive = 0
     reason = None
     rule = contract.replay_rule(DrawRule(temperature, top_p, top_k, min_p))
-    if anomalies is None and native:
-        anomalies = _doubt_natively(tokens, base_seed_str, rule, contract.has_tail)
-    for position, reported in enumerate(tokens if anomalies is None else anomalies):
-        if reported is CONFIRMED:
+    if not isinstance(tokens, Sequence):
+        tokens = list(tokens)
+    if not native:
+        confirmed = [False] * len(tokens)
+    elif confirmed is None:
+        confirmed = _confirm_natively(tokens, base_seed_str, rule, contract.has_tail)
+    for position, is_confirmed in enumerate(confirmed):
+        if is_confirmed:
             n_honest += 1
             continue
+        reported = tokens[position]
         result = verify_position(
             reported.logprobs,
             position_seed(base_seed_str, position),
@@ -198,22 +193,19 @@ def mae_distance(
     return total / count if count else 0.0
 
 
-def _doubt_natively(
+def _confirm_natively(
     tokens: Iterable[ReportedToken], base_seed: str, rule: DrawRule, has_tail: bool
-) -> Iterator[Doubt]:
-    remaining = iter(tokens)
-    for first in itertools.count(0, _BATCH_SIZE):
-        batch = list(itertools.islice(remaining, _BATCH_SIZE))
-        if not batch:
-            return
+) -> Iterator[bool]:
+    remaining, first = iter(tokens), 0
+    while batch := list(islice(remaining, _BATCH_SIZE)):
         lists = [reported.logprobs for reported in batch]
         drawn = draw_tokens(lists, rule, base_seed, first, has_tail)
         for reported, logprobs, expected in zip(batch, lists, drawn, strict=True):
             if logprobs is None or expected is None or not is_token_id(reported.token):
-                yield reported
+                yield False
             else:
-                confirmed = expected == _entry_of(reported.token, logprobs)
-                yield CONFIRMED if confirmed else reported
+                yield expected == _entry_of(reported.token, logprobs)
+        first += len(batch)
 
 
 def _entry_of(token: str, logprobs: Logprobs) -> str:

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """What a request tells the sampler, beyond stock SamplingParams."""
 
-import enum
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
@@ -16,13 +15,6 @@ if TYPE_CHECKING:
 RequestLogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
-class Purpose(enum.Enum):
-    MEASURE_IN_PREFILL = enum.auto()
-    """The prompt already ends with all the tokens but the last."""
-    MEASURE_IN_DECODE = enum.auto()
-    """The tokens are forced one by one, for state that only decoding builds."""
-
-
 class LogprobsQuery(NamedTuple):
     """Asks for the logprobs that the sampler would have reported with these tokens."""
 
@@ -33,10 +25,12 @@ class LogprobsQuery(NamedTuple):
 class GivenTokens(msgspec.Struct):
     """Someone else's answer. It travels in a private field, out of clients' reach."""
 
-    purpose: Purpose
     tokens: list[int]
     listed: np.ndarray
     """[len(tokens), width] The ids to measure. Negative ones are padding."""
+    in_prefill: bool = False
+    """Whether the prompt already ends with all the tokens but the last. If not, they
+    are forced one by one, for state that only decoding builds."""
     min_tokens: int = 0
     """The answer's own, since a prefill generates too few tokens to carry it."""
     forced: np.ndarray | None = None
@@ -62,13 +56,13 @@ def is_measured(params: "SamplingParams | None") -> bool:
 
 def is_measured_in_prefill(params: "SamplingParams | None") -> bool:
     given = params._given_tokens if params else None
-    return given is not None and given.purpose is Purpose.MEASURE_IN_PREFILL
+    return given is not None and given.in_prefill
 
 
 def first_measured_row(params: "SamplingParams", prompt_len: int) -> int | None:
     """The first prompt row that a prefill measures, so the cache cannot serve."""
     given = params._given_tokens
-    if given is None or given.purpose is not Purpose.MEASURE_IN_PREFILL:
+    if given is None or not given.in_prefill:
         return None
     return prompt_len - len(given.tokens)
 

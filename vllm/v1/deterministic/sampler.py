@@ -14,7 +14,6 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.executing.drawer import Drawer
 from vllm.v1.deterministic.executing.self_test import run_self_test
 from vllm.v1.deterministic.logprob_modes import LogprobModes
-from vllm.v1.deterministic.measuring.forcer import Forcer
 from vllm.v1.deterministic.measuring.head import compute_logits
 from vllm.v1.deterministic.measuring.masks import GrammarOutputWithAnswers
 from vllm.v1.deterministic.measuring.measurer import Measurer
@@ -43,7 +42,6 @@ class DeterministicSamplerMixin(ABC, Base):
         num_slots = kwargs["max_num_reqs"]
         self.drawer = Drawer(num_slots)
         self.measurer = Measurer(num_slots)
-        self.forcer = Forcer()
         self.logprob_modes = LogprobModes(self.logprobs_mode, num_slots)
         self.needs_stock_draw = np.ones(num_slots, dtype=bool)
         self._takes_part = np.zeros(num_slots, dtype=bool)
@@ -68,7 +66,6 @@ class DeterministicSamplerMixin(ABC, Base):
         params = sampling_params
         is_drawn = self.drawer.add_request(req_idx, params)
         is_measured = self.measurer.add_request(req_idx, params)
-        self.forcer.add_request(req_idx, params)
         has_own_mode = self.logprob_modes.add_request(req_idx, params)
         self._takes_part[req_idx] = is_drawn or is_measured or has_own_mode
         self.needs_stock_draw[req_idx] = not (is_drawn or is_measured)
@@ -162,5 +159,5 @@ class DeterministicSamplerMixin(ABC, Base):
                 sampled = tokens.new_zeros(len(step.slots))
             if len(rows):
                 sampled[rows] = tokens
-        self.forcer.force(step, sampled)
+        self.measurer.force(step, sampled)
         return sampled, self.logprob_modes.reported(step, raw, logits, self.drawer)

@@ -21,7 +21,6 @@ from decimal import (
 
 CONTRACT_1_0 = "1.0.0"
 CONTRACT_1_1 = "1.1.0"
-CONTRACT_VERSIONS = (CONTRACT_1_0, CONTRACT_1_1)
 SEED_DOMAIN = "gonka-deterministic-sampling-v1"
 WEIGHT_SCALE = 65536
 MAX_ENTRIES = 256
@@ -75,16 +74,6 @@ class DrawRule:
     @property
     def greedy(self) -> bool:
         return self.temperature == "0"
-
-    @property
-    def contract_version(self) -> str:
-        """The version that our executor uses for this rule."""
-        return choose_contract(self).version
-
-    def replayed_under(self, contract_version: str) -> "DrawRule":
-        """What is left of this rule to apply to a list of that version."""
-        contract = find_contract(contract_version)
-        return contract.replay_rule(self) if contract else self
 
     def for_scoring(self) -> "DrawRule":
         """Stage 2 reads a greedy list as the top few tokens at temperature 1."""

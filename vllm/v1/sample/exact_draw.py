@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from vllm.v1.sample import deterministic_utils
 from vllm.v1.sample.deterministic_utils import DrawRule
 
 core: Any
@@ -20,25 +19,6 @@ except ModuleNotFoundError:
     core = None
 
 NATIVE: bool = core is not None
-
-
-def logprobs_to_weights(
-    logprobs: Mapping[str, str | float],
-    temperature: str,
-    top_p: str | None = None,
-    top_k: int | None = None,
-    min_p: str | None = None,
-) -> dict[str, int]:
-    """Return the kept tokens, in order, with weights that sum to WEIGHT_SCALE."""
-    rule = (temperature, top_p, top_k, min_p)
-    if NATIVE:
-        drawn, weights = core.draw_packed(
-            *core.pack((logprobs,), (rule,), True), b"", 0
-        )
-        if _int32s(drawn)[0] >= 0:
-            by_token = dict(zip(logprobs, _int32s(weights), strict=True))
-            return {t: by_token[t] for t in sorted(by_token) if by_token[t] >= 0}
-    return deterministic_utils.logprobs_to_weights(logprobs, *rule)
 
 
 def draw_tokens(
@@ -61,11 +41,8 @@ def draw_tokens(
     rules = ((rule.temperature, rule.top_p, rule.top_k, rule.min_p),) * len(positions)
     packed = core.pack(tuple(positions), rules, allow_tail)
     drawn, _ = core.draw_packed(*packed, seed, first_position)
+    indices = memoryview(drawn).cast("i").tolist()
     return [
         next(islice(logprobs, index, None)) if index >= 0 and logprobs else None
-        for logprobs, index in zip(positions, _int32s(drawn), strict=True)
+        for logprobs, index in zip(positions, indices, strict=True)
     ]
-
-
-def _int32s(array: bytearray) -> list[int]:
-    return memoryview(array).cast("i").tolist()

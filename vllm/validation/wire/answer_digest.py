@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from vllm.v1.sample import exact_draw
 from vllm.validation.wire.answer import ContractAnswer
-from vllm.validation.wire.artifact import HEADER_FIELDS, Artifact
+from vllm.validation.wire.artifact import HEADER_FIELDS
 from vllm.validation.wire.positions import PackedPositions, Position
 from vllm_verify.wire.digest import delivered_strings, interleaved, length_prefixed
 
@@ -28,16 +28,13 @@ def digest_preimage(answer: ContractAnswer) -> bytes:
 
 
 def _parts(answer: ContractAnswer) -> Iterator[bytes]:
-    yield from map(length_prefixed, _header_strings(answer.artifact))
-    yield from _encoded_positions(answer.artifact.positions)
+    artifact = answer.artifact
+    header = [getattr(artifact, name) for name in HEADER_FIELDS]
+    settings = _pairs(artifact.sampling) + _pairs(artifact.setup)
+    count = str(len(artifact.positions))
+    yield length_prefixed([DIGEST_DOMAIN, *header, *settings, count])
+    yield from _encoded_positions(artifact.positions)
     yield from map(length_prefixed, delivered_strings(answer))
-
-
-def _header_strings(artifact: Artifact) -> Iterator[Sequence[str]]:
-    yield DIGEST_DOMAIN, *(getattr(artifact, name) for name in HEADER_FIELDS)
-    yield _pairs(artifact.sampling)
-    yield _pairs(artifact.setup)
-    yield (str(len(artifact.positions)),)
 
 
 def _encoded_positions(positions: Sequence[Position]) -> Iterator[bytes]:

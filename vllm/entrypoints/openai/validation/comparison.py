@@ -5,8 +5,8 @@ and says what each difference could have changed in this answer."""
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.profile import Profile
+from vllm.entrypoints.openai.validation.rendered import Rendered
 from vllm.entrypoints.openai.validation.settings import Settings
 from vllm.exceptions import VLLMValidationError
 from vllm.validation.replay import Claim

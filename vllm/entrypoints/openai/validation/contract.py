@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import vllm.envs as envs
-from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.comparison import Comparison
 from vllm.entrypoints.openai.validation.delivery import check_delivery
 from vllm.entrypoints.openai.validation.detokenizing import token_texts
 from vllm.entrypoints.openai.validation.measuring import measure_answer
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
 from vllm.entrypoints.openai.validation.policies import allow_for_precision
+from vllm.entrypoints.openai.validation.rendered import Rendered
 from vllm.v1.sample.measurements import Measurements
 from vllm.validation.draws import Draws, lay_out_draws
 from vllm.validation.replay import Claim, require_draw

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from vllm.entrypoints.openai.validation.adapter import (
+from vllm.entrypoints.openai.validation.detokenizing import detokenize
+from vllm.entrypoints.openai.validation.rendered import (
     Detokenized,
     ParserTimedOut,
     Rendered,
 )
-from vllm.entrypoints.openai.validation.detokenizing import detokenize
 from vllm_verify.judging.findings import letters, unexplained
 from vllm_verify.verdicts import CheckFailed, Effect, Reason
 from vllm_verify.wire.choices import Answer

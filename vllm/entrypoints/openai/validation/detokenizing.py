@@ -3,7 +3,7 @@
 
 import copy
 
-from vllm.entrypoints.openai.validation.adapter import Detokenized, Rendered
+from vllm.entrypoints.openai.validation.rendered import Detokenized, Rendered
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.utils import check_sequence_repetition
 from vllm.v1.engine.detokenizer import (

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from vllm.entrypoints.openai.validation.adapter import Rendered, own_copy
+from vllm.entrypoints.openai.validation.rendered import Rendered, own_copy
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
 from vllm.v1.deterministic.measuring.thinking import forced_ids
-from vllm.v1.deterministic.params import GivenTokens, LogprobsQuery, Purpose
+from vllm.v1.deterministic.params import GivenTokens, LogprobsQuery
 from vllm.v1.sample.measurements import Measurements, unpack_lists
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import CheckFailed, Reason
@@ -67,16 +67,12 @@ async def run_given(
         (params.extra_args or {}).pop(name, None)
 
     given = params._given_tokens = GivenTokens(
-        Purpose.MEASURE_IN_DECODE,
-        tokens,
-        listed.astype(np.int32, copy=False),
-        bare=bare,
-        logprobs=logprobs,
+        tokens, listed.astype(np.int32, copy=False), bare=bare, logprobs=logprobs
     )
     if decode or needs_decode(rendered):
         params.max_tokens = max(len(tokens), params.min_tokens)
     else:
-        given.purpose, given.min_tokens = Purpose.MEASURE_IN_PREFILL, params.min_tokens
+        given.in_prefill, given.min_tokens = True, params.min_tokens
         given.forced = forced_ids(
             rendered.prompt_token_ids,
             tokens,

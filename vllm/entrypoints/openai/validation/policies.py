@@ -16,11 +16,9 @@ from vllm_verify.verdicts import Effect, Reason
 logger = init_logger(__name__)
 
 
-def choose_policy(config: VllmConfig | None) -> Policy:
+def choose_policy(config: VllmConfig) -> Policy:
     if setting := envs.VLLM_VALIDATION_POLICY:
         policy, why = load_policy(setting), "VLLM_VALIDATION_POLICY names it"
-    elif config is None:
-        return DEFAULT
     elif config.model_config.is_moe:
         policy, why = PRODUCTION, "the model is a mixture of experts"
     elif (precision := precision_of(config)).bits < DEFAULT.precision_bits:

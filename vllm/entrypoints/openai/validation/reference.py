@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.delivery import check_delivery
 from vllm.entrypoints.openai.validation.measuring import measure_lists
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
+from vllm.entrypoints.openai.validation.rendered import Rendered
 from vllm_verify.choices import OffLoop
 from vllm_verify.judging.constraints import Constraints
 from vllm_verify.references import BROKEN, Rendering, Vocabulary

@@ -10,8 +10,8 @@ import copy
 from collections.abc import Awaitable, Callable
 from enum import Enum
 
-from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.measuring import measure_answer
+from vllm.entrypoints.openai.validation.rendered import Rendered
 from vllm.logger import init_logger
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils import random_uuid
@@ -91,23 +91,16 @@ class SelfCheck:
             {"max_tokens": min(NUM_TOKENS, rendered.room), **_SAMPLING}
         )
         artifact = await _generate(rendered)
-        if await self._agrees(rendered, artifact, decode=False):
-            return SelfCheckOutcome.PREFILL
-        if await self._agrees(rendered, artifact, decode=True):
-            return SelfCheckOutcome.DECODE
-        return SelfCheckOutcome.FAILED
-
-    async def _agrees(
-        self, rendered: Rendered, artifact: Artifact, decode: bool
-    ) -> bool:
         rule, contract = draw_rule_of(rendered.params), artifact.contract
         base_seed = derive_chain_bound_seed(0, _ID)
         draws = lay_out_draws(artifact.positions, rule, contract, base_seed)
-        measured = await measure_answer(
-            rendered, draws.tokens.tolist(), draws.ids, decode
-        )
-        self._scores = score_draws(draws, measured, rule, contract)
-        return _is_within(self._scores, self._policy)
+        tokens = draws.tokens.tolist()
+        for decode in False, True:
+            measured = await measure_answer(rendered, tokens, draws.ids, decode)
+            self._scores = score_draws(draws, measured, rule, contract)
+            if _is_within(self._scores, self._policy):
+                return SelfCheckOutcome.DECODE if decode else SelfCheckOutcome.PREFILL
+        return SelfCheckOutcome.FAILED
 
 
 def _is_within(scores: ScoreArrays, policy: Policy) -> bool:

@@ -3,7 +3,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from vllm.entrypoints.openai.validation.adapter import Rendered
+from vllm.entrypoints.openai.validation.rendered import Rendered
 from vllm.validation.wire.commitment import committed
 from vllm_verify.differences import Difference
 from vllm_verify.verdicts import Effect, Reason

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import vllm.envs as envs
 from vllm.config import VllmConfig
-from vllm.entrypoints.openai.validation.adapter import Rendered
 from vllm.entrypoints.openai.validation.contract import (
     ContractValidation,
     require_stage_2,
@@ -18,6 +17,7 @@ from vllm.entrypoints.openai.validation.contract import (
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
 from vllm.entrypoints.openai.validation.policies import choose_policy
 from vllm.entrypoints.openai.validation.reference import EngineRendering
+from vllm.entrypoints.openai.validation.rendered import Rendered
 from vllm.entrypoints.openai.validation.self_check import RenderText, SelfCheck
 from vllm.validation.replay import Claim, check_artifact, read_claim
 from vllm.validation.wire.artifact import read_artifact
@@ -37,20 +37,21 @@ T = TypeVar("T")
 class Validator:
     """Keeps no state between validations."""
 
-    def __init__(self, config: VllmConfig | None = None) -> None:
+    def __init__(
+        self, config: VllmConfig, render_text: RenderText | None = None
+    ) -> None:
         self.policy = choose_policy(config)
         self.metrics = validation_metrics()
         self.slots = Slots(
             envs.VLLM_VALIDATION_CONCURRENCY,
             lambda: self.metrics.dropped.labels("busy").inc(),
         )
-        self._self_check: SelfCheck | None = None
         self._threads = ThreadPoolExecutor(
             envs.VLLM_VALIDATION_CONCURRENCY, thread_name_prefix="validation"
         )
-
-    def start_self_check(self, render_text: RenderText) -> None:
-        if envs.VLLM_DETERMINISTIC_SAMPLING and envs.VLLM_VALIDATION_SELF_CHECK:
+        self._self_check: SelfCheck | None = None
+        is_wanted = envs.VLLM_DETERMINISTIC_SAMPLING and envs.VLLM_VALIDATION_SELF_CHECK
+        if render_text and is_wanted:
             self._self_check = SelfCheck(render_text, self.policy)
 
     async def distrusts_prefills(self) -> bool:

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vllm.v1.deterministic.executing.precision import precision_of
-from vllm.v1.deterministic.executing.rope import long_rope_factors
 from vllm.v1.deterministic.params import draw_rule_of
 from vllm.v1.sample.deterministic_utils import SEED_DOMAIN, choose_contract
 from vllm.validation.wire.commitment import short_hash
 from vllm.version import __version__
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.sampling_params import SamplingParams
 
 _GRAMMAR_SOURCES = (
@@ -94,6 +93,24 @@ def _setup(params: "SamplingParams", config: "VllmConfig") -> dict[str, str]:
     if rope := long_rope_factors(config.model_config):
         setup["long_rope"] = rope
     return setup
+
+
+def long_rope_factors(model: "ModelConfig") -> str | None:
+    """For `setup`: "short" or "long", or None for a model without LongRoPE.
+
+    vLLM takes the long factors at every position of every request, once
+    --max-model-len exceeds the length that the model was first trained on.
+    """
+    from vllm.transformers_utils.config import iter_rope_parameters
+
+    factors = [
+        "long"
+        if model.max_model_len > rope["original_max_position_embeddings"]
+        else "short"
+        for rope in iter_rope_parameters(model.hf_text_config)
+        if rope.get("rope_type") == "longrope"
+    ]
+    return ",".join(factors) or None
 
 
 def hash_token_ids(token_ids: list[int]) -> str:

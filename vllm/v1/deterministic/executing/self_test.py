@@ -58,7 +58,7 @@ def run_self_test(vocab_size: int, device: torch.device, dtype: torch.dtype) -> 
         rng = Sha256CounterRNG.from_seed_string(position_seed(base_seed, row))
         rule = choose_contract(rule).replay_rule(rule)
         expected = logprobs and decimal_sample_from_logprobs(
-            logprobs, rng, rule.temperature, rule.top_p, rule.top_k, rule.min_p
+            logprobs, rng, **vars(rule)
         )
         if expected != (str(token) if str(token) in logprobs else TAIL):
             raise _failure(f"the {device.type} draw gives {token}, not {expected}")

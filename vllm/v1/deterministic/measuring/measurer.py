@@ -23,7 +23,7 @@ from vllm.v1.deterministic.measuring.spans import (
     measure_chunk,
     rows_of,
 )
-from vllm.v1.deterministic.params import Purpose, is_measured
+from vllm.v1.deterministic.params import is_measured
 from vllm.v1.deterministic.step import Step
 
 # From hidden states, and the slot of each row's request.
@@ -48,17 +48,18 @@ class Measurer:
         self, step: Step, logits: torch.Tensor, raw: torch.Tensor
     ) -> None:
         """Measure the forced rows of the sampler's processed logits."""
-        spans = [
-            (row, Span(answer, step.positions[row], step.starts[row], 1))
-            for row, answer in self._rows(step, Purpose.MEASURE_IN_DECODE)
-            if step.yields[row] and step.positions[row] < len(answer.tokens)
-        ]
+        spans = self._decodes(step)
         for chunk in chunks((span for _, span in spans), self._chunk_size):
             measure_chunk(
                 chunk, partial(rows_of, chunk, raw), partial(rows_of, chunk, logits)
             )
         for row, span in spans:
             step.records.measurements[step.req_ids[row]] = span.answer.take_measured()
+
+    def force(self, step: Step, sampled: torch.Tensor) -> None:
+        """Put the given tokens in place of those sampled for the forced rows."""
+        for _, span in self._decodes(step):
+            sampled[span.row].fill_(span.answer.given.tokens[span.start])
 
     def measure_prefills(
         self,
@@ -72,7 +73,7 @@ class Measurer:
         """`query_start` is where each request's rows begin in `hidden_states`, and
         `prompt_of` gives a slot's prompt, on the device. An answer's last step
         records every position."""
-        prefills = self._rows(step, Purpose.MEASURE_IN_PREFILL)
+        prefills = self._rows(step, in_prefill=True)
         spans, masks = [], {}
         for row, answer in prefills:
             first, last = query_start[row : row + 2].tolist()
@@ -91,10 +92,15 @@ class Measurer:
                 step.records.measurements[step.req_ids[row]] = answer.take_measured()
                 del self._answers[answer.slot]
 
-    def _rows(self, step: Step, purpose: Purpose) -> list[tuple[int, GivenAnswer]]:
+    def _rows(self, step: Step, in_prefill: bool) -> list[tuple[int, GivenAnswer]]:
         rows = ((row, self._answers[slot]) for row, slot in step.rows_in(self._answers))
+        return [(row, a) for row, a in rows if a.given.in_prefill == in_prefill]
+
+    def _decodes(self, step: Step) -> list[tuple[int, Span]]:
         return [
-            (row, answer) for row, answer in rows if answer.given.purpose is purpose
+            (row, Span(answer, step.positions[row], step.starts[row], 1))
+            for row, answer in self._rows(step, in_prefill=False)
+            if step.yields[row] and step.positions[row] < len(answer.tokens)
         ]
 
 

@@ -111,7 +111,7 @@ class DraftVerifier(RejectionSampler):
         rows, drawn = sampler.drawer.draw(step, processed, pos)
         tokens[rows] = drawn
         sampler.measurer.measure_decodes(step, processed, raw)
-        sampler.forcer.force(step, tokens)
+        sampler.measurer.force(step, tokens)
         return tokens
 
     def keep(

@@ -57,7 +57,6 @@ class Replayer:
         self.artifact = artifact
         self.rule = draw_rule(request, artifact)
         self._base_seed = request.base_seed
-        self._replayed = artifact.contract.replay_rule(self.rule)
 
     def replay(self, index: int) -> ReplayResult:
         rule, version = self.rule, self.artifact.contract_version
@@ -69,11 +68,8 @@ class Replayer:
         return verify_position(
             logprobs,
             position_seed(self._base_seed, index),
-            rule.temperature,
-            rule.top_p,
-            rule.top_k,
-            rule.min_p,
-            token,
+            **vars(rule),
+            reported_token=token,
             contract_version=version,
             greedy=rule.greedy,
         )
@@ -88,10 +84,8 @@ class Replayer:
         if result.verdict is Verdict.INCONCLUSIVE:
             return draw
 
-        rule = self._replayed
-        weights = logprobs_to_weights(
-            logprobs, rule.temperature, rule.top_p, rule.top_k, rule.min_p
-        )
+        rule = self.artifact.contract.replay_rule(self.rule)
+        weights = logprobs_to_weights(logprobs, **vars(rule))
         start = 0
         for entry in draw.entries:
             entry.weight = weights.get(entry.token)

@@ -1,13 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """POST /validate under each route, and GET /v1/validation/profile."""
 
-from typing import Any
-
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.datastructures import State
 
-from vllm.entrypoints.openai.validation.adapter import RouteAdapter
-from vllm.entrypoints.openai.validation.endpoint import serve_validation
 from vllm.entrypoints.openai.validation.profile import Profile
+from vllm.entrypoints.openai.validation.routes.adapter import RouteAdapter
+from vllm.entrypoints.openai.validation.routes.endpoint import serve_validation
 from vllm.entrypoints.openai.validation.routes.messages import MessagesAdapter
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
@@ -26,7 +25,12 @@ def _schema(name: str) -> Json:
     return {"$ref": f"#/components/schemas/{name}"}
 
 
-def _validate_route(route: Route, request: str, whole: Json, chunk: Json) -> Any:
+def _add_validate_route(
+    route: Route, noun: str, prefix: str, has_schemas: bool = False
+) -> None:
+    """`prefix` begins the name of the request's schema, and of any for responses."""
+    whole = _schema(f"{prefix}Response") if has_schemas else {"type": "object"}
+    chunk = _schema(f"{prefix}StreamResponse") if has_schemas else whole
     # Declared by hand: FastAPI would parse the body on the event loop, with no limits,
     # and would answer a bad `response` with an error instead of a verdict.
     body = {
@@ -34,7 +38,7 @@ def _validate_route(route: Route, request: str, whole: Json, chunk: Json) -> Any
         "type": "object",
         "required": ["request", "response"],
         "properties": {
-            "request": _schema(request),
+            "request": _schema(f"{prefix}Request"),
             "response": {"anyOf": [whole, {"type": "array", "items": chunk}]},
             "stages": {
                 "type": "array",
@@ -55,8 +59,10 @@ def _validate_route(route: Route, request: str, whole: Json, chunk: Json) -> Any
         },
     }
     content = {"application/json": {"schema": body}}
-    return router.post(
+
+    @router.post(
         f"{route}/validate",
+        name=f"validate_{noun}",
         dependencies=[Depends(validate_json_request)],
         response_model=ValidationResponse,
         responses={
@@ -64,56 +70,26 @@ def _validate_route(route: Route, request: str, whole: Json, chunk: Json) -> Any
         },
         openapi_extra={"requestBody": {"required": True, "content": content}},
     )
+    async def validate(raw_request: Request) -> Response:
+        """Check that an executor ran the model and drew its tokens honestly."""
+        state = raw_request.app.state
+        validator = state.openai_serving_chat.validator
+        return await serve_validation(validator, _adapter(route, state), raw_request)
 
 
-async def _serve(adapter: RouteAdapter, raw_request: Request) -> Response:
-    validator = raw_request.app.state.openai_serving_chat.validator
-    return await serve_validation(validator, adapter, raw_request)
-
-
-@_validate_route(
-    Route.CHAT,
-    "ChatCompletionRequest",
-    _schema("ChatCompletionResponse"),
-    _schema("ChatCompletionStreamResponse"),
-)
-async def validate_chat_completion(raw_request: Request) -> Response:
-    """Check that an executor ran the model and drew its tokens honestly."""
-    return await _serve(raw_request.app.state.openai_serving_chat.adapter, raw_request)
-
-
-@_validate_route(
-    Route.COMPLETIONS,
-    "CompletionRequest",
-    _schema("CompletionResponse"),
-    _schema("CompletionStreamResponse"),
-)
-async def validate_completion(raw_request: Request) -> Response:
-    """The same, for a completion."""
-    return await _serve(
-        raw_request.app.state.openai_serving_completion.adapter, raw_request
-    )
-
-
-@_validate_route(
-    Route.RESPONSES, "ResponsesRequest", {"type": "object"}, {"type": "object"}
-)
-async def validate_response(raw_request: Request) -> Response:
-    """The same, for a response or its events."""
-    return await _serve(
-        raw_request.app.state.openai_serving_responses.adapter, raw_request
-    )
-
-
-@_validate_route(
-    Route.MESSAGES, "AnthropicMessagesRequest", {"type": "object"}, {"type": "object"}
-)
-async def validate_message(raw_request: Request) -> Response:
-    """The same, for a message of Anthropic's API or its events. It has no artifact."""
-    state = raw_request.app.state
+def _adapter(route: Route, state: State) -> RouteAdapter:
     chat = state.openai_serving_chat.adapter
-    adapter = MessagesAdapter(state.anthropic_serving_messages, chat)
-    return await _serve(adapter, raw_request)
+    if route is Route.MESSAGES:
+        return MessagesAdapter(state.anthropic_serving_messages, chat)
+    if route is Route.RESPONSES:
+        return state.openai_serving_responses.adapter
+    return chat if route is Route.CHAT else state.openai_serving_completion.adapter
+
+
+_add_validate_route(Route.CHAT, "chat_completion", "ChatCompletion", has_schemas=True)
+_add_validate_route(Route.COMPLETIONS, "completion", "Completion", has_schemas=True)
+_add_validate_route(Route.RESPONSES, "response", "Responses")
+_add_validate_route(Route.MESSAGES, "message", "AnthropicMessages")
 
 
 @router.get("/v1/validation/profile")

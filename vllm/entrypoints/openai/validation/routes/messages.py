@@ -3,7 +3,8 @@
 
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
-from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter
+from vllm.entrypoints.openai.validation.rendered import Rendered
+from vllm.entrypoints.openai.validation.routes.adapter import RouteAdapter
 from vllm.entrypoints.openai.validation.routes.chat.adapter import ChatAdapter
 from vllm_verify.wire.routes import Route
 

@@ -6,8 +6,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any, NamedTuple, cast
 
-from vllm.outputs import RequestOutput
-
 Header = dict[str, Any]
 
 
@@ -34,18 +32,16 @@ class ArtifactStream:
         self._offsets: Counter[int] = Counter()
         self._num_prompt_tokens = 0
 
-    def add(self, result: RequestOutput) -> None:
-        self._num_prompt_tokens = len(result.prompt_token_ids or ())
-        for output in result.outputs:
-            if output.artifact is not None:
-                self._held[output.index].append(output.artifact)
-
     async def collect(self, results: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
         """A result may come in a pair, after its prompt's index."""
         async with aclosing(cast(AsyncGenerator, results)):
-            async for result in results:
-                self.add(result[1] if type(result) is tuple else result)
-                yield result
+            async for item in results:
+                result = item[1] if type(item) is tuple else item
+                self._num_prompt_tokens = len(result.prompt_token_ids or ())
+                for output in result.outputs:
+                    if output.artifact is not None:
+                        self._held[output.index].append(output.artifact)
+                yield item
 
     def take(self, index: int, is_last: bool) -> Share:
         piece, start, usage = None, self._offsets[index], None

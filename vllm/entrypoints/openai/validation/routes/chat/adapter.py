@@ -11,13 +11,13 @@ from vllm.entrypoints.openai.chat_completion.message_assembly import (
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.chat_completion.stream_processor import ChatStreamProcessor
-from vllm.entrypoints.openai.validation.adapter import Detokenized
-from vllm.entrypoints.openai.validation.routes.chat.profile import LazyProfile
-from vllm.entrypoints.openai.validation.routes.served import (
+from vllm.entrypoints.openai.validation.rendered import Detokenized
+from vllm.entrypoints.openai.validation.routes.adapter import (
     RenderedOnRoute,
-    ServedRoute,
+    RouteAdapter,
     or_raise,
 )
+from vllm.entrypoints.openai.validation.routes.chat.profile import LazyProfile
 from vllm.entrypoints.serve.utils.tool_calls_utils import resolve_finish_reason
 from vllm.parser.abstract_parser import Parser
 from vllm.renderers.chat_utils import ConversationMessage
@@ -25,7 +25,7 @@ from vllm_verify.wire.message import Message, join_deltas
 from vllm_verify.wire.routes import Route
 
 
-class ChatAdapter(ServedRoute):
+class ChatAdapter(RouteAdapter):
     route, request_class = Route.CHAT, ChatCompletionRequest
 
     def __init__(self, chat: OpenAIServingChat, tool_strict_level: str | None) -> None:
@@ -34,9 +34,6 @@ class ChatAdapter(ServedRoute):
 
     def conflicts(self, request: ChatCompletionRequest) -> dict[str, object]:
         return {"beam search": request.use_beam_search}
-
-    def wants_logprobs(self, request: ChatCompletionRequest) -> bool:
-        return bool(request.logprobs)
 
     def read_request(self, fields: Any) -> ChatCompletionRequest:
         request = super().read_request(fields)

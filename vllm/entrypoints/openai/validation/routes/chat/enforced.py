@@ -33,11 +33,6 @@ _EXPLAINED_BY_CUT_LISTS = (
 )
 
 
-def wants_validation(rendered: RenderedChat, enforced: EnforcedTokens) -> bool:
-    has_logprobs = any(item.logprobs is not None for item in enforced.tokens)
-    return has_logprobs and rendered.request.inference_id is not None
-
-
 async def validate_enforced(
     validator: Validator, rendered: RenderedChat, enforced: EnforcedTokens
 ) -> ValidationResponse:

@@ -19,10 +19,7 @@ from vllm.entrypoints.openai.chat_completion.serving import (
     _get_mm_token_counts,
 )
 from vllm.entrypoints.openai.validation.routes.chat.adapter import ChatAdapter
-from vllm.entrypoints.openai.validation.routes.chat.enforced import (
-    validate_enforced,
-    wants_validation,
-)
+from vllm.entrypoints.openai.validation.routes.chat.enforced import validate_enforced
 from vllm.entrypoints.openai.validation.routes.chat.enforced_answer import (
     EnforcedAnswer,
     read_enforced,
@@ -42,8 +39,8 @@ class VerifiableChat(OpenAIServingChat):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.adapter = ChatAdapter(self, kwargs.get("tool_strict_level"))
-        self.validator = Validator(self.engine_client.vllm_config)
-        self.validator.start_self_check(self.adapter.render_text)
+        config = self.engine_client.vllm_config
+        self.validator = Validator(config, self.adapter.render_text)
         if envs.VLLM_GONKA_WIRE:
             self._get_decoded_token = _bare_id  # type: ignore[method-assign]
 
@@ -56,7 +53,7 @@ class VerifiableChat(OpenAIServingChat):
             refuse_conflicts(
                 "enforced_tokens", several | self.adapter.conflicts(request)
             )
-        if refusal := await self.adapter.admit(request):
+        if refusal := await self.adapter.admit(request, bool(request.logprobs)):
             return refusal
         if request.enforced_tokens is not None and request.messages:
             return await self._enforce(request, request.enforced_tokens, raw_request)
@@ -68,13 +65,14 @@ class VerifiableChat(OpenAIServingChat):
         enforced: EnforcedTokens,
         raw_request: Request | None,
     ) -> ChatResult:
-        self.adapter.check_ready()
+        self._preflight()
         rendered = await self.adapter.render(
             request.model_copy(update={"enforced_tokens": None})
         )
         given = await self.validator.off_loop(read_enforced, rendered, enforced)
         validation = None
-        if wants_validation(rendered, enforced):
+        has_logprobs = any(item.logprobs is not None for item in enforced.tokens)
+        if has_logprobs and request.inference_id is not None:
             refuse_conflicts("enforced_tokens.logprobs", {"`stream`": request.stream})
             async with self.validator.slots.hold():
                 validation = await validate_enforced(self.validator, rendered, enforced)

@@ -2,16 +2,16 @@
 """The completions route, for the validator."""
 
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.openai.validation.routes.served import (
+from vllm.entrypoints.openai.validation.routes.adapter import (
     RenderedOnRoute,
-    ServedRoute,
+    RouteAdapter,
     or_raise,
 )
 from vllm.renderers.inputs.preprocess import extract_prompt_components
 from vllm_verify.wire.routes import Route
 
 
-class CompletionAdapter(ServedRoute):
+class CompletionAdapter(RouteAdapter):
     route, request_class = Route.COMPLETIONS, CompletionRequest
 
     def conflicts(self, request: CompletionRequest) -> dict[str, object]:
@@ -23,9 +23,6 @@ class CompletionAdapter(ServedRoute):
             "prompt embeddings": request.prompt_embeds is not None,
             "`max_tokens` of 0": request.max_tokens == 0,
         }
-
-    def wants_logprobs(self, request: CompletionRequest) -> bool:
-        return request.logprobs is not None
 
     async def render(
         self, request: CompletionRequest, model: str | None = None

@@ -31,7 +31,7 @@ class VerifiableCompletion(OpenAIServingCompletion):
         self, request: CompletionRequest, raw_request: Request | None = None
     ) -> AsyncGenerator[str, None] | CompletionResponse | ErrorResponse:
         refuse_fields(request.model_extra, Route.COMPLETIONS)  # A batch has no guard.
-        refusal = await self.adapter.admit(request)
+        refusal = await self.adapter.admit(request, request.logprobs is not None)
         return refusal or await super().create_completion(request, raw_request)
 
     def request_output_to_completion_response(

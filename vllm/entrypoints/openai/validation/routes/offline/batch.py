@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from vllm.entrypoints.openai.validation.adapter import Rendered, resolve
 from vllm.entrypoints.openai.validation.profile import Profile, engine_fields
+from vllm.entrypoints.openai.validation.rendered import Rendered, resolve
 from vllm.entrypoints.openai.validation.routes.offline.engine import SteppedEngine
 from vllm.entrypoints.openai.validation.validator import Validator
 from vllm.inputs import EngineInput

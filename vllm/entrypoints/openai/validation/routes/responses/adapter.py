@@ -9,10 +9,10 @@ from typing import Any
 import vllm.envs as envs
 from vllm.entrypoints.openai.responses.context import SimpleContext
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
-from vllm.entrypoints.openai.validation.adapter import Detokenized
-from vllm.entrypoints.openai.validation.routes.served import (
+from vllm.entrypoints.openai.validation.rendered import Detokenized
+from vllm.entrypoints.openai.validation.routes.adapter import (
     RenderedOnRoute,
-    ServedRoute,
+    RouteAdapter,
     or_raise,
 )
 from vllm.outputs import CompletionOutput, RequestOutput
@@ -25,7 +25,7 @@ from vllm_verify.wire.routes import Route
 _NOT_FIXED = "the request does not hold all of the model's input"
 
 
-class ResponsesAdapter(ServedRoute):
+class ResponsesAdapter(RouteAdapter):
     route, request_class = Route.RESPONSES, ResponsesRequest
 
     @property
@@ -50,9 +50,6 @@ class ResponsesAdapter(ServedRoute):
             "a Harmony model, except on the chat route": self.handler.use_harmony,
             "the experimental parser": envs.VLLM_USE_EXPERIMENTAL_PARSER_CONTEXT,
         }
-
-    def wants_logprobs(self, request: ResponsesRequest) -> bool:
-        return request.is_include_output_logprobs()
 
     async def render(
         self, request: ResponsesRequest, model: str | None = None

@@ -24,7 +24,9 @@ class VerifiableResponses(OpenAIServingResponses):
     async def create_responses(
         self, request: ResponsesRequest, raw_request: Request | None = None
     ) -> Any:
-        refusal = await self.adapter.admit(request)
+        refusal = await self.adapter.admit(
+            request, request.is_include_output_logprobs()
+        )
         return refusal or await super().create_responses(request, raw_request)
 
     def _generate_with_builtin_tools(self, **kwargs: Any) -> AsyncGenerator[Any, None]:  # type: ignore[override]

@@ -1,15 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What the adapters of all served routes have in common."""
+"""What the adapters of all routes have in common."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, TypeVar
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter, resolve
 from vllm.entrypoints.openai.validation.profile import Profile
+from vllm.entrypoints.openai.validation.rendered import Rendered, resolve
 from vllm.entrypoints.openai.validation.routes.commitment import (
     commit_request,
     has_remote_media,
@@ -32,16 +32,19 @@ from vllm.v1.deterministic.executing.admission import (
     refuse_conflicts,
     require_flag,
 )
-from vllm_verify.wire.routes import MAX_CHOICES
+from vllm_verify.wire.routes import MAX_CHOICES, Route
 
 T = TypeVar("T")
 
 _TEMPLATE_OPTIONS = "chat_template", "chat_template_kwargs", "reasoning_effort"
+_TRUNCATION_OPTIONS = "truncate_prompt_tokens", "truncation_side", "add_special_tokens"
 
 
-class ServedRoute(RouteAdapter):
-    """A route whose answers can have an artifact."""
+class RouteAdapter(ABC):
+    """`handler` is upstream's, and `request` is always of the route's own class."""
 
+    route: Route
+    request_class: Any
     parser_class: Any = None
 
     def __init__(
@@ -50,26 +53,31 @@ class ServedRoute(RouteAdapter):
         profile: Callable[[], Awaitable[Profile]],
         tool_strict_level: str | None = None,
     ) -> None:
-        super().__init__(handler, profile)
+        """`profile` is the server's, which is the same on every route."""
+        self.handler, self.profile = handler, profile
         self.tool_strict_level = tool_strict_level
+        self.context: int = handler.model_config.max_model_len
 
     @abstractmethod
+    async def render(self, request: Any, model: str | None = None) -> Rendered:
+        """Raises what the route would answer with, for a request that it refuses.
+        `model` is this server's name for the one that the request names."""
+
     def conflicts(self, request: Any) -> dict[str, object]:
         """By name, whatever would leave the answer without a fixed input or draw."""
-
-    @abstractmethod
-    def wants_logprobs(self, request: Any) -> bool: ...
+        return {}
 
     def read_request(self, fields: Any) -> Any:
-        request = super().read_request(fields)
+        """It may be slow, so call it off the loop."""
+        request = self.request_class.model_validate(fields)
         refuse_conflicts("inference_id", self.conflicts(request))
         return request
 
-    async def admit(self, request: Any) -> ErrorResponse | None:
+    async def admit(self, request: Any, wants_logprobs: bool) -> ErrorResponse | None:
         """Commit to a request that is about to be served, or refuse it. The engine
         refuses most of this too, but by then a stream has said 200."""
         config = self.handler.engine_client.vllm_config
-        check_logprobs_mode(request.logprobs_mode, self.wants_logprobs(request), config)
+        check_logprobs_mode(request.logprobs_mode, wants_logprobs, config)
         if request.inference_id is not None:
             require_flag("inference_id")
             is_many = (vars(request).get("n") or 1) > MAX_CHOICES
@@ -146,6 +154,7 @@ class ServedRoute(RouteAdapter):
             "is_streamed": bool(request.stream),
             "has_parser": self.parser_class is not None,
             "has_remote_media": has_remote_media(request),
+            "cuts_special_tokens": all(map(vars(request).get, _TRUNCATION_OPTIONS)),
             "profile": self.profile,
             "adapter": self,
             "request": request,
@@ -154,12 +163,7 @@ class ServedRoute(RouteAdapter):
 
 @dataclass(frozen=True, kw_only=True)
 class RenderedOnRoute(Rendered):
-    adapter: ServedRoute
-
-    @property
-    def cuts_special_tokens(self) -> bool:
-        names = "truncate_prompt_tokens", "truncation_side", "add_special_tokens"
-        return all(map(vars(self.request).get, names))
+    adapter: RouteAdapter
 
     def tool_fields(self) -> dict[str, Any]:
         return self.request.model_dump(include={"tools", "tool_choice"})

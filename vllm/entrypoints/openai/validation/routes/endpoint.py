@@ -9,7 +9,8 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
-from vllm.entrypoints.openai.validation.adapter import Rendered, RouteAdapter
+from vllm.entrypoints.openai.validation.rendered import Rendered
+from vllm.entrypoints.openai.validation.routes.adapter import RouteAdapter
 from vllm.entrypoints.openai.validation.validator import Validator
 from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
@@ -61,7 +62,7 @@ async def _validate(
             if job.reference is not None:
                 result = await Judge(None, validator.policy).validate_job(job)
             else:
-                route.check_ready()
+                route.handler._preflight()  # Raises if the engine takes no request.
                 rendered = await _render(route, request, job)
                 result = await validator.validate(job, rendered)
             validator.metrics.record(result)

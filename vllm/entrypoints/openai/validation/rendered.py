@@ -1,9 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What the validator needs from a route. Nothing else knows which route it serves."""
+"""What the validator needs from a route. Only routes/ knows which one it serves."""
 
 import copy
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -22,7 +21,6 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.executing.header import artifact_header
 from vllm.v1.engine import EngineCoreRequest
 from vllm_verify.wire.message import Message
-from vllm_verify.wire.routes import Route
 
 _IMMUTABLE = NoneType, int, float, str, Enum, frozenset
 
@@ -75,6 +73,8 @@ class Rendered:
     uses_tools: bool = False
     has_remote_media: bool = False
     hides_reasoning: bool = False
+    cuts_special_tokens: bool = False
+    """Whether a truncation could reach the tokens that the tokenizer adds."""
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -84,11 +84,6 @@ class Rendered:
     def room(self) -> int:
         """How many tokens the context has left for an answer."""
         return self.engine.model_config.max_model_len - len(self.prompt_token_ids)
-
-    @property
-    def cuts_special_tokens(self) -> bool:
-        """Whether a truncation could reach the tokens that the tokenizer adds."""
-        return False
 
     @property
     def resolved_params(self) -> SamplingParams:
@@ -178,28 +173,3 @@ async def resolve(
         supported_tasks=("generate",),
         lora_request=lora,
     )
-
-
-class RouteAdapter(ABC):
-    """`handler` is upstream's, and `request` is always of the route's own class."""
-
-    route: Route
-    request_class: Any
-
-    def __init__(self, handler: Any, profile: Callable[[], Awaitable[Profile]]) -> None:
-        """`profile` is the server's, which is the same on every route."""
-        self.handler, self.profile = handler, profile
-        self.context: int = handler.model_config.max_model_len
-
-    def check_ready(self) -> None:
-        """Raise if the engine would take no request now."""
-        self.handler._preflight()
-
-    def read_request(self, fields: Any) -> Any:
-        """It may be slow, so call it off the loop."""
-        return self.request_class.model_validate(fields)
-
-    @abstractmethod
-    async def render(self, request: Any, model: str | None = None) -> Rendered:
-        """Raises what the route would answer with, for a request that it refuses.
-        `model` is this server's name for the one that the request names."""
