@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Fault, Reason, Verdict
 
 TokenSource = Literal["token_ids", "logprobs", "text"]
+ErrorSource = Literal["greedy", "seed", "promised", "logprobs"]
 Control = Literal["sound", "none", "failed"]
 
 logger = logging.getLogger(__name__)
@@ -79,8 +80,33 @@ def _if_given(description: str) -> Any:
     return Field(default=None, exclude_if=lambda v: v is None, description=description)
 
 
+class Likelihoods(BaseModel):
+    """Of one answer, under each size of error in `evidence.error_sizes.SIZES`."""
+
+    of_sizes: list[float]
+    excused: list[float] | None = _if_given(
+        "The same, at the temperature that suits it best or with no regard to the seed."
+    )
+    log_prior: float = Field(
+        default=0, description="Of the draw that was picked, among all that were tried."
+    )
+    accuses: bool = Field(
+        default=True, description="False where our own tokenising may be the cause."
+    )
+    is_followed: bool = Field(
+        default=True, description="Whether the tokens seem to follow the draw at all."
+    )
+
+
+class Lines(BaseModel):
+    """What an executor's error is held to, in nats."""
+
+    ok_below: float
+    suspect_above: float
+
+
 class Fit(_Open):
-    """How a bare answer fits each account of how it was drawn. It convicts nobody."""
+    """How near an answer is to the reference, for a ledger. It convicts nobody."""
 
     tokens: int
     doubtful_tokens: int = Field(
@@ -88,12 +114,16 @@ class Fit(_Open):
         exclude_if=lambda value: not value,
         description="Those of them in calls that could not be rebuilt for sure.",
     )
-    log10_evidence: dict[str, float] = Field(description="Against each account.")
-    log10_support: dict[str, float] = Field(
-        default={}, description="For it, where that is not minus the evidence."
+    errors: dict[ErrorSource, Likelihoods] = {}
+    key: str | None = _if_given("Equal for bare answers that may share their errors.")
+    granted_nats: float = Field(default=0, description="The policy's noise.")
+    reference_nats: float | None = _if_given("The reference's own, as measured.")
+    lines: Lines | None = _if_given("Those that the answer was held to.")
+    temperature: float | None = _if_given("The request's, or else the default.")
+    log_likelihoods: list[float] | None = _if_given("Of each of a grid of them.")
+    log10_evidence_of_padding: float | None = _if_given(
+        "That the end token was held back."
     )
-    temperature: float = Field(description="The request's, or else the default.")
-    log_likelihoods: list[float] = Field(description="Of each of a grid of them.")
 
 
 class Finding(_Open):
@@ -114,7 +144,7 @@ class DistanceReport(_Open):
     log10_evidence: float
     policy: str = ""
     counts: bool = Field(
-        default=True,
+        default=False,
         description="False if a difference between the two parties could have "
         "caused the evidence. Add up only evidence that counts.",
     )
@@ -132,7 +162,10 @@ class DistanceReport(_Open):
         "The part of that which rests on reported logprobs, and on no random number."
     )
     opening: str | None = _if_given("Equal for answers to one prompt that begin alike.")
-    fit: Fit | None = _if_given("With `per_position`, for a bare answer.")
+    counts_if_same_prompt: bool | None = _if_given(
+        "For a plain request: whether only another prompt could excuse the evidence."
+    )
+    fit: Fit | None = _if_given("Absent where the two parties' contexts differ.")
     positions: PositionScores | None = Field(
         default=None, exclude_if=lambda value: value is None
     )

@@ -16,8 +16,6 @@ from benchmarks.lineup.runs import Answer, shuffled, tokens_until_named
 from benchmarks.lineup.scenes import Errors, redrawn, scene_of, shortened
 from benchmarks.lineup.texts import LEVELS, SUSPECTS, TEMPERATURES, Text, texts_of
 from benchmarks.tables import print_table
-from vllm_audit.standing import error_history as sizes
-from vllm_verify.evidence.error_size import log_likelihoods
 from vllm_verify.judging.lineup_control import control_of
 from vllm_verify.result import Control
 
@@ -156,36 +154,6 @@ class Bench:
             unguarded += run(cycle(answers)) < math.inf
         return len(texts), named, unguarded
 
-    def errors(self) -> Iterator[Row]:
-        yield ["Provider", "Noise", "From", "`error_nats`", "Far from an honest peer"]
-        for nats in LEVELS:
-            for evidence in EVIDENCE[1:]:
-                honest = self._at("real", nats)
-                peer = list(self._sizes(honest[::2], evidence))[-1].current
-                for writer in "real", "int4", "other int4":
-                    texts = honest[1::2] if writer == "real" else self._at(writer, nats)
-                    tokens, far = np.cumsum([len(text.ids) for text in texts]), []
-                    for own in self._sizes(texts, evidence):
-                        own.peers = peer
-                        far.append(own.oddity is not None)
-                    size = own.current and "{:.2f} ({:.2f} to {:.2f})".format(
-                        *own.current
-                    )
-                    after = f"not in {tokens[-1]:,} tokens"
-                    if any(far):
-                        after = f"after {tokens[far.index(True)]:,} tokens"
-                    yield [writer, nats, evidence, size, after]
-
-    def _sizes(
-        self, texts: Sequence[Text], evidence: str
-    ) -> Iterator[sizes.ErrorHistory]:
-        own = sizes.ErrorHistory()
-        for text in texts:
-            report = scene_of(text, self._errors).judged(evidence, True).distance
-            assert report and report.positions
-            own.add(log_likelihoods(report.positions), len(text.ids), 0)
-            yield own
-
 
 def _shown(tokens: Sequence[float], most: int) -> str:
     median = np.quantile(tokens, 0.5, method="higher")
@@ -193,7 +161,7 @@ def _shown(tokens: Sequence[float], most: int) -> str:
 
 
 def main() -> None:
-    tables = "power", "honest", "errors"
+    tables = "power", "honest"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--table", action="append", choices=tables)
     parser.add_argument("--cache", type=Path, default=Path("build/cheats"))

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import psycopg
 import pytest
 
-from tests.support.auditor import Auditor
+from tests.support.auditor import EVERY_ANSWER, Auditor
 from tests.support.postgres import Postgres
 from tests.support.stand_ins import standing_in
 
@@ -18,14 +18,14 @@ def stand_in():
 
 @pytest.fixture
 def watch(stand_in, tmp_path):
-    """Starts a gateway that checks every answer of the stand-in, named acme."""
+    """Starts a gateway that checks every answer of the stand-in, named acme. It sends
+    no spot checks, since these tests count what the stand-in is sent."""
     with ExitStack() as stack:
 
         def start(*args, **options):
             own = "--provider", f"acme={stand_in.url}/v1", "--validator", stand_in.url
-            auditor = Auditor(
-                tmp_path, "serve", *own, "--sample-rate", "1", *args, **options
-            )
+            own += EVERY_ANSWER
+            auditor = Auditor(tmp_path, "serve", *own, *args, **options)
             return stack.enter_context(auditor)
 
         yield start

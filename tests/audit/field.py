@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from tests.audit.asking import post
-from tests.support.auditor import Auditor, eventually
+from tests.support.auditor import EVERY_ANSWER, Auditor, eventually
 from tests.support.stand_ins import StandIn, serving, standing_in
 
 _PLAIN_PROVIDERS = 100
@@ -78,7 +78,7 @@ def field_of_providers(folder, settings, *options):
             lines += (f"{key} = {json.dumps(value)}" for key, value in own.items())
         (folder / "a.toml").write_text("\n".join(lines))
         options += "--config", "a.toml", "--validator", validator.url
-        with Auditor(folder, "serve", "--sample-rate", "1", *options) as auditor:
+        with Auditor(folder, "serve", *EVERY_ANSWER, *options) as auditor:
 
             def give(name=None):
                 provider = providers[name or plain.pop()]

@@ -25,8 +25,8 @@ from tests.audit.bundles import (
 )
 from tests.audit.troubled import command, record
 from tests.support.auditor import Auditor
-from tests.support.toy_models import judged
-from tests.verify.test_lineup import CHEAT, INT4, REAL, Writing, judge_of, recorded
+from tests.support.toy_models import ToyReference, judged
+from tests.verify.test_lineup import CHEAT, INT4, REAL, judge_of, recorded
 from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database
 from vllm_audit.store.retention import Retention
@@ -160,7 +160,7 @@ def test_a_lineup_is_repeated_from_the_suspects_numbers(kind, tmp_path):
     records, db = [recorded(CHEAT, n) for n in range(16)], f"sqlite:///{tmp_path}/a.db"
     if kind != "recorded":
         records = [{n: each[n] for n in ("request", "response")} for each in records]
-    own = Writing(noise=REAL.noise), INT4, ControlledJudge
+    own = ToyReference(noise=REAL.noise), INT4, ControlledJudge
     with toy_validator(judge_of(*own) if kind == "controlled" else judge_of()) as url:
         done = judge(
             tmp_path, records, "--validator", url, "--db", db, "--draw", "vllm"
@@ -217,6 +217,13 @@ def test_an_edited_bundle_does_not_check(files, edit, tmp_path):
     assert done.status == 2 and f"does not check. {name} was changed" in done.err
     done = run("check", write_zip(tmp_path / "a.zip", rehashed(changed)))
     assert done.status == 2 and re.search("does not check. Answer", done.err), done
+
+
+def test_a_forger_gains_nothing_by_the_older_format(files, tmp_path):
+    changed = rehashed(edited(files, *EDITS["the evidence"]))
+    manifest = json.loads(changed["case.json"]) | {"format": 1}
+    changed["case.json"] = json.dumps(manifest).encode()
+    assert run("check", write_zip(tmp_path / "a.zip", changed)).status in (2, 3)
 
 
 def test_a_forger_gains_nothing_by_the_policy_or_by_picking_answers(files, tmp_path):
@@ -279,7 +286,7 @@ ZIPS = {
         write_zip(path, files).read_bytes()[:999]
     ),
     "newer vllm-audit": lambda path, files: write_zip(
-        path, files | {"case.json": b'{"format": 2}'}
+        path, files | {"case.json": b'{"format": 3}'}
     ),
     "cannot be read": lambda path, files: write_zip(
         path, files | {"case.json": b"[" * 9999}

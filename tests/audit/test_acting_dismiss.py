@@ -134,7 +134,8 @@ def test_no_other_site_can_act(watch, stand_in, env):
 
 
 def test_to_dismiss_one_provider_convicts_no_other(run):
-    for name in "acme", "other":
+    run.judge("acme", 5)
+    for name in "other", "acme":
         run.judge(name, 9, **FRAUD)
     assert run.states() == {"acme": "suspect", "other": "suspect"}
     assert run("dismiss", "--provider", "acme", "--note", "Wrong weights") == 0

@@ -21,7 +21,7 @@ from tests.audit.bundles import (
 from tests.audit.test_audit_references import SAMPLING, record
 from tests.conftest import STORED_POLICY
 from tests.support.answers import artifact_of, ask, swap_token
-from tests.support.auditor import Auditor
+from tests.support.auditor import EVERY_ANSWER, Auditor
 from tests.support.front_ends import MODEL_NAME
 from tests.support.hosted import KEY, hosting
 
@@ -74,7 +74,7 @@ def test_from_the_gateway_to_a_bundle(tiny_server, db, tmp_path):
             reply, headers={"x-request-id": "r1"}
         )
         options = "--provider", f"acme={acme.url}", "--reference", real.url
-        options += "--db", db, "--sample-rate", "1"
+        options += "--db", db, *EVERY_ANSWER
         with Auditor(
             tmp_path, "serve", *options, env={"VLLM_AUDIT_REFERENCE_KEY": KEY}
         ) as auditor:

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from tests.audit.asking import FRAUD, post
 from tests.audit.troubled import command, prompt_of, troubled
-from tests.support.auditor import Auditor, eventually
+from tests.support.auditor import EVERY_ANSWER, Auditor, eventually
 from tests.support.stand_ins import StandIn, serving
 from vllm_audit.commands import main
 from vllm_audit.config.fallbacks import destination
@@ -74,7 +74,7 @@ def convict(auditor, name, then):
 
 def test_requests_go_down_the_chain_and_are_then_refused(db_url, tmp_path):
     with providers(tmp_path) as (options, received):
-        serve = "serve", *options, "--db", db_url, "--sample-rate", "1"
+        serve = "serve", *options, "--db", db_url, *EVERY_ANSWER
         with Auditor(tmp_path, *serve, env=ENV) as auditor:
             assert answerer(auditor) == "acme"
             shown = auditor.provider("acme")

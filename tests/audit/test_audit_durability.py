@@ -16,7 +16,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tests.audit.asking import post
-from tests.support.auditor import Auditor, eventually
+from tests.support.auditor import EVERY_ANSWER, Auditor, eventually
 from tests.support.postgres import Postgres
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.store import schema
@@ -103,7 +103,7 @@ def test_nothing_delivered_is_lost_or_counted_twice(database, stand_in, tmp_path
     url, outage = database
     count = 1 if url.startswith("sqlite") else 2
     shared = "--db", url, "--validator", stand_in.url
-    serving = "serve", "--provider", f"acme={stand_in.url}/v1", "--sample-rate", "1"
+    serving = "serve", "--provider", f"acme={stand_in.url}/v1", *EVERY_ANSWER
     with ExitStack() as stack:
         gateways, workers = (
             [

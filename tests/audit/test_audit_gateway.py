@@ -103,6 +103,7 @@ def test_states_the_webhook_and_the_metrics(watch, stand_in):
     auditor = watch("--webhook", f"{stand_in.url}/hook")
     for count, (verdict, state) in enumerate(
         [
+            *[({"evidence": -4}, "unchecked")] * 3,
             ({"evidence": -4}, "ok"),
             ({"evidence": 4.5}, "suspect"),
             (FRAUD | {"evidence": 9}, "fraud"),
@@ -127,7 +128,7 @@ def test_states_the_webhook_and_the_metrics(watch, stand_in):
         for sample in family.samples
     }
     assert metrics["vllm_audit_state", "acme", "fraud"] == 1
-    assert metrics["vllm_audit_verdicts_total", "acme", "honest"] == 2
+    assert metrics["vllm_audit_verdicts_total", "acme", "honest"] == 5
 
 
 def test_a_repeated_seed_is_no_new_evidence(watch, stand_in):

@@ -14,7 +14,7 @@ from aiohttp import web
 from tests.audit.asking import post
 from tests.audit.test_audit_references import SAMPLING, record
 from tests.support.answers import ask
-from tests.support.auditor import COMMAND, Auditor
+from tests.support.auditor import COMMAND, EVERY_ANSWER, Auditor
 from tests.support.cheats.models import Model, tokenizer
 from tests.support.hosted import KEY, hosting
 from tests.support.servers import API_KEY, NO_FLAG, SMALL_MODEL, Server, serve
@@ -54,7 +54,7 @@ def options_of(suspect):
 @pytest.mark.parametrize("judge", ["--reference", "--validator"])
 def test_ok_waits_until_the_suspect_is_ruled_out(suspect, tmp_path, judge):
     url = f"{suspect.server.url}/v1"
-    own = "--provider", f"acme={url}", judge, url, "--sample-rate", "1"
+    own = "--provider", f"acme={url}", judge, url, *EVERY_ANSWER
     fields = {"options": {"headers": suspect.server.headers}, **SAMPLING}
     with Auditor(tmp_path, "serve", *own, *options_of(suspect)) as auditor:
         suspect.before = lambda r: "[1," in str(r.get("prompt")) and web.Response()
@@ -64,9 +64,9 @@ def test_ok_waits_until_the_suspect_is_ruled_out(suspect, tmp_path, judge):
         assert "could not be compared with the suspect copy" in found["why"]
 
         suspect.before = lambda request: None
-        for seed in range(2, 4):
+        for seed in range(2, 6):
             post(auditor, f"Number {seed}", max_tokens=96, seed=seed, **fields)
-        found = auditor.checked("acme", 3)
+        found = auditor.checked("acme", 5)
     assert (found["state"], found["resembles"]) == ("ok", None)
     (entry,) = found["lineup"]
     assert (entry["name"], entry["control"], entry["ruled_out"]) == (
@@ -168,7 +168,7 @@ def test_the_gateway_names_int4_under_production(tmp_path):
             for model in (SMALL_MODEL, str(folder))
         )
         auditor = Auditor(
-            *(tmp_path, "serve", "--sample-rate", "1", "--no-logprobs"),
+            *(tmp_path, "serve", *EVERY_ANSWER, "--no-logprobs"),
             *("--provider", f"acme={int4.url}/v1", "--provider", f"fair={real.url}/v1"),
             *("--reference", f"{real.url}/v1", "--policy", "production"),
             *("--suspect", f"int4={int4.url}/v1", "--suspect-key-env", "OWN_KEY"),

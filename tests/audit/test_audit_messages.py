@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.answers import CALL, EOS, THINK, TOOL_USE, ask
-from tests.support.auditor import Auditor, eventually
+from tests.support.auditor import EVERY_ANSWER, Auditor, eventually
 from tests.support.messages import ANSWER, REQUEST, as_stream, events_of
 from tests.support.servers import API_KEY
 from tests.support.stand_ins import serving
@@ -62,7 +62,7 @@ def provider(tmp_path):
             own = f'[providers.own]\nurl = "{url}/v1"\napi_key_env = "OWN_KEY"'
             (tmp_path / "a.toml").write_text(own)
             options = "--provider", f"acme={url}/v1", "--config", "a.toml"
-            options += "--sample-rate", "1", "--validator", url, "--concurrency", "0"
+            options += *EVERY_ANSWER, "--validator", url, "--concurrency", "0"
             env |= {"OWN_KEY": "providers-key"}
             auditor = Auditor(tmp_path, "serve", *options, env=env)
             return stack.enter_context(auditor), seen
@@ -145,14 +145,7 @@ def test_a_real_engine_s_answers_are_honest_as_text(parser_server, tmp_path, jud
     server = parser_server
     keys = dict.fromkeys(("VLLM_API_KEY", "VLLM_AUDIT_REFERENCE_KEY"), API_KEY)
     address = server.url + "/v1" * (judge == "--reference")
-    options = (
-        "--provider",
-        f"acme={server.url}/v1",
-        judge,
-        address,
-        "--sample-rate",
-        "1",
-    )
+    options = "--provider", f"acme={server.url}/v1", judge, address, *EVERY_ANSWER
     request = {
         "model": server.model,
         "system": [{"type": "text", "text": "You are a poet."}],

@@ -13,7 +13,7 @@ import pytest
 
 from tests.audit.asking import post
 from tests.support.answers import ask
-from tests.support.auditor import COMMAND, Auditor
+from tests.support.auditor import COMMAND, EVERY_ANSWER, Auditor
 from tests.v1.validation.cli_runner import check, json_lines
 from tools.fork.project import ROOT
 
@@ -33,7 +33,7 @@ def test_every_route_is_audited_and_a_download_repeats_the_verdict(
 ):
     fixed = f'[providers.acme]\nurl = "{server.url}/v1"\ndraw = "vllm"'
     (tmp_path / "a.toml").write_text(fixed if draw == "vllm" else "")
-    options = "serve", *addresses(server), "--sample-rate", "1", "--config", "a.toml"
+    options = "serve", *addresses(server), *EVERY_ANSWER, "--config", "a.toml"
     with Auditor(tmp_path, *options, env={"VLLM_API_KEY": server.key}) as auditor:
         client = openai.OpenAI(base_url=f"{auditor.url}/acme/v1", api_key=server.key)
         model, messages = client.models.list().data[0].id, ask()["messages"]
@@ -163,7 +163,7 @@ def test_it_installs_alone_and_audits(source, stand_in, tmp_path):
         == [b"honest", b"fraud"] * 2
     )
 
-    options = "serve", *addresses(stand_in), "--sample-rate", "1"
+    options = "serve", *addresses(stand_in), *EVERY_ANSWER
     with Auditor(tmp_path, *options, command=[home / "bin/vllm-audit"]) as auditor:
         post(auditor)
         assert auditor.checked("acme", 1)["honest"] == 1
@@ -176,4 +176,4 @@ def test_the_demo():
     done = subprocess.run(
         demo, stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
-    assert done.returncode == 0 and "bargain: fraud" in done.stdout, done
+    assert done.returncode == 0 and "bargain: suspect" in done.stdout, done

@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
 import pytest
 import requests
 from aiohttp import web
 
 from tests.audit.asking import post
 from tests.support.answers import ask
-from tests.support.auditor import COMMAND, Auditor, eventually
+from tests.support.auditor import COMMAND, EVERY_ANSWER, Auditor, eventually
 from tests.support.front_ends import MODEL_NAME
 from tests.support.hosted import KEY, hosting
 from tests.support.servers import (
@@ -27,6 +28,7 @@ from tests.support.servers import (
     Server,
     serve,
 )
+from tests.support.toy_models import position_of
 from tests.v1.validation.cli_runner import check, save, validate
 from tools.fork.project import ROOT
 from vllm_audit.commands import main
@@ -111,6 +113,19 @@ def test_the_light_validator(hosted, tmp_path):
         assert (result["reason"], result["fault"]) == ("reference_failed", "validator")
 
 
+def test_a_record_cannot_bring_its_own_reference(hosted, tmp_path, capsys):
+    swapped = of_unlikely_tokens(hosted.server)
+    tokens = swapped["response"]["choices"][0]["token_ids"]
+    sure = [position_of(token, np.array([token]), np.zeros(1)) for token in tokens]
+    replay = {"choices": [{"logprobs": {"content": sure}}]}
+    path = str(save(tmp_path, swapped | {"reference": replay}))
+    assert main(["check", path]) == 3 and "1 honest" in capsys.readouterr().out
+    reference = "--reference", hosted.url
+    assert main(["check", path, *reference]) == 1
+    db = "--db", f"sqlite:///{tmp_path}/audit.db"
+    assert main(["import", path, *reference, *db]) == 1
+
+
 def test_a_full_light_validator_says_so(hosted, tmp_path):
     body, hosted.delay = record(hosted.server), 600
     options = "validator", "--reference", hosted.url, "--concurrency", "1"
@@ -130,7 +145,7 @@ def test_answers_wait_for_the_reference_and_its_tokens_are_counted(hosted, tmp_p
         'api_key_env = "VLLM_AUDIT_REFERENCE_KEY"\ndaily_budget = 9000'
     )
     hosted.before = lambda request: "max_tokens" in request and web.Response(text="?")
-    provider = "--provider", f"acme={hosted.server.url}/v1", "--sample-rate", "1"
+    provider = "--provider", f"acme={hosted.server.url}/v1", *EVERY_ANSWER
     with Auditor(tmp_path, "serve", *provider, "--config", "a.toml") as auditor:
         options = {"headers": hosted.server.headers}
         assert post(auditor, options=options, max_tokens=9, **SAMPLING).ok

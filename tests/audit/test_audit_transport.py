@@ -10,7 +10,7 @@ import requests
 from aiohttp import web
 
 from tests.audit.asking import post
-from tests.support.auditor import Auditor, eventually
+from tests.support.auditor import EVERY_ANSWER, Auditor, eventually
 from tests.support.stand_ins import standing_in
 from vllm_audit.gateway.added_fields import AddedField, ProviderRequest
 from vllm_audit.gateway.events import EventFilter
@@ -34,7 +34,7 @@ def pair(tmp_path_factory):
             "gone=http://127.0.0.1:1",
         )
         with Auditor(
-            tmp_path_factory.mktemp("audit"), "serve", *own, "--sample-rate", "1"
+            tmp_path_factory.mktemp("audit"), "serve", *own, *EVERY_ANSWER
         ) as auditor:
             yield auditor, stand_in
 

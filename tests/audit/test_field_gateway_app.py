@@ -16,7 +16,7 @@ from aiohttp import web
 
 from tests.audit.asking import decoded, post
 from tests.audit.field import field_of_providers
-from tests.support.auditor import Auditor
+from tests.support.auditor import EVERY_ANSWER, Auditor
 
 pytestmark = pytest.mark.xdist_group("gateway app")
 
@@ -275,7 +275,7 @@ def test_a_locked_database_does_not_hold_the_app(stand_in, tmp_path):
     # A host's name is looked up in a thread, as the database is used in threads.
     url = stand_in.url.replace("127.0.0.1", "localhost")
     options = "--provider", f"acme={url}/v1", "--validator", stand_in.url
-    options += "--sample-rate", "1", "--concurrency", "64"
+    options += *EVERY_ANSWER, "--concurrency", "64"
     with Auditor(tmp_path, "serve", *options) as auditor:
         with closing(sqlite3.connect(tmp_path / "vllm-audit.db", timeout=60)) as db:
             db.execute("BEGIN EXCLUSIVE")

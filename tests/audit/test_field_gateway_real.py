@@ -9,7 +9,7 @@ import pytest
 from aiohttp import ClientSession, web
 
 from tests.audit.asking import post
-from tests.support.auditor import Auditor
+from tests.support.auditor import EVERY_ANSWER, Auditor
 from tests.support.stand_ins import serving
 
 ALIAS = "acme/llama"
@@ -56,7 +56,7 @@ def auditor(_front_ends, tmp_path_factory):
                 for name, base in bases.items()
             )
         )
-        options = "--config", "a.toml", "--validator", server.url, "--sample-rate", "1"
+        options = "--config", "a.toml", "--validator", server.url, *EVERY_ANSWER
         env = {"VLLM_API_KEY": server.key}
         with Auditor(folder, "serve", *options, env=env) as started:
             yield started

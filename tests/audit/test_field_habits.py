@@ -126,9 +126,10 @@ def test_a_mismatch_is_shown_and_proves_nothing(ask, name, state, reason, kind, 
 
 def test_an_ignored_temperature_is_named(ask):
     found = ask("ignores-temperature", 6, temperature=0, max_tokens=48)
-    assert (found["state"], found["reasons"]) == ("ok", {"setting_ignored": 6})
+    assert (found["state"], found["reasons"]) == ("suspect", {"setting_ignored": 6})
     (finding,) = found["findings"]
-    assert "ignores `temperature`" in finding["detail"] and 0.8 < finding["size"] < 1.2
+    assert "Asked for a `temperature` of" in finding["detail"]
+    assert 0.8 < finding["size"] < 1.2
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +164,8 @@ def market(server, tmp_path_factory):
 
 @pytest.mark.slow
 def test_honest_stock_vllm_is_ok(market):
-    assert market("honest", questions("honest", 8), until=["ok"])[0][-1] == "ok"
+    states, _ = market("honest", questions("honest", 16), until=["ok"], temperature=0)
+    assert states[-1] == "ok"
 
 
 @pytest.mark.slow

@@ -27,7 +27,8 @@ def judge(db, prompt, verdict, name="acme"):
     queue.put(
         secrets.token_hex(), AuditedAnswer(name, "completions", request, prompt, "any")
     )
-    result = {"verdict": "honest", "distance": {"log10_evidence": -1}} | verdict
+    distance = {"log10_evidence": -1, "counts": True}
+    result = {"verdict": "honest", "distance": distance} | verdict
     queue.conclude(queue.claim(), ValidationResponse(**result), ValidatorId("v"))
 
 

@@ -18,7 +18,7 @@ from tests.audit.troubled import (
     troubled,
 )
 from tests.support.answers import ask
-from tests.support.auditor import Auditor
+from tests.support.auditor import EVERY_ANSWER, Auditor
 from tests.support.documents import signed
 from vllm_audit.commands.logs import is_logged_error, time_of
 
@@ -42,7 +42,7 @@ def test_a_run_leaves_other_answers_and_their_retention_alone(
     run, stand_in, tmp_path, db_url
 ):
     acme = "--db", db_url, "--provider", f"acme={stand_in.url}/v1"
-    with Auditor(tmp_path, "serve", *acme, "--sample-rate", "1") as auditor:
+    with Auditor(tmp_path, "serve", *acme, *EVERY_ANSWER) as auditor:
         with Auditor(tmp_path, "work", *acme, "--validator", stand_in.url):
             post(auditor, "Checked")
             auditor.checked("acme", 1)
@@ -51,14 +51,14 @@ def test_a_run_leaves_other_answers_and_their_retention_alone(
     before = set(rows(db_url, query))
     assert {verdict for _, verdict, *_ in before} == {"honest", None}
 
-    (tmp_path / "log.jsonl").write_text(record("Imported"))
+    (tmp_path / "log.jsonl").write_text("".join(record(f"Old {n}") for n in range(3)))
     (tmp_path / "a.toml").write_text("keep_honest_hours = 0\nkeep_verdicts = 1")
     stand_in.verdict = CLEAN
     for args in ("import", "log.jsonl"), ("probe", "--model", "m", "--budget", "1"):
         done = run(*args, *acme, "--config", "a.toml")
         assert done.returncode == 0 and "acme: ok" in done.stdout, done
     prompts = list(map(prompt_of, stand_in.validated))
-    assert len(prompts) == 3 and "Waiting" not in prompts
+    assert len(prompts) == 5 and "Waiting" not in prompts
     assert set(rows(db_url, query)) == before  # Only the runs' own texts are gone.
 
 
@@ -144,7 +144,7 @@ def test_import_names_the_validators_trouble_and_can_be_repeated(
 
 def test_import_exits_3_while_the_validator_is_in_doubt(run, stand_in, tmp_path):
     (tmp_path / "log.jsonl").write_text("".join(record("Hi", executor=n) for n in "ab"))
-    stand_in.verdict = FRAUD | {"evidence": 12}
+    stand_in.verdict = {"evidence": 5}
     done = run("import", "log.jsonl")
     assert done.returncode == 3 and "may be the one at fault" in done.stdout
 
@@ -159,9 +159,9 @@ def test_probe_waits_as_it_is_told(run, stand_in):
         return await stand_in.answer(http)
 
     stand_in.misbehaviour, stand_in.verdict = limited, CLEAN
-    args = "probe", f"--provider=acme={stand_in.url}/v1", "--model=m", "--budget=1"
+    args = "probe", f"--provider=acme={stand_in.url}/v1", "--model=m", "--budget=12"
     done = run(*args)
-    assert done.returncode == 0 and "1 honest" in done.stdout, done
+    assert done.returncode == 0 and "4 honest" in done.stdout, done
     assert asked_at[1] - asked_at[0] >= 2
 
     asked_at, wait = [], "86400"

@@ -18,9 +18,10 @@ from tests.audit.troubled import (
     troubled,
     validators_of,
 )
-from tests.support.auditor import Auditor, eventually
+from tests.support.auditor import EVERY_ANSWER, Auditor, eventually
+from tests.support.stand_ins import ENOUGH
 
-DAMNING = FRAUD | {"evidence": 12}
+ACCUSING, DAMNING = {"evidence": 5}, FRAUD | {"evidence": 12}
 # The cause, the validator's reply, and what the page says.
 TROUBLES = (
     ("broken", lambda: error(500), "fails with an error"),
@@ -79,7 +80,7 @@ def test_answers_wait_out_every_trouble_and_the_page_says_why(watch, stand_in):
 
 
 def test_no_validator_and_one_that_is_down_are_named(stand_in, tmp_path):
-    serving = "serve", *providers(stand_in, "acme"), "--sample-rate", "1"
+    serving = "serve", *providers(stand_in, "acme"), *EVERY_ANSWER
     with Auditor(tmp_path, *serving) as auditor, socket.socket() as deaf:
         post(auditor)
         found = auditor.provider("acme")
@@ -181,10 +182,13 @@ class Market:
         post(self.auditor, f"Question {count}", name)
         return self.auditor.checked(name, count)
 
+    def clear(self, validator, name):
+        return [self.judge(validator, name, CLEAN) for _ in range(ENOUGH)][-1]
+
 
 @pytest.fixture
 def market(stand_in, tmp_path, db_url):
-    options = "--db", db_url, "--sample-rate", "1", "--webhook", f"{stand_in.url}/hook"
+    options = "--db", db_url, *EVERY_ANSWER, "--webhook", f"{stand_in.url}/hook"
     with Auditor(tmp_path, "serve", *providers(stand_in, *"abcd"), *options) as auditor:
         market = Market(auditor)
         market.worker = lambda validator: Auditor(
@@ -199,8 +203,9 @@ def test_the_wrong_validator_is_doubted_and_then_replaced(market, stand_in):
         with market.worker(right):
             assert market.judge(right, "d", DAMNING)["state"] == "fraud"
         with market.worker(wrong):
-            assert market.judge(wrong, "a", DAMNING)["state"] == "fraud"
+            market.judge(wrong, "a", ACCUSING)
             market.judge(wrong, "b", DAMNING)
+            market.judge(wrong, "a", DAMNING)
             market.judge(wrong, "c", DAMNING | {"reason": "replay_mismatch"})
             market.judge(wrong, "d", DAMNING)
         # The proof against c is exact, and d was convicted by the other validator.
@@ -218,12 +223,11 @@ def test_the_wrong_validator_is_doubted_and_then_replaced(market, stand_in):
         def told(name):
             return [n["state"] for n in stand_in.notices if n["provider"] == name]
 
-        eventually(lambda: told("a") == ["fraud", "suspect"])
-        assert told("b") == ["suspect"]
+        eventually(lambda: told("a") == told("b") == ["suspect"])
 
         with market.worker(right):
-            found = market.judge(right, "a", CLEAN)
-            assert (found["state"], found["honest"], found["fraud"]) == ("ok", 1, 1)
+            found = market.clear(right, "a")
+            assert (found["state"], found["honest"], found["fraud"]) == ("ok", 5, 1)
             assert market.judge(right, "b", DAMNING)["state"] == "fraud"
             assert market.judge(right, "c", CLEAN)["state"] == "fraud"
             assert market.judge(right, "d", CLEAN)["state"] == "fraud"
@@ -235,20 +239,29 @@ def test_the_wrong_validator_is_doubted_and_then_replaced(market, stand_in):
 @pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
 def test_one_provider_that_is_ok_lifts_the_doubt(market, stand_in):
     with market.worker(stand_in):
-        for name in "ab":
+        market.judge(stand_in, "a", ACCUSING)
+        for name in "ba":
             market.judge(stand_in, name, DAMNING)
         market.judge(stand_in, "d", {})  # Too little to say anything.
         assert states(market.auditor)["a"] == "suspect"
-        market.judge(stand_in, "c", CLEAN)
+        market.clear(stand_in, "c")
     expected = {"a": "fraud", "b": "fraud", "c": "ok", "d": "unchecked"}
     assert states(market.auditor) == expected
+
+
+@pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
+def test_a_second_cheat_does_not_free_the_first(market, stand_in):
+    with market.worker(stand_in):
+        assert market.judge(stand_in, "a", DAMNING)["state"] == "fraud"
+        assert market.judge(stand_in, "b", DAMNING)["state"] == "suspect"
+    assert states(market.auditor)["a"] == "fraud"
 
 
 @pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
 def test_another_model_at_the_same_address_judges_old_prompts_anew(market, stand_in):
     auditor = market.auditor
     with market.worker(stand_in):
-        stand_in.verdict = DAMNING
+        stand_in.verdict = ACCUSING
         for name in "ab":
             post(auditor, name=name, temperature=0)
             auditor.checked(name, 1)
@@ -258,6 +271,8 @@ def test_another_model_at_the_same_address_judges_old_prompts_anew(market, stand
         eventually(lambda: auditor.provider("a")["waiting"])
         stand_in.profile, stand_in.verdict = "cd" * 32, CLEAN
         stand_in.fails = lambda _: None
-        assert auditor.checked("a", 2)["state"] == "ok"
+        assert auditor.checked("a", 2)["state"] == "unchecked"
+        market.counts["a"] = 2
+        assert market.clear(stand_in, "a")["state"] == "ok"
     assert not validators_of(auditor)[stand_in.url]["doubted"]
     assert auditor.provider("b")["state"] == "suspect"

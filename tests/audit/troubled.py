@@ -14,15 +14,7 @@ from tests.support.auditor import COMMAND
 from tests.support.stand_ins import PROFILE, StandIn, serving
 from vllm_audit.store.database import Database
 
-# Enough tokens for `ok`, in one answer.
-_LONG = {"text": ["a"] * 5000, "uncertainty": [0.5] * 5000}
-CLEAN = {
-    "distance": {
-        "log10_evidence": -30,
-        "log10_evidence_as_asked": -30,
-        "positions": _LONG,
-    }
-}
+CLEAN = {"evidence": -30}
 
 
 class Troubled(StandIn):

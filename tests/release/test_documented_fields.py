@@ -179,6 +179,9 @@ def troubled(tmp_path_factory):
         )
         with serve_a_copy(folder, "--sample-rate", "1", *options) as auditor:
             eventually(lambda: not listed(auditor, "verdict=waiting"), 30)
+            for number in range(4):
+                post(auditor, messages=[{"role": "user", "content": str(number)}])
+            eventually(lambda: auditor.provider("acme")["error_nats"], 30)
             stand_in.validator_is_up = False
             post(auditor)
             post(auditor, use_beam_search=True)
@@ -212,10 +215,8 @@ def test_the_auditor_has_its_actions(troubled):
 
 def test_the_auditors_api_has_its_fields(troubled):
     acting, suspects = page("acting"), page("suspects")
-    named, _, errors = suspects.json_examples()
-    shown = paths(page("auditor").json_examples()) | paths(
-        [named, errors], "providers."
-    )
+    named, _ = suspects.json_examples()
+    shown = paths(page("auditor").json_examples()) | paths([named], "providers.")
     shown |= under("providers", acting.names("In `/api/providers`"))
     history = acting.sentence("lists each, with") - {"history", "/api/providers"}
     shown |= under("providers.history", history)

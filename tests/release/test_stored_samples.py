@@ -29,12 +29,14 @@ VERDICTS = "honest", "fraud", "inconclusive"
 PROSE = {"why", "next_step", "detail", "notes", "limits"}
 # Of an `ok` provider, these rest on recent tokens, and lapse as the sample grows old.
 AGING = {"state", "tokens_needed", "sampler"}
+# These are measured again, by rules that the release did not have.
+MEASURED = {"error_nats", "peers_error_nats", "tokens_needed", "token_sources"}
 
 
 def assert_kept(now, then, place=""):
     """Each field that the release gave has its value. New ones may be added."""
     if isinstance(then, dict) and then:
-        for key in then.keys() - PROSE:
+        for key in then.keys() - PROSE - MEASURED:
             assert_kept(now[key], then[key], f"{place}/{key}")
     elif isinstance(then, list):
         assert len(now) == len(then), place

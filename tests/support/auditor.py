@@ -14,6 +14,8 @@ import requests
 T = TypeVar("T")
 
 COMMAND = sys.executable, "-m", "vllm_audit"
+# The app's answers and no others, for the tests that count them.
+EVERY_ANSWER = "--sample-rate", "1", "--no-spot-checks"
 
 
 def eventually(condition: Callable[[], T], seconds: float = 120) -> T:

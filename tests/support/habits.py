@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import openai
 from aiohttp import ClientSession, ClientTimeout, web
 
-from tests.support.auditor import Auditor
+from tests.support.auditor import EVERY_ANSWER, Auditor
 from tests.support.servers import API_KEY, Server
 from tests.support.stand_ins import serving
 
@@ -53,7 +53,7 @@ def watching(
     app.router.add_post("/{name}/v1/{route:.*}", relay)
     with serving(app) as url:
         providers = (f"--provider={name}={url}/{name}/v1" for name in habits)
-        args = "serve", "--sample-rate", "1", *providers, *options
+        args = "serve", *EVERY_ANSWER, *providers, *options
         with Auditor(
             folder,
             *args,

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from aiohttp import web
 
-from tests.support.stand_ins import serving
+from tests.support.stand_ins import ENOUGH, fit_of, serving
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.config.settings import Config
 from vllm_audit.standing.provider import Standing
@@ -39,6 +39,7 @@ def scored(evidence: float = -4, verdict: str = "honest", **fields: Any) -> Json
     gaps = [0, 0, max(evidence, 0) / 10, 0, 0.02, 0]
     positions = {"text": _TOKENS, "draw_gap": gaps}
     distance = {"log10_evidence": evidence, "counts": True, "positions": positions}
+    distance["fit"] = fit_of(evidence, len(_TOKENS))
     return {"verdict": verdict, "text_checked": True, "distance": distance, **fields}
 
 
@@ -81,6 +82,11 @@ class Site:
             queue.conclude(Lease(answer_id, 0, sample), verdict, ValidatorId(VALIDATOR))
         index_new_answers(self.db)
         return answer_id
+
+    def clear(self, provider: str, **fields: Any) -> None:
+        """The fewest answers that earn `ok`."""
+        for _ in range(ENOUGH):
+            self.add(provider, scored(), **fields)
 
     @contextmanager
     def changing(self, provider: str) -> Iterator[Standing]:

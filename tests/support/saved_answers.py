@@ -44,6 +44,7 @@ def made_up_result(body: Json, log10_evidence: float = -0.5, score: float = 0) -
         "verdict": "honest",
         "log10_evidence": log10_evidence,
         "policy": "default",
+        "counts": True,
         **scores,
     }
     if body.get("per_position"):

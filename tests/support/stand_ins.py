@@ -12,13 +12,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from aiohttp import web
 from anyio.from_thread import start_blocking_portal
+
+from vllm_verify.evidence.error_sizes import SIZES
 
 Json = dict[str, Any]
 
 PROFILE = "ab" * 32
 WORDS = "One", " two", " three"
+# No fewer answers earn `ok`, however long they are.
+ENOUGH = 4
 _LOGPROBS = "logprobs", "top_logprobs"
 # What each kind of provider knows. A strict one refuses the rest.
 KNOWN = {
@@ -108,11 +113,18 @@ class StandIn:
             "log10_evidence": evidence,
             "log10_evidence_as_asked": evidence,
             "counts": True,
+            "fit": fit_of(evidence, len(texts)),
             "positions": {"text": texts} | dict.fromkeys(shaded, scores),
         }
         return web.json_response(
             {"verdict": "honest", "distance": distance} | self.verdict
         )
+
+
+def fit_of(log10_evidence: float, tokens: int) -> Json:
+    """Evidence for an executor comes with an error that is far below the line."""
+    curve = min(log10_evidence, 0) * 10 * np.log(SIZES / 0.05).clip(min=0)
+    return {"tokens": tokens, "errors": {"promised": {"of_sizes": curve.tolist()}}}
 
 
 def _choice(request: Json, finish_reason: str | None, **text: Json) -> Json:

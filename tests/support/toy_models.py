@@ -144,6 +144,14 @@ class ToyReference(Reference):
         real = logprobs_of(request, count, self.error, self.noise)[: len(tokens)]
         return *top_of(real, self.width), real[np.arange(len(tokens)), tokens]
 
+    async def answer(self, request: Json) -> Json:
+        """Its own, with as much noise as its scores have, but not the same."""
+        size, machine = self.noise
+        engine = ToyEngine(
+            self.error, None, logprobs="own", noise=(size, machine + 999)
+        )
+        return engine.answer(request | {"seed": 0})
+
     def replay(self, request: Json, response: Json) -> Json:
         """As a validator records it."""
         ids, logprobs, own = self.along(request, tokens := tokens_of(response))

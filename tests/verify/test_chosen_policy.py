@@ -15,12 +15,15 @@ from examples.local_servers import running
 from tests.conftest import STORED_POLICY
 from tests.support.gonka_fleet import Node, made_up_text
 from vllm_audit.commands import main
+from vllm_audit.standing.policy_history import PolicyHistory
 from vllm_audit.store.database import Database
 from vllm_audit.store.listing import AnswerFilters, find
 from vllm_audit.store.schema import providers
 from vllm_audit.store.standings import find_answer, summaries
 from vllm_verify.client import Client
+from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
+from vllm_verify.result import ValidationResponse
 
 NARROW = DEFAULT.model_copy(update={"name": "narrow"})
 FIELDS = NARROW.model_dump(mode="json")
@@ -123,8 +126,9 @@ def test_check_prefers_its_option_to_a_records_policy(sidecar, noisy, tmp_path, 
     assert main(["check", path, "--url", sidecar]) == 1
     assert "itself chose the policy for 1 answer" in capsys.readouterr().out
     for judge in ("--url", sidecar), ("--processes", "1"):
-        assert main(["check", path, *judge, "--policy", str(wide)]) == 0
-        assert "itself chose" not in capsys.readouterr().out
+        assert main(["check", path, *judge, "--policy", str(wide)]) == 3
+        out = capsys.readouterr().out
+        assert "itself chose" not in out and "1 honest, 0 fraud, 0 inconclusive" in out
 
 
 @pytest.fixture
@@ -146,15 +150,21 @@ def audit(sidecar, tmp_path):
     db.close()
 
 
-def test_a_wider_policy_sets_aside_what_a_narrow_one_found(audit, noisy, tmp_path):
+def test_a_wider_policy_does_not_lift_a_conviction(audit, noisy, tmp_path):
     NARROW.save(narrow := tmp_path / "narrow.json")
     found = audit([pair | {"policy": "production"} for pair in noisy[:2]], narrow)
     assert (found.state, found.as_json()["policy"]) == ("fraud", "narrow")
+    assert audit(noisy[2:], "production").state == "fraud"
 
-    found = audit(noisy[2:], "production")
-    assert found.state in ("ok", "unchecked")
-    alarm = found.standing.ledger.distance
-    assert alarm.answers == 4, "What the alarm has spent of its bound stays spent."
+
+def test_a_wider_policy_sets_aside_evidence_that_has_not_convicted():
+    ledger, policies, result = Ledger(), PolicyHistory(), ValidationResponse()
+    policies.follow("default", result, ledger)
+    ledger.add_evidence(4)
+    assert ledger.state == "suspect"
+    policies.follow("production", result, ledger)
+    assert ledger.state == "not_flagged"
+    assert ledger.distance.answers == 1, "What it has spent of its bound stays spent."
 
 
 def test_a_narrower_policy_keeps_the_evidence(audit, noisy):

@@ -9,7 +9,6 @@ import pytest
 
 from tests.support.toy_models import ToyEngine, ToyReference, toy_request
 from vllm_verify.evidence.alarm import Alarm
-from vllm_verify.evidence.error_size import estimate_of, log_likelihoods
 from vllm_verify.evidence.ledger import Ledger, State
 from vllm_verify.evidence.trust import apply_trust
 from vllm_verify.judging.judge import Judge
@@ -25,12 +24,6 @@ REAL = ToyReference(noise=(NOISE, 1))
 INT4 = ToyReference(error=ERROR, noise=(NOISE, 2))
 HONEST = ToyEngine(0, noise=(NOISE, 3))
 CHEAT = replace(HONEST, error=ERROR)
-
-
-class Writing(ToyReference):
-    async def answer(self, request):
-        engine = ToyEngine(0, None, logprobs="own", noise=(self.noise[0], 4))
-        return engine.answer(request | {"seed": 0})
 
 
 class Down(ToyReference):
@@ -70,7 +63,7 @@ def test_tokens_alone_name_what_the_policy_lets_pass():
     results = results_of(replace(CHEAT, sampler=None), 24, draw="any")
     ledger = ledger_of(results)
     assert ledger.resembles == "int4"
-    assert ledger.state is State.NOT_FLAGGED  # It has no control.
+    assert ledger.state is State.SUSPECT  # It has no control.
     assert results[0].model_dump()["lineup"][0].keys() >= {"name", "log10_evidence"}
 
 
@@ -82,7 +75,18 @@ def test_a_seed_and_logprobs_each_add_power():
         "inconclusive",
         "distance_suspect",
     )
-    assert evidence(results_of(replace(CHEAT, sampler=None), 8), "seed") == 0
+
+
+def test_a_bet_that_the_answer_itself_calls_off_can_only_lose():
+    results = results_of(replace(CHEAT, sampler=None), 8)
+    assert all(evidence([each], "seed") <= 0 for each in results)
+    assert evidence(results, "seed") < 0
+
+    honest, cheat = (results_of(engine, 4) for engine in (HONEST, CHEAT))
+    for result in honest + cheat:
+        result.lineup[0].control, result.lineup[0].counts = "sound", False
+    totals = [ledger_of(r).lineup["int4"].log10_controlled for r in (honest, cheat)]
+    assert totals[0] < totals[1] <= 0
 
 
 def test_forged_logprobs_cancel_nothing():
@@ -136,7 +140,7 @@ def test_all_bets_share_one_bound():
 
 
 def test_a_sound_control_convicts():
-    judge = judge_of(Writing(noise=(NOISE, 1)), kind=ControlledJudge)
+    judge = judge_of(ToyReference(noise=(NOISE, 1)), kind=ControlledJudge)
     results = results_of(CHEAT, 16, judge)
     assert {each.lineup[0].control for each in results} == {"sound"}
     assert ledger_of(results).lineup_convicts
@@ -144,7 +148,7 @@ def test_a_sound_control_convicts():
 
 
 def test_a_noisy_reference_fails_its_control():
-    noisy = Writing(noise=(1.3, 1))
+    noisy = ToyReference(noise=(1.3, 1))
     assert ledger_of(results_of(HONEST, 24, judge_of(noisy))).resembles == "int4"
     results = results_of(HONEST, 24, judge_of(noisy, kind=ControlledJudge))
     assert "too noisy" in results[0].lineup[0].problem
@@ -156,7 +160,7 @@ def test_a_noisy_reference_fails_its_control():
 def test_hardware_alone_convicts_nobody():
     """The suspect is the same model, on the executor's kind of machine."""
     twin = ToyReference(noise=HONEST.noise)
-    judge = judge_of(Writing(noise=(0.05, 1)), twin, ControlledJudge)
+    judge = judge_of(ToyReference(noise=(0.05, 1)), twin, ControlledJudge)
     results = results_of(replace(HONEST, logprobs="own"), 4, judge)
     assert results[0].lineup[0].control == "sound"
     ledger = ledger_of(results)
@@ -217,10 +221,11 @@ def test_a_bad_recording_is_the_callers_mistake(suspects, cause):
 def test_the_size_of_an_error_is_found_from_either_source(error):
     engine = ToyEngine(error, logprobs="own")
     results = results_of(engine, 16, Judge(ToyReference(), PRODUCTION))
-    found = [log_likelihoods(each.distance.positions) for each in results]
-    for source in "draws", "logprobs":
-        size = estimate_of(np.sum([each[source] for each in found], 0))
-        assert size.low < error * 2**0.5 < size.high < 3 * size.low
+    meters = ledger_of(results).models[""].meters
+    for source in "seed", "logprobs":
+        size = meters[source].estimate
+        assert size.low < error * 2**0.5 < size.high
+        assert size.estimate == pytest.approx(error * 2**0.5, rel=1 / 3, abs=0.1)
 
 
 @np.errstate(all="ignore")

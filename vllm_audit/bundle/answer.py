@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any, Self
 
-from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.answers.audited import ROUTES, AuditedAnswer
 from vllm_audit.bundle.archive import BadBundle
 from vllm_audit.checking.lineups import as_bare
 from vllm_audit.standing.provider import Standing
@@ -87,9 +87,12 @@ class BundledAnswer:
     def is_proof(self) -> bool:
         return bool({*_frauds(self.result)} - {None, Reason.DISTANCE_EXCEEDED})
 
-    def repeat(self, policies: dict[str, Json], seen: set[str]) -> Basis:
+    def repeat(
+        self, policies: dict[str, Json], seen: set[str], is_older: bool = False
+    ) -> Basis:
         """It raises BadBundle unless the result, and what that did to the ledger, come
-        out as stated. `seen` has the keys of the answers before, and gets its own."""
+        out as stated. `seen` has the keys of the answers before, and gets its own.
+        Where an older ledger added other evidence, that is taken as stated only."""
         stated, (basis, fresh) = self.result, self._judged(policies)
         if fresh.digest != stated.digest:
             raise BadBundle("Its request or response is not the one that was judged.")
@@ -103,6 +106,8 @@ class BundledAnswer:
                 math.isclose(ours[name], theirs[name], abs_tol=_TOLERANCE)
                 for name in ours
             ):
+                if is_older:
+                    return Basis.STATED
                 raise BadBundle("It does not add the evidence that is stated.")
         return basis
 
@@ -147,9 +152,11 @@ class BundledAnswer:
             seen.add(key.hex())
             return not was_seen
 
-        own = (self.record[name] for name in ("route", "request", "response", "draw"))
+        saved = self.record
+        route, draw = ROUTES[saved["route"]], Draw(saved["draw"])
+        answer = AuditedAnswer("", route, saved["request"], saved["response"], draw)
         standing = Standing(ledger=before.model_copy(deep=True))
-        standing.add(AuditedAnswer("", *own), result, is_new)
+        standing.add(answer, result, is_new)
         return standing.ledger
 
 

@@ -35,7 +35,8 @@ class BadBundle(Exception):
 
 
 class Manifest(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
+    """The ledgers of format 1 were kept by other rules."""
     provider: str
     state: str
     why: str

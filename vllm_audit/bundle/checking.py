@@ -17,7 +17,8 @@ def review_archive(archive: Archive) -> Review:
                 answer = BundledAnswer.of_lines(lines)
                 if answer.record["executor"] != archive.manifest.provider:
                     raise BadBundle("It is of another provider.")
-                review.add(answer, answer.repeat(policies, seen))
+                is_older = archive.manifest.format == 1
+                review.add(answer, answer.repeat(policies, seen, is_older))
         except BadBundle as error:
             raise BadBundle(
                 f"Answer {line}: {error} The bundle was edited, or was made by a "

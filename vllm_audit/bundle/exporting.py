@@ -23,6 +23,8 @@ from vllm_verify.display.html import templates_in
 
 # The rest is for the report and the policies.
 _MOST_LISTED_BYTES = archive.MOST_BYTES - 32 * 2**20
+# That of a doubted validator, which is none of the reader's business.
+_ADDRESS = re.compile(r"( at)? https?://[^\s,]+")
 _templates = templates_in(Path(__file__).parent / "templates")
 
 
@@ -64,9 +66,10 @@ def export(db: Database, name: str, number: int | None, target: IO[bytes]) -> Ex
                 f"No answer of ledger {ledger.number} of {name} is kept."
             )
         manifest = Manifest(
+            format=2,
             provider=name,
             state=ledger.state,
-            why=ledger.why,
+            why=_ADDRESS.sub("", ledger.why),
             ledger=ledger.number,
             dismissed=ledger.note is not None,
             exported_at=timestamp(time.time()),

@@ -11,15 +11,16 @@ from typing import Any
 
 import aiohttp
 
+from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.checking.background import repeat, warn
 from vllm_audit.checking.validators import Attempt, Validators
 from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database
 from vllm_audit.store.health import list_validators, note_failed_tries
-from vllm_audit.store.peers import ledgers_of
 from vllm_audit.store.queue import LEASE_SECONDS, Lease, Queue
 from vllm_audit.store.retention import Retention
 from vllm_audit.store.search_index import index_new_answers
+from vllm_audit.store.trusted import standings_of
 from vllm_audit.store.webhook_outbox import (
     RETRY_SECONDS,
     announce_changes,
@@ -28,7 +29,8 @@ from vllm_audit.store.webhook_outbox import (
 )
 from vllm_verify.backoff import doubled
 from vllm_verify.client import Cause
-from vllm_verify.evidence.trust import apply_trust
+from vllm_verify.evidence.lines import hold_to_lines
+from vllm_verify.evidence.trust import apply_trust, honest_nats
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason
 
@@ -93,7 +95,7 @@ class Worker:
         if verdict:
             result, validator = verdict
             result = _offering_less(result, lease.sample.lapse)
-            await self._apply_trust(lease.sample.provider, result)
+            await self._hold_to_what_is_honest(lease.sample, result)
             await to_thread(queue.conclude, lease, result, validator)
             self.failing_since = None
         elif obstacle and obstacle.cause == Cause.REFUSED:
@@ -106,11 +108,17 @@ class Worker:
             return not lease.attempts
         return True
 
-    async def _apply_trust(self, provider: str, result: ValidationResponse) -> None:
-        names = [name for name, own in self._config.providers.items() if own.trusted]
-        if names and any(each.lineup for each in result.choices or [result]):
-            trusted = await to_thread(ledgers_of, self._db, names)
-            apply_trust(result, trusted, provider in names)
+    async def _hold_to_what_is_honest(
+        self, answer: AuditedAnswer, result: ValidationResponse
+    ) -> None:
+        config, model = self._config, answer.model or answer.request.get("model")
+        names = [name for name, own in config.providers.items() if own.trusted]
+        trusted = await to_thread(standings_of, self._db, names) if names else []
+        apply_trust(result, [own.ledger for own in trusted], answer.provider in names)
+        errors = (own.shared_errors.get(str(model or "")[:200]) for own in trusted)
+        provider = config.providers.get(answer.provider)
+        precision = (provider and provider.precision) or config.precision
+        hold_to_lines(result, precision, honest_nats(errors))
 
     async def _validate(self, lease: Lease) -> Attempt:
         async def renew() -> None:

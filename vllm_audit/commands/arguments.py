@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from vllm_audit.config.settings import Config, check_name
+from vllm_audit.standing.spot_costs import LIMITS
 from vllm_verify.cli import arguments as shared
 from vllm_verify.cli.arguments import Options, count
 
@@ -41,6 +42,14 @@ def make_parser() -> argparse.ArgumentParser:
     add.value("--model NAME", _MODEL)
     _add_setting(add, "--sample-rate SHARE", float, "The share of answers to check")
     _add_no_logprobs(add)
+    text = f"Send no greedy requests of our own. They cost {LIMITS}.".replace("%", "%%")
+    add.parser.add_argument(
+        "--no-spot-checks",
+        dest="spot_checks",
+        action="store_false",
+        default=None,
+        help=text,
+    )
 
     add = command("work", "Check the answers that gateways have queued.")
     add.value("--model NAME", _MODEL)
@@ -71,6 +80,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = plain("validator", "Serve /validate, with a reference in place of a GPU.")
     _add_address(add, 8500)
+    shared.add_precision(add)
     add.value("--model NAME", _MODEL)
     _add_setting(add, "--concurrency N", int, "Validations in flight")
 
@@ -106,7 +116,9 @@ def _add_reference(add: Options) -> None:
     text = "A server of a model that may be sold in its place"
     add.repeated("--suspect NAME=URL", text)
     add.value("--suspect-key-env VAR", "The variable that holds the key of those")
-    text = "`default`, `production` or a file from `calibrate` (default: production)"
+    text = (
+        "Your promise of less noise, for `fraud`: `default` or a file from `calibrate`"
+    )
     add.value("--policy POLICY", text)
 
 
@@ -116,6 +128,7 @@ def _add_common(add: Options) -> Options:
     _add_db(add)
     _add_setting(add, "--concurrency N", int, "Validations in flight")
     _add_setting(add, "--keep-honest-hours H", float, "How long honest texts are kept")
+    shared.add_precision(add)
     add.value("--webhook URL", "Gets each change of state")
     return add
 

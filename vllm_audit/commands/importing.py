@@ -23,7 +23,13 @@ from vllm_audit.store.standings import is_known
 from vllm_verify.cli.exits import CommandError, Exit
 from vllm_verify.display.text import counted, printable
 from vllm_verify.samplers import SAMPLERS
-from vllm_verify.saved.records import Failure, Place, body_of, read_objects
+from vllm_verify.saved.records import (
+    NO_RECORDED_LOGPROBS,
+    Failure,
+    Place,
+    body_of,
+    read_objects,
+)
 from vllm_verify.verdicts import BadRequest, Draw
 from vllm_verify.wire.routes import Route
 
@@ -108,6 +114,7 @@ def _sample(
         name = check_name(given or str(record.get("executor") or file_name))
     except ValueError as error:
         raise BadRequest(str(error)) from None
+    record |= NO_RECORDED_LOGPROBS if config.references else {}
     provider, request = config.providers.get(name), record["request"]
     given_draw = args.draw or record.get("draw") or (provider and provider.draw)
     sampler = args.sampler or record.get("sampler")

@@ -13,10 +13,10 @@ from urllib.parse import quote
 from tqdm import tqdm
 
 from vllm_audit.checking.background import warn
-from vllm_audit.commands.probe_prompts import make_request
 from vllm_audit.commands.service import Service, running
 from vllm_audit.commands.waiting import finish, until_checked
 from vllm_audit.config.settings import Config
+from vllm_audit.gateway.own_prompts import make_request
 from vllm_verify.backoff import doubled
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.client import Client, Trouble, retry
@@ -38,7 +38,9 @@ async def run(args: argparse.Namespace, config: Config) -> int:
     # It asks the provider itself, whatever that has been found to be.
     direct = {"fallback": None, "block": False}
     own = {name: p.model_copy(update=direct) for name, p in config.providers.items()}
-    config = config.model_copy(update={"sample_rate": 1, "providers": own})
+    config = config.model_copy(
+        update={"sample_rate": 1, "spot_checks": False, "providers": own}
+    )
     async with running(config, is_one_run=True) as service:
         await service.local.require_ready()  # Before anything is bought.
         call = await _connect(service, names[0])

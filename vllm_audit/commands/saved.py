@@ -33,7 +33,11 @@ def run(args: argparse.Namespace, config: Config, out: TextIO) -> int:
     if args.command == "calibrate":
         return calibrate.run(args, out, own_judge=own_judge)
     is_live = args.url or config.references or config.suspects
-    live = partial(check.run, args, out, own_judge=own_judge) if is_live else None
+    args.precision = config.precision
+    check_live = partial(
+        check.run, args, out, own_judge=own_judge, has_reference=bool(config.references)
+    )
+    live = check_live if is_live else None
     if any(map(is_zip, args.files)):
         return check_bundle(args, out, live)
     return live() if live else check.run(args, out, recorded_policy=PRODUCTION)

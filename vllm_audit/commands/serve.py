@@ -15,6 +15,7 @@ from vllm_audit.checking.references import served_suspects
 from vllm_audit.commands.arguments import KEY_VARIABLE
 from vllm_audit.commands.service import listen, running
 from vllm_audit.config.settings import Config, check_fallbacks, secret
+from vllm_audit.standing.spot_costs import LIMITS
 from vllm_audit.web.access import is_loopback
 from vllm_audit.web.validate_routes import validator_app
 from vllm_verify.cli.exits import CommandError
@@ -48,6 +49,9 @@ async def _start_service(
         address = await service.listen(args.host, args.port, key)
         for name in config.providers:
             print(f"Base URL for {name}: {address}/{quote(name)}/v1")
+        if config.spot_checks:
+            print(f"Spot checks are billed to you: {LIMITS}.")
+            print("--no-spot-checks turns them off.")
         if not config.can_judge:
             print("With no judge named, answers wait for `vllm-audit work`.")
         print(f"The page: {address}/")
@@ -60,7 +64,7 @@ async def _start_validator(
     http = await stack.enter_async_context(new_session())
     suspects = served_suspects(http, config, None)
     local = LocalValidator(http, config.references, None, args.policy, suspects)
-    app = validator_app(local, config.concurrency, key)
+    app = validator_app(local, config, key)
     address = await listen(app, args.host, args.port, stack)
     if not config.references:
         print("With no --reference, each body must carry its own `reference`.")

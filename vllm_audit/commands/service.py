@@ -24,6 +24,7 @@ from vllm_audit.gateway.pins import Pins
 from vllm_audit.gateway.planning import RequestPlanner
 from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.gateway.relay import MAX_REQUEST_BYTES, Gateway
+from vllm_audit.gateway.spot_checks import SpotChecks
 from vllm_audit.standing.summary import Summary
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.queue import Owner, Queue
@@ -62,11 +63,14 @@ class Service:
         pins = Pins(config, db, http, self.validators)
         recorder = Recorder(config, db, self.queue)
         planner = RequestPlanner(config, pins)
-        gateway = Gateway(config, http, recorder, planner, bool(key))
+        spot_checks = SpotChecks(recorder, planner) if config.spot_checks else None
+        gateway = Gateway(config, http, recorder, planner, bool(key), spot_checks)
         with suppress(*DatabaseDown):  # What providers are held to, before any request.
             await pins.sync()
             await recorder.sync()
         self.stack.push_async_callback(recorder.close)
+        if spot_checks:
+            self.stack.callback(spot_checks.close)
         self.start(repeat(recorder.sync, _SYNC_SECONDS))
         self.start(repeat(pins.sync, _SYNC_SECONDS))
 

@@ -19,6 +19,7 @@ from yarl import URL
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.client import check_url
 from vllm_verify.evidence.ledger import MAX_SUSPECTS
+from vllm_verify.evidence.lines import Precision
 from vllm_verify.policies.built_in import load_policy
 from vllm_verify.policies.chosen import as_choice, read_choice
 from vllm_verify.samplers import SAMPLERS
@@ -88,9 +89,12 @@ class Provider(Endpoint):
     sampler: str | None = None
     """The operator's promise that it has this seeded draw of stock vLLM."""
     trusted: bool = False
-    """Whether it is known to be honest, which makes it the control of a lineup."""
+    """Whether it is known to be honest. Its error then shows what is honest, and it is
+    the control of a lineup."""
+    precision: Precision | None = None
+    """None goes by the setting for all providers."""
     fallback: str | None = None
-    """The provider that gets its requests while it is `fraud`."""
+    """The provider that gets its requests while it is past the bound."""
     block: bool = False
     """Whether they are refused then, if no fallback takes them."""
     policy: Annotated[Any, AfterValidator(_policy)] = None
@@ -148,6 +152,9 @@ class Config(_Strict):
     concurrency: int = Field(default=4, ge=0, le=256)
     webhook: Annotated[str, AfterValidator(check_url)] | None = None
     logprobs: bool = True
+    precision: Precision = 16
+    """The bits that were bought."""
+    spot_checks: bool = True
 
     @property
     def can_judge(self) -> bool:

@@ -15,6 +15,7 @@ from vllm_audit.gateway.forwarding import Downstream, Upstream, request_id
 from vllm_audit.gateway.planning import Plan
 from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.gateway.reply_filter import ReplyFilter
+from vllm_audit.gateway.spot_checks import SpotChecks
 from vllm_verify.wire.routes import Route
 
 MAX_ANSWER_BYTES = 128 * 2**20
@@ -38,6 +39,7 @@ class Exchange:
     request: web.Request
     upstream: Upstream
     recorder: Recorder
+    spot_checks: SpotChecks | None
 
     async def run(self, body: bytes) -> web.StreamResponse:
         """What we add must never fail a request, so a second try adds nothing."""
@@ -163,6 +165,8 @@ class Exchange:
         elif seen.has_finished or seen.outgoing.route == Route.RESPONSES:
             plan.note_answer(seen, self.upstream.authorization, is_whole)
         await self._sample(is_whole)
+        if self.spot_checks:
+            self.spot_checks.follow(plan, self.upstream, sum(self._filter.billed))
 
     async def _sample(self, is_whole: bool) -> None:
         if self.recorder.picks(self.plan.key[0]):

@@ -3,6 +3,7 @@
 
 import re
 from collections.abc import Mapping
+from copy import copy
 from urllib.parse import unquote
 
 import aiohttp
@@ -18,6 +19,7 @@ _OWN_HEADERS = {
     *("host", "expect", "content-length", "content-encoding", "accept-encoding"),
     *("proxy-authorization", "proxy-authenticate", "proxy-connection"),
 }
+_OF_ONE_REQUEST = re.compile(r"idempotency|request-?id|trace|correlation|digest", re.I)
 _ANSWERED_BY = "X-Vllm-Audit-Provider"
 _DECODED_BY_AIOHTTP = "gzip", "deflate", "br", "zstd"
 _COOKIE_SCOPE = re.compile(r";\s*(?:domain|path|secure)\s*(?:=[^;]*)?(?=;|$)", re.I)
@@ -98,6 +100,12 @@ class Upstream:
             p for p in passed_on(request.headers) if p[0].lower() not in held
         ]
         self._headers += [("Accept-Encoding", "identity"), *keys.items()]
+
+    def for_another_request(self) -> "Upstream":
+        """To the same place with the same key, less what names the app's request."""
+        own = copy(self)
+        own._headers = [p for p in self._headers if not _OF_ONE_REQUEST.search(p[0])]
+        return own
 
     async def send(self, body: bytes) -> aiohttp.ClientResponse:
         return await self._http.request(

@@ -5,6 +5,7 @@ import asyncio
 import secrets
 import uuid
 from collections import Counter
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from vllm_audit.answers.audited import AuditedAnswer
@@ -15,11 +16,14 @@ from vllm_audit.store.backlog import has_room
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.standings import ANSWERS, add_counts, summaries
+from vllm_audit.store.verdicts import add_unjudged
 
 # The most that the end of an answer waits for the database.
 PATIENCE_SECONDS = 2
 MAX_BACKLOG_BYTES = 64 * 2**20
 _SUSPICION_FACTOR = 10
+# It goes to the ledger, and is no counter.
+_UNJUDGED = "unjudged"
 _random = secrets.SystemRandom()
 
 
@@ -32,25 +36,42 @@ class Recorder:
         self._saving: set[asyncio.Task[None]] = set()
         self._backlog_bytes = 0
         self._is_stalled = False
+        self._next_sync = asyncio.Event()
 
     def skip(self, provider: str, cause: str) -> None:
         self._counts[provider, cause] += 1
 
-    def is_fraud(self, provider: str) -> bool:
-        return provider in self._known and self._known[provider].state == "fraud"
+    def count(self, provider: str, counts: Mapping[str, int]) -> None:
+        self._counts.update({(provider, name): n for name, n in counts.items()})
 
-    def picks(self, provider: str) -> bool:
-        """Call it once the answer is complete."""
+    def pass_unaudited(self, provider: str, cause: str) -> None:
+        """It weighs against `ok` as often as an answer would have been picked."""
+        self.skip(provider, cause)
+        self._counts[provider, _UNJUDGED] += self._is_drawn(provider)
+
+    def is_stopped(self, provider: str) -> bool:
+        return provider in self._known and self._known[provider].is_stopped
+
+    async def next_summary(self, provider: str) -> Summary | None:
+        """One that has all that was saved and counted before this call."""
+        await self._next_sync.wait()
+        return None if self._is_stalled else self._known.get(provider)
+
+    def _is_drawn(self, provider: str) -> bool:
         rate, known = self._config.sample_rate, self._known.get(provider)
         if not known or known.state != "ok":
             rate *= _SUSPICION_FACTOR
-        is_picked = _random.random() < rate
+        return _random.random() < rate
+
+    def picks(self, provider: str) -> bool:
+        """Call it once the answer is complete."""
+        is_picked = self._is_drawn(provider)
         if not is_picked:  # The queue counts the others, as it stores them.
             self._counts[provider, ANSWERS] += 1
         return is_picked
 
     def _lose(self, sample: AuditedAnswer, cause: str) -> None:
-        self._counts.update([(sample.provider, ANSWERS), (sample.provider, cause)])
+        self.count(sample.provider, {ANSWERS: 1, cause: 1, _UNJUDGED: 1})
 
     async def save(self, sample: AuditedAnswer, size: int) -> None:
         """It returns once the sample is stored, or soon if the database is in trouble.
@@ -95,13 +116,18 @@ class Recorder:
     async def sync(self) -> None:
         """Write the counters, and read what other processes have found."""
         counts, self._counts = self._counts, Counter()
+        synced, self._next_sync = self._next_sync, asyncio.Event()
         try:
             await asyncio.to_thread(self._add_counts, counts)
+            counts = Counter()
+            found = await asyncio.to_thread(summaries, self._db, ())
+            self._known, self._is_stalled = {each.name: each for each in found}, False
         except DatabaseDown:
             self._counts += counts
+            self._is_stalled = True
             raise
-        found = await asyncio.to_thread(summaries, self._db, ())
-        self._known, self._is_stalled = {each.name: each for each in found}, False
+        finally:
+            synced.set()
 
     async def close(self) -> None:
         if self._saving:
@@ -112,6 +138,9 @@ class Recorder:
             warn("Answers were lost with the database down", len(self._saving))
 
     def _add_counts(self, counts: Counter[tuple[str, str]]) -> None:
-        if counts:
+        unjudged = {key: n for key, n in counts.items() if key[1] == _UNJUDGED and n}
+        if others := {key: n for key, n in counts.items() if key[1] != _UNJUDGED}:
             with self._db.writing() as tx:
-                add_counts(self._db, tx, counts)
+                for (name, _), count in sorted(unjudged.items()):
+                    add_unjudged(self._db, tx, name, count)
+                add_counts(self._db, tx, others)

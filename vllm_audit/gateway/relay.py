@@ -22,11 +22,12 @@ from vllm_audit.gateway.forwarding import (
 )
 from vllm_audit.gateway.planning import RequestPlanner
 from vllm_audit.gateway.recorder import Recorder
+from vllm_audit.gateway.spot_checks import SpotChecks
 
 MAX_REQUEST_BYTES = 64 * 2**20
 _BLOCKED = (
-    "The provider {} is blocked, because it was found to be a fraud. The auditor's "
-    "page has the evidence, and `vllm-audit dismiss` lifts the block."
+    "The provider {} is blocked, because the evidence against it has passed the bound. "
+    "The auditor's page has that evidence, and `vllm-audit dismiss` lifts the block."
 )
 
 
@@ -37,6 +38,7 @@ class Gateway:
     recorder: Recorder
     planner: RequestPlanner
     has_key: bool
+    spot_checks: SpotChecks | None
 
     async def relay(self, request: web.Request) -> web.StreamResponse:
         name, path = request.match_info["name"], request.match_info["route"]
@@ -44,7 +46,7 @@ class Gateway:
             return error_reply(404, f"No provider is named {name[:64]!r}.")
         if not stays_under_base(path):
             return error_reply(400, "A path may not have `..` in it.")
-        target = destination(self.config.providers, name, self.recorder.is_fraud)
+        target = destination(self.config.providers, name, self.recorder.is_stopped)
         if target is None:
             self.recorder.skip(name, BLOCKED)
             return error_reply(403, _BLOCKED.format(name))
@@ -62,15 +64,17 @@ class Gateway:
         try:
             if request.method == "POST" and (route := ROUTES.get(path)):
                 if (fields := _as_object(body)) is None:
-                    self.recorder.skip(name, "unreadable_request")
+                    self.recorder.pass_unaudited(name, "unreadable_request")
                 elif cause := why_uncheckable(fields, route):
-                    self.recorder.skip(name, cause)
+                    self.recorder.pass_unaudited(name, cause)
                 else:
                     plan = self.planner.plan(name, route, fields)
-                    exchange = Exchange(plan, request, upstream, self.recorder)
+                    exchange = Exchange(
+                        plan, request, upstream, self.recorder, self.spot_checks
+                    )
                     return await exchange.run(body)
             elif may_generate(request.method, path):
-                self.recorder.skip(name, "other_route")
+                self.recorder.pass_unaudited(name, "other_route")
             async with await upstream.send(body) as reply:
                 return await Downstream(request, reply).pass_rest()
         except (aiohttp.ClientError, TimeoutError) as error:

@@ -16,6 +16,7 @@ _FIELDS_OF = {
     AddedField.ARTIFACT: ("artifact", "artifact_offset"),
     AddedField.TOKEN_IDS: ("token_ids", "prompt_token_ids"),
 }
+_BILLED = ("prompt_tokens", "input_tokens"), ("completion_tokens", "output_tokens")
 _LAST_EVENTS = "response.completed", "response.incomplete"
 # Where any route has its output, and what only labels it there.
 _OUTPUTS = {"choices", "output", "output_text", "delta", "text", "item", "part"}
@@ -35,6 +36,8 @@ class ReplyFilter:
         self._has_error = self._has_output = self._is_changed = False
         self.has_artifact = self.has_tokens = self.has_usage = False
         self.has_finished = self.has_ended = False
+        self.billed = [0, 0]
+        """The tokens of the prompt and of the answer, as far as `usage` says."""
 
     @property
     def is_error(self) -> bool:
@@ -67,6 +70,8 @@ class ReplyFilter:
         if not self._has_output:
             self._has_output = any(map(_has_output, wholes))
             self._has_error |= any(map(_has_error, wholes + choices))
+        for part in wholes:
+            self._note_usage(part)
         if self.outgoing.route == Route.RESPONSES:
             self.has_ended |= answer.get("type") in _LAST_EVENTS
         elif self.outgoing.route == Route.MESSAGES:
@@ -81,10 +86,17 @@ class ReplyFilter:
         is_end = any(choice.get("finish_reason") for choice in choices)
         return not has_usage or is_end or _has_output(answer) or _has_error(answer)
 
+    def _note_usage(self, part: Json) -> None:
+        if type(usage := part.get("usage")) is dict:
+            for index, names in enumerate(_BILLED):
+                counts = (n for n in map(usage.get, names) if type(n) is int)
+                self.billed[index] = min(max([self.billed[index], *counts]), 2**31)
+
     def _note_message(self, answer: Json) -> None:
         for part in _objects([answer, answer.get("message"), answer.get("delta")]):
             self._has_output |= _holds([part.get("content"), part.get("content_block")])
             self.has_finished |= bool(part.get("stop_reason"))
+            self._note_usage(part)
         self.has_ended |= answer.get("type") == "message_stop"
 
     def _strip_part(self, part: Json) -> None:

@@ -2,48 +2,28 @@
 """Why a provider has its state, and what to do next, in a sentence each."""
 
 from vllm_audit.standing.billing_findings import ProviderFinding
-from vllm_audit.standing.error_history import ErrorHistory
-from vllm_audit.standing.traffic_classes import CONTRACT, Doubt, TrafficClass
 from vllm_verify.display.text import counted
-from vllm_verify.evidence.hypotheses import Hypothesis
 from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.evidence.lineup import Likeness
+from vllm_verify.evidence.model_record import ModelRecord
 
 Advice = tuple[str, str]
 _SHOW = "Stop sending it work, and show it the answers that failed."
 _PROBE = "Run `vllm-audit probe`, whose greedy prompts tell most."
 _RESEMBLES = "Its answers are nearer to the suspect {} than to the model that it sells."
-_DOUBTS: dict[Doubt, Advice] = {
-    "logprobs": (
-        "Its own logprobs are not the model's.",
-        (
-            "Ask which checkpoint and precision it serves. If it is quantised, use the "
-            "policy `production`. If it makes logprobs up, set `logprobs = false`."
-        ),
-    ),
-    "end_token": (
-        "It holds back the end token, so its answers run on and cost more.",
-        "Read a few long answers, and ask it why they do not end.",
-    ),
-    "tokens": (
-        "Its tokens are too unlikely for the model at any temperature up to 1.",
-        f"Set a temperature in your requests. {_PROBE}",
-    ),
-    "temperature": (
-        (
-            "Its tokens are too unlikely at the temperature that was asked for: it "
-            "ignores `temperature`, or runs another model."
-        ),
-        "Ask whether it honours `temperature`, and for `logprobs`, which would tell.",
-    ),
-    "seed": (
-        (
-            "It follows the seed, but draws other tokens from it than the model would: "
-            "it runs another model, or speculates, or has other defaults."
-        ),
-        "Keep sending requests: an honest one is cleared by more tokens.",
-    ),
+_ASK_WHAT_IT_RUNS = (
+    "Ask which checkpoint and precision it serves. If you bought 8 bits, set "
+    "`--precision 8`. If other hardware may be the cause, mark an honest provider on "
+    "such hardware as `trusted`."
+)
+_MEASURED_BY = {
+    "promised": "the tokens that its seed fixes",
+    "seed": "the tokens that its seed fixes",
+    "greedy": "its greedy tokens",
+    "logprobs": "its own logprobs",
 }
+# After this many answers that tell nothing, more of the same will not help.
+_FUTILE_ANSWERS = 4
 _UNVERIFIABLE: dict[str, Advice] = {
     "prompt_differs": (
         (
@@ -79,7 +59,31 @@ def of_fraud(ledger: Ledger) -> Advice:
     )
 
 
-def of_likeness(name: str, likeness: Likeness) -> Advice:
+def of_suspect(ledger: Ledger) -> Advice:
+    if name := ledger.nearest_suspect:
+        return _of_likeness(name, ledger.lineup[name])
+    for record in ledger.models.values():
+        if record.accused_by and (error := record.error):
+            return (
+                (
+                    f"By {_MEASURED_BY[record.accused_by]}, its error is "
+                    f"{record.error_in_words}. It is at least {error.low:.2f}, and "
+                    f"{record.lines.suspect_above:.2f} is the most that is honest here."
+                ),
+                _ASK_WHAT_IT_RUNS,
+            )
+    if ledger.plain.raised_at:
+        return (
+            (
+                "Its answers to plain requests are far from the model's. Only another "
+                "prompt or temperature than the request's could excuse that."
+            ),
+            "Ask for its chat template, and whether it honours `temperature`.",
+        )
+    return "There is evidence against it, but no proof yet.", f"Wait for more. {_PROBE}"
+
+
+def _of_likeness(name: str, likeness: Likeness) -> Advice:
     if not likeness.is_named:
         return (
             f"Its answers lean toward the suspect {name}, but that may be chance.",
@@ -100,40 +104,11 @@ def of_likeness(name: str, likeness: Likeness) -> Advice:
     )
 
 
-def of_uncompared(name: str, problem: str) -> Advice:
+def of_finding(finding: ProviderFinding) -> Advice:
     return (
-        f"It could not be compared with the suspect {name}. {problem}",
-        "Mend that suspect, or take it out of the settings.",
-    )
-
-
-def of_errors(errors: ErrorHistory) -> Advice:
-    is_alone = errors.oddity == "peers"
-    other = errors.peers if is_alone else errors.baseline
-    assert errors.current and other
-    against = "the other providers have" if is_alone else "it used to be"
-    return (
-        (
-            f"Its error against the reference is {errors.current.estimate:.2f} nats, "
-            f"and {against} {other.estimate:.2f}. Hardware can cause that too."
-        ),
-        "Ask which checkpoint and precision it serves, and add that as a --suspect.",
-    )
-
-
-def of_doubt(doubt: Doubt) -> Advice:
-    return _DOUBTS[doubt]
-
-
-def of_remark(remark: ProviderFinding) -> Advice:
-    return (
-        remark.detail,
+        finding.detail,
         "Show it the answers with this finding, and ask for the cause.",
     )
-
-
-def of_evidence() -> Advice:
-    return "There is evidence against it, but no proof yet.", f"Wait for more. {_PROBE}"
 
 
 def of_unverifiable(ledger: Ledger) -> Advice:
@@ -143,53 +118,51 @@ def of_unverifiable(ledger: Ledger) -> Advice:
     return f"Too many answers cannot be checked: {cause}. That proves no fraud.", step
 
 
-def of_unjudged(reasons: dict[str, int]) -> Advice:
-    return (
-        "Too many recent answers could not be judged, and not by its own fault.",
-        f"Open one with the reason `{max(reasons, key=reasons.__getitem__)}`.",
-    )
-
-
-def of_doubtful_calls() -> Advice:
+def of_unjudged(ledger: Ledger, reasons: dict[str, int]) -> Advice:
+    if ledger.reasons:
+        return of_unverifiable(ledger)
+    if not ledger.models and not ledger.recent_answers:
+        return "Its error has not been measured yet.", "Keep sending requests."
+    if reasons:
+        return (
+            "Too many recent answers could not be judged, and not by its own fault.",
+            f"Open one with the reason `{max(reasons, key=reasons.__getitem__)}`.",
+        )
     return (
         "Too many of its tool calls could not be rebuilt for sure from their text.",
         "Ask it to support `return_token_ids`, and use the chat route.",
     )
 
 
-def of_unchecked(
-    track: TrafficClass | None, tokens_needed: int, has_fixed_seed: bool
-) -> Advice:
-    more = f"Send about {counted(tokens_needed, 'more token')} through the gateway."
-    if track and track.borne_out and track.open_suspects:
-        return f"The suspect {track.open_suspects[0]} is not ruled out yet.", more
-    if track and track.is_colder:
+def of_unchecked(ledger: Ledger, record: ModelRecord | None, needed: int) -> Advice:
+    more = f"Send about {counted(needed, 'more token')} through the gateway."
+    for name in ledger.open_suspects(record) if record else ():
+        if problem := ledger.lineup[name].problem:
+            return (
+                f"It could not be compared with the suspect {name}. {problem}",
+                "Mend that suspect, or take it out of the settings.",
+            )
+        if record and record.cleared_by:
+            return f"The suspect {name} is not ruled out yet.", more
+    if record and record.answers_without_gain >= _FUTILE_ANSWERS:
         return (
-            "It draws colder than was asked, and a smaller model would look the same.",
-            f"Set a temperature in your requests. {_PROBE}",
+            (
+                "Its latest answers do not vouch for it. Only new greedy answers can, "
+                "or those that follow a seed."
+            ),
+            "Leave spot checks on, or run `vllm-audit probe`.",
         )
-    if track and has_fixed_seed and not track.balances.get(Hypothesis.ANY_SAMPLER):
-        return "Answers that share a seed count once.", f"Leave `seed` out. {more}"
     return "Too few recent tokens have been checked for a swap to have shown.", more
 
 
-def of_ok(track: TrafficClass) -> Advice:
-    account = track.borne_out or ""
-    if account == CONTRACT or Hypothesis.sampler_of(account):
-        how = "they are the ones that it draws from the seed"
-    elif account == Hypothesis.GREEDY:
-        how = "they are its likeliest"
-    else:
-        how = "they are likely for it, though no seed vouches for them"
-    return f"Enough recent tokens fit the model: {how}.", "Nothing needs doing."
-
-
-def of_temperature(track: TrafficClass, estimate: float) -> ProviderFinding:
-    drawn = f"samples at about {estimate:g}" if estimate else "decodes greedily"
-    if track.sampling == "left_out":
-        detail = f"Where `temperature` is left out, it {drawn}."
-    else:
-        detail = (
-            f"It ignores `temperature`: asked for {track.temperature:g}, it {drawn}."
-        )
-    return ProviderFinding("temperature", estimate, detail)
+def of_ok(record: ModelRecord) -> Advice:
+    source = record.cleared_by
+    assert source
+    return (
+        (
+            f"By {_MEASURED_BY[source]}, its error is under "
+            f"{record.meters[source].high:.2f} nats, and `ok` allows "
+            f"{record.lines.ok_below:.2f}."
+        ),
+        "Nothing needs doing.",
+    )

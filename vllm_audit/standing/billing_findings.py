@@ -7,9 +7,8 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from vllm_verify.display.text import counted
+from vllm_verify.evidence.ledger import KEPT
 
-# The part of the recent sums that is left after each answer.
-KEPT = 0.995
 # An overcharge is real from this share of the tokens, if it is more than the one
 # token an answer that some engines count.
 _REAL_SHARE, _LEAST_TOKENS = 0.03, 12
@@ -64,7 +63,7 @@ class BillingFindings(BaseModel):
             entry.recent_answers = KEPT * entry.recent_answers + (kind in sizes)
             entry.recent_size = KEPT * entry.recent_size + size
 
-    def remarks(self) -> Iterator[ProviderFinding]:
+    def findings(self) -> Iterator[ProviderFinding]:
         for kind, entry in sorted(self.entries.items()):
             if entry.recent_answers < 0.1:
                 continue

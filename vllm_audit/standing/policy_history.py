@@ -3,15 +3,14 @@
 
 Evidence holds if honest noise is within the policy that it was found under. A narrower
 policy says so too, and the evidence stays. A wider one says that the old one may have
-been wrong, so it goes. The alarms keep their count of answers, and with it what they
-have spent: the bound is one for all time, however often the policy changes.
+been wrong, so it goes, unless it has convicted. The alarms keep their count of answers,
+and so what they have spent: the bound is one for all time, whatever the policies.
 """
 
 from typing import Any
 
 from pydantic import BaseModel
 
-from vllm_audit.standing.traffic_classes import TrafficClass
 from vllm_verify.evidence.alarm import Alarm
 from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.policies.built_in import BUILT_IN
@@ -31,29 +30,21 @@ class PolicyHistory(BaseModel):
     def name(self) -> str | None:
         return self.policy["name"] if isinstance(self.policy, dict) else self.policy
 
-    def follow(
-        self,
-        choice: Any,
-        result: ValidationResponse,
-        ledger: Ledger,
-        tracks: list[TrafficClass],
-    ) -> None:
+    def follow(self, choice: Any, result: ValidationResponse, ledger: Ledger) -> None:
         """Call it before `result`, which was judged under `choice`, is pooled."""
         policy = _read(choice)
         nats = _nats(policy)
         # A policy that was stored in format 1 is the same as its migration.
-        if choice != self.policy and policy != _read(self.policy):
-            if 0 < nats <= (self.granted or 0):
-                for balance in (b for track in tracks for b in track.balances.values()):
-                    balance.support = 0  # It must earn its `ok` again.
-            else:
-                old = ledger.distance
-                ledger.distance = Alarm(answers=old.answers, stake=old.stake)
-                for likeness in ledger.lineup.values():
-                    likeness.acquit()  # Its suspect may now be within honest noise.
-                ledger.unverifiable = Alarm(answers=ledger.unverifiable.answers)
-                tracks.clear()
-                self.granted = None
+        is_other = choice != self.policy and policy != _read(self.policy)
+        is_narrower = 0 < nats <= (self.granted or 0)
+        if is_other and not is_narrower and not ledger.evidence_convicts:
+            old = ledger.distance
+            ledger.distance = Alarm(answers=old.answers, stake=old.stake)
+            for likeness in ledger.lineup.values():
+                likeness.acquit()  # Its suspect may now be within honest noise.
+            ledger.plain = Alarm(answers=ledger.plain.answers)
+            ledger.unverifiable = Alarm(answers=ledger.unverifiable.answers)
+            self.granted = None
         self.policy = choice
         if result.distance:
             nats = nats if choice else _nats(BUILT_IN.get(result.distance.policy))

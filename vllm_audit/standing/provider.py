@@ -1,9 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""All that is known of one provider, and what to call it."""
+"""All that is known of one provider: its ledger, and the findings beside it."""
 
 import math
 import time
-from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Literal
@@ -12,29 +11,21 @@ from pydantic import BaseModel, Field
 
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.standing import advice
-from vllm_audit.standing.billing_findings import KEPT, BillingFindings, ProviderFinding
+from vllm_audit.standing.billing_findings import BillingFindings, ProviderFinding
 from vllm_audit.standing.error_history import ErrorHistory
 from vllm_audit.standing.policy_history import PolicyHistory
-from vllm_audit.standing.traffic_classes import (
-    CONTRACT,
-    NEEDED_LOG10_SUPPORT,
-    SUSPECT_LOG10_EVIDENCE,
-    USUAL_RATE,
-    TrafficClass,
-)
-from vllm_verify.evidence.error_size import log_likelihoods
-from vllm_verify.evidence.hypotheses import Hypothesis
-from vllm_verify.evidence.ledger import Ledger, State
-from vllm_verify.evidence.pool import counted_report
-from vllm_verify.result import DistanceReport, ValidationResponse
+from vllm_audit.standing.sampling_findings import SamplingFindings
+from vllm_verify.evidence.error_meter import Estimate
+from vllm_verify.evidence.ledger import KEPT, MAX_MODELS, Ledger, State
+from vllm_verify.evidence.model_record import ModelRecord
+from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason, Verdict
 
 StateName = Literal["unchecked", "ok", "suspect", "fraud", "unverifiable"]
 IsNew = Callable[[bytes], bool]
-# The share of recent tokens that must be on tracks which are ok.
-COVERED = 0.8
-_MOST_TRACKS = 32
-_OF_THE_LOGITS = CONTRACT, Hypothesis.LOGPROBS, Hypothesis.GREEDY
+
+# About what an honest provider's greedy answers take to clear it.
+_TOKENS_TO_CLEAR = 300
 
 
 class Standing(BaseModel):
@@ -42,144 +33,81 @@ class Standing(BaseModel):
     verdicts: dict[str, int] = {"honest": 0, "fraud": 0, "inconclusive": 0}
     reasons: dict[str, int] = {}
     tokens: int = 0
-    last_verdict: str | None = None
-    tracks: list[TrafficClass] = []
-    unjudged: float = 0.0
-    """The weight of recent answers that reached no track."""
-    books: BillingFindings = Field(default_factory=BillingFindings)
+    token_sources: dict[str, float] = {}
+    """Recent tokens, by where they came from."""
+    billing: BillingFindings = Field(default_factory=BillingFindings, alias="books")
+    sampling: dict[str, SamplingFindings] = {}
     errors: dict[str, ErrorHistory] = {}
-    """For each model that has a track."""
+    """Those two for each of the ledger's models."""
     earlier: int = 0
     """The verdicts of its dismissed ledgers, after which its own are numbered."""
-    terms: PolicyHistory = Field(default_factory=PolicyHistory)
+    policies: PolicyHistory = Field(default_factory=PolicyHistory, alias="terms")
+
+    model_config = {"serialize_by_alias": True}
 
     def add(
-        self, sample: AuditedAnswer, result: ValidationResponse, is_new: IsNew
+        self, answer: AuditedAnswer, result: ValidationResponse, is_new: IsNew
     ) -> None:
         """`is_new` says whether this provider has had a key before, and keeps it."""
-        self.terms.follow(sample.policy, result, self.ledger, self.tracks)
+        self.policies.follow(answer.policy, result, self.ledger)
         for index, choice in enumerate(result.choices or [result]):
-            self._add_choice(sample, index, choice, cache(is_new))
+            self._add_choice(answer, index, choice, cache(is_new))
+        self.ledger.was_last_fraud = result.verdict is Verdict.FRAUD
         self.verdicts[result.verdict] += 1
-        self.last_verdict = result.verdict
         if result.reason:
             self.reasons[result.reason] = self.reasons.get(result.reason, 0) + 1
 
     def _add_choice(
         self,
-        sample: AuditedAnswer,
+        answer: AuditedAnswer,
         index: int,
         result: ValidationResponse,
         is_new: IsNew,
     ) -> None:
-        report, seed = result.distance, sample.randomness(index)
-        own = sample.question(index)
-        keys = {"distance": seed + b"distance", "unverifiable": own + b"unverifiable"}
-        pooled = result
-        if report and report.fit and result.verdict is Verdict.INCONCLUSIVE:  # noqa: SIM102
-            if result.reason is not Reason.RESPONSE_REWRITTEN:  # Its track judges it.
-                pooled = result.model_copy(update={"verdict": Verdict.HONEST})
+        seed, question = answer.randomness(index), answer.question(index)
+        keys = {"distance": seed, "plain": seed, "unverifiable": question}
+        model = str(answer.request.get("model") or "")[:200]
         self.ledger.add(
-            pooled, lambda alarm: is_new(keys[alarm]), lambda o: is_new(o.encode())
+            _as_measured(result),
+            lambda alarm: is_new(keys[alarm] + alarm.encode()),
+            lambda key: is_new(key.encode()),
+            model,
+            answer.time,
         )
-
+        report = result.distance
         tokens = len(report.positions.text) if report and report.positions else 0
-        judged = tokens
-        if report and report.fit and sample.request.get("tools"):
-            # The markup of calls vouches for nothing, and nor does a call in doubt.
-            judged = max(report.fit.tokens - report.fit.doubtful_tokens, 0)
-            self.unjudged += report.fit.doubtful_tokens
         sizes = {finding.kind: finding.size for finding in result.findings}
         if "prompt" in sizes and result.reason is Reason.BILL_DIFFERS:
             sizes["prompt_billing"] = sizes.pop("prompt")
-        if report and (evidence := _evidence_of(result, report)):
-            if not is_new(own + b"distance"):
-                evidence = {}
-            elif report.opening and not is_new(report.opening.encode()):
-                evidence, sizes["repetition"] = _of_seeds(evidence), 1
-            elif not is_new(keys["distance"]):
-                self._pool_given_the_seed(result)
-                evidence, sizes["fixed_seed"] = _of_seeds(evidence, *_OF_THE_LOGITS), 1
-            self._add_to_track(sample, result, evidence, judged)
-        else:
-            self._fade()
-            self.unjudged += self.tokens / max(self.checked, 1)
+        judged = tokens
+        if report and (fit := report.fit):
+            if answer.request.get("tools"):  # Their markup vouches for nothing.
+                judged = max(fit.tokens - fit.doubtful_tokens, 0)
+            if fit.key and is_new(question + b"distance"):
+                if report.opening and not is_new(report.opening.encode()):
+                    sizes["repetition"] = 1
+                elif not is_new(seed + b"distance"):
+                    sizes["fixed_seed"] = 1
+                else:
+                    own = self.sampling.setdefault(model, SamplingFindings())
+                    own.add(fit, answer.request.get("temperature"))
+            self._note_model(answer, model, judged)
+            self._note_source(result.token_source or "artifact", judged)
         self.tokens += judged
-        self.books.add(tokens, sizes)
+        self.billing.add(tokens, sizes)
 
-    def _pool_given_the_seed(self, result: ValidationResponse) -> None:
-        """Another prompt has had these random numbers, so only what rests on errors in
-        the logits is new."""
-        if report := counted_report(result):
-            if report.fit and not report.opening:  # Promised: all rests on them.
-                self.ledger.add_evidence(report.log10_evidence)
-            elif (own := report.log10_evidence_of_logprobs) is not None:
-                self.ledger.add_evidence(own)
+    def _note_model(self, answer: AuditedAnswer, model: str, tokens: int) -> None:
+        known = self.ledger.models
+        history = self.errors.setdefault(model, ErrorHistory())
+        history.model = (answer.model or model)[:200]
+        history.add(known[model].error, tokens, answer.time or time.time())
+        if len(self.errors) > MAX_MODELS:
+            self.errors = {n: own for n, own in self.errors.items() if n in known}
+            self.sampling = {n: own for n, own in self.sampling.items() if n in known}
 
-    def _add_to_track(
-        self,
-        sample: AuditedAnswer,
-        result: ValidationResponse,
-        evidence: dict[str, float],
-        tokens: int,
-    ) -> None:
-        temperature = sample.request.get("temperature")
-        kind = {
-            "model": str(sample.request.get("model") or "")[:200],
-            "has_tools": bool(sample.request.get("tools")),
-            "path": result.token_source or "artifact",
-            "sampling": "left_out"
-            if temperature is None
-            else "stated"
-            if temperature
-            else "greedy",
-        }
-        is_own = (t for t in self.tracks if kind.items() <= vars(t).items())
-        if (own := next(is_own, None)) is None:
-            self.tracks.sort(key=lambda track: (track.doubt is None, -track.weight))
-            self.tracks[_MOST_TRACKS - 1 :] = [own := TrafficClass.model_validate(kind)]
-        self._fade()
-        own.weight += tokens
-        own.suspects = [entry.name for entry in result.lineup]
-        for track in self.tracks:
-            track.open_suspects = self._not_ruled_out(track.suspects)
-        if evidence:
-            fit = result.distance.fit if result.distance else None
-            own.add(evidence, tokens, fit, sample.time)
-        self._add_errors(sample, result, own, bool(evidence))
-
-    def _not_ruled_out(self, names: list[str]) -> list[str]:
-        lineup = self.ledger.lineup
-        return [n for n in names if n in lineup and not lineup[n].is_ruled_out]
-
-    def _add_errors(
-        self,
-        sample: AuditedAnswer,
-        result: ValidationResponse,
-        track: TrafficClass,
-        is_new: bool,
-    ) -> None:
-        models = {each.model for each in self.tracks}
-        self.errors = {m: own for m, own in self.errors.items() if m in models}
-        if not (is_new and (report := counted_report(result)) and report.positions):
-            return
-        found = log_likelihoods(report.positions)
-        draws, source = found.pop("draws", None), f"{track.sampling} draws"
-        own = self.errors.get(track.model) or ErrorHistory()
-        if not track.is_at_asked_temperature:
-            own.log_likelihoods.pop(source, None)  # They show that, and no error.
-        # In text, another split moves the seed's noise.
-        elif draws is not None and (track.path != "text" or track.sampling == "greedy"):
-            found[source] = draws
-        if found or track.model in self.errors:
-            self.errors[track.model] = own
-            own.model = (sample.model or track.model)[:200]
-            own.add(found, len(report.positions.text), sample.time or time.time())
-
-    def _fade(self) -> None:
-        self.unjudged *= KEPT
-        for track in self.tracks:
-            track.weight *= KEPT
+    def _note_source(self, source: str, tokens: int) -> None:
+        recent = {name: KEPT * count for name, count in self.token_sources.items()}
+        self.token_sources = recent | {source: recent.get(source, 0) + tokens}
 
     @property
     def checked(self) -> int:
@@ -188,23 +116,6 @@ class Standing(BaseModel):
     @property
     def last_number(self) -> int:
         return self.earlier + self.checked
-
-    @property
-    def is_accused(self) -> bool:
-        """By the evidence on its model, which a wrong validator could have given."""
-        is_high = self.ledger.distance.log10_total >= SUSPECT_LOG10_EVIDENCE
-        has_doubt = any(track.doubt for track in self.tracks)
-        return (
-            self.ledger.evidence_convicts
-            or is_high
-            or has_doubt
-            or bool(self._nearest_suspect)
-        )
-
-    @property
-    def _nearest_suspect(self) -> str | None:
-        doubtful = (name for name, own in self.ledger.lineup.items() if own.is_doubtful)
-        return self.ledger.resembles or next(doubtful, None)
 
     @property
     def state(self) -> StateName:
@@ -219,123 +130,90 @@ class Standing(BaseModel):
         return self._judged()[2]
 
     @property
+    def models(self) -> dict[str, ModelRecord]:
+        """The busiest first."""
+        return dict(sorted(self.ledger.models.items(), key=lambda m: -m[1].weight))
+
+    @property
+    def measured_models(self) -> list[str]:
+        """The busiest first, and then those that have only a history."""
+        names = dict.fromkeys([*self.models, *self.errors])
+        return [name for name in names if name in self.errors]
+
+    @property
+    def shared_errors(self) -> dict[str, Estimate]:
+        """By the validators' name for each model."""
+        return {
+            self.errors[name].model: error
+            for name, record in reversed(self.models.items())
+            if name in self.errors and (error := record.error)
+        }
+
+    @property
     def tokens_needed(self) -> int:
-        """Until `ok`, if it is honest and its traffic stays as it is."""
-        if self._is_covered:
+        """Until `ok`, if it is honest and its answers are greedy or seeded."""
+        if self.ledger.is_covered:
             return 0
-        if (track := self._lagging) is None:
-            return round(NEEDED_LOG10_SUPPORT / USUAL_RATE)
-        return math.ceil(track.tokens_needed / max(self._share(track), 0.01))
+        progress = self._lagging.progress if self._lagging else 0
+        return math.ceil(_TOKENS_TO_CLEAR * (1 - progress if progress < 1 else 1))
 
     @property
     def findings(self) -> list[ProviderFinding]:
-        found = {remark.detail: remark for remark in self.books.remarks()}
-        for track in self.tracks:
-            if (
-                estimate := track.other_temperature
-            ) is not None and track.doubt != "logprobs":
-                remark = advice.of_temperature(track, estimate)
-                found[remark.detail] = remark
-            if track.doubt == "end_token":
-                detail = advice.of_doubt("end_token")[0]
-                found[detail] = ProviderFinding("end_token", track.tokens, detail, True)
-        return list(found.values())
+        found = list(self.billing.findings())
+        for name, record in self.models.items():
+            if name in self.sampling:
+                highs = (m.high for s, m in record.meters.items() if record.clears(s))
+                found += self.sampling[name].findings(min(highs, default=None))
+        return list({finding.detail: finding for finding in found}.values())
 
     def as_json(self) -> dict[str, Any]:
-        shares = Counter[str]()
-        for track in self.tracks:
-            shares[track.path] += self._share(track)  # type: ignore[assignment]
-        samplers = (Hypothesis.sampler_of(t.borne_out or "") for t in self._by_weight)
-        errors = {
-            track.model: {"model": track.model, **own.as_json()}
-            for track in self._by_weight
-            if (own := self.errors.get(track.model))
-        }
+        models, total = self.models.values(), sum(self.token_sources.values())
+        samplers = (record.sampler for record in models if record.follows_seed)
         return {
-            "policy": self.terms.name,
+            "policy": self.policies.name,
             "resembles": self.ledger.resembles,
             "lineup": self.ledger.lineup_as_json(),
-            "error_nats": next((own["error_nats"] for own in errors.values()), None),
-            "errors": list(errors.values()),
+            **self.ledger.error_as_json(),
             "tokens_needed": self.tokens_needed,
-            "findings": [remark._asdict() for remark in self.findings],
+            "findings": [finding._asdict() for finding in self.findings],
             "sampler": next(filter(None, samplers), None),
-            "token_sources": {path: round(share, 3) for path, share in shares.items()},
+            "token_sources": {
+                source: round(count / (total or 1), 3)
+                for source, count in self.token_sources.items()
+            },
         }
 
     def _judged(self) -> tuple[StateName, str, str]:
-        if self.ledger.state is State.FRAUD:
-            return "fraud", *advice.of_fraud(self.ledger)
-        if name := self._nearest_suspect:
-            return "suspect", *advice.of_likeness(name, self.ledger.lineup[name])
-        for track in self._by_weight:
-            if doubt := track.doubt:
-                return "suspect", *advice.of_doubt(doubt)
-        for remark in self.books.remarks():
-            if remark.is_real:
-                return "suspect", *advice.of_remark(remark)
-        for errors in self.errors.values():
-            if errors.oddity:
-                return "suspect", *advice.of_errors(errors)
-        if self.ledger.state is State.UNVERIFIABLE:
-            return "unverifiable", *advice.of_unverifiable(self.ledger)
-        if self.is_accused or self.last_verdict == "fraud":
-            return "suspect", *advice.of_evidence()
-        if self._is_covered:
-            return "ok", *advice.of_ok(next(t for t in self._by_weight if t.is_ok))
-        if self.ledger.reasons and self._lagging is None:
-            return "unchecked", *advice.of_unverifiable(self.ledger)
-        if self.checked and self._lagging is None and self.reasons:
-            return "unchecked", *advice.of_unjudged(self.reasons)
-        for name in self._lagging.open_suspects if self._lagging else ():
-            if problem := self.ledger.lineup[name].problem:
-                return "unchecked", *advice.of_uncompared(name, problem)
-        if self.tracks and self._lagging is None:
-            return "unchecked", *advice.of_doubtful_calls()
-        has_fixed_seed = "fixed_seed" in self.books.entries
-        return "unchecked", *advice.of_unchecked(
-            self._lagging, self.tokens_needed, has_fixed_seed
-        )
+        """The ledger's state, unless a real finding makes it `suspect`."""
+        ledger = self.ledger
+        if (state := ledger.state) is State.FRAUD:
+            return "fraud", *advice.of_fraud(ledger)
+        if state is State.SUSPECT:
+            return "suspect", *advice.of_suspect(ledger)
+        for finding in self.findings:
+            if finding.is_real:
+                return "suspect", *advice.of_finding(finding)
+        if state is State.UNVERIFIABLE:
+            return "unverifiable", *advice.of_unverifiable(ledger)
+        if state is State.OK:
+            fitting = next(filter(ledger.is_ok, self.models.values()))
+            return "ok", *advice.of_ok(fitting)
+        if self._lagging or not self.checked:
+            return "unchecked", *advice.of_unchecked(
+                ledger, self._lagging, self.tokens_needed
+            )
+        return "unchecked", *advice.of_unjudged(ledger, self.reasons)
 
     @property
-    def _by_weight(self) -> list[TrafficClass]:
-        return sorted(self.tracks, key=lambda track: -track.weight)
-
-    @property
-    def _lagging(self) -> TrafficClass | None:
-        return next((track for track in self._by_weight if not track.is_ok), None)
-
-    @property
-    def _is_covered(self) -> bool:
-        return (
-            sum(self._share(track) for track in self.tracks if track.is_ok) >= COVERED
-        )
-
-    def _share(self, track: TrafficClass) -> float:
-        total = sum(each.weight for each in self.tracks) + self.unjudged
-        return track.weight / (total or 1)
+    def _lagging(self) -> ModelRecord | None:
+        records = self.models.values()
+        return next((own for own in records if not self.ledger.is_ok(own)), None)
 
 
-def _evidence_of(
-    result: ValidationResponse, report: DistanceReport
-) -> dict[str, float]:
-    """Against each account. Tokens that are not the answer's vouch for nothing."""
-    if report.fit:
-        evidence = report.fit.log10_evidence
-    elif not counted_report(result):
-        return {}
-    else:
-        as_asked = report.log10_evidence_as_asked
-        evidence = {CONTRACT: report.log10_evidence if as_asked is None else as_asked}
-    if result.reason in (
-        Reason.TEXT_DIFFERS,
-        Reason.RESPONSE_REWRITTEN,
-        Reason.OFFERS_LESS,
-    ):
-        return {account: max(value, 0) for account, value in evidence.items()}
-    return evidence
-
-
-def _of_seeds(evidence: dict[str, float], *others: str) -> dict[str, float]:
-    kept = Hypothesis.IGNORES_SEED, *others
-    return {a: e for a, e in evidence.items() if a in kept or Hypothesis.sampler_of(a)}
+def _as_measured(result: ValidationResponse) -> ValidationResponse:
+    """A bare answer whose error was measured is not unverifiable, however it fits."""
+    fit = result.distance and result.distance.fit
+    is_open = result.verdict is Verdict.INCONCLUSIVE
+    if fit and fit.key and is_open and result.reason is not Reason.RESPONSE_REWRITTEN:
+        return result.model_copy(update={"verdict": Verdict.HONEST})
+    return result

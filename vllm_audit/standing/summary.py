@@ -3,14 +3,21 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from vllm_audit.standing.provider import Standing, StateName
+from vllm_audit.standing.spot_costs import SpotCosts
 from vllm_audit.standing.validator_advice import explain
 from vllm_audit.standing.validator_health import Health, Waiting
 from vllm_verify.client import Cause
 from vllm_verify.display.text import counted
+from vllm_verify.evidence.error_meter import Estimate
+from vllm_verify.evidence.ledger import COVERED
 
 # With no try at any validator for this long, no worker is at work.
 _UNATTENDED_SECONDS = 1000
@@ -56,6 +63,8 @@ class Summary:
     """The addresses of the doubted validators whose evidence the standing has."""
     validators: list[Health] = field(default_factory=list)
     actions: ActionsTaken = field(default_factory=ActionsTaken)
+    spot_checks: SpotCosts = field(default_factory=SpotCosts)
+    everyone: Iterable["Summary"] = field(default=(), repr=False, compare=False)
 
     @property
     def pending(self) -> int:
@@ -70,11 +79,33 @@ class Summary:
                 found[group.trouble] += group.answers
         return dict(found.most_common())
 
-    @property
+    @cached_property
     def state(self) -> StateName:
         return "suspect" if self._is_in_doubt else self.standing.state
 
     @property
+    def is_stopped(self) -> bool:
+        """Whether its fallback or its block acts."""
+        return self.standing.ledger.is_past_bound and not self._is_in_doubt
+
+    def peers_errors(self, model: str) -> dict[str, Estimate]:
+        """Those of the others that sell its model, and are not accused."""
+        shared = self.standing.errors[model].model
+        return {
+            other.name: error
+            for other in self.everyone
+            if other is not self and (error := other.honest_errors.get(shared))
+        }
+
+    def peers_error(self, model: str) -> Estimate | None:
+        errors = list(self.peers_errors(model).values())
+        return Estimate(*np.median(errors, 0).round(3).tolist()) if errors else None
+
+    @cached_property
+    def honest_errors(self) -> dict[str, Estimate]:
+        return {} if self.standing.ledger.is_accused else self.standing.shared_errors
+
+    @cached_property
     def why(self) -> str:
         return self._explanation()[0]
 
@@ -87,6 +118,7 @@ class Summary:
         return {
             "name": self.name,
             **standing.as_json(),
+            "errors": [self._errors_of(model) for model in standing.measured_models],
             "state": self.state,
             "why": self.why,
             "next_step": self.next_step,
@@ -99,12 +131,26 @@ class Summary:
             "log10_bound": ledger.threshold,
             "reasons": standing.reasons,
             "skipped": self.skipped,
+            "unjudged_share": round(ledger.unjudged_share, 3),
+            "spot_checks": vars(self.spot_checks),
             **vars(self.actions),
+        }
+
+    def _errors_of(self, model: str) -> dict[str, Any]:
+        record, peers = self.standing.ledger.models.get(model), self.peers_error(model)
+        error, history = record and record.error, self.standing.errors[model].history
+        return {
+            "model": model,
+            "error_nats": error and error._asdict(),
+            "reference_nats": record and record.reference_nats,
+            "lines": record and record.lines.model_dump(),
+            "peers_error_nats": peers and peers._asdict(),
+            "error_history": [point._asdict() for point in history],
         }
 
     @property
     def _is_in_doubt(self) -> bool:
-        return bool(self.doubted) and self.standing.is_accused
+        return bool(self.doubted) and self.standing.ledger.is_accused
 
     def _explanation(self) -> tuple[str, str]:
         if self._is_in_doubt:
@@ -112,7 +158,7 @@ class Summary:
         why, step = own = self.standing.why, self.standing.next_step
         hold_up = self._hold_up()
         if self.state == "unchecked":
-            return hold_up or self._nothing_to_check() or own
+            return hold_up or self._nothing_to_check() or self._skipped() or own
         if hold_up:
             return f"{why} {hold_up[0]}", hold_up[1] if self.state == "ok" else step
         return own
@@ -139,6 +185,16 @@ class Summary:
         problem, step = explain(cause)
         subject = f"The validator {blamed[0]}" if blamed else "The validator"
         return f"{subject} {problem}, with {waiting}.", step
+
+    def _skipped(self) -> tuple[str, str] | None:
+        share = self.standing.ledger.unjudged_share
+        skipped = sum(self.skipped.values()) - self.skipped.get("provider_error", 0)
+        if share <= 1 - COVERED or skipped <= sum(self.standing.reasons.values()):
+            return None
+        return (
+            f"About {share:.0%} of its recent traffic could not be audited.",
+            "See the causes under `skipped`.",
+        )
 
     def _nothing_to_check(self) -> tuple[str, str] | None:
         if self.standing.checked:

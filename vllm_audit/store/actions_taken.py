@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from vllm_audit.config.fallbacks import BLOCKED, DIVERTED, destination
 from vllm_audit.config.settings import Provider
+from vllm_audit.standing.spot_costs import SpotCosts
 from vllm_audit.standing.summary import Summary
 from vllm_audit.store.schema import dismissals
 
@@ -22,9 +23,10 @@ def add_actions(
         actions, counts = summary.actions, summary.skipped
         actions.diverted = counts.pop(DIVERTED, 0)
         actions.blocked = counts.pop(BLOCKED, 0)
+        summary.spot_checks = SpotCosts.taken_from(counts)
         if provider := configured.get(name):
             actions.fallback, actions.block = provider.fallback, provider.block
             actions.sent_to = destination(
-                configured, name, lambda each: found[each].state == "fraud"
+                configured, name, lambda each: found[each].is_stopped
             )
             actions.is_blocked = actions.sent_to is None

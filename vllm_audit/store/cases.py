@@ -5,12 +5,13 @@ Each of them may be `honest` by itself, so their texts are kept as evidence from
 the run passes 100 to 1. That is what lets a bundle repeat a pooled finding.
 """
 
-import sqlalchemy as sa
-from pydantic import BaseModel
+from typing import Any
 
-from vllm_audit.standing.traffic_classes import SUSPECT_LOG10_EVIDENCE
+import sqlalchemy as sa
+from pydantic import BaseModel, field_serializer
+
 from vllm_audit.store.schema import answers, contents, providers
-from vllm_verify.evidence.ledger import Ledger, State
+from vllm_verify.evidence.ledger import SUSPECT_LOG10_EVIDENCE, Ledger, State
 
 UNCONTROLLED = "uncontrolled"
 
@@ -24,6 +25,11 @@ class LedgerChange(BaseModel):
     """Its keys that earlier answers had, in hexadecimal. Those count once."""
     is_left_out: bool = False
     """Its validator's evidence had been set aside."""
+
+    @field_serializer("before", "after")
+    def _without_models(self, ledger: Ledger) -> dict[str, Any]:
+        """They convict nobody, and are most of its size."""
+        return ledger.model_dump(mode="json", exclude={"models"})
 
 
 def log10_totals(ledger: Ledger) -> dict[str, float]:

@@ -2,7 +2,7 @@
 """What each validator makes of each provider, and which validators to doubt.
 
 A validator with the wrong weights finds evidence against everyone. So one that accuses
-several providers, and has found no other to be ok, convicts nobody.
+several providers, and has found no other to be ok, convicts nobody new.
 """
 
 from collections import defaultdict
@@ -26,13 +26,23 @@ class Opinion(StrEnum):
     CLEARS = auto()
     ACCUSES = auto()
     CONVICTS = auto()
+    CONVICTED = auto()
+    """While it was not in doubt. That stands until it is dismissed."""
 
     @classmethod
     def of(cls, standing: Standing, before: str | None) -> "Opinion | None":
-        if standing.is_accused:
-            return cls.CONVICTS if standing.state == "fraud" else cls.ACCUSES
+        if before == cls.CONVICTED:
+            return cls.CONVICTED
+        if standing.ledger.is_accused:
+            return cls.CONVICTS if standing.ledger.is_past_bound else cls.ACCUSES
         # A validator that has once agreed with a provider has shown that it can.
         return cls.CLEARS if standing.state == "ok" or before == cls.CLEARS else None
+
+
+def update_judgement(name: str, judge: ValidatorId) -> sa.Update:
+    return judgements.update().filter_by(
+        provider=name, validator=judge.address, profile=judge.profile
+    )
 
 
 class DoubtedValidators:
@@ -55,12 +65,21 @@ class DoubtedValidators:
         }
         """With the providers that each accuses."""
 
+    def confirm_convictions(self, tx: sa.Connection) -> None:
+        """Call it before a verdict, which may put a validator in doubt."""
+        for name, own in self._of_provider.items():
+            for judge, row in own:
+                if row.opinion == Opinion.CONVICTS and judge not in self.doubted:
+                    confirmed = {"opinion": Opinion.CONVICTED}
+                    tx.execute(update_judgement(name, judge).values(confirmed))
+
     def about(self, provider: str, standing: Standing) -> list[ValidatorId]:
         """The doubted validators whose evidence is in this standing, unless the
         provider is a fraud without them."""
         own = self._of_provider[provider]
         if standing.ledger.contradictions or any(
-            row.opinion == Opinion.CONVICTS and judge not in self.doubted
+            row.opinion == Opinion.CONVICTED
+            or (row.opinion == Opinion.CONVICTS and judge not in self.doubted)
             for judge, row in own
         ):
             return []

@@ -16,7 +16,7 @@ from vllm_audit.store.health import FailedTry, note_verdict
 from vllm_audit.store.schema import REFUSED, answers, contents, search
 from vllm_audit.store.search_index import listed_name
 from vllm_audit.store.standings import ANSWERS, add_counts
-from vllm_audit.store.verdicts import add_verdict, locked_standing
+from vllm_audit.store.verdicts import add_unjudged, add_verdict, locked_standing
 from vllm_audit.store.webhook_outbox import announce
 from vllm_verify.result import ValidationResponse
 
@@ -106,7 +106,9 @@ class Queue:
         """No validator takes its request. It leaves the queue, and is kept."""
         counter = lease.sample.provider, "validator_refused"
         with self._db.writing() as tx:
+            locked_standing(self._db, tx, lease.sample.provider)
             if tx.execute(_waiting(lease.id).values(due_at=None)).rowcount:
+                add_unjudged(self._db, tx, lease.sample.provider, 1)
                 number = add_counts(self._db, tx, {counter: 1})[counter]
                 row = {"verdict": REFUSED, "validator": refusal.address}
                 result = ValidationResponse(detail=refusal.detail)

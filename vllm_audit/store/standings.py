@@ -54,11 +54,14 @@ def add_counts(
 def overview(db: Database, configured: Iterable[str]) -> Overview:
     with db.reading() as tx:
         health, doubts = read_health(tx), DoubtedValidators(tx)
-        found = {name: Summary(name, validators=health) for name in configured}
+        found: dict[str, Summary] = {}
 
         def of(name: str) -> Summary:
-            return found.setdefault(name, Summary(name, validators=health))
+            own = Summary(name, validators=health, everyone=found.values())
+            return found.setdefault(name, own)
 
+        for name in configured:
+            of(name)
         for group in read_backlog(tx):
             of(group.provider).backlog.append(group)
         for name, text in tx.execute(sa.select(providers.c.name, providers.c.standing)):

@@ -11,12 +11,19 @@ from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.standing.provider import Standing
 from vllm_audit.store.cases import LedgerChange, note_case
 from vllm_audit.store.database import Database
-from vllm_audit.store.doubted_validators import DoubtedValidators, Opinion, ValidatorId
+from vllm_audit.store.doubted_validators import (
+    DoubtedValidators,
+    Opinion,
+    ValidatorId,
+    update_judgement,
+)
 from vllm_audit.store.schema import judgements, providers, seen
 from vllm_verify.result import ValidationResponse
 
 # They tell what has been done, and go on whoever's evidence is believed.
 _TALLIES = "verdicts", "reasons", "tokens", "earlier"
+# After this many, next to nothing is left of what came before.
+_MOST_UNJUDGED = 1000
 
 
 def locked_standing(db: Database, tx: sa.Connection, name: str) -> Standing:
@@ -27,6 +34,15 @@ def locked_standing(db: Database, tx: sa.Connection, name: str) -> Standing:
     return Standing.model_validate_json(
         tx.execute(query.with_for_update()).scalar_one()
     )
+
+
+def add_unjudged(db: Database, tx: sa.Connection, name: str, count: int) -> None:
+    """For answers that were due to be checked, and will get no verdict."""
+    standing = locked_standing(db, tx, name)
+    for _ in range(min(count, _MOST_UNJUDGED)):
+        standing.ledger.add_unjudged()
+    stored = providers.update().where(providers.c.name == name)
+    tx.execute(stored.values(standing=standing.model_dump_json()))
 
 
 def add_verdict(
@@ -44,6 +60,7 @@ def add_verdict(
     that are. The standing then goes on from what this one alone has found.
     """
     name, doubts = sample.provider, DoubtedValidators(tx)
+    doubts.confirm_convictions(tx)
     replaced = [] if judge in doubts.doubted else doubts.about(name, before)
     standing = before.model_copy(deep=True)
     with _judgement(db, tx, name, judge) as (own, was_set_aside):
@@ -69,16 +86,16 @@ def add_verdict(
         tallies = {field: getattr(standing, field) for field in _TALLIES}
         standing = (own if replaced else before).model_copy(update=tallies)
     for other in replaced:
-        tx.execute(_update(name, other).values(is_set_aside=True))
+        tx.execute(update_judgement(name, other).values(is_set_aside=True))
     if was_set_aside and not is_left_out:
-        tx.execute(_update(name, judge).values(is_set_aside=False))
+        tx.execute(update_judgement(name, judge).values(is_set_aside=False))
     stored = providers.update().where(providers.c.name == name)
     tx.execute(stored.values(standing=standing.model_dump_json()))
     if replaced:
         tx.execute(stored.values(case_from=None, case_to=None))
     start = own_before if replaced else before.model_copy(deep=True)
     if not is_left_out:  # Another policy may have set the evidence aside.
-        start.terms.follow(sample.policy, result, start.ledger, start.tracks)
+        start.policies.follow(sample.policy, result, start.ledger)
     entry = LedgerChange(
         before=start.ledger, after=standing.ledger, repeats=sorted(repeats)
     )
@@ -97,13 +114,9 @@ def _judgement(
     yield (own := Standing.model_validate_json(row.standing)), row.is_set_aside
     opinion = Opinion.of(own, row.opinion)
     tx.execute(
-        _update(name, judge).values(standing=own.model_dump_json(), opinion=opinion)
-    )
-
-
-def _update(name: str, judge: ValidatorId) -> sa.Update:
-    return judgements.update().filter_by(
-        provider=name, validator=judge.address, profile=judge.profile
+        update_judgement(name, judge).values(
+            standing=own.model_dump_json(), opinion=opinion
+        )
     )
 
 

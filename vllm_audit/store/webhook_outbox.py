@@ -12,7 +12,6 @@ from vllm_audit.standing.provider import Standing
 from vllm_audit.standing.summary import Summary
 from vllm_audit.store.database import Database
 from vllm_audit.store.doubted_validators import DoubtedValidators
-from vllm_audit.store.peers import compare_errors
 from vllm_audit.store.schema import REFUSED, answers, notices, providers
 from vllm_audit.store.verdicts import locked_standing
 
@@ -53,7 +52,6 @@ def announce_changes(
     with db.reading() as tx:
         doubts, rows = DoubtedValidators(tx), tx.execute(sa.select(providers)).all()
     standings = {row.name: Standing.model_validate_json(row.standing) for row in rows}
-    compare_errors(db, standings)
     for row in rows:
         state = _state(row.name, standings[row.name], doubts)
         if state != row.notified and (names is None or row.name in names):

@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_audit.standing.error_history import ErrorHistory
+from vllm_audit.standing.error_history import Point
 from vllm_audit.standing.summary import Summary
-from vllm_verify.evidence.error_size import Estimate
+from vllm_verify.evidence.error_meter import Estimate
+from vllm_verify.evidence.model_record import ModelRecord
 
 _MOST_PEERS = 8
 
 
 class ErrorChart(NamedTuple):
     model: str
-    errors: ErrorHistory
+    record: ModelRecord
+    history: list[Point]
     bars: list[tuple[str, Estimate]]
     """Its own and its peers', the smallest first."""
     peers_left_out: int
@@ -26,7 +28,7 @@ class ErrorChart(NamedTuple):
         return round(100 * nats / self.top, 1)
 
     def line(self, field: str) -> list[str]:
-        history = self.errors.history
+        history = self.history
         start, span = history[0].time, history[-1].time - history[0].time or 1
         return [
             f"{100 * (point.time - start) / span:.1f},"
@@ -35,19 +37,17 @@ class ErrorChart(NamedTuple):
         ]
 
 
-def charts_of(summary: Summary, everyone: list[Summary]) -> Iterator[ErrorChart]:
-    for model, own in sorted(summary.standing.errors.items()):
-        if own.current is None:
+def charts_of(summary: Summary) -> Iterator[ErrorChart]:
+    for model, record in sorted(summary.standing.ledger.models.items()):
+        if (error := record.error) is None:
             continue
-        peers = sorted(
-            (errors.current, other.name)
-            for other in everyone
-            for errors in other.standing.errors.values()
-            if errors.current and errors.model == own.model and other is not summary
-        )
+        history = summary.standing.errors[model].history
+        peers = sorted((e, name) for name, e in summary.peers_errors(model).items())
         # Evenly through their range, so that both ends show.
         places = np.linspace(0, len(peers) - 1, min(len(peers), _MOST_PEERS))
-        shown = [(own.current, summary.name), *(peers[round(at)] for at in places)]
-        highs = [estimate.high for estimate, _ in shown] + [p.high for p in own.history]
+        shown = [(error, summary.name), *(peers[round(at)] for at in places)]
+        highs = [estimate.high for estimate, _ in shown] + [p.high for p in history]
         bars = [(name, estimate) for estimate, name in sorted(shown)]
-        yield ErrorChart(model, own, bars, len(peers) - len(places), 1.1 * max(highs))
+        yield ErrorChart(
+            model, record, history, bars, len(peers) - len(places), 1.1 * max(highs)
+        )

@@ -25,8 +25,8 @@ TERMS = {
     "checkpoint": "One published set of a model's weights.",
     "control": "A provider that you know to be honest. It shows that honest answers "
     "are not taken for a suspect's.",
-    "error_size": "How far its numbers are from the real model's. Some is normal. Far "
-    "more than other providers have can mean another model.",
+    "error_size": "How far its numbers are from the real model's. Some is normal. More "
+    "than honest servers have can mean fewer bits, or another model.",
     "gateway": "This auditor, as it stands between your app and your providers.",
     "greedy": "Always taking the likeliest token, which temperature 0 asks for.",
     "ledger": "The running total of the evidence on one provider.",

@@ -2,10 +2,8 @@
 """The first screen: is anyone cheating, how sure is that, and what is next."""
 
 from collections import Counter
-from functools import cached_property
 from typing import NamedTuple
 
-from vllm_audit.standing.provider import StateName
 from vllm_audit.standing.summary import Summary
 from vllm_audit.web import odds
 from vllm_audit.web.auditor_health import AuditorHealth
@@ -35,22 +33,10 @@ class Headline(NamedTuple):
     """The provider that the last two are about, if the sentence has several."""
 
 
-class _Settled(Summary):
-    """A page asks for these many times, and each weighs all the tracks."""
-
-    @cached_property
-    def state(self) -> StateName:
-        return super().state
-
-    @cached_property
-    def why(self) -> str:
-        return super().why
-
-
 def gravest_first(summaries: list[Summary]) -> list[Summary]:
     """A fraud that still gets requests goes before one that does not."""
     return sorted(
-        (_Settled(**vars(summary)) for summary in summaries),
+        summaries,
         key=lambda s: (GRAVEST_FIRST.index(s.state), _is_cut_off(s), s.name),
     )
 

@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from vllm_audit.standing.error_history import ErrorHistory
-from vllm_audit.standing.provider import COVERED
 from vllm_audit.standing.summary import Summary
-from vllm_audit.standing.traffic_classes import TrafficClass
 from vllm_audit.store.listing import VERDICTS
 from vllm_audit.store.schema import REFUSED
 from vllm_audit.store.search_index import listed_name
+from vllm_verify.evidence.error_meter import Estimate
+from vllm_verify.evidence.model_record import ModelRecord
 
 _LABELS = {
     "fraud": "answers failed",
@@ -28,7 +27,8 @@ class ModelRow(NamedTuple):
     state: str
     checked_at: float | None
     """When the latest answer that has a verdict was given."""
-    errors: ErrorHistory | None
+    error: Estimate | None = None
+    peers_error: Estimate | None = None
 
     @property
     def label(self) -> str:
@@ -43,21 +43,22 @@ def worst_answer(summary: Summary, last_verdicts: Iterable[Any]) -> Any:
 
 
 def models_of(summary: Summary, last_verdicts: Iterable[Any]) -> list[ModelRow]:
-    """The gravest first. A model whose answers reach no track is listed too."""
-    tracks: dict[str, list[TrafficClass]] = defaultdict(list)
+    """The gravest first. A model whose error was not measured is listed too."""
+    records = summary.standing.ledger.models
+    names = {listed_name(name): name for name in records}
     verdicts: dict[str, dict[str, float]] = defaultdict(dict)
-    for track in summary.standing.tracks:
-        tracks[listed_name(track.model)].append(track)
     for row in _of_this_ledger(summary, last_verdicts):
         verdicts[row.model_name][row.verdict] = row.created_at
-    errors = {listed_name(name): own for name, own in summary.standing.errors.items()}
     models = []
-    for name in sorted({*tracks, *verdicts}):
-        times = [track.checked_at for track in tracks[name]]
-        times += (at for verdict, at in verdicts[name].items() if verdict != REFUSED)
-        own = errors.get(name)
-        state = _state(summary, tracks[name], own, "fraud" in verdicts[name])
-        models.append(ModelRow(name, state, max(times, default=0) or None, own))
+    for name in sorted({*names, *verdicts}):
+        record = records[names[name]] if name in names else None
+        times = [at for verdict, at in verdicts[name].items() if verdict != REFUSED]
+        at = max([*times, record.checked_at if record else 0]) or None
+        row = ModelRow(name, _state(summary, record, "fraud" in verdicts[name]), at)
+        if record:
+            peers = summary.peers_error(names[name])
+            row = row._replace(error=record.error, peers_error=peers)
+        models.append(row)
     return sorted(models, key=lambda model: list(_LABELS).index(model.state))
 
 
@@ -66,25 +67,17 @@ def _of_this_ledger(summary: Summary, rows: Iterable[Any]) -> list[Any]:
     return [row for row in rows if row.verdict == REFUSED or row.number > earlier]
 
 
-def _state(
-    summary: Summary,
-    tracks: list[TrafficClass],
-    errors: ErrorHistory | None,
-    has_failed: bool,
-) -> str:
+def _state(summary: Summary, record: ModelRecord | None, has_failed: bool) -> str:
     if has_failed and summary.state in ("fraud", "suspect"):
         return "fraud" if summary.state == "fraud" else "suspect"
-    lineup = summary.standing.ledger.lineup
-    near = [
-        lineup[name] for track in tracks for name in track.suspects if name in lineup
-    ]
+    if record is None:
+        return "unchecked"
+    ledger = summary.standing.ledger
+    near = [ledger.lineup[name] for name in record.suspects if name in ledger.lineup]
     if summary.state == "fraud" and any(likeness.convicts for likeness in near):
         return "replaced"
-    is_odd = any(likeness.is_doubtful for likeness in near) or errors and errors.oddity
-    if is_odd or any(track.doubt for track in tracks):
+    if record.accused_by or any(likeness.is_doubtful for likeness in near):
         return "suspect"
-    fitting = sum(track.weight for track in tracks if track.is_ok)
-    is_covered = fitting and fitting >= COVERED * sum(t.weight for t in tracks)
-    if is_covered:
+    if ledger.is_ok(record):
         return "ok"
-    return "uncleared" if tracks and summary.standing.is_accused else "unchecked"
+    return "uncleared" if ledger.is_accused else "unchecked"

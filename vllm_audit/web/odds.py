@@ -5,11 +5,9 @@ import math
 from typing import NamedTuple
 
 from vllm_audit.standing.summary import Summary
-from vllm_audit.standing.traffic_classes import (
-    NEEDED_LOG10_SUPPORT,
-    SUSPECT_LOG10_EVIDENCE,
-)
 from vllm_verify.display.text import counted
+from vllm_verify.evidence.error_meter import ODDS
+from vllm_verify.evidence.ledger import SUSPECT_LOG10_EVIDENCE
 
 _NAMED = {12: "trillion", 9: "billion", 6: "million"}
 
@@ -56,8 +54,8 @@ def of_state(summary: Summary) -> Sureness:
         case "ok":
             return Sureness(
                 "Fairly sure.",
-                "Recent tokens favour the real model over a swapped one by at least "
-                f"{number(NEEDED_LOG10_SUPPORT)} to 1. A very close copy could pass.",
+                "Tokens that cannot be faked rule out a much larger error than honest "
+                f"servers have, by {ODDS:,} to 1. A very close copy could pass.",
             )
     needed = counted(summary.standing.tokens_needed, "more token")
     return Sureness("Not sure yet.", f"It takes about {needed} to tell.")
@@ -65,10 +63,15 @@ def of_state(summary: Summary) -> Sureness:
 
 def _short_of_proof(summary: Summary) -> str:
     ledger = summary.standing.ledger
-    if summary.doubted and summary.standing.is_accused:
+    if summary.doubted and ledger.is_accused:
         return "The validator that found the evidence may itself be wrong."
     if ledger.resembles:
         return "It is nearer to a suspect, but honest hardware is not ruled out."
+    if any(record.accused_by for record in ledger.models.values()):
+        return (
+            f"Its error is past the line, by {ODDS:,} to 1. Other hardware or settings "
+            "could be the cause."
+        )
     if (evidence := ledger.distance.log10_total) >= SUSPECT_LOG10_EVIDENCE:
         proof = f"Proof takes one in {number(ledger.threshold)}."
         return f"{of_evidence(evidence)} {proof}"

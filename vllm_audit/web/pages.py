@@ -106,7 +106,7 @@ class Pages:
             models=models_of(summary, last),
             worst=worst_answer(summary, last),
             history=history,
-            error_charts=list(charts_of(summary, summaries)),
+            error_charts=list(charts_of(summary)),
             chart=Chart.of(history, summary.standing.ledger.threshold),
             recent=listing.find(self._db, listing.AnswerFilters(name), _RECENT).rows,
         )

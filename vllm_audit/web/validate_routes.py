@@ -7,17 +7,19 @@ from functools import partial
 from aiohttp import web
 
 from vllm_audit.checking.local_validator import LocalValidator
+from vllm_audit.config.settings import Config
 from vllm_audit.web.access import guard
 from vllm_verify.admission import Slots, refusal
+from vllm_verify.evidence.lines import hold_to_lines
 from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.document import decode_metered
 from vllm_verify.wire.routes import Route
 
 
 def validator_app(
-    local: LocalValidator, concurrency: int, key: str | None
+    local: LocalValidator, config: Config, key: str | None
 ) -> web.Application:
-    slots, check = Slots(concurrency), guard(key)
+    slots, check = Slots(config.concurrency), guard(key)
 
     async def validate(route: Route, request: web.Request) -> web.Response:
         try:
@@ -26,6 +28,7 @@ def validator_app(
             parts, declared = request.content.iter_any(), request.content_length or 0
             async with slots.hold_body(parts, declared) as data, slots.hold():
                 result = await local.judge(await to_thread(decode_metered, data), route)
+                hold_to_lines(result, config.precision)
                 return web.json_response(text=await to_thread(result.model_dump_json))
         except BadRequest as error:
             message, kind, status, headers = refusal(error)

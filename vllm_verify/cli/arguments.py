@@ -10,8 +10,9 @@ from vllm_verify.samplers import SAMPLERS
 from vllm_verify.verdicts import Draw
 
 CHECK_EXITS = (
-    "Exit status: 0 all honest; 1 any fraud; else 2 for a wrong call or a record "
-    "that could not be checked; else 3 for any inconclusive."
+    "Exit status: 1 for any fraud; else 2 for a wrong call or a record that could not "
+    "be checked; else 3 for any inconclusive, or an executor with no artifacts that "
+    "has not earned ok; else 0."
 )
 FILE_HELP = (
     "{request, response} records: JSON or JSON Lines, plain or gzip; - is stdin."
@@ -71,13 +72,19 @@ def add_check(add: Options) -> None:
     add.value("--false-fraud-bound P", text, _fraction, 1e-6)
     text = "The share of answers that may be inconclusive, validator's faults aside"
     add.value("--allowed-unverifiable SHARE", text, _fraction, 0.05)
-    text = "An executor known to be honest, as the control of a lineup. Put it first"
+    text = "An executor known to be honest, as the measure of the others. Put it first"
     add.repeated("--trusted EXECUTOR", text)
+    add_precision(add)
     add.switch("--similarity", "Also show Gonka's similarity beside each verdict.")
     text = "What Gonka's similarity must exceed"
     add.value("--similarity-threshold SCORE", text, _fraction, 0.9)
     add.value("--report FILE.html", "Also write a self-contained page")
     add.value("--report-limit N", "Answers of each verdict that it lists", whole, 500)
+
+
+def add_precision(add: Options) -> None:
+    text = "The bits that were bought. With 8, more error is honest (default: 16)."
+    add.parser.add_argument("--precision", type=int, choices=(16, 8), help=text)
 
 
 def add_calibrate(add: Options) -> None:

@@ -60,7 +60,10 @@ def check_on_server(
     """`options` are fields of the body that replace each record's own."""
 
     def check(record: Record | Failure) -> Outcome:
-        outcome = outcome_of(record, lambda body: client.validate(body | options))
+        own = options
+        if "reference" in options and isinstance(record, Record):
+            own = options | {"draw": record.job.draw}  # Its default follows from that.
+        outcome = outcome_of(record, lambda body: client.validate(body | own))
         if similarity_threshold is None or isinstance(outcome, Failure):
             return outcome
         similarity = measure_similarity(outcome.record, client, similarity_threshold)

@@ -26,7 +26,7 @@ _DECAY = 1 / 8
 _LOG10_CAP = 150
 
 
-def _unspent(answers: int) -> float:
+def unspent(answers: int) -> float:
     """The budget that is left for starts after this many answers."""
     return (answers + 1) ** -_DECAY
 
@@ -52,7 +52,7 @@ class Alarm(BaseModel):
         if math.isnan(log10_e_value):
             raise ValueError("the e-value is not a number")
         e_value = 10.0 ** min(float(log10_e_value), _LOG10_CAP)
-        start = _unspent(self.answers) - _unspent(self.answers + 1)
+        start = unspent(self.answers) - unspent(self.answers + 1)
         self.wealth = [
             min((held + part * start) * (1 - share + share * e_value), 10.0**_LOG10_CAP)
             for held, (share, part) in zip(self.wealth, SHARES.items(), strict=True)
@@ -66,11 +66,11 @@ class Alarm(BaseModel):
 
     @property
     def log10_total(self) -> float:
-        return math.log10(self.stake * (sum(self.wealth) + _unspent(self.answers)))
+        return math.log10(self.stake * (sum(self.wealth) + unspent(self.answers)))
 
     def give_away(self, share: float) -> float:
         """A stake for other alarms. It is no more than this one gives up, so the sum
         of their totals is still a supermartingale."""
-        given = share * self.stake * _unspent(self.answers)
+        given = share * self.stake * unspent(self.answers)
         self.stake *= 1 - share
         return given

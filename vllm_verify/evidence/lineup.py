@@ -39,14 +39,22 @@ class Bet(NamedTuple):
 BETS = {TOKENS: Bet(0.5, 0.3), SEED: Bet(0.5, 0.4), LOGPROBS: Bet(0.75, 0.85)}
 
 
-def passage_of(context: str, scores: Mapping[str, np.ndarray]) -> Passage:
+def passage_of(
+    context: str, scores: Mapping[str, np.ndarray], follows_seed: bool
+) -> Passage:
+    evidence = {bet: BETS[bet].log10_gain(own) for bet, own in scores.items()}
+    if SEED in evidence and not follows_seed:
+        evidence[SEED] = _if_not_placed(evidence[SEED])
     # Logprobs can be forged, so they speak for nobody.
-    best = SEED if SEED in scores else TOKENS
-    return Passage(
-        context=context,
-        log10_evidence={bet: BETS[bet].log10_gain(s) for bet, s in scores.items()},
-        log10_support=BETS[best].log10_gain(-scores[best]),
-    )
+    best = SEED if follows_seed else TOKENS
+    support = BETS[best].log10_gain(-scores[best])
+    return Passage(context=context, log10_evidence=evidence, log10_support=support)
+
+
+def _if_not_placed(log10_evidence: float) -> float:
+    """Where the answer itself decides whether a bet is placed, to skip its losses
+    would favour the bettor."""
+    return min(log10_evidence, 0)
 
 
 def evidence_of(passages: list[Passage]) -> dict[str, float]:
@@ -92,10 +100,11 @@ class Likeness(BaseModel):
             self.support *= _KEPT
             return
         passages = [each for each in entry.passages if is_first(each.context)]
-        may_convict = entry.counts and entry.control == "sound"
-        for alarms in (self.alarms, self.controlled)[: 1 + may_convict]:
-            for bet, log10_evidence in evidence_of(passages).items():
-                alarms.setdefault(bet, Alarm.early()).add(log10_evidence, math.inf)
+        for bet, evidence in evidence_of(passages).items():
+            self.alarms.setdefault(bet, Alarm.early()).add(evidence, math.inf)
+            if entry.control == "sound":
+                own = evidence if entry.counts else _if_not_placed(evidence)
+                self.controlled.setdefault(bet, Alarm.early()).add(own, math.inf)
         self.is_named |= self.log10_total >= threshold
         self.convicts |= self.is_named and self.log10_controlled >= threshold
         support = self.support + sum(each.log10_support for each in passages)

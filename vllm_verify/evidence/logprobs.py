@@ -10,6 +10,8 @@ from vllm_verify.policies.policy import Policy
 from vllm_verify.scores.errors import ErrorRange
 from vllm_verify.scores.gaps import log_sum
 
+# The part of a stake that rides on logprobs which the tokens were drawn from.
+STAKE = 0.1
 # Tokens that were drawn in another way win on a list with no more chance than this.
 _CHANCE_OF_WINNING = 1e-5
 _LEAST_GREEDY_POSITIONS = 8

@@ -3,9 +3,10 @@
 
 import numpy as np
 
+from vllm_verify.evidence import error_sizes
 from vllm_verify.evidence.betting import Judgement, judge
-from vllm_verify.policies.policy import Policy
-from vllm_verify.result import DistanceReport
+from vllm_verify.policies.policy import Policy, error_range
+from vllm_verify.result import DistanceReport, Fit
 from vllm_verify.scores.arrays import ScoreArrays
 from vllm_verify.verdicts import CheckFailed, Reason, Verdict
 
@@ -16,7 +17,21 @@ def report_distance(
     """With `texts`, the report has each position's scores."""
     judgement = judge(scores, policy)
     report = report_of(scores, judgement, policy, counts, texts)
+    report.fit = _fit_of(scores, policy) if counts else None
     return report, failure_of(judgement, counts)
+
+
+def _fit_of(scores: ScoreArrays, policy: Policy) -> Fit:
+    draws = error_sizes.of_ranges(error_range(scores, "draws"))
+    reported = error_sizes.of_reported(scores.logprob_error)
+    return Fit(
+        tokens=len(scores.mae),
+        errors={
+            "promised": error_sizes.packed(draws),
+            "logprobs": error_sizes.packed(reported),
+        },
+        granted_nats=policy.noise.rms,
+    )
 
 
 def report_of(

@@ -1,14 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
-"""An executor that is known to be honest, as the control of the others' lineups."""
+"""An executor that is known to be honest, as the measure of the others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from vllm_verify.evidence.error_meter import Estimate
 from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.result import ValidationResponse
 
 _FAILED = (
     "A trusted provider is nearer to it too, so the reference may be the noisier one."
 )
+
+
+def honest_nats(errors: Iterable[Estimate | None]) -> float | None:
+    """From the trusted executors' errors on one model."""
+    return max((error.estimate for error in errors if error), default=None)
 
 
 def apply_trust(

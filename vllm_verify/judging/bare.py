@@ -45,6 +45,7 @@ from vllm_verify.wire.request import DISTANCE, SAMPLING_FIELDS, Job
 
 # Each such place can spoil the token before it too.
 _POSITIONS_A_PLACE = 2
+_OF_THE_PROMPT = Reason.PROMPT_DIFFERS, Reason.PROMPT_UNSTABLE
 
 
 @dataclass
@@ -158,6 +159,14 @@ class BareValidation:
         )
         if self.result.distance and has_other_context:
             self.result.distance.fit = None
+        if self.result.distance and self._is_plain():
+            self.result.distance.counts_if_same_prompt = True
+
+    def _is_plain(self) -> bool:
+        """Whether nothing but another prompt could excuse its tokens."""
+        others = [d for d in self.notes.differences if d.reason not in _OF_THE_PROMPT]
+        is_special = self.constraints.uses_tools or self.rendering.has_remote_media
+        return not (is_special or excuse_for(Effect.TOKENS, others))
 
     async def _exemptions(self, ids: np.ndarray, lists: Lists) -> ExemptTokens:
         rendering, found, message = self.rendering, self._found, self.answer.message

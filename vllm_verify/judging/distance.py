@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Stage 2 for a bare answer: from its accounts to a report and a finding."""
+"""Stage 2 for a bare answer: from its hypotheses to a report and a verdict."""
 
 import hashlib
 import math
@@ -8,26 +8,30 @@ from functools import cached_property
 
 import numpy as np
 
-from vllm_verify.evidence import logprobs
+from vllm_verify.evidence import error_sizes, logprobs
 from vllm_verify.evidence.bare import BareScores, logprob_scores, report_bare
-from vllm_verify.evidence.hypotheses import Hypothesis
 from vllm_verify.evidence.pool import fraud_threshold
-from vllm_verify.judging import fits
+from vllm_verify.judging import fit
 from vllm_verify.judging.hypotheses import Hypotheses, Seeded
-from vllm_verify.result import DistanceReport, Fit, ValidationResponse
+from vllm_verify.result import (
+    DistanceReport,
+    ErrorSource,
+    Fit,
+    Likelihoods,
+    ValidationResponse,
+)
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.scores.arrays import ScoreArrays, uncertainty
 from vllm_verify.scores.draw_assumptions import hottest_temperature
 from vllm_verify.scores.temperatures import among_all
 from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason, Verdict
+from vllm_verify.wire.canonical import hash_value
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR
-from vllm_verify.wire.request import Job
+from vllm_verify.wire.request import PROMPT_FIELDS, Job
 
 # A swapped model that is drawn greedily looks like the real one at this temperature.
 _SWAP_TEMPERATURE = 0.68
 _BENEFIT_OF_DOUBT_NATS = 1.5
-# The part of the stake that rides on logprobs which the tokens were drawn from.
-_STAKE_ON_LOGPROBS = 0.1
 _OPENING_TOKENS = 24
 
 _DRAW_DIFFERS = (
@@ -68,10 +72,11 @@ class BareDistance:
                 f"`{causes}` could have changed every token, so none can be judged."
             )
             return CheckFailed(Reason.SETUP_DIFFERS, detail)
-        best = min(self._seeded, key=lambda each: each.log10_evidence, default=None)
+        best, errors = self._seeded, self._errors()
         report, failure = self._report(best, counts, texts)
         if best and best.scores.judge(hypotheses.policy).verdict is Verdict.HONEST:
-            result.sampler = best.sampler
+            is_shown = "seed" not in errors or errors["seed"].is_followed
+            result.sampler = best.sampler if is_shown else None
         elif best and self.job.falls_back and not self.is_promised:
             seeded = report.log10_evidence_as_asked
             report, failure = self._report(None, counts, texts)
@@ -84,21 +89,18 @@ class BareDistance:
             ]
             digest = hashlib.sha256(np.array(start, ">i8").tobytes())
             report.opening = digest.hexdigest()[:32]
-        if texts is not None:
-            report.fit = self._fit(result.sampler is not None)
+        report.fit = self._fit(errors)
         result.distance = report
         return failure
 
     @cached_property
-    def _seeded(self) -> list[Seeded]:
-        hypotheses, named = self.hypotheses, self.job.sampler
-        if self.job.draw is not Draw.VLLM or not hypotheses.temperature:
-            return []
-        samplers = [named] if named else SAMPLERS
-        found = hypotheses.seeded(hypotheses.asked, [hypotheses.temperature], samplers)
-        if not (seeded := [each for (each,) in found]):
+    def _seeded(self) -> Seeded | None:
+        named = self.job.sampler
+        if self.job.draw is not Draw.VLLM or not self.hypotheses.temperature:
+            return None
+        if (best := self.hypotheses.seeded(named)) is None:
             raise BadRequest(f"The sampler `{named}` needs the prompt's length.")
-        return seeded
+        return best
 
     def _report(
         self, seeded: Seeded | None, counts: bool, texts: list[str] | None
@@ -196,7 +198,7 @@ class BareDistance:
         if self._is_drawn_from_logprobs():
             noise = logprobs.allowing_for_fp8(policy.noise)
             own = logprobs.log10_evidence_of(self._logprobs.logprob_error, noise)
-            report.log10_evidence_of_logprobs = own + math.log10(_STAKE_ON_LOGPROBS)
+            report.log10_evidence_of_logprobs = own + math.log10(logprobs.STAKE)
         report.log10_evidence_as_drawn = _staked(report.log10_evidence_as_drawn, own)
         if report.verdict is Verdict.FRAUD:
             return None
@@ -221,7 +223,7 @@ class BareDistance:
             return not is_ours and logprobs.are_drawn_from(
                 ids, self.reported, tokens, None
             )
-        if min((each.log10_evidence for each in self._seeded), default=0) <= 0:
+        if not self._seeded or self._seeded.log10_evidence <= 0:
             return False
         return any(
             logprobs.are_drawn_from(ids, self.reported / scale, tokens, noise)
@@ -230,28 +232,45 @@ class BareDistance:
             for scale in {hypotheses.temperature, 1}
         )
 
-    def _fit(self, follows_seed: bool) -> Fit:
-        is_open = self.job.draw is Draw.VLLM and not (follows_seed or self.is_promised)
-        fit = fits.fit_of(self.hypotheses, self._seeded, is_open)
-        if self.hypotheses.num_doubtful:
-            # To leave out the worst tokens spares the honest, but would flatter a swap.
-            whole = replace(self, hypotheses=replace(self.hypotheses, num_doubtful=0))
-            strict = fits.fit_of(whole.hypotheses, whole._seeded, is_open)
-            support = {name: -e for name, e in strict.log10_evidence.items()}
-            fit.log10_support = (
-                dict.fromkeys(fit.log10_evidence, 0.0) | support | strict.log10_support
-            )
-            fits.allow_for_other_splits(fit)
-        if self._evidence_of_logprobs is not None:
-            fit.log10_evidence[Hypothesis.LOGPROBS] = self._evidence_of_logprobs
-        if self.hypotheses.rendering.end_ids:
-            padding = fits.log10_evidence_of_padding(self.hypotheses, self.has_ended)
-            fit.log10_evidence[Hypothesis.END_TOKEN] = padding
-        return fit
+    def _errors(self) -> dict[ErrorSource, Likelihoods]:
+        hypotheses, is_promised = self.hypotheses, self.is_promised
+        found: dict[ErrorSource, Likelihoods] = {}
+        if not np.isnan(reported := self._logprobs.logprob_error).all():
+            found["logprobs"] = error_sizes.packed(error_sizes.of_reported(reported))
+        is_stated = "temperature" in self.job.request.sampling
+        if hypotheses.lists.is_filtered and not is_stated:
+            return found  # The lists are in units of a temperature that is not known.
+        if not hypotheses.temperature:
+            candidates = hypotheses.asked if is_promised else hypotheses.lenient
+            found["greedy"] = fit.of_greedy(candidates, hypotheses.tokens)
+        elif self._seeded:
+            seeded = fit.of_seeded(hypotheses, self._seeded, is_promised)
+            # In text, one token more or less moves the seed's noise for all the rest.
+            seeded.accuses = not hypotheses.num_doubtful
+            found["promised" if is_promised else "seed"] = seeded
+        return found
+
+    def _fit(self, errors: dict[ErrorSource, Likelihoods]) -> Fit:
+        job, hypotheses = self.job, self.hypotheses
+        prompt = [hypotheses.rendering.prompt, *map(job.sent.get, PROMPT_FIELDS)]
+        seed = str(job.request.seed) if self._seeded else None
+        padding = None
+        if hypotheses.rendering.end_ids:
+            padding = fit.log10_evidence_of_padding(hypotheses, self.has_ended)
+        return Fit(
+            tokens=int(np.count_nonzero(~hypotheses.asked.is_exempt)),
+            doubtful_tokens=int(np.count_nonzero(hypotheses.exemptions.is_doubtful)),
+            errors=errors,
+            key=hash_value([job.request.model, prompt, seed])[:32],
+            granted_nats=hypotheses.policy.noise.rms,
+            temperature=hypotheses.temperature,
+            log_likelihoods=fit.log_likelihoods_of_temperatures(hypotheses),
+            log10_evidence_of_padding=padding,
+        )
 
 
 def _staked(of_tokens: float, of_logprobs: float) -> float:
     """Two bets that share one stake are one e-value, whichever is placed."""
-    stakes = np.log([1 - _STAKE_ON_LOGPROBS, _STAKE_ON_LOGPROBS])
+    stakes = np.log([1 - logprobs.STAKE, logprobs.STAKE])
     both = np.array([of_tokens, of_logprobs]) * math.log(10) + stakes
     return float(np.logaddexp(*both) / math.log(10))

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Scores an answer's tokens under each account of how they may have been drawn."""
+"""Scores an answer's tokens under each hypothesis of how they may have been drawn."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from vllm_verify.evidence.bare import RULED_OUT, BareScores
 from vllm_verify.judging.exempt_tokens import ExemptTokens
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Rendering
-from vllm_verify.samplers import V1_CUDA, noises
+from vllm_verify.samplers import SAMPLERS, V1_CUDA, V2, V2_PHILOX, noises
 from vllm_verify.scores.draw_assumptions import DrawAssumption, may_have_penalties
 from vllm_verify.scores.history import History
 from vllm_verify.scores.lists import Lists
@@ -26,10 +27,12 @@ from vllm_verify.wire.request import SAMPLING_FIELDS, SentRequest, clamped
 _DECISIVE_LOG10 = -2
 # Of a sampler's ways to draw, only those that lose least are worth a bet.
 _NUM_WAYS = 2
+# How often each is expected, where none is named.
+_USUAL_SHARES = {V2: 0.8, V1_CUDA: 0.1, V2_PHILOX: 0.1}
 
 
 class Candidates(NamedTuple):
-    """The draw that an account is about."""
+    """The draw that a hypothesis is about."""
 
     lists: Lists
     is_exempt: np.ndarray
@@ -42,6 +45,10 @@ class Seeded(NamedTuple):
     sampler: str
     scores: BareScores
     log10_evidence: float
+    noise: np.ndarray
+    """[n, 1 + width] For the token, and then the list."""
+    log_prior: float
+    """Of this way, among all that an executor may have."""
 
 
 @dataclass
@@ -117,38 +124,31 @@ class Hypotheses:
             self.lists.without(is_exempt[:, 1:]), is_exempt[:, 0] | is_masked, None
         )
 
-    def unseeded(
-        self, field: Candidates, temperature: float, policy: Policy | None = None
-    ) -> BareScores:
+    def unseeded(self, candidates: Candidates, temperature: float) -> BareScores:
+        lists, _, filters = candidates
         if temperature == 0:
-            token_errors = Margins(field.lists, self.tokens, None).token_errors()
+            errors = Margins(lists, self.tokens, None).token_errors()
         else:
-            token_errors = rank_errors(
-                field.lists, self.tokens, temperature, field.filters
-            )
-        return self._scores(field, token_errors, DrawAssumption(temperature), policy)
+            errors = rank_errors(lists, self.tokens, temperature, filters)
+        return self._scores(candidates, errors, DrawAssumption(temperature))
 
-    def seeded(
-        self, field: Candidates, temperatures: Sequence[float], samplers: Sequence[str]
-    ) -> Iterator[list[Seeded]]:
-        """For each sampler that could have drawn, its best way at each temperature."""
-        margins = Margins(field.lists, self.tokens, field.filters)
-        ids = np.column_stack((self.tokens, field.lists.ids))
-        for sampler in samplers:
-            if ways := self.noises(sampler, ids):
-                found = [
-                    self._best(sampler, field, margins, ways, t) for t in temperatures
-                ]
-                # Before a promised draw is held against it, no card is left untried.
-                if list(samplers) == [V1_CUDA] and found[0].log10_evidence > 0:
-                    ways = self.noises(sampler, ids, every_card=True)
-                    found = [
-                        self._best(sampler, field, margins, ways, t)
-                        for t in temperatures
-                    ]
-                yield found
-                if min(each.log10_evidence for each in found) < _DECISIVE_LOG10:
-                    return
+    def seeded(self, named: str | None) -> Seeded | None:
+        """The way to draw that fits best, of that sampler or else of any."""
+        margins = Margins(self.asked.lists, self.tokens, self.asked.filters)
+        ids = np.column_stack((self.tokens, self.asked.lists.ids))
+        found = []
+        for sampler in [named] if named else SAMPLERS:
+            if not (ways := self.noises(sampler, ids)):
+                continue
+            prior = 1 if named else _USUAL_SHARES[sampler]
+            found.append(self._best(sampler, prior, margins, ways))
+            # Before a promised draw is held against it, no card is left untried.
+            if named == V1_CUDA and found[-1].log10_evidence > 0:
+                ways = self.noises(sampler, ids, every_card=True)
+                found[-1] = self._best(sampler, prior, margins, ways)
+            if found[-1].log10_evidence < _DECISIVE_LOG10:
+                break
+        return min(found, key=lambda each: each.log10_evidence, default=None)
 
     def noises(
         self, sampler: str, ids: np.ndarray, every_card: bool = False
@@ -164,19 +164,17 @@ class Hypotheses:
         )
 
     def _best(
-        self,
-        sampler: str,
-        field: Candidates,
-        margins: Margins,
-        ways: list[np.ndarray],
-        temperature: float,
+        self, sampler: str, prior: float, margins: Margins, ways: list[np.ndarray]
     ) -> Seeded:
+        temperature, log_prior = self.temperature, math.log(prior / len(ways))
         if len(ways) > _NUM_WAYS:
             losses = [margins.least(temperature * way).clip(0, 5).sum() for way in ways]
             ways = [ways[index] for index in np.argsort(losses)[:_NUM_WAYS]]
         draw, found = DrawAssumption(temperature, is_seeded=True), []
         for way in ways:
-            scores = self._scores(field, margins.token_errors(temperature * way), draw)
+            scores = self._scores(
+                self.asked, margins.token_errors(temperature * way), draw
+            )
             gains = other_seed.log_gains(
                 margins.finalists(temperature * way, temperature),
                 temperature,
@@ -184,20 +182,18 @@ class Hypotheses:
                 ~np.isnan(scores.columns.least_error),
             )
             scores = replace(scores, other_seed=gains)
-            found.append(Seeded(sampler, scores, scores.log10_evidence(self.policy)))
+            evidence = scores.log10_evidence(self.policy)
+            found.append(Seeded(sampler, scores, evidence, way, log_prior))
         return min(found, key=lambda each: each.log10_evidence)
 
     def _scores(
         self,
-        field: Candidates,
+        candidates: Candidates,
         token_errors: TokenErrors,
         draw: DrawAssumption,
-        policy: Policy | None = None,
     ) -> BareScores:
-        table = np.where(field.lists.token == -np.inf, RULED_OUT, token_errors)
-        if np.isnan(table[:, ~field.is_exempt]).any():
+        table = np.where(candidates.lists.token == -np.inf, RULED_OUT, token_errors)
+        if np.isnan(table[:, ~candidates.is_exempt]).any():
             raise ArithmeticError("a token's error is not a number")
-        table[:, field.is_exempt] = np.nan
-        return BareScores.of(
-            TokenErrors(*table), draw, policy or self.policy, self.num_doubtful
-        )
+        table[:, candidates.is_exempt] = np.nan
+        return BareScores.of(TokenErrors(*table), draw, self.policy, self.num_doubtful)

@@ -76,7 +76,8 @@ class LineupComparison:
         pair = model_comparison.alike((hypotheses.lists.rows(rows), lists))
         pair, is_skipped = self._unmoved(pair)
         scores = {lineup.TOKENS: model_comparison.by_tokens(pair, is_skipped)}
-        if (seeded := self._by_seed(pair)) is not None:
+        seeded, follows_seed = self._by_seed(pair)
+        if seeded is not None:
             is_listed = model_comparison.is_listed_by_both(
                 pair, hypotheses.tokens[rows]
             )
@@ -90,7 +91,9 @@ class LineupComparison:
             entry.logprob_errors = tuple(np.sqrt(np.nanmean(errors**2, 1)).tolist())
         scores = {bet: np.where(is_skipped, 0, s) for bet, s in scores.items()}
         entry.passages = [
-            lineup.passage_of(context, {bet: s[part] for bet, s in scores.items()})
+            lineup.passage_of(
+                context, {bet: s[part] for bet, s in scores.items()}, follows_seed
+            )
             for context, part in self._passages(name, len(lists))
         ]
         entry.log10_evidence = lineup.log10_mean(lineup.evidence_of(entry.passages))
@@ -109,7 +112,7 @@ class LineupComparison:
         hypotheses, rows = self.hypotheses, slice(len(ids))
         is_moved = np.zeros(ids.shape, dtype=bool)
         if hypotheses.exemptions.is_exempt.any():
-            # Freedom is known only for the claimed model's list.
+            # Exemptions are known only for the claimed model's list.
             is_same = ids[:, :, None] == hypotheses.ids[rows, None]
             is_moved = (is_same & hypotheses.exemptions.is_exempt[rows, None]).any(2)
         if may_have_penalties(hypotheses.sampling):
@@ -117,14 +120,14 @@ class LineupComparison:
             is_moved = is_moved | hypotheses.history.has_seen(whole)[rows]
         return is_moved
 
-    def _by_seed(self, pair: Pair) -> np.ndarray | None:
-        """None unless the tokens follow one of stock vLLM's draws. Both models have
-        the same say in that."""
+    def _by_seed(self, pair: Pair) -> tuple[np.ndarray | None, bool]:
+        """Under the draw of stock vLLM that the tokens follow, or else the first, and
+        which of the two it is. Both models have the same say in that."""
         hypotheses, named = self.hypotheses, self.job.sampler
         if self.job.draw is not Draw.VLLM or not (
             temperature := hypotheses.temperature
         ):
-            return None
+            return None, False
         filters = hypotheses.asked.filters or Filters(temperature)
         tokens = hypotheses.tokens[: len(pair[0])]
         ids = np.hstack([lists.ids for lists in pair])
@@ -138,14 +141,16 @@ class LineupComparison:
         (other,) = noises(V2, other_seed, 1, ids, LARGEST_VOCABULARY)
         by_chance = chances(other).mean(0).sum()
         least = max(_FOLLOWS_SEED_NATS, -_FOLLOWS_SEED_SHARE * by_chance)
+        found = []
         for sampler in [named] if named else SAMPLERS:
             ways = hypotheses.noises(sampler, ids)
             if not ways:
                 continue
             best = chances(max(ways, key=lambda way: way[is_token].sum()))
             if best.mean(0).sum() - by_chance >= least:
-                return best[1] - best[0]
-        return None
+                return best[1] - best[0], True
+            found.append(best)
+        return (found[0][1] - found[0][0] if found else None), False
 
     def _passages(self, name: str, count: int) -> Iterator[tuple[str, slice]]:
         fields = [self.job.sent.get(each) for each in PROMPT_FIELDS]

@@ -12,33 +12,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from vllm_verify.judging.judge import Judge
+from vllm_verify.judging.reference_noise import (
+    RETRY_SECONDS,
+    VALID_SECONDS,
+    NoiseAwareJudge,
+    judge_own_answers,
+)
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references.served import ServedReference
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import Control, Resemblance, ValidationResponse
-from vllm_verify.verdicts import BadRequest, CheckFailed
 from vllm_verify.wire.request import Job
 
 logger = logging.getLogger(__name__)
 
-_PROMPTS = (
-    "Write the first page of a story about a ferry that never lands.",
-    "Explain to a child why ice floats.",
-    "Write a Python function that merges overlapping bookings.",
-    "Suggest a menu for a winter picnic, and say why.",
-    "A tank fills in 7 hours and drains in 9. Work out how long both together take.",
-    "Écris une lettre pour te plaindre d'un réveil trop poli.",
-)
-_REQUEST = {"temperature": 1, "top_p": 1, "max_tokens": 64}
-_REQUEST |= {"logprobs": True, "top_logprobs": 5}
 # The reference's answers share some of its errors. This ratio of their error against
 # the suspect to that against the reference allows for as much again as they show.
 SOUND_RATIO = 2**0.5
 # Below it, an honest provider is about as near to the one as to the other.
 FAIR_RATIO = 1.2
 _LEAST_NATS = 0.01
-_VALID_SECONDS, _RETRY_SECONDS = 86400, 600
 _FAILED = (
     "Even the reference's own answers are hardly nearer to the reference than to it. "
     "The reference is too noisy, or the two models are too alike."
@@ -62,9 +55,7 @@ def set_control(entry: Resemblance, control: Control) -> None:
         entry.withdraw(_FAILED)
 
 
-class ControlledJudge(Judge):
-    reference: ServedReference
-
+class ControlledJudge(NoiseAwareJudge):
     def __init__(
         self,
         reference: ServedReference,
@@ -89,13 +80,10 @@ class ControlledJudge(Judge):
         async with self._trying:
             control, due = self._controls.get(suspect.name, ("none", 0))
             if time.time() >= due:
-                entries = await asyncio.gather(
-                    *(self._try(suspect, p) for p in _PROMPTS)
-                )
-                found = control_of(entries)
+                found = control_of(await self._try(suspect))
                 # A failure stands until a later try shows otherwise.
                 control = found or ("failed" if control == "failed" else "none")
-                due = time.time() + (_VALID_SECONDS if found else _RETRY_SECONDS)
+                due = time.time() + (VALID_SECONDS if found else RETRY_SECONDS)
                 self._controls[suspect.name] = control, due
                 if found is None:
                     logger.warning(
@@ -105,13 +93,9 @@ class ControlledJudge(Judge):
                     )
             return control
 
-    async def _try(self, suspect: SuspectModel, prompt: str) -> Resemblance:
-        request = {"messages": [{"role": "user", "content": prompt}], **_REQUEST}
-        judge = Judge(self.reference, self.policy, [replace(suspect, model=None)])
-        try:
-            response = await self.reference.answer(request)
-            body = {"request": request, "response": response, "draw": "any"}
-            entries = (await judge.validate(body)).lineup
-        except (BadRequest, CheckFailed):
-            entries = []
-        return entries[0] if entries else Resemblance(name=suspect.name)
+    async def _try(self, suspect: SuspectModel) -> list[Resemblance]:
+        suspects = [replace(suspect, model=None)]
+        results = await judge_own_answers(self.reference, suspects)
+        return [
+            (each.lineup or [Resemblance(name=suspect.name)])[0] for each in results
+        ]

@@ -65,7 +65,7 @@ class Noise(Strict):
             e[applies] if np.ndim(e) else np.full(1, e) for e in errors
         )
         lean = np.multiply.outer(pulls, centring)
-        by_size = _log_chance(least - lean, most - least, sizes[..., None])
+        by_size = log_chance_of_range(least - lean, most - least, sizes[..., None])
         return self.in_turn(by_size, applies)
 
     def sizes(self, factors: np.ndarray) -> np.ndarray:
@@ -94,7 +94,9 @@ class Noise(Strict):
         return math.log(2) + float(np.logaddexp.reduce(chances, axis=None))
 
 
-def _log_chance(least: np.ndarray, width: np.ndarray, rms: np.ndarray) -> np.ndarray:
+def log_chance_of_range(
+    least: np.ndarray, width: np.ndarray, rms: np.ndarray
+) -> np.ndarray:
     rate = (1 / (rms * LOGISTIC_SCALE)).astype(np.float32)
     width = np.maximum(width, _NARROWEST).astype(np.float32)
     inside = np.log(-np.expm1(-width * rate))

@@ -22,6 +22,8 @@ from vllm_verify.wire.request import Job
 _BODY_FIELDS = "request", "response", "signature", "public_key", "stages", "profile"
 _REPLAYS = "reference", "suspects"
 _OPTIONS = "per_position", "draw", "model", "sampler", "fallback", "policy", *_REPLAYS
+# A record's writer may have made these up, so a configured reference outranks them.
+NO_RECORDED_LOGPROBS = dict.fromkeys(_REPLAYS)
 T = TypeVar("T")
 
 

@@ -64,7 +64,7 @@ class Margins:
         if self._slack is not None:
             slack = self._slack_without_trades()
         else:
-            filters = self._narrowest_filters(temperature)
+            filters = self.narrowest_filters(temperature)
             slack = Edges(self._lists, filters).slack_without_trades()
         values, rivals, slack = (
             column[:, :_NUM_FINALISTS].astype(np.float32)
@@ -74,7 +74,7 @@ class Margins:
         token = self._token.astype(np.float32)
         return Finalists(values, rivals, slack, is_token, token, noise[:, 0])
 
-    def _narrowest_filters(self, temperature: float) -> Filters:
+    def narrowest_filters(self, temperature: float) -> Filters:
         """Whatever they were, they kept the tokens that were drawn."""
         scaled, tail = (
             self._values / temperature,

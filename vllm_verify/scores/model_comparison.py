@@ -68,7 +68,7 @@ def _log_chances(lists: Lists, is_skipped: np.ndarray) -> np.ndarray:
 
 
 def _in_turn(chances: np.ndarray) -> np.ndarray:
-    """Of [account, n] log chances: each by the accounts that suit those before."""
+    """Of [hypothesis, n] log chances: each by the hypotheses that suit those before."""
     return np.diff(log_sum(chances.cumsum(1, float).T), prepend=np.log(len(chances)))
 
 

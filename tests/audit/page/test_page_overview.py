@@ -4,6 +4,7 @@
 import time
 import zipfile
 
+import numpy as np
 import pytest
 import sqlalchemy as sa
 from playwright.sync_api import expect
@@ -16,7 +17,8 @@ from vllm_audit.store.health import FailedTry, list_validators, note_failed_trie
 from vllm_audit.store.reference_budget import add_tokens
 from vllm_audit.store.webhook_outbox import announce_changes
 from vllm_audit.web import odds
-from vllm_verify.evidence.error_size import Estimate
+from vllm_verify.evidence.error_meter import ErrorMeter, Estimate
+from vllm_verify.evidence.error_sizes import SIZES, packed
 
 EXACT = {"verdict": "fraud", "reason": "replay_mismatch", "fault": "executor"}
 ADDRESS = {"url": "http://127.0.0.1:9/v1"}
@@ -30,7 +32,7 @@ def answers(page):
 @pytest.mark.parametrize(
     ("state", "results", "claim", "sureness", "step"),
     [
-        ("ok", [scored()], "No sign of cheating.", "1,000 to 1", "Nothing needs"),
+        ("ok", [scored()] * 4, "No sign of cheating.", "1,000 to 1", "Nothing needs"),
         (
             "unchecked",
             [scored(-0.1)],
@@ -53,7 +55,7 @@ def answers(page):
 def test_the_first_screen_answers_four_questions(
     site, page, look, state, results, claim, sureness, step
 ):
-    site.add("acme", scored())
+    site.clear("acme")
     for result in results:
         site.add("bargain", result)
     page.goto(site.url)
@@ -84,7 +86,7 @@ def test_it_says_when_the_auditor_is_not_working(open_site, page, look):
     page.goto(site.url)
     assert answers(page)[0] == "It is too early to say."
     assert working().startswith("Not tried yet.")
-    site.add("acme", scored())
+    site.clear("acme")
     site.add("acme", None)
     assert "and 1 is waiting" in working()
     site.add("acme", None)
@@ -99,8 +101,9 @@ def test_it_says_when_the_auditor_is_not_working(open_site, page, look):
 
 
 def test_a_validator_that_accuses_everyone_is_doubted(site, page, look):
-    for name in "acme", "bargain", "cheap":
-        site.add(name, SWAPPED)
+    for result in scored(5), SWAPPED:
+        for name in "acme", "bargain", "cheap":
+            site.add(name, result)
     page.goto(site.url)
     claim, sureness, working, step = answers(page)
     assert claim == "3 providers may be cheating." and "itself be wrong" in sureness
@@ -112,8 +115,9 @@ def test_it_says_what_is_done_about_a_fraud(open_site, page, look):
     acting = {"bargain": {"fallback": "acme"}, "cheap": {"block": True}}
     names = "acme", "bargain", "cheap"
     site = open_site(providers={n: ADDRESS | acting.get(n, {}) for n in names})
-    for name, result in zip(names, (scored(), SWAPPED, EXACT), strict=True):
-        site.add(name, result)
+    site.clear("acme")
+    site.add("bargain", SWAPPED)
+    site.add("cheap", EXACT)
     page.goto(site.url)
     text = look("overview-acting")
     assert "Its requests go to acme." in text and "Its requests are refused" in text
@@ -133,18 +137,18 @@ def test_it_says_what_is_done_about_a_fraud(open_site, page, look):
 
 def test_each_model_stands_apart(open_site, db_url, page, look):
     site, now = open_site(db_url), time.time()
-    site.add("acme", scored(), model="fine", at=now - 3 * 3600)
-    site.add("acme", scored(), model="stale", at=now - 30 * 86400)
+    site.clear("acme", model="fine", at=now - 3 * 3600)
+    site.clear("acme", model="stale", at=now - 30 * 86400)
     site.add("acme", UNDECIDED, model="hidden", at=now - 2 * 86400)
     site.add("acme", EXACT, model="swapped", at=now - 5 * 3600)
-    site.add("other", scored(), model="swapped")
+    site.clear("other", model="swapped")
     page.goto(site.url)
     rows = page.locator('.provider[data-key="acme"] .models li').all_inner_texts()
     assert [" ".join(row.split()) for row in rows] == [
         "swapped answers failed · checked 5 hours ago",
         "hidden too little checked · checked 2 days ago",
         "stale too little checked · checked 30 days ago",
-        "fine fits · checked 3 hours ago",
+        "fine fits · checked 3 hours ago error 0.03",
     ]
     assert "swapped fits" in look()
 
@@ -187,16 +191,21 @@ def test_an_error_stands_beside_the_others_and_over_time(site, page, look):
     def around(nats):
         return Estimate(nats, round(0.9 * nats, 3), round(1.1 * nats, 3))
 
+    def measuring(nats):
+        meter = ErrorMeter()
+        for _ in range(12):
+            meter.add(packed(-20 * np.log(SIZES / nats) ** 2), 64, time.time())
+        return meter
+
     sizes = {f"peer-{n}": 0.1 + n / 100 for n in range(10)} | {"bargain": 0.6}
     for name, nats in sizes.items():
         site.add(name, scored())
         rising = enumerate([0.12, 0.14, 0.13, 0.4, 0.58, nats])
         history = [Point(time.time() - 3600 * (6 - n), *around(e)) for n, e in rising]
         with site.changing(name) as standing:
+            standing.ledger.models[MODELS[0]].meters = {"greedy": measuring(nats)}
             standing.errors[MODELS[0]] = ErrorHistory(
-                model="llama",
-                current=around(nats),
-                history=history if name == "bargain" else [],
+                model="llama", history=history if name == "bargain" else []
             )
     announce_changes(site.db)
     page.goto(site.url)
@@ -204,17 +213,17 @@ def test_an_error_stands_beside_the_others_and_over_time(site, page, look):
     assert answers(page)[0] == "bargain may be cheating."
     assert "error 0.60, where others have 0.1" in text and text.count("in doubt") == 1
     follow(page.get_by_text("More on"))
-    assert "far above the others" in look("provider-errors")
+    assert "past the line" in look("provider-errors")
     names = page.locator(".bars .name").all_inner_texts()
     assert [names[0], *names[-2:]] == ["peer-0", "peer-9", "bargain"]
     marks = [mark.bounding_box()["x"] for mark in page.locator(".mark").all()]
     assert marks == sorted(set(marks)) and len(marks) == 9
     points = page.get_attribute(".errors polyline", "points").split()
-    assert (points[0], points[-1]) == ("0.0,83.5", "100.0,17.4")
+    assert (points[0], points[-1]) == ("0.0,87.1", "100.0,35.4")
 
 
 def test_it_keeps_current_and_keeps_what_is_being_typed(site, page):
-    site.add("acme", scored())
+    site.clear("acme")
     site.add("bargain", scored(5))
     site.add("cheap", scored(5))
     page.clock.install()
@@ -248,7 +257,7 @@ def test_a_page_that_is_not_current_says_so(site, page, look, monkeypatch):
     def fail(*_):
         raise sa.exc.TimeoutError
 
-    site.add("acme", scored())
+    site.clear("acme")
     page.goto(site.url)
     alert = page.get_by_role("alert")
     with monkeypatch.context() as patch:

@@ -38,14 +38,16 @@ def pools(run):
 
 
 def test_ledger_convicts_where_no_answer_does(tmp_path):
-    assert check_scored(tmp_path, RECORDS[:3]).status == 0
+    assert check_scored(tmp_path, RECORDS[:1]).status == 0
+    short = check_scored(tmp_path, RECORDS[:3])
+    assert (short.status, short.summary["executors"][0]["state"]) == (3, "suspect")
     run = check_scored(tmp_path, RECORDS[:4])
     assert (run.status, run.summary["fraud"]) == (1, 0)
     (executor,) = run.summary["executors"]
     assert (executor["state"], executor["pool_is_fraud"]) == ("fraud", True)
     assert executor["peak_log10_evidence"] >= 6
     stricter = check_scored(tmp_path, RECORDS[:4], "--false-fraud-bound", "1e-7")
-    assert stricter.status == 0
+    assert stricter.status == 3
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,8 @@ def test_executors_are_known_by_label_then_key_then_file(tmp_path):
         ("public_key", "k"): (1, 2),
         ("file", str(tmp_path / "pairs.jsonl")): (1, 2),
     }
-    assert run.status == 0
+    states = [executor["state"] for executor in run.summary["executors"]]
+    assert states == ["suspect", "not_flagged", "not_flagged"]
 
 
 def spellings(secret):
@@ -124,9 +127,11 @@ def test_a_broken_first_try_does_not_keep_the_retry_out(tmp_path):
         assert list(pools(check(path, "--url", url)).values()) == [(1, 2)]
 
 
-def test_evidence_that_the_server_excused_is_not_pooled(tmp_path):
+@pytest.mark.parametrize("said", [{"counts": False}, {}])
+def test_evidence_that_the_server_excused_is_not_pooled(tmp_path, said):
     excuse = {"verdict": "inconclusive", "reason": "setup_differs"}
-    assert check_scored(tmp_path, RECORDS[:2], evidence=50, **excuse).status == 3
+    excuse["distance"] = {"log10_evidence": 50, **said}
+    assert check_scored(tmp_path, RECORDS[:2], **excuse).status == 3
 
 
 def test_unverifiable_executor_is_flagged_with_reasons_and_is_not_fraud(tmp_path):

@@ -126,7 +126,11 @@ def test_validation_is_the_endpoints(tiny_server, fields):
     ours, endpoints = repeated["validation"], tiny_server.validate(request, response)
     assert outcome(ours) == outcome(endpoints) == ("honest", None, None)
     assert ours["replay"] == endpoints["replay"]
+    own, theirs = (each["distance"].pop("fit") for each in (ours, endpoints))
     assert ours["distance"] == pytest.approx(endpoints["distance"], abs=1e-4)
+    for source, errors in theirs["errors"].items():
+        found = own["errors"][source]["of_sizes"]
+        assert found == pytest.approx(errors["of_sizes"], rel=0.01, abs=0.1)
 
 
 @pytest.mark.parametrize("fields", [{"top_k": 20}, {}])

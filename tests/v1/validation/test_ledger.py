@@ -125,7 +125,9 @@ def test_what_a_run_of_each_reason_makes_of_an_executor(reason):
         ledger.add(ending_in(reason))
     if reason.verdict == "fraud" and reason is not Reason.DISTANCE_EXCEEDED:
         assert ledger.state is State.FRAUD
-    elif reason.verdict == "fraud" or reason.fault == "validator":
+    elif reason.verdict == "fraud":
+        assert (ledger.state, ledger.reasons) == (State.SUSPECT, {})
+    elif reason.fault == "validator":
         assert (ledger.state, ledger.reasons) == (State.NOT_FLAGGED, {})
     else:
         assert (ledger.state, ledger.reasons) == (State.UNVERIFIABLE, {reason: 50})
@@ -134,7 +136,7 @@ def test_what_a_run_of_each_reason_makes_of_an_executor(reason):
 def test_a_stage_2_fraud_counts_by_its_evidence():
     ledger = after(1000)
     ledger.add(ending_in(Reason.DISTANCE_EXCEEDED, 6.5))
-    assert ledger.state is State.NOT_FLAGGED
+    assert ledger.state is State.SUSPECT
     ledger.add(ending_in(Reason.DISTANCE_EXCEEDED, 6.5))
     assert ledger.state is State.FRAUD
 

@@ -4,7 +4,7 @@
 import argparse
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from typing import TextIO
+from typing import Any, TextIO
 
 from vllm_verify.cli.check import listing
 from vllm_verify.cli.check.report import Report, ShowReplay
@@ -26,7 +26,7 @@ from vllm_verify.cli.terminal import complain, discard_output, json_line
 from vllm_verify.policies.built_in import load_policy
 from vllm_verify.policies.chosen import as_choice, read_choice
 from vllm_verify.policies.policy import Policy
-from vllm_verify.saved.records import find_records
+from vllm_verify.saved.records import NO_RECORDED_LOGPROBS, find_records
 from vllm_verify.verdicts import Draw
 from vllm_verify.wire.request import Job
 
@@ -39,10 +39,11 @@ def run(
     show_replay: ShowReplay | None = None,
     own_judge: OwnJudge | None = None,
     recorded_policy: Policy | None = None,
+    has_reference: bool = False,
 ) -> Exit:
     """With no --url, `validate_offline` runs Stage 1, or `own_judge` judges in full.
     With `recorded_policy` there is no server at all, and each record has its own
-    reference."""
+    reference. With `has_reference`, none that a record brings is believed."""
     offline = validate_offline if args.url is None else None
     given = {"draw": args.draw, "model": args.model, "sampler": args.sampler}
     given["policy"] = _named_policy(args)
@@ -70,7 +71,8 @@ def run(
             outcomes = check_on_processes(found, task, args.processes)
         else:
             client = stack.enter_context(closing(Retrying(args, own_judge)))
-            options = {"per_position": True} if report else {}
+            options: dict[str, Any] = {"per_position": True} if report else {}
+            options |= NO_RECORDED_LOGPROBS if has_reference else {}
             server = client.address
             outcomes = check_on_server(
                 records, client, args.concurrency, options, threshold
@@ -80,6 +82,7 @@ def run(
             args.allowed_unverifiable,
             server is None,
             args.trusted,
+            args.precision or 16,
         )
         stack.callback(tally.close)
         interrupts = Interrupts(stack)

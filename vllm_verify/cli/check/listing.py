@@ -51,7 +51,7 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
         file, line, _ = outcome.place
         return {"object": "error", "file": file, "line": line, "detail": outcome.detail}
     record = outcome.record
-    # The report asks for these on its own account.
+    # The report asks for these on its own totals.
     scores = {"distance": {"positions"}}
     hidden: Any = (
         None if record.job.per_position else {**scores, "choices": {"__all__": scores}}
@@ -73,13 +73,26 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
 
 
 def flag_text(ledger: Ledger) -> str:
-    """The ledger's state with its cause, or nothing if it is not flagged."""
+    """The ledger's state with its cause."""
     if name := ledger.resembles:
         grade = "fraud" if ledger.state is State.FRAUD else "suspect"
         return f"{grade}, it resembles {name}"
     if ledger.evidence_convicts:
         return f"fraud, by the evidence at pooled answer {ledger.distance.raised_at:,}"
-    return "" if ledger.state is State.NOT_FLAGGED else ledger.state
+    if ledger.state is State.SUSPECT and (number := ledger.plain.raised_at):
+        return f"suspect, past the bound at answer {number:,} if it ran as asked"
+    return ledger.state
+
+
+def peak_text(ledger: Ledger) -> str:
+    """Of the answers' evidence, whether or not it may convict."""
+    alarms = [alarm for alarm in (ledger.distance, ledger.plain) if alarm.answers]
+    return f"{max(alarm.log10_peak for alarm in alarms):+.2f}" if alarms else "-"
+
+
+def error_text(ledger: Ledger) -> str:
+    error = ledger.leading_model and ledger.leading_model.error
+    return "{:.2f} ({:.2f} to {:.2f})".format(*error) if error else "-"
 
 
 def unverifiable_text(ledger: Ledger) -> str:
@@ -91,8 +104,8 @@ def unverifiable_text(ledger: Ledger) -> str:
     )
 
 
-def similarity_text(account: ExecutorTotals) -> str:
-    return "-" if (mean := account.mean_similarity) is None else f"{mean:.4f}"
+def similarity_text(totals: ExecutorTotals) -> str:
+    return "-" if (mean := totals.mean_similarity) is None else f"{mean:.4f}"
 
 
 def rule_text(tally: Tally) -> str:
@@ -105,17 +118,17 @@ def rule_text(tally: Tally) -> str:
 
 def summary_lines(tally: Tally) -> Iterator[str]:
     yield ""
-    accounts = tally.accounts()
+    executors = tally.by_executor()
     if any(
-        account.ledger.distance.answers
-        or account.ledger.state is State.UNVERIFIABLE
-        or account.executor.known_by != "file"
-        for account in accounts
+        totals.ledger.distance.answers
+        or totals.ledger.state in (State.SUSPECT, State.UNVERIFIABLE)
+        or totals.executor.known_by != "file"
+        for totals in executors
     ):
-        shown = accounts[: max(_MAX_EXECUTOR_ROWS, tally.num_flagged())]
+        shown = executors[: max(_MAX_EXECUTOR_ROWS, tally.num_flagged())]
         yield from _executor_lines(shown, tally.has_similarity)
-        if len(accounts) > len(shown):
-            yield f"... and {len(accounts) - len(shown):,} more, which --json lists."
+        if len(executors) > len(shown):
+            yield f"... and {len(executors) - len(shown):,} more, which --json lists."
         yield rule_text(tally)
         yield ""
     yield from map(printable, tally.caveats())
@@ -126,29 +139,40 @@ def summary_lines(tally: Tally) -> Iterator[str]:
 
 
 def _executor_lines(
-    accounts: list[ExecutorTotals], has_similarity: bool
+    executors: list[ExecutorTotals], has_similarity: bool
 ) -> Iterator[str]:
     gonka = ["mean similarity"] * has_similarity
     rows: list[list[object]] = [
-        ["executor", *Verdict, "pooled", *gonka, "peak log10 evidence", "flagged"]
+        [
+            "executor",
+            *Verdict,
+            "pooled",
+            *gonka,
+            "peak log10 evidence",
+            "error",
+            "state",
+        ]
     ]
-    for account in accounts:
-        distance = account.ledger.distance
+    for totals in executors:
+        distance = totals.ledger.distance
         rows.append(
             [
-                account.executor.name,
-                *(account.verdicts[verdict] for verdict in Verdict),
+                totals.executor.name,
+                *(totals.verdicts[verdict] for verdict in Verdict),
                 distance.answers,
-                *[similarity_text(account)] * has_similarity,
-                f"{distance.log10_peak:+.2f}" if distance.answers else "-",
-                flag_text(account.ledger),
+                *[similarity_text(totals)] * has_similarity,
+                peak_text(totals.ledger),
+                error_text(totals.ledger),
+                flag_text(totals.ledger),
             ]
         )
-    yield from table(rows, "<>>>>>" + ">" * has_similarity + "<")
-    for account in accounts:
-        if account.ledger.reasons:
-            name = printable(account.executor.name)
-            yield f"{name}: {unverifiable_text(account.ledger)}."
+    yield from table(rows, "<>>>>>" + ">" * has_similarity + "<<")
+    for totals in executors:
+        name, model = printable(totals.executor.name), totals.ledger.leading_model
+        if model and model.accused_by:
+            yield f"{name}: its error is {model.error_in_words}."
+        if totals.ledger.reasons:
+            yield f"{name}: {unverifiable_text(totals.ledger)}."
 
 
 def summary_json(tally: Tally) -> dict[str, Any]:
@@ -163,24 +187,25 @@ def summary_json(tally: Tally) -> dict[str, Any]:
         "notes": tally.caveats(),
         "false_fraud_bound": tally.false_fraud_bound,
         "allowed_unverifiable": tally.allowed_unverifiable,
-        "executors": [_executor_json(account) for account in tally.accounts()],
+        "executors": [_executor_json(totals) for totals in tally.by_executor()],
         "exit_status": tally.exit_status(),
     }
 
 
-def _executor_json(account: ExecutorTotals) -> dict[str, Any]:
-    ledger = account.ledger
-    pooled, mean = ledger.distance.answers, account.mean_similarity
+def _executor_json(totals: ExecutorTotals) -> dict[str, Any]:
+    ledger = totals.ledger
+    pooled, mean = ledger.distance.answers, totals.mean_similarity
     return {
-        "executor": account.executor.name,
-        "known_by": account.executor.known_by,
+        "executor": totals.executor.name,
+        "known_by": totals.executor.known_by,
         "state": ledger.state,
-        **{verdict: account.verdicts[verdict] for verdict in Verdict},
+        **{verdict: totals.verdicts[verdict] for verdict in Verdict},
         "pooled": pooled,
-        "repeated": account.repeated,
-        "log10_evidence": account.log10_evidence_sum if pooled else None,
+        "repeated": totals.repeated,
+        "log10_evidence": totals.log10_evidence_sum if pooled else None,
         "peak_log10_evidence": ledger.distance.log10_peak if pooled else None,
         **({} if mean is None else {"mean_gonka_similarity": mean}),
+        **ledger.error_as_json(),
         "resembles": ledger.resembles,
         "lineup": ledger.lineup_as_json(),
         "pool_is_fraud": ledger.evidence_convicts,

@@ -11,11 +11,12 @@ from vllm_verify.cli.exits import Exit
 from vllm_verify.cli.outcomes import Checked, Outcome
 from vllm_verify.display.text import counted
 from vllm_verify.evidence.ledger import Ledger, State
+from vllm_verify.evidence.lines import hold_to_lines
 from vllm_verify.evidence.pool import counted_report, fraud_threshold
-from vllm_verify.evidence.trust import apply_trust
+from vllm_verify.evidence.trust import apply_trust, honest_nats
 from vllm_verify.result import ValidationResponse
 from vllm_verify.saved.executors import Executor
-from vllm_verify.verdicts import Reason, Verdict
+from vllm_verify.verdicts import Draw, Reason, Verdict
 
 EXIT_FOR = {
     Verdict.HONEST: Exit.OK,
@@ -36,6 +37,7 @@ class ExecutorTotals:
     number: int
     ledger: Ledger
     verdicts: Counter[Verdict] = field(default_factory=Counter)
+    has_bare_answers: bool = False
     repeated: int = 0
     log10_evidence_sum: float = 0.0
     """For the JSON output. It decides nothing."""
@@ -55,6 +57,7 @@ class Tally:
         allowed_unverifiable: float,
         offline: bool,
         trusted: Collection[str] = (),
+        precision: int = 16,
     ) -> None:
         self.false_fraud_bound = false_fraud_bound
         self.allowed_unverifiable = allowed_unverifiable
@@ -73,15 +76,15 @@ class Tally:
         self.disputed = 0
         self.under_own_policy = 0
         self.has_similarity = False
-        self.trusted = trusted
+        self.trusted, self._precision = trusted, precision
         self.uncompared: dict[str, tuple[int, str]] = {}
         """For each suspect, how many answers it was not compared with, and why."""
-        self._accounts: dict[Hashable, ExecutorTotals] = {}
+        self._totals: dict[Hashable, ExecutorTotals] = {}
         # A nameless database is a temporary file, so memory does not grow with it.
         self._seen = sqlite3.connect("")
         self._seen.execute(
-            "CREATE TABLE seen (account, alarm, seed, "
-            "PRIMARY KEY (account, alarm, seed)) WITHOUT ROWID"
+            "CREATE TABLE seen (totals, alarm, seed, "
+            "PRIMARY KEY (totals, alarm, seed)) WITHOUT ROWID"
         )
 
     def close(self) -> None:
@@ -94,6 +97,14 @@ class Tally:
                 self.stop("of its last error")
             return
         record, result = outcome.record, outcome.result
+        job, model = record.job, record.job.request.model or ""
+        trusted = [
+            own.ledger
+            for own in (self._totals.values() if self.trusted else ())
+            if own.executor.name in self.trusted
+        ]
+        errors = (own.models[model].error for own in trusted if model in own.models)
+        hold_to_lines(result, self._precision, honest_nats(errors))
         self.verdicts[result.verdict] += 1
         if result.reason:
             self.reasons[result.reason] += 1
@@ -103,42 +114,38 @@ class Tally:
             self.honest_without_seed += "request.seed" in result.unchecked
 
         self.disputed += outcome.is_disputed
-        account, job = self._account(record.executor), record.job
-        account.verdicts[result.verdict] += 1
+        totals = self._totals_of(record.executor)
+        totals.has_bare_answers |= job.draw is not Draw.CONTRACT
+        totals.verdicts[result.verdict] += 1
         self.under_own_policy += isinstance(job.policy, str | dict)
         if outcome.similarity and outcome.similarity.value is not None:
             self.has_similarity = True
-            account.similarity_sum += outcome.similarity.value
-            account.num_similarities += 1
-        self._note_lineup(account, result)
+            totals.similarity_sum += outcome.similarity.value
+            totals.num_similarities += 1
+        apply_trust(result, trusted, totals.executor.name in self.trusted)
+        self._note_uncompared(result)
         for index, choice in enumerate(result.choices or [result]):
-            self._pool(
-                account, choice, job.request.of_choice(index, job.draw).base_seed
-            )
+            seed = job.request.of_choice(index, job.draw).base_seed
+            self._pool(totals, choice, seed, model)
+        totals.ledger.was_last_fraud = result.verdict is Verdict.FRAUD
 
-    def _note_lineup(self, account: ExecutorTotals, result: ValidationResponse) -> None:
-        if self.trusted:
-            own = [
-                a for a in self._accounts.values() if a.executor.name in self.trusted
-            ]
-            is_trusted = account.executor.name in self.trusted
-            apply_trust(result, [each.ledger for each in own], is_trusted)
+    def _note_uncompared(self, result: ValidationResponse) -> None:
         for entry in result.lineup:
             if entry.problem:
                 count, _ = self.uncompared.get(entry.name, (0, ""))
                 self.uncompared[entry.name] = count + 1, entry.problem
 
     def _pool(
-        self, account: ExecutorTotals, result: ValidationResponse, seed: str
+        self, totals: ExecutorTotals, result: ValidationResponse, seed: str, model: str
     ) -> None:
-        pooled = account.ledger.distance.answers
-        is_first = partial(self._is_new, account, alarm="opening")
-        account.ledger.add(result, partial(self._is_new, account, seed), is_first)
+        pooled = totals.ledger.distance.answers
+        is_first = partial(self._is_new, totals, alarm="opening")
+        totals.ledger.add(result, partial(self._is_new, totals, seed), is_first, model)
         if report := counted_report(result):
-            if account.ledger.distance.answers > pooled:
-                account.log10_evidence_sum += report.log10_evidence
+            if totals.ledger.distance.answers > pooled:
+                totals.log10_evidence_sum += report.log10_evidence
             else:
-                account.repeated += 1
+                totals.repeated += 1
 
     def stop(self, because: str, status: Exit | None = None) -> None:
         """With no status of its own, a stop counts as an error."""
@@ -147,24 +154,27 @@ class Tally:
             f"The run stopped because {because}; later records were not checked."
         )
 
-    def accounts(self) -> list[ExecutorTotals]:
+    def by_executor(self) -> list[ExecutorTotals]:
         """The most suspect first."""
         return sorted(
-            self._accounts.values(),
-            key=lambda account: (
-                list(State).index(account.ledger.state),
-                account.ledger.resembles is None,
-                -account.verdicts[Verdict.FRAUD],
-                -account.ledger.distance.log10_peak,
-                -account.ledger.num_unverifiable,
+            self._totals.values(),
+            key=lambda totals: (
+                list(State).index(totals.ledger.state),
+                totals.ledger.resembles is None,
+                -totals.verdicts[Verdict.FRAUD],
+                -totals.ledger.distance.log10_peak,
+                -totals.ledger.num_unverifiable,
             ),
         )
 
     def num_flagged(self) -> int:
-        ledgers = (account.ledger for account in self._accounts.values())
-        return sum(
-            own.state is not State.NOT_FLAGGED or bool(own.resembles) for own in ledgers
-        )
+        ledgers = (totals.ledger for totals in self._totals.values())
+        return sum(own.state not in (State.NOT_FLAGGED, State.OK) for own in ledgers)
+
+    def _num_not_ok(self) -> int:
+        """With no artifact, an `honest` says little, so its executor must earn `ok`."""
+        bare = (own for own in self._totals.values() if own.has_bare_answers)
+        return sum(own.ledger.state is State.NOT_FLAGGED for own in bare)
 
     def caveats(self) -> list[str]:
         """What the counts do not cover."""
@@ -178,6 +188,11 @@ class Tally:
         ):
             if count:
                 notes.append(f"{gap} for {counted(count, 'honest answer')}.")
+        if count := self._num_not_ok():
+            notes.append(
+                f"Too little was measured to clear {counted(count, 'executor')}. That "
+                "takes a few hundred tokens that are greedy or follow a seed."
+            )
         if count := self.under_own_policy:
             notes.append(
                 f"The record itself chose the policy for {counted(count, 'answer')}. "
@@ -186,14 +201,14 @@ class Tally:
         for name, (count, problem) in self.uncompared.items():
             answers = counted(count, "answer")
             notes.append(f"The suspect {name} was not compared on {answers}. {problem}")
-        names = {account.executor.name for account in self._accounts.values()}
+        names = {totals.executor.name for totals in self._totals.values()}
         for name in sorted(set(self.trusted) - names):
             notes.append(f"No record is from the trusted executor {name}.")
         if self.disputed:
             notes.append(
                 f"Gonka's similarity disagrees on {counted(self.disputed, 'answer')}."
             )
-        if repeated := sum(account.repeated for account in self._accounts.values()):
+        if repeated := sum(totals.repeated for totals in self._totals.values()):
             notes.append(f"Left out of the pools: {counted(repeated, 'repeat')}.")
         return self.failures + notes
 
@@ -201,30 +216,31 @@ class Tally:
         if self._stop_status:
             return self._stop_status
         if self.verdicts[Verdict.FRAUD] or any(
-            account.ledger.evidence_convicts for account in self._accounts.values()
+            totals.ledger.evidence_convicts for totals in self._totals.values()
         ):
             return Exit.FRAUD
         if self.errors or self.failures:
             return Exit.WRONG_CALL
-        is_named = any(account.ledger.resembles for account in self._accounts.values())
-        is_open = self.verdicts[Verdict.INCONCLUSIVE] or is_named
+        is_open = (
+            self.verdicts[Verdict.INCONCLUSIVE]
+            or self.num_flagged()
+            or self._num_not_ok()
+        )
         return Exit.INCONCLUSIVE if is_open else Exit.OK
 
-    def _account(self, executor: Executor) -> ExecutorTotals:
-        if (identity := executor.identity) not in self._accounts:
+    def _totals_of(self, executor: Executor) -> ExecutorTotals:
+        if (identity := executor.identity) not in self._totals:
             ledger = Ledger(
                 false_fraud_bound=self.false_fraud_bound,
                 allowed_unverifiable=self.allowed_unverifiable,
             )
-            self._accounts[identity] = ExecutorTotals(
-                executor, len(self._accounts), ledger
-            )
-        return self._accounts[identity]
+            self._totals[identity] = ExecutorTotals(executor, len(self._totals), ledger)
+        return self._totals[identity]
 
-    def _is_new(self, account: ExecutorTotals, base_seed: str, alarm: str) -> bool:
+    def _is_new(self, totals: ExecutorTotals, base_seed: str, alarm: str) -> bool:
         """This covers equal digests too: a digest includes the artifact's id and seed,
         and Stage 2 runs only when those are the request's."""
-        row = account.number, alarm, bytes.fromhex(base_seed)
+        row = totals.number, alarm, bytes.fromhex(base_seed)
         query = "INSERT OR IGNORE INTO seen VALUES (?, ?, ?)"
         try:
             return self._seen.execute(query, row).rowcount == 1

@@ -49,6 +49,7 @@ def _add_validate_route(
             "sampler": {"type": "string", "enum": list(SAMPLERS)},
             "fallback": {"type": "string", "enum": [Draw.ANY]},
             "reference": {"description": "A recorded replay of the same tokens."},
+            "suspects": {"description": "By name, each suspect's recorded replay."},
             "policy": {"anyOf": [{"enum": list(BUILT_IN)}, {"type": "object"}]},
             "model": {"type": "string"},
             "signature": {"type": "string"},

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Prompts for a probe. They vary, so that a provider has no list to look them up in."""
+"""Prompts for probes and spot checks. They vary, so that no list holds them all."""
 
 import secrets
 from typing import Any
@@ -31,12 +31,16 @@ _PEOPLE = (
 _MANNERS = "", "", " Be specific.", " Keep it informal.", " Take your time.", " Thanks!"
 
 
-def make_request(model: str, max_tokens: int) -> dict[str, Any]:
+def make_prompt() -> str:
     values = *_random.sample(_TOPICS, 2), _random.choice(_PEOPLE), _random.randint(3, 9)
     task = _random.choice(_TASKS).format(*values, _random.randint(1850, 2150))
+    return task + _random.choice(_MANNERS)
+
+
+def make_request(model: str, max_tokens: int) -> dict[str, Any]:
     return {
         "model": model,
-        "messages": [{"role": "user", "content": task + _random.choice(_MANNERS)}],
+        "messages": [{"role": "user", "content": make_prompt()}],
         "max_tokens": max_tokens,
         # Greedy answers are the best evidence against a provider that ignores seeds.
         "temperature": _random.choice((0, 0, 0.7, 1.0)),
