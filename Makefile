@@ -39,7 +39,7 @@ install-go: $(BIN)/pip
 demo: setup ## Serve a small model, then validate an honest and a tampered answer
 	@$(BIN)/python examples/demo.py
 
-demo-audit: setup ## Catch a provider that sells a smaller model, with vllm-audit
+demo-audit: setup ## Catch a provider that runs a 4-bit copy, with vllm-audit
 	@$(BIN)/python examples/demo_audit.py
 
 lint: setup install-go ## Run ruff, mypy, import-linter, gofmt and go vet
