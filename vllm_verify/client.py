@@ -112,6 +112,8 @@ class Client:
         self._http, self._url, self._timeout = http, URL(url), timeout
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {} if self._url.user else headers
+        keys = [value.removeprefix("Bearer ") for value in headers.values()]
+        self._secrets = [*keys, *self._url.query.values(), self._url.password or ""]
         self._root = self._url.path.rstrip("/").removesuffix("/validate")
         for suffix in *Route, "/v1":
             self._root = self._root.removesuffix(suffix)
@@ -177,7 +179,7 @@ class Client:
             message = f"The connection to the server broke: {type(error).__name__}"
             raise Trouble(Cause.BROKEN, message) from None
         if reply.status != 200:
-            raise _refusal(reply, bytes(content))
+            raise _refusal(reply, bytes(content), self._secrets)
         return bytes(content)
 
 
@@ -194,13 +196,17 @@ def retry_after(headers: Mapping[str, str]) -> float:
     return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
 
 
-def _refusal(reply: aiohttp.ClientResponse, content: bytes) -> Trouble:
+def _refusal(
+    reply: aiohttp.ClientResponse, content: bytes, secrets: list[str]
+) -> Trouble:
     try:
-        said = str(json.loads(content)["error"]["message"])[:500]
+        said = str(json.loads(content)["error"]["message"])
     except (ValueError, LookupError, TypeError):
         said = str(reply.reason)
+    for secret in secrets:  # A short one would also mask words and numbers.
+        said = said.replace(secret, "***") if len(secret) >= 8 else said
     cause = _CAUSES.get(reply.status, Cause.NOT_A_VALIDATOR)
     if reply.status == 404 and said != reply.reason:  # Else the route is missing.
         cause = Cause.UNKNOWN_MODEL
-    message = f"The server answered {reply.status}: {said}"
+    message = f"The server answered {reply.status}: {said[:500]}"
     return Trouble(cause, message, retry_after(reply.headers), reply.status)

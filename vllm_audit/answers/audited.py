@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_audit.answers.credentials import without_credentials
 from vllm_verify.verdicts import Draw
 from vllm_verify.wire.routes import Route
 
@@ -30,7 +31,7 @@ class AuditedAnswer:
     provider: str
     route: Route
     request: dict[str, Any]
-    """As the provider got it. It has no headers, and so no keys."""
+    """As the provider got it. It is stored without any key."""
     response: Any
     draw: Draw
     model: str | None = None
@@ -56,7 +57,8 @@ class AuditedAnswer:
     """The provider's own, from a header of its reply."""
 
     def pack(self) -> bytes:
-        fields = vars(self) | {"route": short_name(self.route)}
+        request = without_credentials(self.request)
+        fields = vars(self) | {"route": short_name(self.route), "request": request}
         return zlib.compress(json.dumps(fields).encode(), 1)
 
     @classmethod

@@ -3,7 +3,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "0004"
+REVISION = "0005"
 # In place of a verdict, for an answer whose request no validator takes.
 REFUSED = "refused"
 
