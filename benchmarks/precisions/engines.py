@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 from examples.quantised_copy import KINDS, save_quantised
 from tests.support import other_engines
@@ -41,8 +40,7 @@ class LlamaCpp:
 
     def _save(self, path: Path) -> None:
         whole = path.with_name(f"{Path(self.model).name}-F32.gguf")
-        with patch.object(other_engines, "SMALL_MODEL", self.model):
-            _made(whole, other_engines._save_gguf)
+        _made(whole, partial(other_engines.save_gguf, self.model))
         command = "llama-quantize", str(whole), str(path), self.kind, "1"
         subprocess.run(command, check=True, capture_output=True)
 

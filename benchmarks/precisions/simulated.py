@@ -5,6 +5,7 @@ A request names a recorded answer. Its tokens are drawn anew from one run's logp
 each position has a real context, but its new token does not change the next position.
 """
 
+import copy
 import math
 from dataclasses import dataclass
 from itertools import permutations
@@ -36,6 +37,8 @@ class Runs:
         # It has one FP8 run's noise already.
         more = math.sqrt(max(scale**2 - 1, 0)) * (runs - mean)
         self.int4 = _normalised(recorded["int4"] + more)
+        # Its runs differ from each other by as much as the honest ones do.
+        self.noisier_int4 = _normalised(recorded["int4"] + scale * (runs - mean))
         answers = recorded["answer"]
         self._rows = [np.flatnonzero(answers == each) for each in np.unique(answers)]
 
@@ -83,9 +86,16 @@ class RecordedReference(Reference):
     def __init__(self, runs: Runs, rng: np.random.Generator) -> None:
         self._runs, self._rng = runs, rng
         self._given: dict[str, tuple[np.ndarray, tuple]] = {}
+        self._model, self._role = runs.honest, 0
+
+    def of_suspect(self, model: np.ndarray) -> "RecordedReference":
+        """It scores with the run that is neither the reference's nor the provider's."""
+        suspect = copy.copy(self)
+        suspect._model, suspect._role = model, 1
+        return suspect
 
     async def render(self, case: Job, request: Json) -> Rendering:
-        rows, (scorer, _, _) = self._recorded(request)
+        rows, roles = self._recorded(request)
         return _Rendering(
             prompt=[*PROMPT],
             prompt_length=len(PROMPT),
@@ -95,7 +105,7 @@ class RecordedReference(Reference):
             # No answer can draw it, so each runs to its recorded length.
             end_ids=frozenset([self._runs.vocab_size - 1]),
             ids=self._runs.ids[rows],
-            logprobs=self._runs.honest[scorer, rows],
+            logprobs=self._model[roles[self._role], rows],
         )
 
     async def answer(self, request: Json) -> Json:

@@ -81,18 +81,18 @@ def serve_transformers() -> Iterator[Server]:
 def serve_llama_cpp() -> Iterator[Server]:
     """Needs `llama-server` on the path; conda-forge's llama.cpp has it."""
     with tempfile.TemporaryDirectory() as folder:
-        _save_gguf(path := Path(folder, "model.gguf"))
+        save_gguf(SMALL_MODEL, path := Path(folder, "model.gguf"))
         sizes = "--parallel", "8", "--ctx-size", "4096", "--threads", "1"
         command = "llama-server", "--model", str(path), "--offline", "--jinja", *sizes
         with running(command, {}, "/health") as server:
             yield server
 
 
-def _save_gguf(path: Path) -> None:
+def save_gguf(name: str, path: Path) -> None:
     import gguf
 
-    tokenizer: Any = AutoTokenizer.from_pretrained(SMALL_MODEL)
-    model: Any = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.float32)
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
