@@ -100,8 +100,12 @@ class Site:
         1,009 is `fraud`, and the latest `texts` have words, with `order-n`."""
         names = [f"provider-{number}" for number in range(providers)]
         before = time.time() - verdicts - 1
+        honest = ValidationResponse.model_validate(scored())
         for name, model in itertools.product(names, MODELS):
             self.add(name, scored(), model=model, at=before)
+            with self.changing(name) as standing:
+                for _ in range(ENOUGH):
+                    standing.ledger.add(honest, model=model, given_at=before)
         each = verdicts // providers
         sizes = {
             "providers": providers,
