@@ -140,7 +140,9 @@ def test_a_request_becomes_the_chat_that_vllm_makes_of_it(fields):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("judge", ["--validator", "--reference"])
+@pytest.mark.parametrize(
+    "judge", [pytest.param("--validator", marks=pytest.mark.slow), "--reference"]
+)
 def test_a_real_engine_s_answers_are_honest_as_text(parser_server, tmp_path, judge):
     server = parser_server
     keys = dict.fromkeys(("VLLM_API_KEY", "VLLM_AUDIT_REFERENCE_KEY"), API_KEY)

@@ -128,6 +128,7 @@ def test_import_keeps_within_the_queue(run, tmp_path):
     assert "4 queued, 3 known already" in stdout and "7 honest" in stdout
 
 
+@pytest.mark.slow
 def test_import_names_the_validators_trouble_and_can_be_repeated(
     run, stand_in, tmp_path
 ):

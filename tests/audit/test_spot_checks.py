@@ -87,6 +87,7 @@ def test_a_spot_check_keeps_to_the_key_and_the_prompt_of_one_request(gateway):
         assert "Idempotency-Key" not in headers
 
 
+@pytest.mark.slow
 def test_after_their_budget_they_cost_a_hundredth_of_the_traffic(gateway):
     def bill(response):  # Another prompt, so that no state is ever reached.
         response["usage"]["prompt_tokens"] = 300
@@ -125,7 +126,10 @@ def test_none_is_sent_if_they_are_off_or_the_apps_answers_will_do(
     "edit",
     [
         lambda response: response["usage"].update(prompt_tokens=2),
-        lambda response: response["usage"].update(prompt_tokens=9),
+        pytest.param(
+            lambda response: response["usage"].update(prompt_tokens=9),
+            marks=pytest.mark.slow,
+        ),
         lambda response: response.pop("usage"),
     ],
     ids=["short", "long", "no usage"],
@@ -151,6 +155,7 @@ def test_traffic_that_cannot_be_audited_withholds_ok(gateway):
     assert found["unjudged_share"] > 0.2 and "could not be audited" in found["why"]
 
 
+@pytest.mark.slow
 def test_a_precision_or_a_trusted_provider_moves_the_line(gateway, tmp_path):
     engines = dict.fromkeys(("own", "eight", "peer"), ToyEngine(0.3, None, None, "own"))
     auditor = gateway(ToyProviders(engines))
