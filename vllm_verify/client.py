@@ -165,9 +165,7 @@ class Client:
                 timeout=timeout,
                 allow_redirects=False,
             ) as reply:
-                content = bytearray()
-                while len(content) < most_bytes and not reply.content.at_eof():
-                    content += await reply.content.readany()
+                content = await read_body(reply, most_bytes)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             problem = getattr(error, "os_error", "it does not answer")
             message = f"Cannot reach {self.address}: {problem}."
@@ -179,8 +177,16 @@ class Client:
             message = f"The connection to the server broke: {type(error).__name__}"
             raise Trouble(Cause.BROKEN, message) from None
         if reply.status != 200:
-            raise _refusal(reply, bytes(content), self._secrets)
-        return bytes(content)
+            raise _refusal(reply, content, self._secrets)
+        return content
+
+
+async def read_body(reply: aiohttp.ClientResponse, most_bytes: float) -> bytes:
+    """It stops once it has that many."""
+    content = bytearray()
+    while len(content) < most_bytes and not reply.content.at_eof():
+        content += await reply.content.readany()
+    return bytes(content)
 
 
 def retry_after(headers: Mapping[str, str]) -> float:

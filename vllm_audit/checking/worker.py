@@ -29,6 +29,7 @@ from vllm_audit.store.webhook_outbox import (
 )
 from vllm_verify.backoff import doubled
 from vllm_verify.client import Cause
+from vllm_verify.evidence.ledger import name_in_ledger
 from vllm_verify.evidence.lines import hold_to_lines
 from vllm_verify.evidence.trust import apply_trust, honest_nats
 from vllm_verify.result import ValidationResponse
@@ -115,7 +116,7 @@ class Worker:
         names = [name for name, own in config.providers.items() if own.trusted]
         trusted = await to_thread(standings_of, self._db, names) if names else []
         apply_trust(result, [own.ledger for own in trusted], answer.provider in names)
-        errors = (own.shared_errors.get(str(model or "")[:200]) for own in trusted)
+        errors = (own.shared_errors.get(name_in_ledger(model)) for own in trusted)
         provider = config.providers.get(answer.provider)
         precision = (provider and provider.precision) or config.precision
         hold_to_lines(result, precision, honest_nats(errors))

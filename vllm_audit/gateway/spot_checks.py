@@ -23,7 +23,8 @@ from vllm_audit.gateway.reply_filter import ReplyFilter
 from vllm_audit.gateway.spot_requests import app_prompt, spot_request
 from vllm_audit.standing.spot_costs import SHARE, TOKENS_TO_A_STATE, SpotCosts
 from vllm_audit.standing.summary import Summary
-from vllm_verify.evidence.ledger import MAX_MODELS
+from vllm_verify.client import read_body
+from vllm_verify.evidence.ledger import MAX_MODELS, name_in_ledger
 from vllm_verify.wire.canonical import hash_value
 
 # Past the 1 that clears a model, so that one odd answer does not undo that.
@@ -45,7 +46,7 @@ class SpotChecks:
         name, model = plan.key[0], plan.outgoing.original.get("model")
         earned = self._credit[name] + round(100 * SHARE * billed_tokens)
         self._credit[name] = min(earned, 100 * TOKENS_TO_A_STATE)
-        key = name, str(model or "")[:200]
+        key = name, name_in_ledger(model)
         running = sum(provider == name for provider, _ in self._running)
         if key not in self._running and running < MAX_MODELS:
             work = self._run(*key, plan.outgoing, upstream.for_another_request())
@@ -106,21 +107,18 @@ class SpotChecks:
         first, problem = plan.outgoing, ""
         bare = ProviderRequest(first.original, first.route)
         for outgoing in [first, bare] if first.added else [first]:
-            reply_filter, body = ReplyFilter(outgoing), bytearray()
+            reply_filter = ReplyFilter(outgoing)
             try:
                 async with asyncio.timeout(_REPLY_SECONDS):
                     reply = await upstream.send(json.dumps(outgoing.sent).encode())
                     async with reply:
-                        while (
-                            len(body) < _MOST_REPLY_BYTES and not reply.content.at_eof()
-                        ):
-                            body += await reply.content.readany()
+                        body = await read_body(reply, _MOST_REPLY_BYTES)
             except (aiohttp.ClientError, TimeoutError) as error:
                 # It may have been billed all the same.
                 self._recorder.count(plan.key[0], SpotCosts(tokens=most).as_counters())
                 problem = type(error).__name__
                 break
-            reply_filter.stripped(bytes(body))
+            reply_filter.stripped(body)
             if reply.status < 300 and not reply_filter.is_error:
                 answer = sample_of(
                     plan, reply_filter, body.decode(errors="replace"), True

@@ -16,7 +16,7 @@ from vllm_audit.standing.error_history import ErrorHistory
 from vllm_audit.standing.policy_history import PolicyHistory
 from vllm_audit.standing.sampling_findings import SamplingFindings
 from vllm_verify.evidence.error_meter import Estimate
-from vllm_verify.evidence.ledger import KEPT, MAX_MODELS, Ledger, State
+from vllm_verify.evidence.ledger import KEPT, MAX_MODELS, Ledger, State, name_in_ledger
 from vllm_verify.evidence.model_record import ModelRecord
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason, Verdict
@@ -66,7 +66,7 @@ class Standing(BaseModel):
     ) -> None:
         seed, question = answer.randomness(index), answer.question(index)
         keys = {"distance": seed, "plain": seed, "unverifiable": question}
-        model = str(answer.request.get("model") or "")[:200]
+        model = name_in_ledger(answer.request.get("model"))
         self.ledger.add(
             _as_measured(result),
             lambda alarm: is_new(keys[alarm] + alarm.encode()),
@@ -99,7 +99,7 @@ class Standing(BaseModel):
     def _note_model(self, answer: AuditedAnswer, model: str, tokens: int) -> None:
         known = self.ledger.models
         history = self.errors.setdefault(model, ErrorHistory())
-        history.model = (answer.model or model)[:200]
+        history.model = name_in_ledger(answer.model or model)
         history.add(known[model].error, tokens, answer.time or time.time())
         if len(self.errors) > MAX_MODELS:
             self.errors = {n: own for n, own in self.errors.items() if n in known}

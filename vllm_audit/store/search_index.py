@@ -14,6 +14,7 @@ from vllm_audit.answers.transcript import Transcript, as_text
 from vllm_audit.store.database import Database
 from vllm_audit.store.schema import answers, contents, search
 from vllm_verify.display.text import printable
+from vllm_verify.evidence.ledger import name_in_ledger
 
 _MOST_CHARACTERS, _LONGEST_WORD, _PREVIEW = 16_000, 2_000, 160
 _BATCH = 50
@@ -26,7 +27,7 @@ def words_of(text: str) -> list[str]:
 
 
 def listed_name(model: object) -> str:
-    return printable(str(model or "")[:200])
+    return printable(name_in_ledger(model))
 
 
 def index_new_answers(db: Database) -> bool:

@@ -36,6 +36,11 @@ _USUAL_TOKENS = 64
 _VOUCH_FOR_NOTHING = Reason.TEXT_DIFFERS, Reason.RESPONSE_REWRITTEN, Reason.OFFERS_LESS
 
 
+def name_in_ledger(model: object) -> str:
+    """Of a request's `model`, which may be anything and of any length."""
+    return str(model or "")[:200]
+
+
 class State(StrEnum):
     """The gravest first."""
 
@@ -141,7 +146,7 @@ class Ledger(BaseModel):
         if not ((report := result.distance) and (fit := report.fit)):
             return self.add_unjudged()
         self._fade()
-        if (record := self.models.get(model := model[:200])) is None:
+        if (record := self.models.get(model := name_in_ledger(model))) is None:
             ranked = sorted(
                 self.models.items(), key=lambda m: (not m[1].accused_by, -m[1].weight)
             )
