@@ -47,7 +47,10 @@ def test_what_the_model_is_shown_stays():
     schema = {"properties": {"password": {"type": "string"}, "api_key": {}}}
     request = {
         "messages": [{"role": "user", "content": SECRET, "authorization": "a"}],
-        "tools": [{"function": {"name": "log_in", "parameters": schema}}],
+        "tools": [
+            {"function": {"name": "log_in", "parameters": schema, "returns": schema}},
+            {"name": "renew", "output_schema": schema},
+        ],
         "response_format": {"json_schema": {"schema": schema}},
         "text": {"format": {"schema": schema}},
         "chat_template_kwargs": {"header": "a"},

@@ -14,6 +14,7 @@ _SHOWN = {
     *("messages", "prompt", "input", "system", "documents", "chat_template_kwargs"),
     *("parameters", "input_schema", "input_examples", "response_format", "format"),
     *("structured_outputs", "guided_json", "enforced_tokens"),
+    *("function", "functions", "output_schema"),
 }
 
 
