@@ -15,6 +15,7 @@ class ModelRecord(BaseModel):
     meters: dict[ErrorSource, ErrorMeter] = {}
     lines: Lines
     reference_nats: float | None = None
+    granted_nats: float | None = None
     """As they were for the last answer."""
     sampler: str | None = None
     """The seeded draw that its answers last followed."""
@@ -35,6 +36,7 @@ class ModelRecord(BaseModel):
         assert fit
         self.lines = fit.lines or draw_lines(report)
         self.reference_nats, before = fit.reference_nats, self.progress
+        self.granted_nats = fit.granted_nats
         self.checked_at = max(self.checked_at, given_at)
         for source, found in fit.errors.items():
             meter = self.meters.setdefault(source, ErrorMeter())
