@@ -156,6 +156,21 @@ def test_it_installs_alone_and_audits(source, stand_in, tmp_path):
         (wanted,) = tmp_path.glob("vllm_audit-*-py3-none-any.whl")
     subprocess.run([*pip, "install", "-q", wanted], check=True)
     assert not [p for name in ("torch", "vllm") for p in home.glob(f"lib/*/*/{name}")]
+    assert sum(path.lstat().st_size for path in home.rglob("*")) < 150e6
+
+    answer = {"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}
+    record = {"request": {"messages": []}, "response": answer, "reference": answer}
+    record |= {"signature": "00", "public_key": "00", "draw": "any"}
+    (tmp_path / "signed.jsonl").write_text(json.dumps(record))
+    for extra, options in {
+        "tokenizer": ["work", "--reference", stand_in.url, "--tokenizer", "any"],
+        "postgres": ["serve", "--db", "postgresql://127.0.0.1/none"],
+        "signatures": ["check", "signed.jsonl"],
+    }.items():
+        command = home / "bin/vllm-audit", *options
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode in (2, 3)
+        assert f'pip install "./vllm_audit[{extra}]"' in done.stdout + done.stderr
 
     judging = home / "bin/python", "-c", JUDGE_RECORDED_SCORES, FIXTURES
     assert (

@@ -209,7 +209,7 @@ def test_import_and_probe(hosted, tmp_path):
 def test_the_auditor_alone_tells_the_real_model_from_a_smaller_one(tmp_path):
     venv.create(home := tmp_path / "venv", symlinks=True)
     pip = sys.executable, "-m", "pip", "--python", home / "bin/python"
-    subprocess.run([*pip, "install", "-q", ROOT / "vllm_audit"], check=True)
+    subprocess.run([*pip, "install", "-q", f"{ROOT}/vllm_audit[tokenizer]"], check=True)
     assert not [p for name in ("torch", "vllm") for p in home.glob(f"lib/*/*/{name}")]
 
     with ExitStack() as stack:

@@ -13,6 +13,7 @@ from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.reference_budget import add_tokens
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.client import Client
+from vllm_verify.optional import needing_extra
 from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references.served import ServedReference, canary
@@ -37,7 +38,9 @@ def served_reference(
     db: Database | None,
 ) -> ServedReference:
     try:
-        tokenizer = LocalTokenizer(settings.tokenizer) if settings.tokenizer else None
+        with needing_extra("tokenizer", "--tokenizer", CommandError):
+            name = settings.tokenizer
+            tokenizer = LocalTokenizer(name) if name else None
     except ValueError as error:
         raise CommandError(str(error)) from None
     client = Client(http, settings.url, settings.authorization, settings.timeout)

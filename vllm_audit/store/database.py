@@ -12,6 +12,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from vllm_audit.store.schema import REVISION
 from vllm_verify.cli.exits import CommandError
+from vllm_verify.optional import needing_extra
 
 DatabaseDown = sa.exc.DBAPIError, sa.exc.TimeoutError
 _MIGRATION_LOCK = 0x61756469
@@ -35,13 +36,14 @@ class Database:
             options = {"connect_timeout": 3, "tcp_user_timeout": 10_000}
         else:
             raise CommandError("--db must be sqlite:///FILE or postgresql://HOST/NAME.")
-        # An error's text would otherwise quote prompts.
-        self._engine = sa.create_engine(
-            url,
-            connect_args=options,
-            hide_parameters=True,
-            pool_pre_ping=not self.is_sqlite,
-        )
+        with needing_extra("postgres", "PostgreSQL", CommandError):
+            # An error's text would otherwise quote prompts.
+            self._engine = sa.create_engine(
+                url,
+                connect_args=options,
+                hide_parameters=True,
+                pool_pre_ping=not self.is_sqlite,
+            )
         if self.is_sqlite:
             sa.event.listen(self._engine, "connect", _set_up_sqlite)
         # SQLite's own wait for a writer is a sleep.

@@ -5,9 +5,6 @@ import base64
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-
 from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.request import as_integer
 
@@ -43,8 +40,10 @@ def _compressed_key(text: str) -> bytes | None:
     for decode in (_from_hex, _from_base64):
         with suppress(ValueError):
             point = decode(text.strip())
-            key = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256K1(), point)
-            return key.public_bytes(Encoding.X962, PublicFormat.CompressedPoint)
+            if len(point) == 33 and point[0] in (2, 3):
+                return point
+            if len(point) == 65 and point[0] == 4:  # Of y, only the parity stays.
+                return bytes([2 + point[-1] % 2]) + point[1:33]
     return None
 
 

@@ -3,16 +3,20 @@
 
 import base64
 from contextlib import suppress
+from functools import partial
 
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec, utils
-
-_ALGORITHM = ec.ECDSA(utils.Prehashed(hashes.SHA256()))
+from vllm_verify.optional import needing_extra
+from vllm_verify.verdicts import CheckFailed, Reason
 
 
 def is_signed_by(digest: bytes, signature: str, public_key: str) -> bool:
     """`signature` is r || s, with or without a recovery byte; the key is compressed."""
+    cannot_check = partial(CheckFailed, Reason.VALIDATOR_ERROR)
+    with needing_extra("signatures", "Checking a signature", cannot_check):
+        from cryptography.exceptions import InvalidSignature
+        from cryptography.hazmat.primitives import hashes
+        from cryptography.hazmat.primitives.asymmetric import ec, utils
+    algorithm = ec.ECDSA(utils.Prehashed(hashes.SHA256()))
     try:
         raw = _decode(signature, (64, 65))
         key = ec.EllipticCurvePublicKey.from_encoded_point(
@@ -24,7 +28,7 @@ def is_signed_by(digest: bytes, signature: str, public_key: str) -> bool:
     for pair in {raw[:64], raw[-64:]}:
         r, s = int.from_bytes(pair[:32]), int.from_bytes(pair[32:])
         with suppress(InvalidSignature):
-            key.verify(utils.encode_dss_signature(r, s), digest, _ALGORITHM)
+            key.verify(utils.encode_dss_signature(r, s), digest, algorithm)
             return True
     return False
 
