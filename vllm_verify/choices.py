@@ -133,7 +133,9 @@ def read_bare_claim(job: Job, result: ValidationResponse) -> BareAnswer:
     answer = read_bare_answer(job.response)
     accept_digest(job, bare_digest(answer, job.request.sha256), result)
     # A signed answer is judged only on what the signature covers.
-    if answer.completion_logprobs and job.signature is None:
+    if job.signature is not None:
+        return replace(answer, other_ids=[], logprobs_by_id=None)
+    if answer.completion_logprobs:
         return replace(answer, logprobs=answer.completion_logprobs)
     return answer
 

@@ -129,7 +129,7 @@ def test_a_setting_excuses_only_what_it_could_change(fields):
                 result.verdict == "honest"
                 and f"request.{[*fields][0]}" in result.unchecked
             )
-    request["ends"] = False
+    del request["ends"]
     result = ask(ToyEngine(error=0.8, logprobs="own"), request)
     assert (result.verdict, result.distance.counts) == ("fraud", True)
 

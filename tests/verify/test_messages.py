@@ -62,7 +62,8 @@ def test_a_chat_answer_that_quotes_a_message_is_a_chat_answer():
         [*EVENTS[:-2], EVENTS[7] | {"index": 0}, *EVENTS[-2:]],
         [*EVENTS[:-2], {"type": "error", "error": {}}, *EVENTS[-2:]],
         ANSWER | {"content": [{"type": "server_tool_use"}, *ANSWER["content"]]},
-        ANSWER | {"content": [{"type": "text", "text": "a", "citations": [{}]}]},
+        ANSWER
+        | {"content": [{"type": "text", "text": "a", "citations": [{"url": "a://b"}]}]},
     ],
     ids=range(8),
 )

@@ -26,12 +26,7 @@ from vllm_verify.judging.layout import Layout
 from vllm_verify.judging.lineup import LineupComparison, lineup_failure
 from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.prompts import bare_differences
-from vllm_verify.judging.tokens import (
-    CUT_SHORT,
-    AnswerTokens,
-    find_tokens,
-    top_logprobs,
-)
+from vllm_verify.judging.tokens import AnswerTokens, find_tokens, top_logprobs
 from vllm_verify.judging.tool_calls import first_doubtful
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Rendering
@@ -139,9 +134,7 @@ class BareValidation:
                 if vocabulary
                 else [f"[{t}]" for t in scored]
             )
-        may_end = (
-            self.answer.finish_reason not in CUT_SHORT and not self.constraints.stop
-        )
+        may_end = not self.answer.is_cut and not self.constraints.stop
         may_end &= len(found.tokens) == len(tokens) != job.request.max_tokens
         has_ended = may_end and found.tokens[-1] not in rendering.end_ids
         distance = BareDistance(
@@ -172,7 +165,7 @@ class BareValidation:
         rendering, found, message = self.rendering, self._found, self.answer.message
         layout, vocabulary = found.layout, rendering.vocabulary
         # What is cut short may be a call that no parser could finish.
-        is_parsed = message.tool_calls or self.answer.finish_reason not in CUT_SHORT
+        is_parsed = message.tool_calls or not self.answer.is_cut
         if not layout and vocabulary and self.constraints.uses_tools and is_parsed:
             layout = await Layout.of(found.tokens, message, vocabulary)
         exemptions = await ExemptTokens.of(self.constraints, rendering, ids, layout)

@@ -10,6 +10,7 @@ from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.rebuilt_turn import opens_a_thought
 from vllm_verify.judging.tokens import NOT_REBUILT, AnswerTokens
+from vllm_verify.judging.unfollowed_fields import unfollowed_fields
 from vllm_verify.references import Rendering
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import Fault, Reason
@@ -51,6 +52,8 @@ class DeliveryCheck:
         self.notes.unchecked(
             not answer.prompt_token_ids or not self.rendering.prompt, "request.prompt"
         )
+        unfollowed = unfollowed_fields(self.job, answer)
+        self.notes.unchecked(True, *(f"request.{name}" for name in unfollowed))
         self.notes.unchecked(answer.has_artifact, "choices.artifact")
         if answer.finish_reason == "abort":
             fault = Fault.EXECUTOR if self.job.is_pinned else None

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator
 
 from vllm_verify.display.text import counted
 from vllm_verify.judging.constraints import Constraints
-from vllm_verify.judging.tokens import CUT_SHORT, AnswerTokens
+from vllm_verify.judging.tokens import AnswerTokens
 from vllm_verify.references import BROKEN, Rendering
 from vllm_verify.result import Finding
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.message import Message
 
-ENDED = "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls"
+# A finish reason which says that neither the model nor a limit ended the answer.
+_BROKEN_OFF = re.compile("filter|error|refus|fail|interrupt|safety", re.IGNORECASE)
 # What parsers and detokenizers take out: special tokens, and the words of a header.
 _TAG = re.compile(r"</?\w+>")
 _MARKUP = re.compile(
@@ -32,7 +33,7 @@ def of_the_bill(
     excess = found.surplus or 0
     if found.source != "text":
         lacks_end = found.tokens[-1] not in rendering.end_ids
-        may_end = answer.finish_reason not in CUT_SHORT and len(found.tokens) != limit
+        may_end = not answer.is_cut and len(found.tokens) != limit
         excess = billed - len(found.tokens) - (lacks_end and may_end)
     if excess > 0:
         yield _more("billing", excess, f"It billed {billed}", "than it delivered")
@@ -64,7 +65,7 @@ def of_the_ending(
             f"It goes on for {counted(len(tokens) - end, 'token')} past an end token."
         )
         yield Finding(kind="ending", size=len(tokens) - end, detail=detail)
-    elif answer.finish_reason not in (*ENDED, *CUT_SHORT, "abort", "repetition"):
+    elif _BROKEN_OFF.search(answer.finish_reason):
         detail = "Its finish reason is none that tokens explain."
         yield Finding(kind="finish_reason", size=0, detail=detail)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vllm_verify.differences import Difference
+from vllm_verify.judging.unfollowed_fields import with_unfollowed_fields
 from vllm_verify.references import Rendering
 from vllm_verify.verdicts import Effect, Reason
 from vllm_verify.wire.bare import BareAnswer
@@ -32,7 +33,7 @@ def bare_differences(
         return found + [replace(d, can_change=Effect.NOTHING) for d in other_prompt]
     if not answer.prompt_token_ids:
         found += _unseen_prompt(job, answer, rendering)
-    return [*other_prompt, *found]
+    return with_unfollowed_fields(job, answer, [*other_prompt, *found])
 
 
 def _other_prompt(

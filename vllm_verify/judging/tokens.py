@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from vllm_verify.judging.constraints import Constraints
-from vllm_verify.judging.layout import Layout
+from vllm_verify.judging.layout import Layout, find_spans
 from vllm_verify.judging.notes import ASK_FOR_TOKENS
 from vllm_verify.judging.rebuilt_turn import RebuiltTurn
 from vllm_verify.references import BROKEN, Rendering, Vocabulary
@@ -18,7 +18,6 @@ from vllm_verify.wire.message import Message, ToolCall
 
 # The most bytes of a character that the end of an answer can cut off.
 _CUT_BYTES = 3
-CUT_SHORT = "length", "max_tokens", "model_length"
 NOT_REBUILT = (
     "The chat template cannot write its tool calls, so their tokens are unknown."
 )
@@ -50,6 +49,8 @@ async def find_tokens(
     needs_ids = rendering.vocabulary is None
     if answer.token_ids and (is_whole or needs_ids or len(answer.token_ids) >= billed):
         return AnswerTokens(answer.token_ids, "token_ids")
+    if await _are_its_own(answer, rendering):
+        return AnswerTokens(answer.other_ids, "token_ids")
     ids = await _as_ids(answer.logprobs.tokens, rendering.vocabulary)
     if ids and min(ids) >= 0:
         is_whole = is_whole and is_pinned and answer.logprobs.has_ids
@@ -66,6 +67,8 @@ async def top_logprobs(
 ) -> tuple[np.ndarray, np.ndarray]:
     """[n, width] The ids, padded with -1, and their logprobs, padded with NaN."""
     reported, count = answer.logprobs, len(found.tokens)
+    if answer.logprobs_by_id and answer.logprobs_by_id.tokens == found.tokens:
+        reported = answer.logprobs_by_id
     # One of the two may lack the end token.
     if (
         found.source == "text"
@@ -84,6 +87,17 @@ async def top_logprobs(
     return ids[:count], np.where(ids < 0, np.nan, values)[:count]
 
 
+async def _are_its_own(answer: BareAnswer, rendering: Rendering) -> bool:
+    """Whether `other_ids` are as many as were billed, and spell the message."""
+    ids, vocabulary = answer.other_ids, rendering.vocabulary
+    if not (ids and vocabulary and answer.usage and max(ids) < rendering.vocab_size):
+        return False
+    if answer.usage.completion_tokens - len(ids) not in (0, 1):
+        return False
+    message = _well_formed(answer.message, rendering.echo)
+    return bool(find_spans(await vocabulary.decode(ids), message))
+
+
 async def _as_ids(tokens: list[Token], vocabulary: Vocabulary | None) -> list[int]:
     """-1 for bytes that are no token."""
     if not tokens or isinstance(tokens[0], int):
@@ -100,7 +114,7 @@ async def _from_text(
     constraints: Constraints,
 ) -> AnswerTokens:
     message = _well_formed(answer.message, rendering.echo)
-    is_cut = answer.finish_reason in CUT_SHORT
+    is_cut = answer.is_cut
     texts = await RebuiltTurn(message, rendering, vocabulary, is_cut).spellings()
     if message.tool_calls and not texts:  # What comes before them is still measured.
         message = message._replace(tool_calls=())

@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """An answer with no artifact: what any chat completion has, and maybe its tokens."""
 
-from dataclasses import dataclass
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, cast
 
@@ -22,9 +24,15 @@ from vllm_verify.wire.logprobs import (
     positions_of,
     read_logprobs,
 )
-from vllm_verify.wire.message import join_deltas
+from vllm_verify.wire.message import UNBOUND_FIELDS, join_deltas
+from vllm_verify.wire.other_ids import answer_ids, prompt_ids_in
 from vllm_verify.wire.shapes import Json, column, malformed, member
 from vllm_verify.wire.stored import unwrap
+from vllm_verify.wire.unknown_fields import EMPTY
+
+# Every engine has its own words, such as `max_length` and `model_length`.
+_CUT_SHORT = re.compile("length|max|limit|window|truncat", re.IGNORECASE)
+_NO_LOGPROBS = Logprobs([], [], [], [])
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,16 @@ class BareAnswer(Answer):
     """Those of /v1/completions. The digest leaves them out."""
     reasoning_tokens: int = 0
     """As `usage` has them. The digest leaves them out too."""
+    other_ids: list[int] = field(default_factory=list)
+    """What seem to be its ids, under another engine's name. The digest leaves them
+    out, and they are believed only if they spell the message."""
+    logprobs_by_id: Logprobs | None = None
+    """The lists that go with those."""
+
+    @property
+    def is_cut(self) -> bool:
+        """By a limit on its tokens."""
+        return bool(_CUT_SHORT.search(self.finish_reason))
 
 
 def read_bare_answer(response: Any) -> BareAnswer:
@@ -55,19 +73,24 @@ def read_bare_answer(response: Any) -> BareAnswer:
         problem = incomplete if is_stream else malformed
         raise problem("The response has no `finish_reason`.")
     end = reasons.index(finish_reason) + 1
+    part = "delta" if is_stream else "message"
+    choices = [c | {part: _readable(member(c, part, dict), scan)} for c in choices]
     note_text_after_finish(choices[end:], finish_reason, scan)
     choices = choices[:end]
-    part = "delta" if is_stream else "message"
-    deltas = [with_flat_content(member(choice, part, dict)) for choice in choices]
-    message = join_deltas(deltas, is_stream)
+    message = join_deltas(column(choices, part), is_stream)
+    scan.hold_to(message)
 
     usages = column(chunks, "usage")
     usage = read_last_usage(usages, scan) if usages else None
     positions, tables = [], []
     if "choices.logprobs" in scan.unchecked:
-        positions = list(map(positions_of, choices))
+        with suppress(CheckFailed):
+            positions = list(map(positions_of, choices))
         tables = [each for c in choices for each in completion_positions_of(c)]
+    listed = list(chain.from_iterable(positions))
+    logprobs, by_id = (_logprobs(listed, message.content, b) for b in (False, True))
     extras = read_extras(scan, None, message.reasoning, counts)
+    other_ids = [] if extras.token_ids else answer_ids(choices)
     return BareAnswer(
         message,
         finish_reason,
@@ -75,12 +98,38 @@ def read_bare_answer(response: Any) -> BareAnswer:
         chunk_sizes=_chunk_sizes(choices, positions) if is_stream else None,
         extras=extras,
         token_ids=_token_ids(extras),
-        logprobs=read_logprobs(list(chain.from_iterable(positions)), message.content),
-        prompt_token_ids=list(prompt_ids(scan.compared)),
+        logprobs=logprobs,
+        prompt_token_ids=[
+            *prompt_ids(scan.compared),
+            *prompt_ids_in(choices),
+        ],
         has_artifact=bool(column(choices, "artifact")),
-        completion_logprobs=read_logprobs(tables, message.content) if tables else None,
+        completion_logprobs=_logprobs(tables, message.content) if tables else None,
         reasoning_tokens=_reasoning_tokens(usages),
+        other_ids=other_ids or cast(list[int], by_id.tokens),
+        logprobs_by_id=by_id,
     )
+
+
+def _readable(delta: Json, scan: FieldScan) -> Json:
+    """A field that is added to a message must not keep it from being measured."""
+    delta = with_flat_content(delta)
+    if delta.keys() <= {"role", "content"}:
+        return delta
+    for name in UNBOUND_FIELDS:
+        if delta.get(name) not in EMPTY:
+            scan.anomalies.append(f"The message has `{name}`, which no tokens produce.")
+    # `read_extras` compares the two names of the reasoning.
+    second = ["reasoning_content"] if delta.get("reasoning") else []
+    return delta | dict.fromkeys([*UNBOUND_FIELDS, *second])
+
+
+def _logprobs(positions: list[Any], content: str, by_id: bool = False) -> Logprobs:
+    """Those that cannot be read stay `unchecked`, as if there were none."""
+    try:
+        return read_logprobs(positions, content, by_id)
+    except CheckFailed:
+        return _NO_LOGPROBS
 
 
 def _reasoning_tokens(usages: list[Any]) -> int:

@@ -52,7 +52,7 @@ def read_extras(
     anomalies = [
         *scan.anomalies,
         *_labels(found, stream),
-        *_tool_calls(found, is_stream=stream is not None),
+        *_tool_calls(found, stream is not None, scan.is_foreign),
         *_reasoning(found, reasoning),
         *(_prompt(found, artifact.prompt_sha256) if artifact else ()),
     ]
@@ -91,9 +91,13 @@ def _labels(
         yield "The choice's `index` is not 0 throughout."
 
 
-def _tool_calls(found: dict[str, list[Any]], is_stream: bool) -> Iterator[str]:
+def _tool_calls(
+    found: dict[str, list[Any]], is_stream: bool, is_foreign: bool
+) -> Iterator[str]:
     if not _all_are(found.get("choices.message.tool_calls.type", []), "function"):
         yield "A tool call's `type` is not `function`."
+    if is_foreign and not is_stream:  # There a client has no use for an index.
+        return
     # A client takes the index for a place in its list of calls.
     count = 0
     for value in found.get("choices.message.tool_calls.index", []):

@@ -1,13 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The fields that a response may have. Any other that holds something is a doubt."""
+"""The fields that a response may have. Any other that holds something is a doubt,
+unless the answer is bare and the field cannot matter."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
 from vllm_verify.wire.document import RepeatingObject
-from vllm_verify.wire.message import UNBOUND_FIELDS
+from vllm_verify.wire.message import UNBOUND_FIELDS, Message
 from vllm_verify.wire.shapes import Json, check_object, column, malformed
+from vllm_verify.wire.unknown_fields import EMPTY, adds_to, shown_name
 
 MOVED = "provider_specific_fields"
 """Where LiteLLM puts the fields of an object that it does not know."""
@@ -73,7 +76,6 @@ _DELIVERED_FIELDS = {
     *("usage", "prompt_tokens", "completion_tokens", "total_tokens"),
     *UNBOUND_FIELDS,
 }
-_EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
 @dataclass
@@ -86,7 +88,9 @@ class FieldScan:
     unchecked: set[str] = field(default_factory=set)
     anomalies: list[str] = field(default_factory=list)
     is_foreign: bool = False
-    """Another engine has fields of its own. Outside the message they are no doubt."""
+    """Another engine has fields of its own, which are no doubt as such."""
+    in_message: dict[str, list[Any]] = field(default_factory=dict)
+    """The values of those that are inside the message, for `hold_to`."""
 
     def add(self, values: list[Any], table: Table, prefix: str = "") -> None:
         objects = self._objects(values, prefix)
@@ -104,13 +108,30 @@ class FieldScan:
                 if name in ("choices", "tool_calls"):
                     members = [x for m in members if type(m) is list for x in m]
                 self.add(members, use, f"{path}.")
-            elif any(value not in _EMPTY for value in column(objects, name)):
+            elif any(value not in EMPTY for value in column(objects, name)):
                 self.unchecked.add(path)
 
     def copy_of(self, value: Any, name: str) -> Json:
         """An object to reshape."""
         check_object(value, name)
         return dict(self._objects([value], "")[0])
+
+    def add_others(self, item: Json, known: Set[str], place: str) -> None:
+        """Of a part of the message, on a route that is reshaped."""
+        for name in item.keys() - known:
+            if item[name] in EMPTY:
+                continue
+            if self.is_foreign:
+                self._add_foreign(f"{place}.", name, item[name], True)
+            else:
+                self.anomalies.append(
+                    f"`{place}` has a field that nothing vouches for."
+                )
+
+    def hold_to(self, message: Message) -> None:
+        for path, values in sorted(self.in_message.items()):
+            if adds_to(message, values):
+                self.anomalies.append(f"`{path}` has text that no token vouches for.")
 
     def _objects(self, values: list[Any], prefix: str) -> list[Json]:
         kinds = set(map(type, values))
@@ -131,23 +152,24 @@ class FieldScan:
             for name in item.keys() - table.keys():
                 # Unicode's simple case folding, as far as it can end in ASCII.
                 folded = name.lower().replace("\u017f", "s")
-                if folded != name and folded in _DELIVERED_FIELDS:
+                is_recased = folded != name and folded in _DELIVERED_FIELDS
+                if is_recased and not self.is_foreign:
                     raise malformed(f"`{folded}` is written in another case.")
                 # Even an empty one overwrites a known field in Go, or ends a stream.
                 is_harmful = folded in table or name == "error"
-                if not is_harmful and item[name] in _EMPTY:
+                if not is_harmful and item[name] in EMPTY:
                     continue
-                if self.is_foreign and not is_harmful and ".message." not in prefix:
-                    self.unchecked.add(prefix + name if _is_plain(name) else "other")
+                if self.is_foreign and not is_harmful:
+                    self._add_foreign(prefix, name, item[name], ".message." in prefix)
                 else:
                     doubted = min(doubted or name, name)
         if doubted is not None:
-            shown = f"`{prefix}{doubted}`" if _is_plain(doubted) else "a field"
+            shown = f"`{prefix}{doubted}`" if shown_name(doubted, "") else "a field"
             self.anomalies.append(
                 f"The response has {shown}, which nothing vouches for."
             )
 
-
-def _is_plain(name: str) -> bool:
-    """Whether a name, which is the executor's own text, may be shown."""
-    return name.isascii() and name.isidentifier() and len(name) < 40
+    def _add_foreign(self, prefix: str, name: str, value: Any, is_inside: bool) -> None:
+        self.unchecked.add(path := prefix + name if shown_name(name, "") else "other")
+        if is_inside:
+            self.in_message.setdefault(path, []).append(value)

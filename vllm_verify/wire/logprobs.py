@@ -10,7 +10,14 @@ from numpy.typing import ArrayLike
 
 from vllm_verify.wire.document import MAX_POSITIONS, check_limit
 from vllm_verify.wire.request import as_binary64
-from vllm_verify.wire.shapes import Json, check_object, malformed, member, members
+from vllm_verify.wire.shapes import (
+    Json,
+    check_object,
+    malformed,
+    member,
+    members,
+    read_count,
+)
 
 MAX_TOP_LOGPROBS = 5
 ID_PREFIX = "token_id:"
@@ -59,13 +66,18 @@ class Logprobs(NamedTuple):
         return bool(self.tokens) and isinstance(self.tokens[0], int)
 
 
+def _table_of(choice: Json) -> Json:
+    """Its `logprobs`. In Together's streams they are one number, which is of no use."""
+    return table if isinstance(table := choice.get("logprobs"), dict) else {}
+
+
 def positions_of(choice: Json) -> list[Any]:
-    return member(member(choice, "logprobs", dict), "content", list)
+    return member(_table_of(choice), "content", list)
 
 
 def completion_positions_of(choice: Json) -> list[Json]:
     """/v1/completions has a table in place of `content`. One that is odd gives none."""
-    table = member(choice, "logprobs", dict)
+    table = _table_of(choice)
     tokens, tops = table.get("tokens"), table.get("top_logprobs")
     if not (type(tokens) is type(tops) is list and len(tokens) == len(tops)):
         return []
@@ -90,10 +102,14 @@ def top_entries(positions: list[Any], width: int) -> tuple[list[Json], list[int]
     return entries, list(map(len, tops))
 
 
-def read_logprobs(positions: list[Any], content: str) -> Logprobs:
-    """`content` tells ids from an answer that is all digits."""
+def read_logprobs(positions: list[Any], content: str, by_id: bool = False) -> Logprobs:
+    """`content` tells ids from an answer that is all digits. `by_id` reads each
+    entry's `token_id`, as Fireworks has it."""
     entries, counts = top_entries(positions, MAX_TOP_LOGPROBS)
-    tokens = _tokens(positions + entries, len(positions), content)
+    if by_id:
+        tokens: list[Token] = [read_count(e, "token_id") for e in positions + entries]
+    else:
+        tokens = _tokens(positions + entries, len(positions), content)
     values: list[Any] = [entry.get("logprob") for entry in entries]
     if set(map(type, values)) - {float} or not math.isfinite(sum(values)):
         numbers = map(as_binary64, values)

@@ -33,6 +33,7 @@ def unwrap(
     if isinstance(response, Reshaped):
         scan.anomalies += response.scan.anomalies
         scan.unchecked |= response.scan.unchecked
+        scan.in_message |= response.scan.in_message
         return response.response
     if isinstance(response, str):
         if EVENTS_START.match(response):

@@ -8,6 +8,7 @@ from vllm_verify.wire.chat_requests import request_as_chat
 from vllm_verify.wire.chat_requests.parts import objects
 from vllm_verify.wire.routes import Route
 from vllm_verify.wire.shapes import Json
+from vllm_verify.wire.thinking import with_switch_taken
 
 _TEMPLATE_FIELDS = (
     *("tools", "documents", "chat_template", "chat_template_kwargs"),
@@ -37,7 +38,7 @@ def prompt_fields(route: Route, request: Json) -> Json:
         adds = request.get("add_special_tokens") is not False
         prompt = _one_prompt(request.get("prompt"))
         return {"prompt": prompt, "add_special_tokens": adds}
-    request = request_as_chat(route, request)
+    request = request_as_chat(route, with_switch_taken(request))
     tools = objects(request.get("tools") or [], "tools")
     if any(tool.get("type", "function") != "function" for tool in tools):
         raise cannot_follow("a tool that is no function")

@@ -2,6 +2,7 @@
 """Turns each choice of any route's response into a chat response with one choice, so
 that one reader, one digest and one set of checks serve them all."""
 
+from vllm_verify.verdicts import Draw
 from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.request import Job
 from vllm_verify.wire.reshaping.choices import split_choices
@@ -14,7 +15,7 @@ from vllm_verify.wire.stored import Reshaped, unwrap
 
 def reshape(job: Job) -> list[Reshaped]:
     """One for each of the request's choices, or CheckFailed."""
-    scan = FieldScan()
+    scan = FieldScan(is_foreign=job.draw is not Draw.CONTRACT)
     chat = unwrap(job.response, scan, job.route, job.decode)
     if job.route is Route.RESPONSES:
         chat = response_as_chat(chat, scan)

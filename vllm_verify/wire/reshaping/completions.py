@@ -18,12 +18,15 @@ def completion_as_chat(response: Any, scan: FieldScan) -> Any:
 
 def _as_chat(value: Any, kind: str, part: str, scan: FieldScan) -> Json:
     response = scan.copy_of(value, "A response or chunk")
-    if response.get("object") not in (None, "text_completion"):
+    if response.get("object") not in (None, "text_completion") and not scan.is_foreign:
         scan.anomalies.append("`object` is not `text_completion`.")
     choices = [scan.copy_of(c, "A choice") for c in member(response, "choices", list)]
     for choice in choices:
-        if part in choice:
+        if part in choice and not scan.is_foreign:
             raise malformed(f"A completion's choice has a `{part}`.")
+        if scan.is_foreign:  # Together has these two as well.
+            choice[f"own_{part}"] = choice.get(part)
+            choice.setdefault("finish_reason", response.get("finish_reason"))
         choice[part] = {"content": choice.pop("text", None)}
         for name in _OF_THE_PROMPT:
             if (own := choice.pop(name, None)) is None:

@@ -18,7 +18,7 @@ _FINISH_REASONS = {
     "model_context_window_exceeded": "length",
 }
 _CACHED = "cache_read_input_tokens", "cache_creation_input_tokens"
-# What a block of each type may hold. Anything else is a doubt.
+# What a block of each type is known to hold.
 _FIELDS = {
     "text": {"text"},
     "thinking": {"thinking", "signature"},
@@ -69,9 +69,7 @@ def message_of(blocks: list[Any], scan: FieldScan) -> Message:
         if (kind := member(block, "type", str)) not in _FIELDS:
             scan.anomalies.append("`content` has a block that no tokens explain.")
             continue
-        others = block.keys() - {"type", *_FIELDS[kind]}
-        if any(block[name] not in (None, "", [], {}) for name in others):
-            scan.anomalies.append("`content` has a field that nothing vouches for.")
+        scan.add_others(block, {"type", *_FIELDS[kind]}, "content")
         if kind == "tool_use":
             scan.unchecked.add("choices.message.tool_calls.id")
             calls.append(ToolCall(member(block, "name", str), _arguments(block)))

@@ -19,7 +19,7 @@ _USAGE = {
     "input_tokens_details": "prompt_tokens_details",
     "output_tokens_details": "completion_tokens_details",
 }
-# What an item or a part of each type may hold. Anything else is a doubt.
+# What an item or a part of each type is known to hold.
 _FIELDS = {
     "message": "role content phase",
     "reasoning": "content",
@@ -82,9 +82,7 @@ def _known(value: Any, scan: FieldScan, *kinds: str) -> tuple[Json, str]:
     if (kind := member(item, "type", str)) not in kinds:
         scan.anomalies.append("`output` has an item or a part that no tokens explain.")
         return {}, ""
-    others = item.keys() - {*_LABELS, *_FIELDS[kind].split()}
-    if any(item[name] not in (None, "", [], {}) for name in others):
-        scan.anomalies.append("`output` has a field that nothing vouches for.")
+    scan.add_others(item, {*_LABELS, *_FIELDS[kind].split()}, "output")
     if item.get("logprobs") not in (None, []):
         scan.unchecked.add("output.logprobs")
     return item, kind
