@@ -12,10 +12,10 @@ from tests.audit.asking import FRAUD, post
 from tests.audit.bundles import files_of
 from tests.audit.troubled import error, record, rows, troubled, validators_of
 from tests.support.auditor import eventually
-from vllm_audit.answers.credentials import without_credentials
 from vllm_audit.commands import main
 from vllm_audit.store.database import Database
 from vllm_audit.store.schema import contents
+from vllm_verify.wire.credentials import without_credentials
 
 SECRET = "sk-7f3a9c1e5b"
 # As LiteLLM, Anthropic and OpenAI take them.

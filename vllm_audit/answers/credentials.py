@@ -1,30 +1,42 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Takes keys out of a request's body, where LiteLLM and MCP servers have them."""
+"""Takes keys out of an answer before it is stored. A response may repeat one."""
 
+import json
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-_CREDENTIAL = re.compile(
-    r"secret|password|credential|authorization|header|access.?key|api.?key|private.?key"
-    r"|(^|_|access|ad|auth|bearer|identity|session)(?<!bos_)(?<!eos_)token$",
-    re.IGNORECASE,
-)
-# The model is shown these, so a change would make the prompt another.
-_SHOWN = {
-    *("messages", "prompt", "input", "system", "documents", "chat_template_kwargs"),
-    *("parameters", "input_schema", "input_examples", "response_format", "format"),
-    *("structured_outputs", "guided_json", "enforced_tokens"),
-    *("function", "functions", "output_schema"),
-}
+from vllm_verify.wire.conversation import as_conversation
+from vllm_verify.wire.credentials import without_credentials
+
+_WORD = re.compile(r"[\w+~-]{8,}", re.ASCII)
+# A plain word or a number could as well be a part of any response.
+_LIKE_A_KEY = re.compile(r".{20,}|.*[a-z].*\d.*|.*\d.*[a-z].*", re.IGNORECASE)
+_NOT_KEPT = "The answer's own text repeats a key, so it was not kept."
 
 
-def without_credentials(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(without_credentials, value))
-    if not isinstance(value, dict):
-        return value
-    return {
-        name: each if name in _SHOWN else without_credentials(each)
-        for name, each in value.items()
-        if not (_CREDENTIAL.search(name) and isinstance(each, str | dict | list))
-    }
+def without_keys(
+    request: dict[str, Any], response: Any, others: Iterable[str] = ()
+) -> tuple[dict[str, Any], Any]:
+    """Both of them. `others` went with the request, in its headers or its query."""
+    request = without_credentials(request, removed := [*others])
+    if not (keys := set(_keys_in(removed))):
+        return request, response
+    text = response if isinstance(response, str) else json.dumps(response)
+    repeated = [key for key in keys if key in text and key not in json.dumps(request)]
+    if not repeated:
+        return request, response
+    for key in sorted(repeated, key=len, reverse=True):
+        text = text.replace(key, "***")
+    masked = text if isinstance(response, str) else json.loads(text)
+    before, after = (as_conversation(request, r).answers for r in (response, masked))
+    # A text that is not that of its tokens would look like fraud.
+    return request, masked if before == after else _NOT_KEPT
+
+
+def _keys_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from filter(_LIKE_A_KEY.fullmatch, _WORD.findall(value[:8192]))
+    elif isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _keys_in(each)

@@ -9,6 +9,7 @@ from yarl import URL
 
 from vllm_audit.config.fallbacks import model_at
 from vllm_audit.config.settings import Provider
+from vllm_verify.wire.credentials import without_credentials
 
 # Any other header may hold a key, a cookie or an account of the first provider.
 _HARMLESS_HEADERS = {
@@ -26,7 +27,9 @@ def diverted(request: web.Request, name: str) -> web.Request:
 
 
 def diverted_body(fields: dict, source: Provider, target: Provider) -> bytes:
-    fields.pop("api_key", None)  # LiteLLM takes a key there.
+    # A tool's key is for the tool's own server, whichever provider calls that.
+    tools = {name: fields[name] for name in ("tools", "mcp_servers") if name in fields}
+    fields = without_credentials(fields) | tools
     if isinstance(model := fields.get("model"), str):
         fields["model"] = model_at(target, source, model)
     return json.dumps(fields).encode()

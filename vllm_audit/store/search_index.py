@@ -61,6 +61,7 @@ def _keep_words(db: Database, answer_id: str, sample: AuditedAnswer) -> None:
 
 def _texts(sample: AuditedAnswer, transcript: Transcript) -> Iterator[str]:
     """The most telling first, since the rest may not fit."""
+    yield sample.request_id or ""
     yield transcript.response_id
     yield as_text(sample.request.get("inference_id"))
     said = *transcript.replies, *(turn.parts for turn in reversed(transcript.turns))

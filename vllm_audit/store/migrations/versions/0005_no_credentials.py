@@ -7,7 +7,7 @@ import zlib
 import sqlalchemy as sa
 from alembic import op
 
-from vllm_audit.answers.credentials import without_credentials
+from vllm_audit.answers.credentials import without_keys
 
 revision, down_revision = "0005", "0004"
 
@@ -17,11 +17,14 @@ def upgrade() -> None:
     contents = sa.table(
         "contents", sa.column("id"), sa.column("sample", sa.LargeBinary)
     )
+    # They are read again: without the keys, and with the providers' request ids.
+    tx.execute(sa.text("UPDATE search SET words = NULL"))
     page, last = sa.select(contents).order_by(contents.c.id).limit(100), ""
     while rows := tx.execute(page.where(contents.c.id > last)).all():
         for last, packed in rows:
             fields = json.loads(zlib.decompress(packed))
-            if (request := without_credentials(fields["request"])) != fields["request"]:
-                text = json.dumps(fields | {"request": request})
+            request, response = without_keys(fields["request"], fields["response"])
+            if request != fields["request"]:
+                text = json.dumps(fields | {"request": request, "response": response})
                 own = contents.update().where(contents.c.id == last)
                 tx.execute(own.values(sample=zlib.compress(text.encode(), 1)))
