@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.auditor import EVERY_ANSWER, Auditor
 from tests.support.postgres import Postgres
-from tests.support.stand_ins import standing_in
+from tests.support.stand_ins import serving, standing_in
 
 
 @pytest.fixture
@@ -27,6 +27,25 @@ def watch(stand_in, tmp_path):
             own += EVERY_ANSWER
             auditor = Auditor(tmp_path, "serve", *own, *args, **options)
             return stack.enter_context(auditor)
+
+        yield start
+
+
+@pytest.fixture
+def gateway(tmp_path):
+    """Starts one at its default options, before toy providers."""
+    with ExitStack() as stack:
+
+        def start(toys, *options, settings=""):
+            url = stack.enter_context(serving(toys.app()))
+            (tmp_path / "audit.toml").write_text(
+                "".join(
+                    f'[providers.{name}]\nurl = "{url}/{name}/v1"\n{settings}\n'
+                    for name in toys.engines
+                )
+            )
+            own = "--config", "audit.toml", "--validator", url, *options
+            return stack.enter_context(Auditor(tmp_path, "serve", *own))
 
         yield start
 

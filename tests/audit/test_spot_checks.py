@@ -3,13 +3,11 @@
 
 import json
 import time
-from contextlib import ExitStack
 
 import pytest
 import requests
 
-from tests.support.auditor import Auditor, eventually
-from tests.support.stand_ins import serving
+from tests.support.auditor import eventually
 from tests.support.toy_models import ToyEngine
 from tests.support.toy_servers import ToyProviders
 from vllm_audit.gateway.spot_requests import app_prompt, spot_request
@@ -17,24 +15,6 @@ from vllm_verify.wire.routes import Route
 
 OWN_DRAW, FOUR_BITS = ToyEngine(sampler=None), ToyEngine(0.7, sampler=None)
 TOOLS = [{"type": "function", "function": {"name": "pay"}}]
-
-
-@pytest.fixture
-def gateway(tmp_path):
-    with ExitStack() as stack:
-
-        def start(toys, *options, settings=""):
-            url = stack.enter_context(serving(toys.app()))
-            (tmp_path / "audit.toml").write_text(
-                "".join(
-                    f'[providers.{name}]\nurl = "{url}/{name}/v1"\n{settings}\n'
-                    for name in toys.engines
-                )
-            )
-            own = "--config", "audit.toml", "--validator", url, *options
-            return stack.enter_context(Auditor(tmp_path, "serve", *own))
-
-        yield start
 
 
 def ask(auditor, name, text, headers=None, **fields):

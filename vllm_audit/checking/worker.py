@@ -14,7 +14,8 @@ import aiohttp
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.checking.background import repeat, warn
 from vllm_audit.checking.validators import Attempt, Validators
-from vllm_audit.config.settings import Config
+from vllm_audit.config.routers import split_standing
+from vllm_audit.config.settings import Config, Provider
 from vllm_audit.store.database import Database
 from vllm_audit.store.health import list_validators, note_failed_tries
 from vllm_audit.store.queue import LEASE_SECONDS, Lease, Queue
@@ -85,7 +86,7 @@ class Worker:
             return False
         if (lease := await to_thread(queue.claim, takes_retries)) is None:
             return False
-        if provider := self._config.providers.get(lease.sample.provider):
+        if provider := self._settings_for(lease.sample):
             # It may have been queued under another.
             lease = lease._replace(sample=replace(lease.sample, policy=provider.policy))
         failures, verdict, obstacle = await self._validate(lease)
@@ -109,6 +110,9 @@ class Worker:
             return not lease.attempts
         return True
 
+    def _settings_for(self, answer: AuditedAnswer) -> Provider | None:
+        return self._config.providers.get(split_standing(answer.provider)[0])
+
     async def _hold_to_what_is_honest(
         self, answer: AuditedAnswer, result: ValidationResponse
     ) -> None:
@@ -117,7 +121,7 @@ class Worker:
         trusted = await to_thread(standings_of, self._db, names) if names else []
         apply_trust(result, [own.ledger for own in trusted], answer.provider in names)
         errors = (own.shared_errors.get(name_in_ledger(model)) for own in trusted)
-        provider = config.providers.get(answer.provider)
+        provider = self._settings_for(answer)
         precision = (provider and provider.precision) or config.precision
         hold_to_lines(result, precision, honest_nats(errors))
 

@@ -5,7 +5,8 @@ import argparse
 import os
 from pathlib import Path
 
-from vllm_audit.config.settings import Config, check_name
+from vllm_audit.config.routers import check_standing_name
+from vllm_audit.config.settings import Config
 from vllm_audit.standing.spot_costs import LIMITS
 from vllm_verify.cli import arguments as shared
 from vllm_verify.cli.arguments import Options, count
@@ -139,7 +140,7 @@ def _add_db(add: Options) -> None:
 
 def _name(text: str) -> str:
     try:
-        return check_name(text)
+        return check_standing_name(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

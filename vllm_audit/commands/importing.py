@@ -7,19 +7,21 @@ import json
 import sys
 from asyncio import to_thread
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vllm_audit.answers.audited import AuditedAnswer
-from vllm_audit.commands.logs import is_logged_error, time_of
+from vllm_audit.commands.logs import is_logged_error, time_of, upstream_of
 from vllm_audit.commands.service import Service, running
 from vllm_audit.commands.waiting import finish, until_checked
 from vllm_audit.config.settings import Config, check_name
 from vllm_audit.gateway.added_fields import has_seed
+from vllm_audit.standing.upstreams import StandingNames
 from vllm_audit.store.backlog import fullness
 from vllm_audit.store.queue import Queue
-from vllm_audit.store.standings import is_known
+from vllm_audit.store.standings import is_known, summaries
 from vllm_verify.cli.exits import CommandError, Exit
 from vllm_verify.display.text import counted, printable
 from vllm_verify.samplers import SAMPLERS
@@ -43,6 +45,8 @@ async def run(args: argparse.Namespace, config: Config) -> int:
         )
     async with running(config, is_one_run=True) as service:
         counts, names, room = Counter[str](), set(), _Room(service)
+        standings = StandingNames(config.providers)
+        standings.update(await to_thread(summaries, service.db, ()))
         for sample in read_objects(args.files, partial(_sample, args, config)):
             if isinstance(sample, Failure):
                 counts["bad"] += 1
@@ -50,9 +54,15 @@ async def run(args: argparse.Namespace, config: Config) -> int:
             elif sample is None:
                 counts["errors"] += 1
             else:
-                is_new = await room.put(_answer_id(sample), sample)
+                names.add(provider := sample.provider)
+                upstream = upstream_of(sample.response, sample.route)
+                standing = standings.of(provider, sample.request, upstream)
+                answer_id, sample = (
+                    _answer_id(sample),
+                    replace(sample, provider=standing),
+                )
+                is_new = await room.put(answer_id, sample)
                 counts["queued" if is_new else "known"] += 1
-                names.add(sample.provider)
         print(
             f"{counts['queued']:,} queued, {counts['known']:,} known already, "
             f"{counts['bad']:,} unreadable."

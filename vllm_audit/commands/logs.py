@@ -9,6 +9,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from vllm_audit.config.routers import upstream_named_in
+from vllm_verify.verdicts import BadRequest, CheckFailed
+from vllm_verify.wire.fields import FieldScan
+from vllm_verify.wire.routes import Route
+from vllm_verify.wire.stored import unwrap
+
 _ANSWER_FIELDS = "choices", "output", "content", "delta", "events"
 _TIME_FIELDS = "time", "timestamp", "created_at", "created"
 # It reads ISO 8601, and Unix time in seconds or milliseconds.
@@ -37,6 +43,16 @@ def time_of(record: dict[str, Any]) -> float | None:
                 if 0 < seconds <= time.time():
                     return seconds
     return None
+
+
+def upstream_of(response: Any, route: Route) -> str | None:
+    """That which a router names, in any stored form of its reply."""
+    try:
+        whole = unwrap(response, FieldScan(), route)
+    except (BadRequest, CheckFailed):  # Its verdict will say what is wrong with it.
+        return None
+    parts = whole if isinstance(whole, list) else [whole]
+    return next(filter(None, map(upstream_named_in, parts)), None)
 
 
 def _has_answer(response: Any) -> bool:

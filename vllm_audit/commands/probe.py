@@ -17,6 +17,7 @@ from vllm_audit.commands.service import Service, running
 from vllm_audit.commands.waiting import finish, until_checked
 from vllm_audit.config.settings import Config
 from vllm_audit.gateway.own_prompts import make_request
+from vllm_audit.standing.summary import Summary
 from vllm_verify.backoff import doubled
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.client import Client, Trouble, retry
@@ -47,7 +48,7 @@ async def run(args: argparse.Namespace, config: Config) -> int:
         model = args.model or _first_model(await call("/v1/models", None))
         with tqdm(total=args.budget, unit="token", disable=None) as progress:
             left = args.budget
-            (before,) = await service.summaries(names)
+            before = await service.summaries(names)
             while left > 0:
                 limits = _limits(left)
                 requests = (make_request(model, limit) for limit in limits)
@@ -55,15 +56,15 @@ async def run(args: argparse.Namespace, config: Config) -> int:
                 spent = sum(map(_spent, replies, limits))
                 left -= spent
                 are_checked = await until_checked(service)
-                (summary,) = await service.summaries(names)
+                found = await service.summaries(names)
                 progress.update(spent)
-                progress.set_postfix_str(summary.state)
-                is_stuck = summary.standing.checked == before.standing.checked
+                progress.set_postfix_str(found[0].state)
+                is_stuck = _checked(found) == _checked(before)
                 # More tokens would not lift the doubt about a validator either.
-                is_settled = summary.standing.state in ("fraud", "unverifiable")
+                is_settled = found[0].standing.state in ("fraud", "unverifiable")
                 if is_stuck or is_settled or not are_checked:
                     break
-                before = summary
+                before = found
         return await finish(service, names)
 
 
@@ -93,6 +94,10 @@ def _pause_after(problem: str, trouble: Trouble, tries: int) -> float:
         warn(f"{problem} with {trouble.status}", f"waiting {wait:.0f} s")
         return wait
     raise CommandError(f"{problem}. {trouble}")
+
+
+def _checked(summaries: list[Summary]) -> int:
+    return sum(each.standing.checked for each in summaries)
 
 
 def _limits(left: int) -> list[int]:

@@ -18,6 +18,7 @@ from vllm_audit.checking.local_validator import LocalValidator
 from vllm_audit.checking.references import served_suspects
 from vllm_audit.checking.validators import Validators
 from vllm_audit.checking.worker import Worker
+from vllm_audit.config.routers import split_standing
 from vllm_audit.config.settings import Config
 from vllm_audit.gateway.anthropic import errors_in_clients_shape
 from vllm_audit.gateway.pins import Pins
@@ -54,8 +55,9 @@ class Service:
         self.stack.callback(asyncio.create_task(work).cancel)
 
     async def summaries(self, names: Collection[str]) -> list[Summary]:
+        """Of these providers, and of their upstreams."""
         found = await asyncio.to_thread(summaries, self.db, self.config.providers)
-        return [each for each in found if each.name in names]
+        return [each for each in found if split_standing(each.name)[0] in names]
 
     async def listen(self, host: str, port: int, key: str | None) -> str:
         """Start the gateway and the page, and return their address."""

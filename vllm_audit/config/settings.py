@@ -99,6 +99,12 @@ class Provider(Endpoint):
     """Whether they are refused then, if no fallback takes them."""
     policy: Annotated[Any, AfterValidator(_policy)] = None
     """None is the validator's or the reference's own."""
+    upstream: str | None = Field(default=None, min_length=1)
+    """The only one that a router may pass its requests to."""
+
+    @property
+    def avoids_frauds(self) -> bool:
+        return self.block or self.fallback is not None
 
     @model_validator(mode="after")
     def _sampler_fixes_the_draw(self) -> Self:

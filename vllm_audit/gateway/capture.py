@@ -10,9 +10,9 @@ from vllm_verify.wire.routes import Route
 
 
 def sample_of(
-    plan: Plan, reply: ReplyFilter, response: str, is_whole: bool
+    name: str, plan: Plan, reply: ReplyFilter, response: str, is_whole: bool
 ) -> AuditedAnswer:
-    name, provider, outgoing = plan.key[0], plan.provider, reply.outgoing
+    provider, outgoing = plan.provider, reply.outgoing
     request, model = outgoing.sent, outgoing.sent.get("model")
     is_retry = outgoing is not plan.outgoing
     if plan.has_learned_pin and not reply.has_artifact:

@@ -166,12 +166,21 @@ class Exchange:
             plan.note_answer(seen, self.upstream.authorization, is_whole)
         await self._sample(is_whole)
         if self.spot_checks:
-            self.spot_checks.follow(plan, self.upstream, sum(self._filter.billed))
+            self.spot_checks.follow(
+                self._standing, plan, self.upstream, sum(seen.billed)
+            )
+
+    @property
+    def _standing(self) -> str:
+        seen = self._filter
+        return self.recorder.names.of(
+            self.plan.key[0], seen.outgoing.sent, seen.upstream
+        )
 
     async def _sample(self, is_whole: bool) -> None:
-        if self.recorder.picks(self.plan.key[0]):
+        if self.recorder.picks(name := self._standing):
             text = b"".join(self._parts).decode(errors="replace")
-            sample = sample_of(self.plan, self._filter, text, is_whole)
+            sample = sample_of(name, self.plan, self._filter, text, is_whole)
             sample = replace(sample, request_id=request_id(self._reply))
             size = self._size + (self.request.content_length or 0)
             await self.recorder.save(sample, size)

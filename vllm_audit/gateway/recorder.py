@@ -12,6 +12,7 @@ from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.checking.background import first_line, warn
 from vllm_audit.config.settings import Config
 from vllm_audit.standing.summary import Summary
+from vllm_audit.standing.upstreams import StandingNames
 from vllm_audit.store.backlog import has_room
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.queue import Queue
@@ -33,6 +34,7 @@ class Recorder:
         self._threads = ThreadPoolExecutor(4)  # Its own, so that no page holds it up.
         self._counts: Counter[tuple[str, str]] = Counter()
         self._known: dict[str, Summary] = {}
+        self.names = StandingNames(config.providers)
         self._saving: set[asyncio.Task[None]] = set()
         self._backlog_bytes = 0
         self._is_stalled = False
@@ -47,7 +49,13 @@ class Recorder:
     def pass_unaudited(self, provider: str, cause: str) -> None:
         """It weighs against `ok` as often as an answer would have been picked."""
         self.skip(provider, cause)
+        if upstreams := self.upstreams_of(provider):  # Likely the one that it went to.
+            members = self._known[provider], *upstreams
+            provider = max(members, key=lambda s: s.standing.last_verdict_at).name
         self._counts[provider, _UNJUDGED] += self._is_drawn(provider)
+
+    def upstreams_of(self, provider: str) -> list[Summary]:
+        return self._known[provider].upstreams if provider in self._known else []
 
     def is_stopped(self, provider: str) -> bool:
         return provider in self._known and self._known[provider].is_stopped
@@ -122,6 +130,7 @@ class Recorder:
             counts = Counter()
             found = await asyncio.to_thread(summaries, self._db, ())
             self._known, self._is_stalled = {each.name: each for each in found}, False
+            self.names.update(found)
         except DatabaseDown:
             self._counts += counts
             self._is_stalled = True

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from vllm_audit.answers.audited import ROUTES
 from vllm_audit.config.fallbacks import BLOCKED, DIVERTED, destination
+from vllm_audit.config.routers import routed, split_standing
 from vllm_audit.config.settings import Config
 from vllm_audit.gateway.added_fields import may_generate, why_uncheckable
 from vllm_audit.gateway.exchange import Exchange
@@ -60,6 +61,7 @@ class Gateway:
             return error_reply(413, f"The request is over {MAX_REQUEST_BYTES} bytes.")
         if is_diverted and (fields := _as_object(body)) is not None:
             body = diverted_body(fields, asked, provider)
+        body = self._routed(name, body)
         upstream = Upstream(self.http, provider, request, self.has_key)
         try:
             if request.method == "POST" and (route := ROUTES.get(path)):
@@ -81,6 +83,15 @@ class Gateway:
             return error_reply(
                 502, f"The provider {name} failed: {type(error).__name__}."
             )
+
+    def _routed(self, name: str, body: bytes) -> bytes:
+        """Tells a router which upstream to use, and which have passed the bound."""
+        provider = self.config.providers[name]
+        known = self.recorder.upstreams_of(name) if provider.avoids_frauds else []
+        avoided = [split_standing(each.name)[1] for each in known if each.is_stopped]
+        if (provider.upstream or avoided) and (fields := _as_object(body)) is not None:
+            return json.dumps(routed(fields, provider.upstream, avoided)).encode()
+        return body
 
 
 def _as_object(body: bytes) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from vllm_audit.config.routers import upstream_named_in
 from vllm_audit.gateway.added_fields import AddedField, ProviderRequest
 from vllm_verify.wire.fields import MOVED
 from vllm_verify.wire.routes import Route
@@ -36,6 +37,8 @@ class ReplyFilter:
         self._has_error = self._has_output = self._is_changed = False
         self.has_artifact = self.has_tokens = self.has_usage = False
         self.has_finished = self.has_ended = False
+        self.upstream: str | None = None
+        """The first that a router has named."""
         self.billed = [0, 0]
         """The tokens of the prompt and of the answer, as far as `usage` says."""
 
@@ -61,6 +64,7 @@ class ReplyFilter:
 
     def _strip(self, answer: Json) -> bool:
         """False if none of it is the app's."""
+        self.upstream = self.upstream or upstream_named_in(answer)
         choices = _objects(answer.get("choices"))
         wholes = _objects([answer, answer.get("response")])
         for part in wholes + choices:

@@ -14,6 +14,7 @@ from dataclasses import replace
 import aiohttp
 
 from vllm_audit.checking.background import warn
+from vllm_audit.config.routers import routed, split_standing
 from vllm_audit.gateway.added_fields import ProviderRequest
 from vllm_audit.gateway.capture import sample_of
 from vllm_audit.gateway.forwarding import Upstream, request_id
@@ -41,9 +42,11 @@ class SpotChecks:
         """In hundredths of a token, from each provider's traffic."""
         self._used_prompts: set[str] = set()
 
-    def follow(self, plan: Plan, upstream: Upstream, billed_tokens: int) -> None:
-        """Call it when a request of an app has been answered."""
-        name, model = plan.key[0], plan.outgoing.original.get("model")
+    def follow(
+        self, name: str, plan: Plan, upstream: Upstream, billed_tokens: int
+    ) -> None:
+        """Call it when a request of an app has been answered, for that standing."""
+        model = plan.outgoing.original.get("model")
         earned = self._credit[name] + round(100 * SHARE * billed_tokens)
         self._credit[name] = min(earned, 100 * TOKENS_TO_A_STATE)
         key = name, name_in_ledger(model)
@@ -62,6 +65,7 @@ class SpotChecks:
     ) -> None:
         has_begun = False
         prompt = app_prompt(like.original, like.route)
+        provider, only = split_standing(name)
         while summary := await self._once_judged(name):
             key = hash_value([name, model, prompt])
             is_used = like.original.get("temperature") == 0
@@ -78,14 +82,19 @@ class SpotChecks:
             if len(self._used_prompts) >= _MOST_PROMPTS_KEPT:
                 self._used_prompts.clear()
             self._used_prompts.add(key)
-            plan = self._planner.plan(name, like.route, request)
-            costs = await self._send(plan, upstream, most)
-            if costs is None:
+            # To name it gives a spot check away, so only where there is a choice.
+            if only and len(self._recorder.upstreams_of(provider)) > 1:
+                request = routed(request, only)
+            plan = self._planner.plan(provider, like.route, request)
+            if (sent := await self._send(name, plan, upstream, most)) is None:
                 return await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
+            answered_by, costs = sent
             if not is_free:
                 self._credit[name] -= 100 * costs.tokens
                 costs.tokens_from_share = costs.tokens
             self._recorder.count(name, costs.as_counters())
+            if answered_by != name:  # More would bring this standing no nearer.
+                return
             has_begun = True
 
     async def _once_judged(self, name: str) -> Summary | None:
@@ -101,9 +110,10 @@ class SpotChecks:
         return None
 
     async def _send(
-        self, plan: Plan, upstream: Upstream, most: int
-    ) -> SpotCosts | None:
-        """What the gateway adds may be refused, so a second try adds nothing."""
+        self, name: str, plan: Plan, upstream: Upstream, most: int
+    ) -> tuple[str, SpotCosts] | None:
+        """Returns the standing that got the answer, and the costs. What the gateway
+        adds may be refused, so a second try adds nothing."""
         first, problem = plan.outgoing, ""
         bare = ProviderRequest(first.original, first.route)
         for outgoing in [first, bare] if first.added else [first]:
@@ -115,22 +125,22 @@ class SpotChecks:
                         body = await read_body(reply, _MOST_REPLY_BYTES)
             except (aiohttp.ClientError, TimeoutError) as error:
                 # It may have been billed all the same.
-                self._recorder.count(plan.key[0], SpotCosts(tokens=most).as_counters())
+                self._recorder.count(name, SpotCosts(tokens=most).as_counters())
                 problem = type(error).__name__
                 break
             reply_filter.stripped(body)
             if reply.status < 300 and not reply_filter.is_error:
-                answer = sample_of(
-                    plan, reply_filter, body.decode(errors="replace"), True
-                )
+                names, text = self._recorder.names, body.decode(errors="replace")
+                standing = names.of(plan.key[0], outgoing.sent, reply_filter.upstream)
+                answer = sample_of(standing, plan, reply_filter, text, True)
                 answer = replace(answer, request_id=request_id(reply))
                 await self._recorder.save(answer, len(body))
                 billed = reply_filter.billed
-                return SpotCosts(1, sum(billed) or most, billed[1])
+                return standing, SpotCosts(1, sum(billed) or most, billed[1])
             problem = f"it answered {reply.status}"
             if reply.status not in (400, 409, 422):
                 break
-        warn(f"A spot check of {plan.key[0]} failed", problem)
+        warn(f"A spot check of {name} failed", problem)
         return None
 
 

@@ -28,7 +28,7 @@ def app_prompt(request: Json, route: Route) -> Json | None:
 
 def spot_request(like: Json, route: Route, prompt: Json | None) -> tuple[Json, int]:
     """With the most tokens that it should cost. It has a prompt of our own if none is
-    given, and takes only the model and the name of its limit from the app's."""
+    given. From the app's it takes only the model, the routing and its limit's name."""
     if prompt is None:
         name, text = _PROMPT_FIELDS[route][0], make_prompt()
         turns = [{"role": "user", "content": text}]
@@ -36,7 +36,7 @@ def spot_request(like: Json, route: Route, prompt: Json | None) -> tuple[Json, i
     names = [name for name in route.limit_fields if name in like] or route.limit_fields
     limit = _LEAST_TOKENS + secrets.randbelow(_MOST_TOKENS - _LEAST_TOKENS + 1)
     request = {**prompt, "temperature": 0, names[-1]: limit}
-    request |= {"model": like["model"]} if "model" in like else {}
+    request |= {name: like[name] for name in ("model", "provider") if name in like}
     request |= {"store": False} if route is Route.RESPONSES else {}
     return request, limit + len(json.dumps(prompt))
 

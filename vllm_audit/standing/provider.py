@@ -42,6 +42,7 @@ class Standing(BaseModel):
     earlier: int = 0
     """The verdicts of its dismissed ledgers, after which its own are numbered."""
     policies: PolicyHistory = Field(default_factory=PolicyHistory, alias="terms")
+    last_verdict_at: float = 0.0
 
     model_config = {"serialize_by_alias": True}
 
@@ -54,6 +55,7 @@ class Standing(BaseModel):
             self._add_choice(answer, index, choice, cache(is_new))
         self.ledger.was_last_fraud = result.verdict is Verdict.FRAUD
         self.verdicts[result.verdict] += 1
+        self.last_verdict_at = time.time()
         if result.reason:
             self.reasons[result.reason] = self.reasons.get(result.reason, 0) + 1
 

@@ -21,6 +21,9 @@ from vllm_verify.evidence.ledger import COVERED
 
 # With no try at any validator for this long, no worker is at work.
 _UNATTENDED_SECONDS = 1000
+# A router's state leaves out the upstreams that it has not used for this long.
+_IN_USE_SECONDS = 7 * 24 * 3600
+GRAVEST_FIRST = "fraud", "suspect", "unverifiable", "unchecked", "ok"
 _DOUBT = (
     "The evidence against it comes from the validator {}, which agrees with no "
     "provider and may be the one at fault."
@@ -65,6 +68,8 @@ class Summary:
     actions: ActionsTaken = field(default_factory=ActionsTaken)
     spot_checks: SpotCosts = field(default_factory=SpotCosts)
     everyone: Iterable["Summary"] = field(default=(), repr=False, compare=False)
+    upstreams: list["Summary"] = field(default_factory=list)
+    """If it is a router. Its own standing has only the answers of no upstream."""
 
     @property
     def pending(self) -> int:
@@ -81,7 +86,29 @@ class Summary:
 
     @cached_property
     def state(self) -> StateName:
+        if upstream := self.deciding_upstream:
+            return "suspect" if upstream.state == "fraud" else upstream.state
+        return self._own_state
+
+    @cached_property
+    def deciding_upstream(self) -> "Summary | None":
+        """The gravest that is in use, unless the router's own answers are as grave."""
+        members = [each for each in self.upstreams if each._is_in_use]
+        if members and (self._is_in_use or self._own_state != "unchecked"):
+            members.insert(0, self)
+        gravest = min(
+            members, key=lambda each: GRAVEST_FIRST.index(each._own_state), default=None
+        )
+        return None if gravest is self else gravest
+
+    @property
+    def _own_state(self) -> StateName:
         return "suspect" if self._is_in_doubt else self.standing.state
+
+    @property
+    def _is_in_use(self) -> bool:
+        idle_for = time.time() - self.standing.last_verdict_at
+        return bool(self.pending) or idle_for < _IN_USE_SECONDS
 
     @property
     def is_stopped(self) -> bool:
@@ -133,6 +160,7 @@ class Summary:
             "skipped": self.skipped,
             "unjudged_share": round(ledger.unjudged_share, 3),
             "spot_checks": vars(self.spot_checks),
+            "upstreams": [each.name for each in self.upstreams],
             **vars(self.actions),
         }
 
@@ -153,6 +181,14 @@ class Summary:
         return bool(self.doubted) and self.standing.ledger.is_accused
 
     def _explanation(self) -> tuple[str, str]:
+        if upstream := self.deciding_upstream:
+            if upstream.state == "ok":
+                return (
+                    "Each upstream that it has used lately is ok.",
+                    upstream.next_step,
+                )
+            why = f"Its upstream {upstream.name} is `{upstream.state}`."
+            return why, "Each upstream has a standing of its own. See that one's."
         if self._is_in_doubt:
             return _DOUBT.format(self.doubted[0]), _AFTER_DOUBT
         why, step = own = self.standing.why, self.standing.next_step

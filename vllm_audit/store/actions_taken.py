@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import sqlalchemy as sa
 
 from vllm_audit.config.fallbacks import BLOCKED, DIVERTED, destination
+from vllm_audit.config.routers import split_standing
 from vllm_audit.config.settings import Provider
 from vllm_audit.standing.spot_costs import SpotCosts
 from vllm_audit.standing.summary import Summary
@@ -24,9 +25,14 @@ def add_actions(
         actions.diverted = counts.pop(DIVERTED, 0)
         actions.blocked = counts.pop(BLOCKED, 0)
         summary.spot_checks = SpotCosts.taken_from(counts)
-        if provider := configured.get(name):
-            actions.fallback, actions.block = provider.fallback, provider.block
+        router, upstream = split_standing(name)
+        if provider := configured.get(router):
             actions.sent_to = destination(
-                configured, name, lambda each: found[each].is_stopped
+                configured, router, lambda each: found[each].is_stopped
             )
+            if not upstream:
+                actions.fallback, actions.block = provider.fallback, provider.block
+            elif actions.sent_to == router:
+                is_avoided = summary.is_stopped and provider.avoids_frauds
+                actions.sent_to = router if is_avoided else name
             actions.is_blocked = actions.sent_to is None

@@ -56,7 +56,8 @@ class DoubtedValidators:
             if row.opinion == Opinion.CLEARS:
                 has_cleared.add(judge)
             elif row.opinion:
-                name = row.provider.partition("/")[0]  # NAME/1 is a dismissed ledger.
+                # With its dismissed ledgers and its upstreams, a provider is only one.
+                name = row.provider.partition("/")[0]
                 accused[judge] += [] if name in accused[judge] else [name]
         self.doubted: dict[ValidatorId, list[str]] = {
             judge: names

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.config.routers import split_standing
 from vllm_audit.standing.provider import Standing
 from vllm_audit.standing.summary import Summary
 from vllm_audit.standing.validator_health import Health
@@ -72,6 +73,10 @@ def overview(db: Database, configured: Iterable[str]) -> Overview:
                 of(name).answers = value
             else:
                 of(name).skipped[counter] = value
+        for summary in list(found.values()):
+            router, upstream = split_standing(summary.name)
+            if upstream:
+                of(router).upstreams.append(summary)
         add_actions(tx, found, configured if isinstance(configured, Mapping) else {})
     validators = [_as_json(each, doubts) for each in health]
     return Overview(list(found.values()), validators, health)

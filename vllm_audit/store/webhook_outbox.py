@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
+from vllm_audit.config.routers import split_standing
 from vllm_audit.standing.provider import Standing
 from vllm_audit.standing.summary import Summary
 from vllm_audit.store.database import Database
@@ -54,7 +55,8 @@ def announce_changes(
     standings = {row.name: Standing.model_validate_json(row.standing) for row in rows}
     for row in rows:
         state = _state(row.name, standings[row.name], doubts)
-        if state != row.notified and (names is None or row.name in names):
+        is_wanted = names is None or split_standing(row.name)[0] in names
+        if state != row.notified and is_wanted:
             with db.writing() as tx:
                 standing = locked_standing(db, tx, row.name)
                 announce(tx, row.name, standing, standing.state, owner)

@@ -11,7 +11,8 @@ from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
 from vllm_audit.bundle.exporting import export
-from vllm_audit.config.settings import Config, Name
+from vllm_audit.config.routers import StandingName
+from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.dismissals import dismiss
 from vllm_audit.web.html_replies import HEADERS, problem_page
@@ -21,7 +22,7 @@ _MOST_FORM_BYTES = 2**16
 
 
 class _Form(BaseModel):
-    provider: Name
+    provider: StandingName
     note: str = ""
     ledger: int | None = Field(default=None, ge=1, lt=2**31)
     """The one that the page showed, so that a second click closes no second one."""

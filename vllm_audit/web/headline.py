@@ -4,11 +4,10 @@
 from collections import Counter
 from typing import NamedTuple
 
-from vllm_audit.standing.summary import Summary
+from vllm_audit.standing.summary import GRAVEST_FIRST, Summary
 from vllm_audit.web import odds
 from vllm_audit.web.auditor_health import AuditorHealth
 
-GRAVEST_FIRST = "fraud", "suspect", "unverifiable", "unchecked", "ok"
 _MOST_NAMES = 2
 # Of one provider, and of several.
 _CLAIMS = {

@@ -34,6 +34,7 @@ def of_evidence(log10: float, noun: str = "provider") -> str:
 
 
 def of_state(summary: Summary) -> Sureness:
+    summary = summary.deciding_upstream or summary
     ledger = summary.standing.ledger
     match summary.state:
         case "fraud" if ledger.contradictions:

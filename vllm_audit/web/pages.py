@@ -42,7 +42,7 @@ class Pages:
             web.get(path, _in_thread(handler))
             for path, handler in {
                 "/": self._overview,
-                "/providers/{provider:[^/]+}": self._provider,
+                "/providers/{provider:.+}": self._provider,
                 "/answers": self._answers,
                 "/answers/{id:[^/]+}.json": self._download,
                 "/answers/{id:[^/]*}": self._answer,
