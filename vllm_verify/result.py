@@ -127,11 +127,16 @@ class Fit(_Open):
 
 
 class Finding(_Open):
-    """Something in the bill or the wording that the tokens do not explain."""
+    """Something wrong that proves no fraud, such as a bill that is too high."""
 
     kind: str
     size: int = Field(description="In tokens, or for `wording` in characters.")
     detail: str
+    cause: str | None = _if_given("Equal for findings of a kind that are alike.")
+    is_providers: bool | None = _if_given(
+        "True where neither the model nor the request can be the cause."
+    )
+    log10_evidence: float | None = _if_given("Where chance can be the cause.")
 
 
 class DistanceReport(_Open):

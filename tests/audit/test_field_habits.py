@@ -55,7 +55,7 @@ HONEST = {
     "eos": ({}, choice(finish_reason="eos"), ENDS_SOON, []),
     "eos-token": ({}, choice(finish_reason="eos_token"), ENDS_SOON, []),
     "max-tokens": ({}, choice(finish_reason="max_tokens"), {}, []),
-    "own-cap": ({"max_tokens": 5}, lambda _: None, {}, []),
+    "own-cap": ({"max_tokens": 5}, lambda _: None, {}, ["output_cap"]),
     "parts": ({}, in_parts, {}, []),
     "total": ({}, more(total_tokens=30), {}, ["total"]),
     "one-more": ({}, more(completion_tokens=1, total_tokens=1), {}, ["billing"]),

@@ -93,7 +93,8 @@ def test_after_their_budget_they_cost_a_hundredth_of_the_traffic(gateway):
 def test_none_is_sent_if_they_are_off_or_the_apps_answers_will_do(
     gateway, options, fields
 ):
-    auditor = gateway(toys := ToyProviders({"acme": ToyEngine(0, None)}), *options)
+    toys = ToyProviders({"acme": ToyEngine(0, None)})
+    auditor = gateway(toys, "--sample-rate", "1", *options)  # Even once it is `ok`.
     for number in range(5):
         ask(auditor, "acme", f"Question {number}", max_tokens=128, **fields)
         found = auditor.checked("acme", number + 1)

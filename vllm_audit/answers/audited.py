@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_audit.answers.credentials import without_credentials
+from vllm_verify.evidence.ledger import name_in_ledger
 from vllm_verify.verdicts import Draw
 from vllm_verify.wire.routes import Route
 
@@ -67,6 +68,11 @@ class AuditedAnswer:
         fields.pop("subject", None)  # Earlier releases stored it.
         fields |= {"route": ROUTES[fields["route"]], "draw": Draw(fields["draw"])}
         return cls(**fields)
+
+    @property
+    def shared_model(self) -> str:
+        """The name by which providers of one model are compared."""
+        return name_in_ledger(self.model or self.request.get("model"))
 
     def body(self) -> dict[str, Any]:
         """For a validator, and for `vllm validate check`."""

@@ -18,6 +18,7 @@ from vllm_audit.commands.service import Service, running
 from vllm_audit.commands.waiting import finish, until_checked
 from vllm_audit.config.settings import Config, check_name
 from vllm_audit.gateway.added_fields import has_seed
+from vllm_audit.gateway.inspector import Inspector, inspect
 from vllm_audit.standing.upstreams import StandingNames
 from vllm_audit.store.backlog import fullness
 from vllm_audit.store.queue import Queue
@@ -63,6 +64,7 @@ async def run(args: argparse.Namespace, config: Config) -> int:
                 )
                 is_new = await room.put(answer_id, sample)
                 counts["queued" if is_new else "known"] += 1
+        await to_thread(room.inspector.write)
         print(
             f"{counts['queued']:,} queued, {counts['known']:,} known already, "
             f"{counts['bad']:,} unreadable."
@@ -81,6 +83,7 @@ class _Room:
 
     def __init__(self, service: Service) -> None:
         self._service, self._left = service, 0
+        self.inspector = Inspector(service.db)
 
     async def put(self, answer_id: str, sample: AuditedAnswer) -> bool:
         service = self._service
@@ -93,10 +96,13 @@ class _Room:
                 )
         is_new = await to_thread(service.queue.put, answer_id, sample)
         self._left -= is_new
+        if is_new:
+            self.inspector.add(sample, inspect(sample), answer_id)
         return is_new
 
     async def _measure(self) -> int:
         config = self._service.config
+        await to_thread(self.inspector.write)
         backlog = await to_thread(Queue(self._service.db).backlog)
         free = config.max_pending - sum(group.answers for group in backlog)
         self._left = min(free, _MEASURE_EVERY) if fullness(config, backlog) < 1 else 0

@@ -5,12 +5,15 @@ import asyncio
 import secrets
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.checking.background import first_line, warn
 from vllm_audit.config.settings import Config
+from vllm_audit.gateway.inspector import Inspector, inspect
 from vllm_audit.standing.summary import Summary
 from vllm_audit.standing.upstreams import StandingNames
 from vllm_audit.store.backlog import has_room
@@ -23,6 +26,7 @@ from vllm_audit.store.verdicts import add_unjudged
 PATIENCE_SECONDS = 2
 MAX_BACKLOG_BYTES = 64 * 2**20
 _SUSPICION_FACTOR = 10
+_MOST_TASKS = 1024
 # It goes to the ledger, and is no counter.
 _UNJUDGED = "unjudged"
 _random = secrets.SystemRandom()
@@ -35,7 +39,8 @@ class Recorder:
         self._counts: Counter[tuple[str, str]] = Counter()
         self._known: dict[str, Summary] = {}
         self.names = StandingNames(config.providers)
-        self._saving: set[asyncio.Task[None]] = set()
+        self._inspector, self._inspecting = Inspector(db), ThreadPoolExecutor(1)
+        self._tasks: set[asyncio.Task[None]] = set()
         self._backlog_bytes = 0
         self._is_stalled = False
         self._next_sync = asyncio.Event()
@@ -71,17 +76,37 @@ class Recorder:
             rate *= _SUSPICION_FACTOR
         return _random.random() < rate
 
-    def picks(self, provider: str) -> bool:
-        """Call it once the answer is complete."""
-        is_picked = self._is_drawn(provider)
-        if not is_picked:  # The queue counts the others, as it stores them.
-            self._counts[provider, ANSWERS] += 1
-        return is_picked
+    async def take(self, sample: AuditedAnswer, size: int, output_tokens: int) -> None:
+        """Call it once the answer is complete. All are inspected, and some saved."""
+        answer_id = uuid.uuid4().hex if self._is_drawn(sample.provider) else None
+        if len(self._tasks) < _MOST_TASKS:
+            self._start(self._inspect(sample, size, output_tokens, answer_id))
+        if answer_id:
+            await self.save(sample, size, answer_id)
+        else:  # The queue counts the others, as it stores them.
+            self._counts[sample.provider, ANSWERS] += 1
+
+    async def _inspect(
+        self, sample: AuditedAnswer, size: int, tokens: int, answer_id: str | None
+    ) -> None:
+        run, inspector = asyncio.get_running_loop().run_in_executor, self._inspector
+        seen = await run(self._inspecting, inspect, sample, tokens)
+        may_store = not answer_id and self._config.sample_rate
+        if may_store and inspector.needs_example(sample, seen):
+            self._counts[sample.provider, ANSWERS] -= 1
+            await self.save(sample, size, answer_id := uuid.uuid4().hex, True)
+        inspector.add(sample, seen, answer_id)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
 
     def _lose(self, sample: AuditedAnswer, cause: str) -> None:
         self.count(sample.provider, {ANSWERS: 1, cause: 1, _UNJUDGED: 1})
 
-    async def save(self, sample: AuditedAnswer, size: int) -> None:
+    async def save(
+        self, sample: AuditedAnswer, size: int, answer_id: str, is_example: bool = False
+    ) -> None:
         """It returns once the sample is stored, or soon if the database is in trouble.
         If it is cancelled, the saving goes on."""
         waiting = [group for known in self._known.values() for group in known.backlog]
@@ -91,9 +116,8 @@ class Recorder:
             return self._lose(sample, "database_down")
         self._backlog_bytes += size
         first_try = asyncio.Event()
-        task = asyncio.create_task(self._store(sample, size, first_try))
-        self._saving.add(task)
-        task.add_done_callback(self._saving.discard)
+        put = partial(self._queue.put, answer_id, sample, is_example)
+        self._start(self._store(put, sample, size, first_try))
         patience = PATIENCE_SECONDS / (10 if self._is_stalled else 1)
         try:
             await asyncio.wait_for(first_try.wait(), patience)
@@ -101,13 +125,16 @@ class Recorder:
             self._is_stalled = True
 
     async def _store(
-        self, sample: AuditedAnswer, size: int, first_try: asyncio.Event
+        self,
+        put: Callable[[], bool],
+        sample: AuditedAnswer,
+        size: int,
+        first_try: asyncio.Event,
     ) -> None:
-        run, answer_id = asyncio.get_running_loop().run_in_executor, uuid.uuid4().hex
         try:
             while True:
                 try:
-                    await run(self._threads, self._queue.put, answer_id, sample)
+                    await asyncio.get_running_loop().run_in_executor(self._threads, put)
                     self._is_stalled = False
                     return
                 except DatabaseDown as error:
@@ -128,6 +155,7 @@ class Recorder:
         try:
             await asyncio.to_thread(self._add_counts, counts)
             counts = Counter()
+            await asyncio.to_thread(self._inspector.write)
             found = await asyncio.to_thread(summaries, self._db, ())
             self._known, self._is_stalled = {each.name: each for each in found}, False
             self.names.update(found)
@@ -139,12 +167,12 @@ class Recorder:
             synced.set()
 
     async def close(self) -> None:
-        if self._saving:
-            await asyncio.wait(self._saving, timeout=PATIENCE_SECONDS)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=PATIENCE_SECONDS)
         try:
             await self.sync()
         except DatabaseDown:
-            warn("Answers were lost with the database down", len(self._saving))
+            warn("Answers were lost with the database down", len(self._tasks))
 
     def _add_counts(self, counts: Counter[tuple[str, str]]) -> None:
         unjudged = {key: n for key, n in counts.items() if key[1] == _UNJUDGED and n}

@@ -8,6 +8,7 @@ request's prompt or one of our own, so no app's key ever carries another's promp
 import asyncio
 import json
 import time
+import uuid
 from collections import Counter
 from dataclasses import replace
 
@@ -134,7 +135,7 @@ class SpotChecks:
                 standing = names.of(plan.key[0], outgoing.sent, reply_filter.upstream)
                 answer = sample_of(standing, plan, reply_filter, text, True)
                 answer = replace(answer, request_id=request_id(reply))
-                await self._recorder.save(answer, len(body))
+                await self._recorder.save(answer, len(body), uuid.uuid4().hex)
                 billed = reply_filter.billed
                 return standing, SpotCosts(1, sum(billed) or most, billed[1])
             problem = f"it answered {reply.status}"

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Adds up what is wrong with a provider's bills and wording. It proves no fraud."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -34,6 +34,16 @@ class ProviderFinding(NamedTuple):
     detail: str
     is_real: bool = False
     """Whether it makes the provider `suspect`."""
+    rate: float | None = None
+    """The share of recent answers that have it, among those that could."""
+    causes: dict[str, float] = {}
+    """The same for each cause, the commonest first."""
+    examples: Sequence[str] = ()
+    """The ids of the latest such answers."""
+    model: str | None = None
+    peers: dict[str, Any] | None = None
+    """How many other `providers` sell the model, and their median `size`, `rate` and
+    `causes`. Only a Summary knows."""
 
 
 class FindingTotals(BaseModel):

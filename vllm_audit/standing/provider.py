@@ -15,6 +15,7 @@ from vllm_audit.standing.billing_findings import BillingFindings, ProviderFindin
 from vllm_audit.standing.error_history import ErrorHistory
 from vllm_audit.standing.policy_history import PolicyHistory
 from vllm_audit.standing.sampling_findings import SamplingFindings
+from vllm_audit.standing.serving_findings import ServingFindings
 from vllm_verify.evidence.error_meter import Estimate
 from vllm_verify.evidence.ledger import KEPT, MAX_MODELS, Ledger, State, name_in_ledger
 from vllm_verify.evidence.model_record import ModelRecord
@@ -39,6 +40,9 @@ class Standing(BaseModel):
     sampling: dict[str, SamplingFindings] = {}
     errors: dict[str, ErrorHistory] = {}
     """Those two for each of the ledger's models."""
+    passing: ServingFindings = Field(default_factory=ServingFindings)
+    """Of every answer, with no reference."""
+    scored: ServingFindings = Field(default_factory=ServingFindings)
     earlier: int = 0
     """The verdicts of its dismissed ledgers, after which its own are numbered."""
     policies: PolicyHistory = Field(default_factory=PolicyHistory, alias="terms")
@@ -101,7 +105,7 @@ class Standing(BaseModel):
     def _note_model(self, answer: AuditedAnswer, model: str, tokens: int) -> None:
         known = self.ledger.models
         history = self.errors.setdefault(model, ErrorHistory())
-        history.model = name_in_ledger(answer.model or model)
+        history.model = answer.shared_model
         history.add(known[model].error, tokens, answer.time or time.time())
         if len(self.errors) > MAX_MODELS:
             self.errors = {n: own for n, own in self.errors.items() if n in known}
@@ -161,12 +165,16 @@ class Standing(BaseModel):
 
     @property
     def findings(self) -> list[ProviderFinding]:
-        found = list(self.billing.findings())
+        found = [
+            *self.scored.findings(self.ledger.is_accused),
+            *self.passing.findings(),
+            *self.billing.findings(),
+        ]
         for name, record in self.models.items():
             if name in self.sampling:
                 highs = (m.high for s, m in record.meters.items() if record.clears(s))
                 found += self.sampling[name].findings(min(highs, default=None))
-        return list({finding.detail: finding for finding in found}.values())
+        return list({(each.model, each.detail): each for each in found}.values())
 
     def as_json(self) -> dict[str, Any]:
         models, total = self.models.values(), sum(self.token_sources.values())

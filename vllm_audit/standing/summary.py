@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from vllm_audit.standing.billing_findings import ProviderFinding
 from vllm_audit.standing.provider import Standing, StateName
+from vllm_audit.standing.serving_findings import with_peers
 from vllm_audit.standing.spot_costs import SpotCosts
 from vllm_audit.standing.validator_advice import explain
 from vllm_audit.standing.validator_health import Health, Waiting
@@ -128,6 +130,13 @@ class Summary:
         errors = list(self.peers_errors(model).values())
         return Estimate(*np.median(errors, 0).round(3).tolist()) if errors else None
 
+    @property
+    def findings(self) -> list[ProviderFinding]:
+        """The standing's, with the same figures for its peers."""
+        others = [other.standing for other in self.everyone if other is not self]
+        peers = [own for each in others for own in (each.passing, each.scored)]
+        return [with_peers(finding, peers) for finding in self.standing.findings]
+
     @cached_property
     def honest_errors(self) -> dict[str, Estimate]:
         return {} if self.standing.ledger.is_accused else self.standing.shared_errors
@@ -145,6 +154,7 @@ class Summary:
         return {
             "name": self.name,
             **standing.as_json(),
+            "findings": [finding._asdict() for finding in self.findings],
             "errors": [self._errors_of(model) for model in standing.measured_models],
             "state": self.state,
             "why": self.why,

@@ -41,8 +41,11 @@ class Queue:
         self._db, self._owner = db, owner
         self.owner_id = owner.id if owner else None
 
-    def put(self, answer_id: str, sample: AuditedAnswer) -> bool:
-        """Whether the id is new. It is safe to repeat."""
+    def put(
+        self, answer_id: str, sample: AuditedAnswer, is_example: bool = False
+    ) -> bool:
+        """Whether the id is new. It is safe to repeat. An example was picked for what
+        it shows, so its evidence is not added up."""
         now, packed = time.time(), sample.pack()
         row = {
             "id": answer_id,
@@ -53,6 +56,7 @@ class Queue:
             "model": model_key(sample),
             "model_name": listed_name(sample.request.get("model")),
             "size": len(packed),
+            "is_unpooled": is_example or None,
         }
         with self._db.writing() as tx:
             if is_new := self._db.insert_new(tx, answers, row):

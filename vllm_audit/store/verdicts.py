@@ -21,7 +21,7 @@ from vllm_audit.store.schema import judgements, providers, seen
 from vllm_verify.result import ValidationResponse
 
 # They tell what has been done, and go on whoever's evidence is believed.
-_TALLIES = "verdicts", "reasons", "tokens", "earlier"
+_TALLIES = "verdicts", "reasons", "tokens", "earlier", "passing"
 # After this many, next to nothing is left of what came before.
 _MOST_UNJUDGED = 1000
 
@@ -36,13 +36,18 @@ def locked_standing(db: Database, tx: sa.Connection, name: str) -> Standing:
     )
 
 
-def add_unjudged(db: Database, tx: sa.Connection, name: str, count: int) -> None:
-    """For answers that were due to be checked, and will get no verdict."""
-    standing = locked_standing(db, tx, name)
-    for _ in range(min(count, _MOST_UNJUDGED)):
-        standing.ledger.add_unjudged()
+@contextmanager
+def changing_standing(db: Database, tx: sa.Connection, name: str) -> Iterator[Standing]:
+    yield (standing := locked_standing(db, tx, name))
     stored = providers.update().where(providers.c.name == name)
     tx.execute(stored.values(standing=standing.model_dump_json()))
+
+
+def add_unjudged(db: Database, tx: sa.Connection, name: str, count: int) -> None:
+    """For answers that were due to be checked, and will get no verdict."""
+    with changing_standing(db, tx, name) as standing:
+        for _ in range(min(count, _MOST_UNJUDGED)):
+            standing.ledger.add_unjudged()
 
 
 def add_verdict(

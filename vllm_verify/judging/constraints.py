@@ -28,6 +28,7 @@ class Constraints(BaseModel):
     uses_tools: bool = False
     tools: dict[str, Any] = {}
     """The schema of each one's arguments, by its name."""
+    tool_choice: Any = None
 
     @classmethod
     def of(cls, request: Mapping[str, Any], route: Route = Route.CHAT) -> Self:

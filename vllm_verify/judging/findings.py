@@ -19,7 +19,8 @@ _BROKEN_OFF = re.compile("filter|error|refus|fail|interrupt|safety", re.IGNORECA
 # What parsers and detokenizers take out: special tokens, and the words of a header.
 _TAG = re.compile(r"</?\w+>")
 _MARKUP = re.compile(
-    r"<\|(?:channel|start)\|>.{0,80}?<\|message\|>|<[|｜][^<>]{1,40}>|<[^<>\s]{1,40}[|｜]>"
+    r"<\|(?:channel|start)\|>.{0,80}?(?:<\|message\|>|$)"
+    r"|<[|｜][^<>]{1,40}>|<[^<>\s]{1,40}[|｜]>"
     r"|</?(?:think|s|eos|bos|pad|end_of_turn)>|\[/?THINK\]|" + BROKEN
 )
 
