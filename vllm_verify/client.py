@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import math
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC
@@ -25,6 +26,8 @@ from vllm_verify.wire.routes import Route
 
 T = TypeVar("T")
 _CONNECT_SECONDS = 10
+# How a base URL ends: /v1, /v4, or DeepInfra's /v1/openai.
+_VERSIONED = re.compile(r"/v\d+(alpha|beta)?\d*(/openai)?$")
 
 
 class Cause(StrEnum):
@@ -108,15 +111,17 @@ class Client:
         headers: Mapping[str, str],
         timeout: float = 900,
     ) -> None:
-        """`url` is the server's root, its `/v1`, or a whole route."""
+        """`url` is the server's root, its base URL, or a whole route."""
         self._http, self._url, self._timeout = http, URL(url), timeout
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {} if self._url.user else headers
         keys = [value.removeprefix("Bearer ") for value in headers.values()]
         self._secrets = [*keys, *self._url.query.values(), self._url.password or ""]
         self._root = self._url.path.rstrip("/").removesuffix("/validate")
-        for suffix in *Route, "/v1":
-            self._root = self._root.removesuffix(suffix)
+        for route in Route:
+            self._root = self._root.removesuffix(route.removeprefix("/v1"))
+        self._v1 = self._root if _VERSIONED.search(self._root) else f"{self._root}/v1"
+        self._root = self._root.removesuffix("/v1")
         self.address = str(self._url.with_user(None).with_path(self._root))
 
     async def validate(
@@ -156,10 +161,12 @@ class Client:
     ) -> bytes:
         """POST `data`, or else GET. Any status but 200 raises Trouble."""
         timeout = aiohttp.ClientTimeout(self._timeout, sock_connect=_CONNECT_SECONDS)
+        is_of_v1 = path.startswith("/v1/")
+        path = self._v1 + path.removeprefix("/v1") if is_of_v1 else self._root + path
         try:
             async with self._http.request(
                 "POST" if data else "GET",
-                self._url.with_path(self._root + path, keep_query=True),
+                self._url.with_path(path, keep_query=True),
                 data=data and io.BytesIO(data),
                 headers=self._headers,
                 timeout=timeout,
@@ -206,8 +213,9 @@ def _refusal(
     reply: aiohttp.ClientResponse, content: bytes, secrets: list[str]
 ) -> Trouble:
     try:
-        said = str(json.loads(content)["error"]["message"])
-    except (ValueError, LookupError, TypeError):
+        error = json.loads(content)
+        said = str(error.get("error", error)["message"])  # SGLang has no wrapper.
+    except (ValueError, LookupError, TypeError, AttributeError):
         said = str(reply.reason)
     for secret in secrets:  # A short one would also mask words and numbers.
         said = said.replace(secret, "***") if len(secret) >= 8 else said

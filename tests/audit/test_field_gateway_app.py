@@ -10,6 +10,7 @@ import time
 import zlib
 from contextlib import closing
 
+import brotli
 import pytest
 import requests
 from aiohttp import web
@@ -25,6 +26,12 @@ DONE = b"data: [DONE]\n\n"
 ERROR = b'{"error": {"message": "Overloaded"}}'
 CHOICES = b'"choices": [{"message": {"content": "Hi"}, "token_ids": [1]}]'
 ANSWER = b"{%b}" % CHOICES
+# One frame of one raw block.
+ZSTD = b"\x28\xb5\x2f\xfd\x20%c%b%b" % (
+    len(ANSWER),
+    (8 * len(ANSWER) + 1).to_bytes(3, "little"),
+    ANSWER,
+)
 
 
 def event(data):
@@ -45,7 +52,7 @@ def provider(give):
 @pytest.mark.parametrize(
     ("status", "body", "kind"),
     [
-        *((status, ERROR, JSON) for status in (400, 403, 404, 409, 422, 500, 503, 200)),
+        *((status, ERROR, JSON) for status in (400, 403, 404, 409, 422, 500, 200)),
         (200, event(ERROR) + DONE, EVENTS),
     ],
     ids=lambda value: value if isinstance(value, int | str) else "",
@@ -61,8 +68,11 @@ def test_however_a_field_is_refused_the_app_gets_its_answer(
     assert provider.received[-1]["return_token_ids"]
 
 
-@pytest.mark.parametrize(("status", "sent"), [(400, 2), (404, 2), (401, 1), (429, 1)])
-def test_the_apps_own_mistake_is_sent_twice_at_most_and_teaches_nothing(
+@pytest.mark.parametrize(
+    ("status", "sent"),
+    [(400, 2), (404, 2), (401, 1), (429, 1), (502, 1), (503, 1), (529, 1)],
+)
+def test_an_error_that_is_not_ours_is_sent_twice_at_most_and_teaches_nothing(
     provider, status, sent
 ):
     provider.refuses(lambda request: "bad" in request, status)
@@ -167,6 +177,9 @@ ODD_ANSWERS = {
     "a stream as JSON": (event(ANSWER) + DONE, JSON),
     "gzip": (gzip.compress(ANSWER), JSON, 200, {"Content-Encoding": "gzip"}),
     "deflate": (zlib.compress(ANSWER), JSON, 200, {"Content-Encoding": "deflate"}),
+    "Brotli": (brotli.compress(ANSWER), JSON, 200, {"Content-Encoding": "br"}),
+    "zstd": (ZSTD, JSON, 200, {"Content-Encoding": "zstd"}),
+    "SGLang's ids": (ANSWER[:-2] + b', {"response_token_ids": [1]}]}', JSON),
     "an error beside choices": (b'{"error": "No", %b}' % CHOICES, JSON),
     "an error after output": (event(ANSWER) + event(ERROR), EVENTS),
     "an error before output": (event(ERROR) + event(ANSWER), EVENTS),
@@ -185,7 +198,7 @@ def test_an_odd_answer_is_stripped_and_judged(provider, case):
     assert b'"content":"Hi"' in got.content and b"token_ids" not in got.content
     for kept in b"-Infinity", b"NaN", b"\\ud800", b"[" * 130, b"id: 1":
         assert (kept in got.content) == (kept in reply[0])
-    assert CHOICES.decode() in provider.samples(1)[0]["response"]
+    assert CHOICES.decode()[:-1] in provider.samples(1)[0]["response"]
     assert not provider.standing()["skipped"]
 
 
@@ -236,7 +249,8 @@ def test_an_error_is_counted_as_one_and_not_as_an_answer(provider, reply):
 
 def test_a_body_that_cannot_be_unpacked_is_an_error(provider):
     provider.replies(ANSWER, headers={"Content-Encoding": "gzip"})
-    assert provider.ask().status_code == 502
+    reply = provider.ask()
+    assert reply.status_code == 502 and "cannot be unpacked" in reply.text
     assert provider.skipped() == {"provider_error": 1}
 
 

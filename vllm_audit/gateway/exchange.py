@@ -19,8 +19,9 @@ from vllm_audit.gateway.spot_checks import SpotChecks
 from vllm_verify.wire.routes import Route
 
 MAX_ANSWER_BYTES = 128 * 2**20
-# These are about the key, the bill or the load. Any other may be about a field.
-_NO_REFUSALS = 401, 402, 407, 408, 429, 504
+# These are about the key, the bill or the load, and those past 501 about an outage, in
+# which the first try may have been billed. Any other may be about a field.
+_NO_REFUSALS = 401, 402, 407, 408, 429, *range(502, 1000)
 _PROVIDER_ERROR = "provider_error"
 _BLANKS = b" \t\r\n"
 _EVENT_STARTS = b"d", b"e", b"i", b"r", b":"

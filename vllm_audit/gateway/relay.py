@@ -7,6 +7,7 @@ from typing import Any
 
 import aiohttp
 from aiohttp import web
+from aiohttp.http_exceptions import ContentEncodingError
 
 from vllm_audit.answers.audited import ROUTES
 from vllm_audit.config.fallbacks import BLOCKED, DIVERTED, destination
@@ -80,9 +81,10 @@ class Gateway:
             async with await upstream.send(body) as reply:
                 return await Downstream(request, reply).pass_rest()
         except (aiohttp.ClientError, TimeoutError) as error:
-            return error_reply(
-                502, f"The provider {name} failed: {type(error).__name__}."
-            )
+            cause = type(error).__name__
+            if isinstance(error.__cause__, ContentEncodingError):
+                cause = "its reply cannot be unpacked as its `Content-Encoding` says"
+            return error_reply(502, f"The provider {name} failed: {cause}.")
 
     def _routed(self, name: str, body: bytes) -> bytes:
         """Tells a router which upstream to use, and which have passed the bound."""

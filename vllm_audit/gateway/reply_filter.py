@@ -13,11 +13,13 @@ from vllm_verify.wire.fields import MOVED
 from vllm_verify.wire.routes import Route
 from vllm_verify.wire.shapes import Json
 
+# How their names end. SGLang has `response_token_ids`.
 _FIELDS_OF = {
     AddedField.ARTIFACT: ("artifact", "artifact_offset"),
-    AddedField.TOKEN_IDS: ("token_ids", "prompt_token_ids"),
+    AddedField.TOKEN_IDS: ("token_ids",),
 }
 _BILLED = ("prompt_tokens", "input_tokens"), ("completion_tokens", "output_tokens")
+_TOKENS = "token_ids", "response_token_ids", "logprobs"
 _LAST_EVENTS = "response.completed", "response.incomplete"
 # Where any route has its output, and what only labels it there.
 _OUTPUTS = {"choices", "output", "output_text", "delta", "text", "item", "part"}
@@ -32,7 +34,7 @@ class ReplyFilter:
 
     def __init__(self, outgoing: ProviderRequest) -> None:
         self.outgoing = outgoing
-        self._added_names = [n for e in outgoing.added for n in _FIELDS_OF.get(e, ())]
+        self._endings = tuple(n for e in outgoing.added for n in _FIELDS_OF.get(e, ()))
         self._added_logprobs = AddedField.LOGPROBS in outgoing.added
         self._has_error = self._has_output = self._is_changed = False
         self.has_artifact = self.has_tokens = self.has_usage = False
@@ -105,12 +107,11 @@ class ReplyFilter:
 
     def _strip_part(self, part: Json) -> None:
         self.has_artifact |= bool(part.get("artifact"))
-        self.has_tokens |= bool(part.get("token_ids") or part.get("logprobs"))
+        self.has_tokens |= any(map(part.get, _TOKENS))
         self.has_finished |= bool(part.get("finish_reason"))
-        for name in self._added_names:
-            if name in part:
-                del part[name]
-                self._is_changed = True
+        for name in [name for name in part if name.endswith(self._endings)]:
+            del part[name]
+            self._is_changed = True
         if self._added_logprobs and part.get("logprobs") is not None:
             part["logprobs"], self._is_changed = None, True
 
