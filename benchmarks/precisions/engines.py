@@ -34,6 +34,7 @@ class LlamaCpp:
             *("llama-server", "--model", str(_made(cache / name, self._save))),
             *("--alias", SOLD, "--offline", "--jinja", "--cache-ram", "0"),
             *("--parallel", "8", "--ctx-size", "4096", "--threads", "1"),
+            *("--device", "none"),  # Its BLAS is slow on short prompts.
             *self.options,
         )
         return running(command, {"OMP_NUM_THREADS": "1"}, "/health")

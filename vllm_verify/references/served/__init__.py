@@ -23,14 +23,15 @@ from vllm_verify.references.served.connection import (
     NotServed,
     ReferenceFailed,
     Refused,
+    Unusable,
     decode,
 )
-from vllm_verify.references.served.listing import ServedModel, find_model
+from vllm_verify.references.served.listing import ModelNames, ServedModel
 from vllm_verify.references.served.remote_tokenizer import SAMPLE, RemoteTokenizer
 from vllm_verify.references.served.scorer import ScoredPrompt, Scorer
 from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import Lists
-from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason, UnknownModel
+from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason
 from vllm_verify.wire.logprobs import LogprobTable
 from vllm_verify.wire.request import Job
 from vllm_verify.wire.routes import Route
@@ -60,11 +61,10 @@ class ServedReference(Reference):
         tokenizer: Tokenizer | None = None,
         tolerance: float = 0.3,
     ) -> None:
-        """`model` is the name in requests, and `own_name` the reference's, if it has
-        another. With only that, every request is taken to be for it. `tolerance` is
-        by how many nats, on average, the reference may differ from itself."""
+        """`model` and `own_name` are its ModelNames. `tolerance` is by how many nats,
+        on average, the reference may differ from itself."""
         self._connection, self._named = connection, tokenizer
-        self._model, self._own_name, self._tolerance = model, own_name, tolerance
+        self.names, self._tolerance = ModelNames(model, own_name), tolerance
         self.address = connection.address
         self._capabilities: Capabilities | None = None
         self._examining = asyncio.Lock()
@@ -76,7 +76,7 @@ class ServedReference(Reference):
     def model(self) -> str | None:
         """The name that requests have, once that is known."""
         found = self._capabilities
-        return self._model or (found.model.name if found else None)
+        return self.names.in_requests(found.model if found else None)
 
     async def ready(self) -> Capabilities:
         """Its CheckFailed says what the reference lacks."""
@@ -102,14 +102,10 @@ class ServedReference(Reference):
             capabilities.canary.hold_to(tolerance)
 
     async def render(self, job: Job, request: dict[str, Any]) -> Rendering:
-        name = job.model or job.request.model
-        if self._model and name not in (None, self._model):
-            raise _unknown(name, self._model)
+        self.names.check(job, None)
         fields = prompt_fields(job.route, request)
         capabilities = await self.ready()
-        names = None, capabilities.model.name, *capabilities.model.aliases
-        if not (self._model or self._own_name or name in names):
-            raise _unknown(name, capabilities.model.name)
+        self.names.check(job, capabilities.model)
         prompt = fields.get("prompt")
         if not isinstance(prompt, list):
             prompt = await _prompt(capabilities.prompts, job.route, fields)
@@ -188,12 +184,12 @@ class ServedReference(Reference):
 
     async def _discover(self) -> Capabilities:
         connection, named = self._connection, self._named
-        model = await find_model(connection, self._own_name or self._model)
+        model = await self.names.find(connection)
         remote = await RemoteTokenizer.find(connection, model.name)
         # The reference's own template is likelier to be right, and ours is quicker.
         prompts, tokenizer = remote or named, named or remote
         if prompts is None or tokenizer is None:
-            raise ReferenceFailed(
+            raise Unusable(
                 f"gives no /tokenize and /detokenize for {model.name}. Check its key "
                 "and the model's name, or name the tokenizer with --tokenizer."
             )
@@ -242,10 +238,6 @@ async def _prompt(
             raise
     # As vLLM does on this route, for a template that takes no later system turn.
     return await prompts.prompt(with_one_system_turn(fields))
-
-
-def _unknown(name: str | None, own: str) -> UnknownModel:
-    return UnknownModel(f"The request is for `{name}`, and the reference for `{own}`.")
 
 
 def _refusal_of_one(refusal: Refused) -> CheckFailed:

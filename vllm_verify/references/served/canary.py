@@ -4,7 +4,7 @@
 import numpy as np
 
 from vllm_verify.references import is_whole
-from vllm_verify.references.served.connection import ReferenceFailed
+from vllm_verify.references.served.connection import ReferenceFailed, Unusable
 from vllm_verify.references.served.scorer import ScoredPrompt, Scorer
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR, LogprobTable
 
@@ -40,7 +40,7 @@ class Canary:
         if _error(rows, cooler) > self._tolerance:
             (again,) = await self._scorer.score(self.passage)
             if (error := _error(rows, again)) > self._tolerance:
-                raise ReferenceFailed(f"does not agree with itself: {self._by(error)}.")
+                raise Unusable(f"does not agree with itself: {self._by(error)}.")
             raise ReferenceFailed(
                 "does not give raw logprobs: they change with `temperature`."
             )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from vllm_verify.client import Cause
-from vllm_verify.references.served.connection import ReferenceFailed, Refused, Unusable
+from vllm_verify.references.served.connection import Refused, Unusable
 from vllm_verify.references.served.scorer import Dialect, ScoredPrompt, Scorer
 from vllm_verify.wire.routes import Route
 
@@ -45,7 +45,7 @@ async def find_scorer(
             problems[str(dialect)] = problem
     else:
         tried = (f"With {name}: {each.detail}" for name, each in problems.items())
-        raise ReferenceFailed(
+        raise Unusable(
             f"does not give the logprobs of a prompt on {Route.COMPLETIONS}. "
             + " ".join(tried)
         )

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Which model a reference serves, by its /v1/models."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -12,6 +13,8 @@ from vllm_verify.references.served.connection import (
     Refused,
     Unusable,
 )
+from vllm_verify.verdicts import UnknownModel
+from vllm_verify.wire.request import Job
 
 
 class _Card(msgspec.Struct):
@@ -32,7 +35,32 @@ class ServedModel(NamedTuple):
     context: int | None = None
 
 
-async def find_model(connection: Connection, name: str | None) -> ServedModel:
+@dataclass(frozen=True)
+class ModelNames:
+    """With only `own`, every request is taken to be for the reference's model."""
+
+    requested: str | None = None
+    own: str | None = None
+    """The reference's name for it, if that is another."""
+
+    async def find(self, connection: Connection) -> ServedModel:
+        return await _find_model(connection, self.own or self.requested)
+
+    def in_requests(self, served: ServedModel | None) -> str | None:
+        return self.requested or (served.name if served else None)
+
+    def check(self, job: Job, served: ServedModel | None) -> None:
+        """Raises UnknownModel, as far as that can be known with or without `served`."""
+        name, known = job.model or job.request.model, [self.requested]
+        if not self.requested:
+            known = [served.name, *served.aliases] if served and not self.own else []
+        if known and name not in (None, *known):
+            raise UnknownModel(
+                f"The request is for `{name}`, and the reference for `{known[0]}`."
+            )
+
+
+async def _find_model(connection: Connection, name: str | None) -> ServedModel:
     try:
         cards = (await connection.call("/v1/models", None, _Cards)).data
     except Unusable as error:
