@@ -19,7 +19,7 @@ _LAST_BIT = 2**-9
 _INT4_GROUP = 32
 
 
-class _Experts(Model):
+class Experts(Model):
     def __init__(self, fp8: bool) -> None:
         super().__init__(EXPERTS_MODEL, dtype=torch.bfloat16, fp8=fp8)
         for path, module in self._model.model.named_modules() if fp8 else ():
@@ -31,6 +31,10 @@ class _Experts(Model):
         for name, weight in self._model.model.named_parameters():
             if "_proj" in name:
                 weight.copy_(_quantised(weight.float(), 4, _INT4_GROUP))
+
+    def routers(self) -> list[torch.nn.Module]:
+        modules = self._model.named_modules()
+        return [module for path, module in modules if path.endswith("router")]
 
     def logprobs(self, jobs: list[Job], texts: list[list[int]]) -> torch.Tensor:
         parts = (slice(at, at + _BATCH) for at in range(0, len(jobs), _BATCH))
@@ -62,16 +66,19 @@ def recording(folder: Path) -> dict[str, np.ndarray]:
     return dict(np.load(path))
 
 
-def _record() -> dict[str, np.ndarray]:
-    torch.manual_seed(0)
+def make_jobs() -> list[Job]:
     # The template's own system prompt has the date in it, and is as long as an answer.
     system = {"role": "system", "content": "Be helpful."}
-    jobs = [
+    return [
         Job({"messages": [system, {"role": "user", "content": prompt}]}, EXPERTS_MODEL)
         for prompt in prompts()[:_NUM_ANSWERS]
     ]
-    model = _Experts(fp8=False)
-    texts = _write(model, jobs)
+
+
+def _record() -> dict[str, np.ndarray]:
+    torch.manual_seed(0)
+    jobs, model = make_jobs(), Experts(fp8=False)
+    texts = write(model, jobs)
     plain = model.logprobs(jobs, texts).topk(_NUM_COLUMNS)
     arrays = {
         "answer": torch.tensor([n for n, text in enumerate(texts) for _ in text]),
@@ -79,7 +86,7 @@ def _record() -> dict[str, np.ndarray]:
         "ids": plain.indices,
         "unquantised": plain.values,
     }
-    model = _Experts(fp8=True)
+    model = Experts(fp8=True)
     for run in FP8_RUNS:
         arrays[run] = model.logprobs(jobs, texts).gather(1, plain.indices)
     model.round_to_int4()
@@ -87,13 +94,13 @@ def _record() -> dict[str, np.ndarray]:
     return {name: array.numpy() for name, array in arrays.items()}
 
 
-def _write(model: Model, jobs: list[Job]) -> list[list[int]]:
+def write(model: Model, jobs: list[Job]) -> list[list[int]]:
     def draw(_: Job, __: int, logits: torch.Tensor) -> int:
         likeliest = logits.topk(_NUM_COLUMNS)
         column = (likeliest.values / _TEMPERATURE).softmax(0).multinomial(1)
         return int(likeliest.indices[column])
 
-    end = tokenizer(EXPERTS_MODEL).eos_token_id
+    end = tokenizer(jobs[0].model).eos_token_id
     return [
         text.tokens[: [*text.tokens, end].index(end) + 1]
         for text in model.write(jobs, _LENGTH, draw)
