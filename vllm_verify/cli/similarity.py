@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from vllm_verify.choices import is_plain
 from vllm_verify.cli.retrying import NoVerdict, Retrying
 from vllm_verify.saved.records import Record
@@ -46,10 +44,10 @@ def measure_similarity(
 
 def recorded_similarity(job: Job) -> float:
     theirs = _lists(job, job.response, "answer")
-    ours = _lists(job, job.reference, "replay")
-    if not np.array_equal(theirs.tokens, ours.tokens):
+    ours = _lists(job, job.reference, "replay").along(theirs.tokens.tolist())
+    if ours is None:
         raise NoVerdict("The replay has other tokens.")
-    return similarity_of(theirs.table, ours.table)
+    return similarity_of(theirs.table, ours)
 
 
 def _replay(record: Record, tokens: list[Any]) -> dict[str, Any]:

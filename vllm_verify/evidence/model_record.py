@@ -8,7 +8,7 @@ from vllm_verify.evidence.lines import draw_lines, in_words
 from vllm_verify.result import DistanceReport, ErrorSource, Lines
 
 # Logprobs can be forged with one prefill, so they only ever accuse.
-_CANNOT_BE_FAKED: tuple[ErrorSource, ...] = "promised", "seed", "greedy"
+CANNOT_BE_FAKED: tuple[ErrorSource, ...] = "promised", "seed", "greedy"
 
 
 class ModelRecord(BaseModel):
@@ -57,7 +57,7 @@ class ModelRecord(BaseModel):
 
     @property
     def cleared_by(self) -> ErrorSource | None:
-        return next(filter(self.clears, _CANNOT_BE_FAKED), None)
+        return next(filter(self.clears, CANNOT_BE_FAKED), None)
 
     @property
     def accused_by(self) -> ErrorSource | None:
@@ -67,7 +67,7 @@ class ModelRecord(BaseModel):
     @property
     def progress(self) -> float:
         """From 0 to 1, at which it is cleared, and on to 2."""
-        meters = (self.meters[s] for s in _CANNOT_BE_FAKED if s in self.meters)
+        meters = (self.meters[s] for s in CANNOT_BE_FAKED if s in self.meters)
         return max((m.progress_below(self.lines.ok_below) for m in meters), default=0)
 
     @property

@@ -237,9 +237,6 @@ class BareDistance:
         found: dict[ErrorSource, Likelihoods] = {}
         if not np.isnan(reported := self._logprobs.logprob_error).all():
             found["logprobs"] = error_sizes.packed(error_sizes.of_reported(reported))
-        is_stated = "temperature" in self.job.request.sampling
-        if hypotheses.lists.is_filtered and not is_stated:
-            return found  # The lists are in units of a temperature that is not known.
         if not hypotheses.temperature:
             candidates = hypotheses.asked if is_promised else hypotheses.lenient
             found["greedy"] = fit.of_greedy(candidates, hypotheses.tokens)

@@ -12,15 +12,17 @@ import numpy as np
 from vllm_verify.evidence import other_seed
 from vllm_verify.evidence.bare import RULED_OUT, BareScores
 from vllm_verify.judging.exempt_tokens import ExemptTokens
+from vllm_verify.policies.noise import MOST_NATS
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Rendering
 from vllm_verify.samplers import SAMPLERS, V1_CUDA, V2, V2_PHILOX, noises
 from vllm_verify.scores.draw_assumptions import DrawAssumption, may_have_penalties
 from vllm_verify.scores.history import History
-from vllm_verify.scores.lists import Lists
+from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
 from vllm_verify.scores.margins import Margins
 from vllm_verify.scores.measurements import Filters, TokenErrors
 from vllm_verify.scores.ranks import rank_errors
+from vllm_verify.scores.temperatures import coldest_possible
 from vllm_verify.wire.request import SAMPLING_FIELDS, SentRequest, clamped
 
 # One sampler that fits this well leaves no need to try the others.
@@ -29,6 +31,8 @@ _DECISIVE_LOG10 = -2
 _NUM_WAYS = 2
 # How often each is expected, where none is named.
 _USUAL_SHARES = {V2: 0.8, V1_CUDA: 0.1, V2_PHILOX: 0.1}
+# For a size that is not known. Gemma's is the largest, with some padding.
+_LARGEST_KNOWN_VOCABULARY = 2**18
 
 
 class Candidates(NamedTuple):
@@ -60,6 +64,14 @@ class Hypotheses:
     exemptions: ExemptTokens
     policy: Policy
     num_doubtful: int = 0
+
+    def __post_init__(self) -> None:
+        # A temperature that is not known has divided the lists, and their errors too.
+        if self.lists.is_filtered and "temperature" not in self.request.sampling:
+            noise = self.policy.noise
+            factor = 1 / coldest_possible(self.lists)
+            wider = noise.scaled(min(factor, MOST_NATS / noise.nats))
+            self.policy = self.policy.model_copy(update={"noise": wider})
 
     @cached_property
     def sampling(self) -> Mapping[str, float]:
@@ -154,14 +166,10 @@ class Hypotheses:
         self, sampler: str, ids: np.ndarray, every_card: bool = False
     ) -> list[np.ndarray]:
         rendering, seed = self.rendering, self.request.seed
-        return noises(
-            sampler,
-            seed,
-            rendering.prompt_length,
-            ids,
-            rendering.vocab_size,
-            every_card,
-        )
+        # Each size that it may have adds ways to draw, of which a cheat gets the best.
+        if (size := rendering.vocab_size) == LARGEST_VOCABULARY:
+            size = _LARGEST_KNOWN_VOCABULARY
+        return noises(sampler, seed, rendering.prompt_length, ids, size, every_card)
 
     def _best(
         self, sampler: str, prior: float, margins: Margins, ways: list[np.ndarray]

@@ -15,9 +15,9 @@ _MASKING = "response_format", "structured_outputs", "tools", "functions"
 # One odd position may be chance.
 _ENOUGH_SIGNS = 3
 
-# What a model's own defaults are taken to be, for processed logprobs. Those have the
-# true ones in them, so these only say how much an error may have been magnified.
-_COLDEST, _LEAST_TOP_P, _MOST_MIN_P = 0.5, 0.8, 0.1
+# top_p cuts about this many times the share of a list's last entry, where that entry
+# is among the smallest quarter. No default is taken to cut more than the last figure.
+_CUT_FOR_A_LAST_ENTRY, _MOST_CUT = 2, 0.2
 
 
 def possible_modes(
@@ -42,21 +42,30 @@ def possible_modes(
     return RAW, PROCESSED
 
 
-def harshest_defaults(
+def inferred_defaults(
     replay: LogprobTable, stated: Mapping[str, float]
 ) -> dict[str, float]:
-    """For the settings that a request leaves to the model, which no replay records."""
-    defaults = {"temperature": _COLDEST}
+    """For the settings that a request leaves to the model. Processed logprobs have the
+    true ones in them, so these only say how easily an error could have cut a token."""
+    defaults = {"temperature": 1.0}
     counts = (replay.logprobs > LOGPROB_FLOOR).sum(1)
     is_whole = np.exp(replay.logprobs).sum(1) > 1 - 1e-6
     is_short = is_whole & (counts < max(counts.max(), 2))
     if _has_cut_entry(replay) or is_short.any():
-        defaults["top_p"] = _LEAST_TOP_P
-        if stated.get("top_p") == 1:
-            defaults["min_p"] = _MOST_MIN_P
+        cut = _share_cut(replay.logprobs[counts > 1])
+        defaults |= {"min_p": cut} if stated.get("top_p") == 1 else {"top_p": 1 - cut}
     if is_whole.all():
         defaults["top_k"] = int(counts.max())
     return defaults
+
+
+def _share_cut(logprobs: np.ndarray) -> float:
+    """The more a filter cuts, the likelier the last entry that it keeps."""
+    if len(logprobs) < _ENOUGH_SIGNS:
+        return _MOST_CUT
+    last = np.where(logprobs > LOGPROB_FLOOR, logprobs, 0).min(1)
+    cut = _CUT_FOR_A_LAST_ENTRY * np.exp(np.quantile(last, 0.25))
+    return float(min(cut, _MOST_CUT))
 
 
 def _has_cut_entry(replay: LogprobTable) -> bool:

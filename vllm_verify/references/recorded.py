@@ -11,7 +11,7 @@ import numpy as np
 from vllm_verify.references import Reference, Rendering
 from vllm_verify.references.logprob_modes import (
     PROCESSED,
-    harshest_defaults,
+    inferred_defaults,
     possible_modes,
 )
 from vllm_verify.scores.lists import Lists
@@ -32,7 +32,7 @@ class RecordedReference(Reference):
                 prompt=replay.prompt,
                 prompt_length=replay.prompt_length,
                 vocabulary=None,
-                defaults=harshest_defaults(table, stated) if mode == PROCESSED else {},
+                defaults=inferred_defaults(table, stated) if mode == PROCESSED else {},
                 job=job,
                 replay=replay,
                 mode=mode,
@@ -49,10 +49,9 @@ class RecordedRendering(Rendering):
     mode: str
 
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
-        table = self.replay.table
-        if (replayed := self.replay.tokens.tolist()) != tokens:
-            self._refuse(replayed, tokens)
-        ids = _ranked_ids(table, self.replay.tokens)
+        if (table := self.replay.along(tokens)) is None:
+            self._refuse(tokens)
+        ids = _ranked_ids(table, np.array(tokens))
         if (ids < 0).all(1).any() and (table.ids[:, 1:] < 0).all():
             detail = "The replay lists no rival of any token. Record `top_logprobs: 5`."
             raise CheckFailed(Reason.REFERENCE_FAILED, detail)
@@ -62,11 +61,13 @@ class RecordedRendering(Rendering):
         filters = Filters.of({**self.defaults, **self.job.request.sampling})
         return Lists.of_processed(*lists, filters)
 
-    def _refuse(self, replayed: list[int], tokens: list[int]) -> NoReturn:
+    def _refuse(self, tokens: list[int]) -> NoReturn:
         # A node replays the tokens of `logprobs`, whatever `token_ids` say.
-        if read_bare_answer(self.job.response).logprobs.tokens == replayed:
+        listed: Any = read_bare_answer(self.job.response).logprobs.tokens
+        if listed and self.replay.along(listed):
             detail = "`token_ids` are not the tokens of `logprobs`."
             raise CheckFailed(Reason.MALFORMED_EVIDENCE, detail)
+        replayed = self.replay.tokens.tolist()
         pairs = enumerate(zip(replayed, tokens, strict=False))
         first = next((i for i, (ours, theirs) in pairs if ours != theirs), None)
         sign = f"they differ at position {first}"

@@ -13,6 +13,18 @@ GRID = 0.05, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.15, 1.3, 1.5, 2.0
 _LEAST_LOG_CHANCE = -8.0
 # Few filters cut inside of these.
 _NUM_COMPARED = 8
+# A position is open if its likeliest token has less than this chance.
+_CERTAIN = 0.95
+# Even in free text, a temperature leaves open little more than its own share of the
+# positions. A policy's margin covers a draw that is half as warm as this assumes.
+_WARMTH_OF_OPEN_SHARE, _ASSUMED_RANGE = 1.8, (0.1, 0.75)
+
+
+def coldest_possible(processed: Lists) -> float:
+    """The temperature to allow for, in lists that have an unknown one in them."""
+    num_open = np.count_nonzero(processed.logprobs[:, 0] < np.log(_CERTAIN))
+    share = num_open / (len(processed) + 4)  # A few positions may be open by chance.
+    return float(np.clip(_WARMTH_OF_OPEN_SHARE * share, *_ASSUMED_RANGE))
 
 
 def among_likeliest(

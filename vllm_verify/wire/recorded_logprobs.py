@@ -38,6 +38,13 @@ class RecordedLogprobs:
     prompt: list[int] | None
     prompt_length: int | None
 
+    def along(self, tokens: list[int]) -> LogprobTable | None:
+        """None if it is of other tokens. It may go on past them, since Gonka's engine
+        appends the end token."""
+        if self.tokens[: len(tokens)].tolist() != tokens:
+            return None
+        return LogprobTable(*(column[: len(tokens)] for column in self.table))
+
 
 def read_recorded_logprobs(job: Job, reference: Any) -> RecordedLogprobs:
     """That of the job's own choice."""
@@ -73,14 +80,17 @@ def _read(positions: list[Json], chunks: list[Json]) -> RecordedLogprobs:
     logprobs = _logprobs([entry["logprob"] for entry in entries])
     if np.isnan(logprobs).any():
         raise ValueError
-    table, tokens = LogprobTable.of(counts, _ids(entries), logprobs), _ids(positions)
+    table, tokens = (
+        LogprobTable.of(counts, token_ids_of(entries), logprobs),
+        token_ids_of(positions),
+    )
     own = _logprobs([position.get("logprob") for position in positions])
     listed = np.where(table.ids == tokens[:, None], table.logprobs, np.nan)
     table.token[:] = np.where(np.isnan(own), np.fmax.reduce(listed, 1), own)
     return RecordedLogprobs(tokens, table, *_prompt(chunks))
 
 
-def _ids(entries: list[Json]) -> np.ndarray:
+def token_ids_of(entries: list[Json]) -> np.ndarray:
     names = list(map(itemgetter("token"), entries))
     if set(map(type, names)) != {str} or ID_PREFIX in "".join(names):
         names = [str(name).replace(ID_PREFIX, "") for name in names]
