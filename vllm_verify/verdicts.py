@@ -69,6 +69,7 @@ class Reason(StrEnum):
 
     BAD_SIGNATURE = "bad_signature", _UNKNOWN
     INCOMPLETE_STREAM = "incomplete_stream", _UNKNOWN
+    ERROR_RESPONSE = "error_response", _UNKNOWN
     SEED_ROUNDED = "seed_rounded", _UNKNOWN
     MODEL_DIFFERS = "model_differs", _UNKNOWN
     REQUEST_DIFFERS = "request_differs", _UNKNOWN
@@ -119,6 +120,7 @@ _EFFECTS = {
 _BEYOND_A_PIN = (
     Reason.BAD_SIGNATURE,
     Reason.INCOMPLETE_STREAM,
+    Reason.ERROR_RESPONSE,
     Reason.PROMPT_UNSTABLE,
     Reason.PARTIAL_EVIDENCE,
 )

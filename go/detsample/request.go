@@ -55,6 +55,9 @@ func readCase(body jsondoc.Value) (c validationCase, err error) {
 	if c.response = body.Get("response"); !c.response.Exists() {
 		return c, errors.New("The body must be an object with `request` and `response`.")
 	}
+	if err = refuseMisspelt(body); err != nil {
+		return c, err
+	}
 	if stages := body.Get("stages"); !stages.IsNull() && !areStages(stages.Items()) {
 		return c, errors.New("`stages` must list `replay`, `distance` or both.")
 	}

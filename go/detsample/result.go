@@ -30,6 +30,8 @@ const (
 	ModelDiffers        Reason = "model_differs"
 	RequestDiffers      Reason = "request_differs"
 	ResponseRewritten   Reason = "response_rewritten"
+	BillDiffers         Reason = "bill_differs"
+	ErrorResponse       Reason = "error_response"
 )
 
 // Fault says whose doing it is that an answer is not honest.
@@ -55,7 +57,9 @@ func (r Reason) outcome() (Verdict, Fault) {
 }
 
 // A pinned profile leaves nobody but the executor to explain the other reasons.
-func (r Reason) isBeyondAPin() bool { return r == BadSignature || r == IncompleteStream }
+func (r Reason) isBeyondAPin() bool {
+	return r == BadSignature || r == IncompleteStream || r == ErrorResponse
+}
 
 // Result is the Stage 1 verdict on one answer.
 type Result struct {

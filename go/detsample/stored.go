@@ -29,6 +29,9 @@ func (r *answerReader) unwrap(response jsondoc.Value, eventPrefix string) docume
 		}
 		response = values[0]
 	}
+	if message := errorMessage(response); message != "" {
+		r.fail(ErrorResponse, "The response is an error: %.500s", message)
+	}
 	// With choices, that is what the user was given, whatever else is beside it.
 	if events := response.Get("events"); events.Exists() && !response.Get("choices").Exists() {
 		r.surveyObject(response, storedEventsFields, "")
@@ -46,6 +49,24 @@ func (r *answerReader) unwrap(response jsondoc.Value, eventPrefix string) docume
 		lines[i] = item.Text()
 	}
 	return r.readEventText(strings.Join(lines, "\n"), false, eventPrefix)
+}
+
+// errorMessage is empty if an answer is beside the error, which it would otherwise hide.
+func errorMessage(response jsondoc.Value) string {
+	for _, name := range []string{"choices", "output", "content", "events"} {
+		if !response.Get(name).IsNull() {
+			return ""
+		}
+	}
+	switch said := response.Get("error"); {
+	case said.Kind() == jsondoc.String:
+		return said.Text()
+	case said.Get("message").Kind() == jsondoc.String:
+		return said.Get("message").Text()
+	case response.Get("object").Text() == "error":
+		return response.Get("message").Text()
+	}
+	return ""
 }
 
 func areStrings(values []jsondoc.Value) bool {

@@ -5,6 +5,7 @@ package detsample
 import (
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"math"
 	"strconv"
 	"strings"
@@ -43,7 +44,7 @@ func Validate(body []byte, verify SignatureVerifier) (Result, error) {
 			digest := digestOf(answer)
 			results[i].Digest = hex.EncodeToString(digest[:])
 		}
-		found := check(c.request.ofChoice(i), answer, &results[i])
+		found := check(c.request.ofChoice(i), answer, c.signed, &results[i])
 		if results[i], err = c.conclude(results[i], found); err != nil {
 			return Result{}, err
 		}
@@ -104,7 +105,7 @@ func (c *validationCase) accept(verify SignatureVerifier, result *Result) ([]*an
 }
 
 // check fills in one choice's replay, and returns the first finding.
-func check(sent request, answer *answer, result *Result) error {
+func check(sent request, answer *answer, signed bool, result *Result) error {
 	artifact := &answer.artifact
 	executed, difference, err := asExecuted(sent, artifact)
 	if err != nil {
@@ -123,8 +124,13 @@ func check(sent request, answer *answer, result *Result) error {
 	if replay.Verdict == Fraud {
 		return ReplayMismatch.because("At %s.", replay.Reason)
 	}
-	if err := checkCounts(request, answer); err != nil {
-		return err
+	// Proxies edit usage, so only a signature or a pin makes a wrong count proof.
+	miscount := answer.miscount()
+	if miscount != "" && (signed || request.profile != "") {
+		return UsageMismatch.because("%s", miscount)
+	}
+	if count := len(artifact.positions); float64(count) > request.maxTokens {
+		return FinishMismatch.because("The answer has %d tokens, but `max_tokens` is %.0f.", count, request.maxTokens)
 	}
 	if !params.Greedy && !artifact.contract.coversSupport(params.Rule) {
 		return UnboundedSupport.because("Contract %s needs `top_k` or `min_p`.", artifact.contract.version)
@@ -148,6 +154,9 @@ func check(sent request, answer *answer, result *Result) error {
 	}
 	if answer.doubt != "" {
 		return ResponseRewritten.because("%s", answer.doubt)
+	}
+	if miscount != "" {
+		return BillDiffers.because("%s", miscount)
 	}
 	if params.Greedy {
 		return GreedyNeedsDistance.because("A greedy answer has no draw to replay; only Stage 2 can decide it.")
@@ -202,17 +211,16 @@ func firstDifference(r *request, a *artifact) string {
 	return ""
 }
 
-func checkCounts(r *request, a *answer) error {
+// miscount says what is wrong with usage, if anything.
+func (a *answer) miscount() string {
 	count := int64(len(a.artifact.positions))
 	switch {
 	case a.usage.completion != count:
-		return UsageMismatch.because("`usage` claims %d completion tokens, but the artifact has %d.", a.usage.completion, count)
+		return fmt.Sprintf("`usage` claims %d completion tokens, but the artifact has %d.", a.usage.completion, count)
 	case a.usage.total != a.usage.prompt+count:
-		return UsageMismatch.because("`usage.total_tokens` is not the sum.")
-	case float64(count) > r.maxTokens:
-		return FinishMismatch.because("The answer has %d tokens, but `max_tokens` is %.0f.", count, r.maxTokens)
+		return "`usage.total_tokens` is not the sum."
 	}
-	return nil
+	return ""
 }
 
 // checkUnreplayed holds positions that have no draw to the contract's syntax.

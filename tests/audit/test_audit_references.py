@@ -169,6 +169,12 @@ def test_check_and_calibrate_judge_in_their_own_process(hosted, tmp_path, capsys
     *lines, _ = map(json.loads, capsys.readouterr().out.splitlines())
     assert [line["verdict"] for line in lines] == ["honest", "fraud"]
 
+    unnamed = (record(server, seed=seed) | {"draw": None} for seed in (7, None))
+    main(["check", str(save(tmp_path, *unnamed, name="b")), *reference, "--json"])
+    *lines, _ = map(json.loads, capsys.readouterr().out.splitlines())
+    shown = [(line["draw"], line["verdict"]) for line in lines]
+    assert shown == [("vllm", "honest"), ("any", "honest")]
+
     for options, status, words in (
         ((), 2, "There is no reference"),
         ((*reference, "--reference-budget", "5"), 2, "daily budget of 5"),

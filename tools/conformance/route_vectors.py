@@ -143,6 +143,9 @@ TABLE: Table = {
         "one_choice_taken_out": (_TAKEN_OUT, "`n`"),
     },
     "usage_mismatch": {
+        "two_choices_overbilled_signed": (signed(edited(TWO, {"response.usage.completion_tokens": 13})), "claims 7"),
+    },
+    "bill_differs": {
         "two_choices_overbilled": (edited(TWO, {"response.usage.completion_tokens": 13}), "claims 7"),
         "response_overbilled": (edited(RESPONSE, {"response.usage.output_tokens": 4}), "claims 4"),
     },

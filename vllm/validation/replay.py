@@ -16,6 +16,7 @@ from vllm.v1.sample.deterministic_utils import TAIL, DrawRule, is_decimal, is_to
 from vllm.validation.cases import read_contract_job, read_whole_answer
 from vllm.validation.draws import PositionStatus, draw_natively, lay_out_draws
 from vllm.validation.rewrites import as_executed, contradicted, declared_sampling
+from vllm.validation.usage import as_proof, miscounts, note_bill
 from vllm.validation.wire.answer import ContractAnswer
 from vllm.validation.wire.answer_digest import answer_digest
 from vllm.validation.wire.artifact import Artifact
@@ -65,14 +66,16 @@ def read_claim(job: Job, result: ValidationResponse) -> Claim:
     """Fill in `digest` and `replay`, and raise the first CheckFailed."""
     answer = read_whole_answer(job)
     accept_digest(job, answer_digest(answer), result)
-    replay = REPLAY in job.stages
+    replay, usage = REPLAY in job.stages, answer.usage if job.is_unedited else None
     claim = check_artifact(
-        job.request, answer.artifact, result, replay, answer.usage, job.model
+        job.request, answer.artifact, result, replay, usage, job.model
     )
     extras = answer.extras.held_to(job.request.roles, partial(_tokens, claim))
     result.unchecked = sorted(extras.unchecked)
     anomalies = (Difference(Reason.RESPONSE_REWRITTEN, d) for d in extras.anomalies[:1])
-    return replace(claim, answer=answer, differences=(*claim.differences, *anomalies))
+    bill = note_bill(miscounts(answer.usage, len(answer.artifact.positions)), result)
+    differences = *claim.differences, *anomalies, *bill
+    return replace(claim, answer=answer, differences=differences)
 
 
 def check_artifact(
@@ -92,8 +95,8 @@ def check_artifact(
     _check_parameters(request, artifact)
     if outcome and outcome.verdict is Verdict.FRAUD:
         raise CheckFailed(Reason.REPLAY_MISMATCH, f"At {outcome.reason}.")
-    if usage is not None:
-        _check_usage(usage, len(artifact.positions))
+    for miscount in miscounts(usage, len(artifact.positions)) if usage else ():
+        raise as_proof(miscount)
     _check_length(request, len(artifact.positions))
     if (
         artifact.contract.needs_bounded_support
@@ -197,17 +200,6 @@ def _check_parameters(request: SentRequest, artifact: Artifact) -> None:
         raise CheckFailed(
             Reason.PARAMETER_MISMATCH, f"The artifact's `{name}` is not the request's."
         )
-
-
-def _check_usage(usage: Usage, count: int) -> None:
-    if usage.completion_tokens != count:
-        raise CheckFailed(
-            Reason.USAGE_MISMATCH,
-            f"`usage` claims {usage.completion_tokens} completion tokens, "
-            f"but the artifact has {count}.",
-        )
-    if usage.total_tokens != usage.prompt_tokens + count:
-        raise CheckFailed(Reason.USAGE_MISMATCH, "`usage.total_tokens` is not the sum.")
 
 
 def _check_length(request: SentRequest, count: int) -> None:

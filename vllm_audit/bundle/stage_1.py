@@ -20,7 +20,7 @@ def replay_artifacts(archive: Archive, review: Review) -> bool:
     with tempfile.TemporaryFile() as records, archive.open(RECORDS) as source:
         shutil.copyfileobj(source, records)
         records.seek(0)
-        check = command, "validate", "check", "-", "--json"
+        check = command, "validate", "check", "-", "--json", "--stages", "replay"
         done = subprocess.run(check, stdin=records, capture_output=True, check=False)
     lines = (json.loads(t) for t in done.stdout.splitlines() if t.startswith(b"{"))
     results = {line["line"]: line for line in lines if "line" in line}

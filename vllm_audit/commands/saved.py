@@ -15,6 +15,8 @@ from vllm_audit.config.settings import Config
 from vllm_verify.cli import calibrate, check
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.policies.built_in import PRODUCTION
+from vllm_verify.wire.bare_jobs import BareJob
+from vllm_verify.wire.request import Job
 
 
 def run(args: argparse.Namespace, config: Config, out: TextIO) -> int:
@@ -30,14 +32,16 @@ def run(args: argparse.Namespace, config: Config, out: TextIO) -> int:
         await local.require_ready()
         return local
 
+    kind = Job if args.url else BareJob
     if args.command == "calibrate":
-        return calibrate.run(args, out, own_judge=own_judge)
+        return calibrate.run(args, out, kind, own_judge)
     is_live = args.url or config.references or config.suspects
     args.precision = config.precision
+    run_check = partial(check.run, args, out, kind)
     check_live = partial(
-        check.run, args, out, own_judge=own_judge, has_reference=bool(config.references)
+        run_check, own_judge=own_judge, has_reference=bool(config.references)
     )
     live = check_live if is_live else None
     if any(map(is_zip, args.files)):
         return check_bundle(args, out, live)
-    return live() if live else check.run(args, out, recorded_policy=PRODUCTION)
+    return live() if live else run_check(recorded_policy=PRODUCTION)

@@ -44,6 +44,7 @@ REASONS = {
     "reference_failed": "The trusted server gave nothing usable",
     "bad_signature": "Its signature does not match",
     "incomplete_stream": "Part of the answer is missing",
+    "error_response": "It is an error, and no answer",
     "seed_rounded": "The seed was rounded on its way",
     "model_differs": "It names another model",
     "request_differs": "The provider says that it got another request",

@@ -136,6 +136,6 @@ def add_server(command: Options, without: str) -> None:
 
 
 def _add_options_of_both(add: Options) -> None:
-    add_records(add, "the record's, or contract")
+    add_records(add, "the record's, or the strongest that the judge can check")
     add.value("--model NAME", "The server's name for it, if the requests have another")
     add.switch("--json", "Print JSON Lines.")

@@ -15,7 +15,7 @@ from vllm_verify.cli.retrying import NoVerdict, Retrying
 from vllm_verify.cli.similarity import Similarity, measure_similarity
 from vllm_verify.result import ValidationResponse
 from vllm_verify.saved.records import Failure, Record
-from vllm_verify.verdicts import BadRequest, Verdict
+from vllm_verify.verdicts import BadRequest, Draw, Verdict
 from vllm_verify.wire.request import Job
 
 T = TypeVar("T")
@@ -61,8 +61,9 @@ def check_on_server(
 
     def check(record: Record | Failure) -> Outcome:
         own = options
-        if "reference" in options and isinstance(record, Record):
-            own = options | {"draw": record.job.draw}  # Its default follows from that.
+        if isinstance(record, Record) and record.job.draw is not Draw.CONTRACT:
+            own = options | {"draw": record.job.draw}  # The command may have chosen it.
+            own |= {"fallback": Draw.ANY} if record.job.falls_back else {}
         outcome = outcome_of(record, lambda body: client.validate(body | own))
         if similarity_threshold is None or isinstance(outcome, Failure):
             return outcome

@@ -20,6 +20,7 @@ MARGIN = 1.3
 # `ok` rules out this much more error in quadrature, and at least this factor more.
 _FAR_NATS, _FAR_FACTOR = 0.375, 1.25
 _ODDS_FOR_ONE_ANSWER = 100
+_PAST_THE_LINE = "Its error is about"
 # Up to each error, what has been seen to cause one.
 _CAUSES = {
     0.25: "16-bit and 8-bit weights do this",
@@ -50,7 +51,12 @@ def draw_lines(
 def hold_to_lines(
     result: ValidationResponse, precision: int = 16, trusted_nats: float | None = None
 ) -> None:
-    """Notes the lines in a result. If it is measurably past them, it is not honest."""
+    """Notes the lines in a result. If it is measurably past them, it is not honest.
+    That replaces what a validator made of its own lines, knowing less of the sale."""
+    for each in result, *(result.choices or ()):
+        if (each.detail or "").startswith(_PAST_THE_LINE) and each.distance:
+            each.verdict = each.distance.verdict = Verdict.HONEST
+            each.reason = each.fault = each.detail = None
     for choice in result.choices or [result]:
         if not ((report := choice.distance) and (fit := report.fit)):
             continue
@@ -66,9 +72,8 @@ def hold_to_lines(
             if each.verdict is Verdict.HONEST:
                 words = in_words(max(sizes), fit.reference_nats)
                 with each.concluding():
-                    raise CheckFailed(
-                        Reason.DISTANCE_SUSPECT, f"Its error is about {words}."
-                    )
+                    detail = f"{_PAST_THE_LINE} {words}."
+                    raise CheckFailed(Reason.DISTANCE_SUSPECT, detail)
         if sizes and report.verdict is Verdict.HONEST:
             report.verdict = Verdict.INCONCLUSIVE
 

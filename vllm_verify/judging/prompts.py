@@ -31,6 +31,10 @@ def bare_differences(
         found.append(Difference(Reason.DRAW_DIFFERS, detail, Effect.TOKENS, False))
     if request.profile:
         return found + [replace(d, can_change=Effect.NOTHING) for d in other_prompt]
+    if rendering.model_names and not (request.model or job.model):  # noqa: SIM102
+        if answer.extras.models.difference(rendering.model_names):
+            detail = "But the request names no `model`, and the answer another one."
+            found.append(Difference(Reason.MODEL_DIFFERS, detail, Effect.TOKENS, False))
     if not answer.prompt_token_ids:
         found += _unseen_prompt(job, answer, rendering)
     return with_unfollowed_fields(job, answer, [*other_prompt, *found])

@@ -4,6 +4,7 @@
 docs/design/results.md has what the two catch.
 """
 
+import json
 from pathlib import Path
 from typing import Any, Literal
 
@@ -51,10 +52,22 @@ def load_policy(name_or_path: str) -> Policy:
     if name_or_path in BUILT_IN:
         return BUILT_IN[name_or_path]
     try:
-        return parse_policy(Path(name_or_path).read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeError, ValidationError) as error:
-        message = f"Cannot use the policy file {name_or_path}: {error}"
-        raise ValueError(message) from None
+        data = Path(name_or_path).read_bytes()
+        return parse_policy(data.decode(json.detect_encoding(data)))
+    except ValidationError as error:
+        problem = problem_in(error)
+    except UnicodeError:
+        problem = "It is not text."
+    except OSError as error:
+        problem = f"{error.strerror}. The built-in ones are {' and '.join(BUILT_IN)}."
+    raise ValueError(f"Cannot use the policy file {name_or_path}: {problem}")
+
+
+def problem_in(error: ValidationError, *outer: str) -> str:
+    """The first, as a sentence that names its field."""
+    problem = error.errors()[0]
+    path = ".".join(map(str, (*outer, *problem["loc"])))
+    return f"`{path}`: {problem['msg']}." if path else f"{problem['msg']}."
 
 
 def parse_policy(text: str | bytes) -> Policy:

@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 from pydantic import ValidationError
 
-from vllm_verify.policies.built_in import BUILT_IN, parse_policy
+from vllm_verify.policies.built_in import BUILT_IN, parse_policy, problem_in
 from vllm_verify.policies.policy import Policy
 from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.request import Job
@@ -44,9 +44,7 @@ def read_choice(choice: Any) -> Policy:
     try:
         policy = parse_policy(text)
     except ValidationError as error:
-        problem = error.errors()[0]
-        path = ".".join(map(str, ("policy", *problem["loc"])))
-        raise BadRequest(f"`{path}`: {problem['msg']}.") from None
+        raise BadRequest(problem_in(error, "policy")) from None
     if len(policy.bets) > MAX_BETS:
         raise BadRequest(f"`policy` is over the limit of {MAX_BETS} bets.")
     return policy

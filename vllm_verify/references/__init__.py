@@ -56,6 +56,8 @@ class Rendering(ABC):
     """The model's own sampling values, for those that a request leaves out."""
     end_ids: frozenset[int] = frozenset()
     """The tokens that end an answer. Empty if they are not known."""
+    model_names: Sequence[str] = ()
+    """Its own, where a request need not name its model."""
     reads_clock: bool = False
     """Whether the chat template may put today's date in the prompt."""
     profile: str | None = None

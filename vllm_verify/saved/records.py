@@ -18,10 +18,13 @@ from vllm_verify.wire.document import (
     decode_metered,
 )
 from vllm_verify.wire.request import Job
+from vllm_verify.wire.spelling import refuse_misspelt
 
 _BODY_FIELDS = "request", "response", "signature", "public_key", "stages", "profile"
 _REPLAYS = "reference", "suspects"
 _OPTIONS = "per_position", "draw", "model", "sampler", "fallback", "policy", *_REPLAYS
+# A log has fields of its own, but none that is close to one of these.
+_NEVER_DROPPED = "policy", "profile", "signature", "public_key"
 # A record's writer may have made these up, so a configured reference outranks them.
 NO_RECORDED_LOGPROBS = dict.fromkeys(_REPLAYS)
 T = TypeVar("T")
@@ -125,6 +128,7 @@ def body_of(fields: dict[str, Any]) -> dict[str, Any]:
         if name not in fields:
             hint = " For a bare response, add --request." if "choices" in fields else ""
             raise BadRequest(f"The record has no `{name}`.{hint}")
+    refuse_misspelt(fields, _NEVER_DROPPED)
     body = {name: fields[name] for name in _BODY_FIELDS + _OPTIONS if name in fields}
     if isinstance(body["request"], str):  # A proxy logs the bytes that it saw.
         body["request"] = decode_document(_encoded(body["request"]))

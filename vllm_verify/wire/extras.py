@@ -22,6 +22,7 @@ class Extras:
     roles: frozenset[str] = frozenset()
     token_ids: tuple[tuple[str, list[int | None]], ...] = ()
     """Each list of them, with its path."""
+    models: frozenset[str] = frozenset()
 
     def held_to(
         self, roles: frozenset[str], read_tokens: Callable[[], list[int]]
@@ -74,6 +75,7 @@ def read_extras(
         frozenset(unchecked),
         frozenset(roles) - {""},
         tuple(token_ids),
+        frozenset(map(str, found.get("model", []))),
     )
 
 

@@ -22,6 +22,7 @@ from vllm_verify.verdicts import BadRequest, Draw
 from vllm_verify.wire.canonical import hash_value
 from vllm_verify.wire.document import MAX_NUMBER_LENGTH, decode_metered
 from vllm_verify.wire.routes import MAX_CHOICES, Route
+from vllm_verify.wire.spelling import refuse_misspelt
 
 REPLAY = "replay"
 DISTANCE = "distance"
@@ -108,10 +109,19 @@ class Job:
     """The request, as it was sent."""
     records: bool = False
     """Whether the result gets a `recording`."""
+    is_replay_alone: bool = False
+    """Whether the response was made from the tokens that its replay was asked for."""
+    is_signed: bool = False
+    """Also for one of several choices, which has no `signature` of its own."""
 
     @property
     def is_pinned(self) -> bool:
         return self.request.profile is not None
+
+    @property
+    def is_unedited(self) -> bool:
+        """Whether the response is known to be as the executor sent it."""
+        return self.is_signed or self.is_pinned
 
     # Only the fork reads artifacts. Its ContractJob has its own of these.
     @staticmethod
@@ -166,6 +176,9 @@ class _BodyOptions(BaseModel, strict=True):
     record: bool | None = None
 
 
+_OPTIONS = *_BodyOptions.model_fields, "policy", "reference", "suspects"
+
+
 class _RequestOptions(BaseModel, strict=True):
     inference_id: str | None = Field(None, min_length=1)
     seed: _Integer | None = Field(
@@ -211,6 +224,7 @@ def read_job(body: Any, route: Route | None = None) -> Job:
     """Read a decoded request body of the endpoint, or raise BadRequest."""
     if not isinstance(body, dict) or "response" not in body:
         raise BadRequest("The body must be an object with `request` and `response`.")
+    refuse_misspelt(body, _OPTIONS)
     options, reference = read_fields(_BodyOptions, body), body.get("reference")
     if (options.signature is None) != (options.public_key is None):
         raise BadRequest("`signature` and `public_key` must be given together.")
@@ -247,6 +261,7 @@ def read_job(body: Any, route: Route | None = None) -> Job:
         suspects=_suspects(body, draw),
         sent=body["request"],
         records=bool(options.record),
+        is_signed=options.signature is not None,
     )
 
 

@@ -5,12 +5,14 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_verify.verdicts import BadRequest
+from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
 from vllm_verify.wire.document import BodyMeter, Decode, OverLimit, decode_metered
 from vllm_verify.wire.events import EVENTS_START, read_events
 from vllm_verify.wire.fields import STORED_EVENTS, FieldScan
 from vllm_verify.wire.routes import Route
 from vllm_verify.wire.shapes import malformed
+
+_ANSWER_FIELDS = "choices", "output", "content", "events"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ def unwrap(
             return _decode_chunks(texts, decode)
         text = response.removeprefix("\ufeff").encode(errors="surrogatepass")
         (response,) = _decode_values([text], b"", b"", decode)
+    if message := _error_message(response):
+        detail = f"The response is an error: {message:.500}"
+        raise CheckFailed(
+            Reason.ERROR_RESPONSE, detail.encode(errors="replace").decode()
+        )
     # With `choices`, that is what the user was given, whatever else is beside it.
     if (
         isinstance(response, dict)
@@ -54,6 +61,17 @@ def unwrap(
         texts = read_events(lines, scan.anomalies, False, route)
         return _decode_chunks(texts, decode)
     return response
+
+
+def _error_message(response: Any) -> str | None:
+    """None if an answer is beside the error, which would otherwise hide it."""
+    match response:
+        case {"error": str(message) | {"message": str(message)}} | {
+            "object": "error",
+            "message": str(message),
+        } if all(response.get(name) is None for name in _ANSWER_FIELDS):
+            return message
+    return None
 
 
 def _decode_chunks(texts: list[bytes], decode: Decode) -> list[Any]:

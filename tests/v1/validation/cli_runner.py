@@ -12,6 +12,7 @@ from tests.support.saved_answers import made_up_record
 from vllm.entrypoints.cli.validate import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
+STAGE_1 = "--stages", "replay"
 
 
 class Run(NamedTuple):
@@ -40,7 +41,7 @@ def validate(*argv):
 
 
 def check(*argv):
-    return validate("check", "--json", *argv)
+    return validate("check", "--json", *argv, *(() if "--url" in argv else STAGE_1))
 
 
 def sample(name):

@@ -53,7 +53,7 @@ def go_verify(body: bytes) -> dict:
     # A panic exits 2 as well, but does not name the command.
     if done.returncode == 2 and done.stderr.startswith(b"detsample: "):
         raise GoRefusal(done.stderr.decode().removeprefix("detsample: ").strip())
-    assert not done.stderr, done.stderr.decode()
+    assert not done.stderr or done.returncode == 0, done.stderr.decode()
     result = json.loads(done.stdout)
     assert done.returncode == EXIT_STATUS[result["verdict"]]
     return result

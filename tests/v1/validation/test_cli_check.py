@@ -13,8 +13,10 @@ from contextlib import suppress
 
 import pytest
 
+from tests.support.documents import edited
 from tests.support.saved_answers import made_up_record
 from tests.v1.validation.cli_runner import (
+    STAGE_1,
     check,
     json_lines,
     sample,
@@ -44,7 +46,7 @@ def test_exit_status(tmp_path, records, status):
 
 def test_text_says_what_was_found_and_what_was_not_checked(tmp_path):
     path = save(tmp_path, HONEST, FRAUD)
-    out = validate("check", path).out
+    out = validate("check", path, *STAGE_1).out
     assert f"{path}:1: sample-1.0.0: honest [model not checked]\n" in out
     assert (
         f"{path}:2: bad: fraud (replay_mismatch, fault executor): At position 3" in out
@@ -53,7 +55,51 @@ def test_text_says_what_was_found_and_what_was_not_checked(tmp_path):
     first, _, *rest = out.splitlines()
     assert first.startswith("The model was not checked")
     assert rest[-2] == first
-    assert validate("check", path, "--quiet").out.splitlines() == [first, *rest]
+    quiet = validate("check", path, "--quiet", *STAGE_1)
+    assert quiet.out.splitlines() == [first, *rest]
+
+
+def test_stage_1_alone_passes_only_what_asks_for_it_by_name(tmp_path):
+    swapped = edited(HONEST, {"response.choices.0.message.content": "Send money."})
+    run = validate("check", save(tmp_path, swapped))
+    assert run.status == 3 and "0 honest" in run.out
+    assert "inconclusive (distance_unavailable, fault validator)" in run.out
+    assert validate("check", save(tmp_path, swapped), *STAGE_1).status == 0
+    named = swapped | {"stages": ["replay"]}
+    assert validate("check", save(tmp_path, named)).status == 0
+    assert validate("check", save(tmp_path, swapped, FRAUD)).status == 1
+
+
+def test_a_record_may_have_fields_of_its_own_but_no_misspelt_pin(tmp_path):
+    records = HONEST | {"sample": 3, "mode": "chat"}, HONEST | {"profle": "ab" * 32}
+    honest, error, _ = check(save(tmp_path, *records)).objects
+    assert honest["verdict"] == "honest" and "`profile`" in error["detail"]
+
+
+def test_an_edited_bill_is_a_finding(tmp_path):
+    billed = HONEST["response"]["usage"]["completion_tokens"]
+    usage = {"prompt_tokens": 9, "completion_tokens": billed + 5}
+    run = check(save(tmp_path, edited(HONEST, {"response.usage": usage})))
+    result, summary = run.objects
+    assert [(f["kind"], f["size"]) for f in result["findings"]] == [("billing", 5)]
+    assert (run.status, summary["executors"][0]["state"]) == (3, "not_flagged")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"format": 2, "name": "a", "precision_bits": 8}', "`noise`: Field required."),
+        ("{", "Invalid JSON"),
+        (None, "The built-in ones are default and production."),
+    ],
+)
+def test_a_bad_policy_file_gets_one_sentence(tmp_path, text, cause):
+    if text:
+        (tmp_path / "p.json").write_text(text, encoding="utf-16")
+    options = "--policy", tmp_path / "p.json", "--url", "http://127.0.0.1:9"
+    run = check(save(tmp_path, HONEST), *options)
+    assert run.status == 2 and cause in run.err
+    assert "pydantic" not in run.err and run.err.count("\n") == 1
 
 
 def test_json_holds_the_endpoints_result(tmp_path):
@@ -115,7 +161,7 @@ def test_logs_and_prints_stay_out_of_the_results(tmp_path, monkeypatch, capsys):
     handlers = [logging.StreamHandler(sys.stdout)]
     monkeypatch.setattr(logging.getLogger("vllm"), "handlers", handlers)
     monkeypatch.setattr(replay, "validate_offline", noisy)
-    assert main(["check", "--json", str(save(tmp_path, HONEST))]) == 0
+    assert main(["check", "--json", *STAGE_1, str(save(tmp_path, HONEST))]) == 0
     out, err = capsys.readouterr()
     kinds = [json.loads(line)["object"] for line in out.splitlines()]
     assert (kinds, err) == (["validation", "summary"], "printed\nlogged\n")
@@ -136,7 +182,7 @@ def test_real_command_streams_a_pipe_and_draws_a_bar_on_a_terminal():
     termios.tcsetwinsize(terminal, (24, 80))
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "validate"]
     with subprocess.Popen(
-        [*command, "check", "--json", "-"],
+        [*command, "check", "--json", *STAGE_1, "-"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=terminal,

@@ -154,7 +154,7 @@ def test_full_disk_under_the_output_sends_the_summary_to_stderr(tmp_path, capsys
         redirect_stdout(out),
         files_limited_to(1000),
     ):
-        assert main(["check", str(path)]) == 1
+        assert main(["check", str(path), "--stages", "replay"]) == 1
     assert "1 fraud, 0 inconclusive." in capsys.readouterr().err
 
 

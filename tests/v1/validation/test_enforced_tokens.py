@@ -45,7 +45,7 @@ def test_an_ordinary_completion_of_those_tokens(tiny_server):
     assert "validation" not in repeated
 
 
-def test_top_tokens_choose_the_logprobs(tiny_server):
+def test_top_tokens_are_listed_after_the_validators_own(tiny_server):
     request = ask(logprobs=True, top_logprobs=5, top_k=20, max_tokens=3)
     positions = artifact_of(tiny_server.chat(request))["positions"]
     wanted = [list(position["logprobs"])[-2:] for position in positions]
@@ -55,12 +55,13 @@ def test_top_tokens_choose_the_logprobs(tiny_server):
     ]
     reported = logprobs_of(tiny_server.chat(enforce(request, tokens)))
     for position, top, entry in zip(positions, wanted, reported, strict=True):
+        listed = {t: float(value) for t, value in position["logprobs"].items()}
+        likeliest = sorted(listed, key=listed.get, reverse=True)[:5]
         got = {
             t["token"].partition(":")[2]: t["logprob"] for t in entry["top_logprobs"]
         }
-        expected = {
-            t: float(position["logprobs"][t]) for t in (position["token"], *top)
-        }
+        expected = {t: listed[t] for t in (position["token"], *likeliest, *top)}
+        assert list(got) == list(expected)
         assert got == pytest.approx(expected, abs=1e-3)
 
 

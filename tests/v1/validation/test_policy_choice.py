@@ -2,16 +2,23 @@
 """Which policy a server picks, and whether it trusts itself to apply it."""
 
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 from transformers import AutoConfig, GraniteMoeConfig
 
-from tests.support.answers import FLOAT_NOISE, artifact_of, ask, outcome
+from tests.support.answers import FLOAT_NOISE, artifact_of, ask, outcome, profile_of
+from tests.support.cheats.noise import RECORDED_NATS
+from tests.support.gonka_fleet import Node, made_up_text
 from tests.support.servers import SMALL_MODEL, VALIDATE, serve
 from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.openai.validation import self_check
 from vllm.entrypoints.openai.validation.policies import choose_policy
 from vllm.v1.deterministic.executing.precision import precision_of, quantised_bits
+from vllm_verify.evidence.lines import hold_to_lines
 from vllm_verify.policies.built_in import PRODUCTION
+from vllm_verify.result import ValidationResponse
 
 SELF_CHECK = {"VLLM_VALIDATION_SELF_CHECK": "1"}
 # A short context keeps the self-check short.
@@ -87,6 +94,57 @@ def test_a_body_chooses_its_policy(tiny_server, draw):
     assert "policy" not in tiny_server.validate(**body)
     reply = tiny_server.post(VALIDATE, body | {"policy": __file__})
     assert reply.status_code == 400 and "cannot be a path" in reply.text
+
+
+@pytest.fixture(scope="module")
+def noisy_answer(tiny_server):
+    """An honest greedy one, from logits with the widest noise that is on record."""
+    request = ask(inference_id=None, temperature=0, max_tokens=64, **IDS)
+    prompt = tiny_server.chat(request | {"max_tokens": 1})["prompt_token_ids"]
+    rng, tokens = np.random.default_rng(0), []
+    for _ in range(request["max_tokens"]):
+        step = {"prompt": prompt + tokens, "max_tokens": 1, "logprobs": 10}
+        reply = tiny_server.chat(step | {"return_tokens_as_token_ids": True})
+        (listed,) = reply["choices"][0]["logprobs"]["top_logprobs"]
+        errors = rng.normal(0, RECORDED_NATS / 2**0.5, len(listed))
+        best = list(listed)[np.argmax(errors + list(listed.values()))]
+        tokens.append(int(best.removeprefix("token_id:")))
+    enforced = {"tokens": [{"token": token} for token in tokens]}
+    response = tiny_server.chat(request | {"enforced_tokens": enforced})
+    return {"request": request, "response": response, "draw": "any"}
+
+
+def test_only_a_promise_of_less_noise_convicts_a_bare_answer(tiny_server, noisy_answer):
+    pinned = noisy_answer | {"profile": profile_of(tiny_server)}
+    for body in noisy_answer, pinned:
+        assert tiny_server.validate(**body)["verdict"] != "fraud"
+    assert tiny_server.validate(**pinned, policy="default")["verdict"] == "fraud"
+    rng = np.random.default_rng(0)
+    recorded = Node(RECORDED_NATS).pair(made_up_text(rng), rng) | {"sampler": "v1-cuda"}
+    assert tiny_server.validate(**recorded)["verdict"] == "honest"
+
+
+def test_a_bare_answer_that_names_another_model_convicts_nobody(tiny_server):
+    request = ask(inference_id=None, **IDS)
+    response = tiny_server.chat(request)
+    for name, counts in (tiny_server.model, True), ("larger", False):
+        result = tiny_server.validate(request, response | {"model": name}, draw="vllm")
+        assert result["distance"]["counts"] == counts
+
+
+def test_the_self_check_is_announced_and_measures_the_servers_noise(
+    front_ends, noisy_answer, monkeypatch
+):
+    monkeypatch.setenv("VLLM_VALIDATION_SELF_CHECK", "1")
+    monkeypatch.setattr(self_check, "NUM_TOKENS", 48)
+    monkeypatch.setattr(self_check, "logger", log := mock.Mock())
+    result = front_ends("--response-role", "assistant").validate(**noisy_answer)
+    assert "Validations wait" in log.info.call_args_list[0].args[0]
+    assert result["distance"]["fit"]["reference_nats"] < 0.05
+    assert outcome(result) == ("inconclusive", "distance_suspect", "unknown")
+    # One who trusts a provider that is as noisy draws other lines.
+    hold_to_lines(held := ValidationResponse(**result), trusted_nats=RECORDED_NATS)
+    assert held.verdict == held.distance.verdict == "honest"
 
 
 def results_with_noise(from_rows, *policies):

@@ -17,8 +17,10 @@ from tests.support.answers import (
     inconclusive,
     message_of,
     outcome,
+    profile_of,
     swap_token,
 )
+from tests.support.documents import signed
 from vllm.validation.wire.answer import read_answer
 from vllm.validation.wire.answer_digest import answer_digest
 
@@ -65,12 +67,6 @@ MALFORMED = inconclusive("malformed_evidence", "executor")
         ("message.reasoning", "Hmm.", fraud("text_mismatch")),
         ("finish_reason", "stop", fraud("finish_mismatch")),
         ("finish_reason", "abort", inconclusive("incomplete_stream", "unknown")),
-        ("usage.completion_tokens", 13, fraud("usage_mismatch")),
-        (
-            "usage",
-            {"prompt_tokens": 99, "completion_tokens": 12},
-            fraud("usage_mismatch"),
-        ),
         ("artifact.inference_id", "other", fraud("parameter_mismatch")),
         ("artifact.sampling.top_k", 19, fraud("parameter_mismatch")),
         ("artifact.sampling.min_p", "1e-9", inconclusive("defaults_differ", "unknown")),
@@ -90,6 +86,32 @@ MALFORMED = inconclusive("malformed_evidence", "executor")
 def test_one_changed_field(tiny_server, response, path, value, expected):
     put(response, path, value)
     assert outcome(tiny_server.validate(REQUEST, response)) == expected
+
+
+def test_another_model_than_the_servers_where_the_request_names_none(
+    tiny_server, response
+):
+    put(response, "artifact.model", "larger")
+    result = tiny_server.validate(REQUEST, response)
+    assert outcome(result) == inconclusive("model_differs", "unknown")
+    assert not result["distance"]["counts"]
+    for request, options in (
+        (REQUEST | {"model": "larger"}, {"model": tiny_server.model}),
+        (REQUEST, {"profile": profile_of(tiny_server)}),
+    ):
+        assert tiny_server.validate(request, response, **options)["verdict"] == "honest"
+
+
+@pytest.mark.parametrize("kind", ["prompt", "completion"])
+def test_a_wrong_bill_is_proof_only_if_nobody_edited_it(tiny_server, response, kind):
+    del response["usage"]["total_tokens"]
+    response["usage"][f"{kind}_tokens"] += 3
+    result = tiny_server.validate(REQUEST, response)
+    assert outcome(result) == inconclusive("bill_differs", "unknown")
+    assert result["findings"][0]["size"] == 3 and result["distance"]["counts"]
+    body = {"request": REQUEST, "response": response}
+    for unedited in signed(body), body | {"profile": profile_of(tiny_server)}:
+        assert outcome(tiny_server.validate(**unedited)) == fraud("usage_mismatch")
 
 
 @pytest.mark.parametrize("stages", [["replay"], ["distance"], None])

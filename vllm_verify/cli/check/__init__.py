@@ -47,6 +47,7 @@ def run(
     offline = validate_offline if args.url is None else None
     given = {"draw": args.draw, "model": args.model, "sampler": args.sampler}
     given["policy"] = _named_policy(args)
+    given["stages"] = [stage] if (stage := getattr(args, "stages", None)) else None
     found = find_records(args.files, args.request, kind, **given)
     records = (read() for read in found)
     threshold = args.similarity_threshold if args.similarity else None

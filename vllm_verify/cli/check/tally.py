@@ -25,7 +25,7 @@ EXIT_FOR = {
 }
 OFFLINE_NOTE = (
     "The model was not checked: Stage 2 was not run and the delivered text was not "
-    "checked, so honest means only that the tokens follow from the reported logprobs."
+    "checked. Stage 1 shows only that the tokens follow from the reported logprobs."
 )
 
 

@@ -37,12 +37,18 @@ var commands = map[string]func(input []byte, stdout io.Writer) (int, error){
 	"conformance": conformance,
 }
 
+const notChecked = "Stage 1 passed. The model, the prompt and the delivered text were not checked."
+
 func main() { os.Exit(run(os.Args[1:], os.Stdin, os.Stdout, os.Stderr)) }
 
 func run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	for _, arg := range args {
 		if arg == "-h" || arg == "--help" {
 			fmt.Fprint(stdout, usage)
+			return exitPassed
+		}
+		if arg == "--version" {
+			fmt.Fprintln(stdout, "detsample, for contracts", detsample.Contract10, "and", detsample.Contract11)
 			return exitPassed
 		}
 	}
@@ -58,6 +64,9 @@ func run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	if err != nil {
 		fmt.Fprintln(stderr, "detsample:", err)
 		return exitWrongCall
+	}
+	if args[0] == "verify" && status == exitPassed {
+		fmt.Fprintln(stderr, notChecked)
 	}
 	return status
 }

@@ -21,12 +21,14 @@ func TestCommand(t *testing.T) {
 		{"conformance -", `{"weight_scale": 65536, "case": []}`, 2, `unknown field "case"`},
 		{"conformance -", `{"weight_scale": 65536} {}`, 2, "more follows"},
 		{"verify " + testData + "fixtures/artifact-1.0.0.json", "", 0, `"verdict":"honest","reason":null`},
+		{"verify " + testData + "fixtures/artifact-1.0.0.json", "", 0, "delivered text were not checked"},
 		{"verify -", `{"request": {"inference_id": "a"}, "response": 1}`, 3, `"reason":"malformed_response"`},
 		{"verify -", "", 2, "not valid JSON"},
 		{"verify no-such-file", "", 2, "no-such-file"},
 		{"verify .", "", 2, "directory"},
 		{"verify", "", 2, "Usage"},
 		{"vote x", "", 2, "Usage"},
+		{"--version", "", 0, "1.1.0"},
 		{"verify --help", "", 0, "Usage"},
 	} {
 		var output strings.Builder

@@ -19,7 +19,9 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     text = "`default`, `production` or a file, in place of the server's or a record's"
     add.value("--policy POLICY", text)
     add.value("--tokenizer MODEL", _TOKENIZER)
-    shared.add_server(add, "Without one, only Stage 1 runs")
+    text = "Let Stage 1 alone pass an answer. It checks neither model nor text."
+    add.parser.add_argument("--stages", choices=["replay"], help=text)
+    shared.add_server(add, "Without one, no answer can be honest")
 
     add = add_command(commands, "explain", "Show how one position's token is drawn.")
     add.parser.add_argument("file", metavar="FILE", help=shared.FILE_HELP)

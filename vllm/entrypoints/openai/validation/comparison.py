@@ -58,6 +58,7 @@ class Comparison:
         """The gravest first. Under a pin, only what the pin cannot fix excuses."""
         found = list(self._claim.differences)
         found += [
+            *self._model(),
             *self._sampling(),
             *self._prompt(),
             *self._request(),
@@ -102,6 +103,18 @@ class Comparison:
                 Reason.MALFORMED_EVIDENCE, "No server takes the artifact's `sampling`."
             )
         return rendered
+
+    def _model(self) -> Iterator[Difference]:
+        """Stage 1 holds the artifact to a request that names one. A pin fixes it."""
+        if self._claim.request.model is None and not self._own:
+            names = *self._model_names, *self._rendered.model_names
+            if self._claim.artifact.model not in names:
+                yield Difference(
+                    Reason.MODEL_DIFFERS,
+                    "The request names no `model`, and the artifact names another than "
+                    "this server's.",
+                    Effect.ANYTHING,
+                )
 
     def _sampling(self) -> Iterator[Difference]:
         """These excuse nothing, because the executor's values are the ones measured."""

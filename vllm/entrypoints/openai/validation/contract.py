@@ -18,6 +18,7 @@ from vllm.v1.sample.measurements import Measurements
 from vllm.validation.draws import Draws, lay_out_draws
 from vllm.validation.replay import Claim, require_draw
 from vllm.validation.scoring.scores import score_draws
+from vllm.validation.usage import as_proof, note_bill, prompt_miscounts
 from vllm_verify.choices import OffLoop
 from vllm_verify.differences import (
     Difference,
@@ -108,8 +109,13 @@ class ContractValidation:
         for failure in failures:
             if self.job.is_pinned and failure.reason is Reason.INCOMPLETE_STREAM:
                 failure.fault = Fault.EXECUTOR  # An abort, which it reports itself.
+        bill = list(prompt_miscounts(answer.usage, len(self.rendered.prompt_token_ids)))
+        if self.job.is_unedited:
+            self._failures += map(as_proof, bill)
+        else:
+            self._differences += note_bill(bill, self.result)
         self._failures += failures
-        self.result.text_checked = not failures
+        self.result.text_checked = not (bill or failures)
 
     @property
     def _evidence_counts(self) -> bool:

@@ -25,13 +25,6 @@ def check_delivery(
 ) -> Iterator[CheckFailed]:
     """All failures, so that one which has an excuse cannot hide another. With
     `claims_own_limit`, the executor may have had no room for more tokens."""
-    if answer.usage and answer.usage.prompt_tokens != len(rendered.prompt_token_ids):
-        yield CheckFailed(
-            Reason.USAGE_MISMATCH,
-            f"`usage` claims {answer.usage.prompt_tokens} prompt tokens, "
-            f"but the prompt has {len(rendered.prompt_token_ids)}.",
-            effect=Effect.VOCABULARY,
-        )
     detokenized = detokenize(rendered, tokens)
     if (count := len(detokenized.tokens)) < len(tokens):
         yield CheckFailed(

@@ -29,6 +29,12 @@ def choose_policy(config: VllmConfig) -> Policy:
     return policy
 
 
+def bare_policy(own: Policy) -> Policy:
+    """An answer with no artifact cannot say that it is quantised, so any may be, unless
+    the operator has promised less noise."""
+    return own if envs.VLLM_VALIDATION_POLICY else PRODUCTION
+
+
 def allow_for_precision(
     policy: Policy,
     theirs: Mapping[str, str],

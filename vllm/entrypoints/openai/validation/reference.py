@@ -12,6 +12,7 @@ from vllm.entrypoints.openai.validation.delivery import check_delivery
 from vllm.entrypoints.openai.validation.measuring import measure_lists
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
 from vllm.entrypoints.openai.validation.rendered import Rendered
+from vllm.validation.usage import as_proof, prompt_miscounts
 from vllm_verify.choices import OffLoop
 from vllm_verify.judging.constraints import Constraints
 from vllm_verify.references import BROKEN, Rendering, Vocabulary
@@ -76,6 +77,7 @@ class EngineRendering(Rendering):
             context=model.max_model_len,
             defaults={name: getattr(rendered.params, name) for name in SAMPLING_FIELDS},
             end_ids=frozenset(params.all_stop_token_ids),
+            model_names=rendered.model_names,
             reads_clock=own.reads_clock,
             profile=own.sha256,
             # A profile does not say which of stock vLLM's two noises its servers have.
@@ -108,9 +110,10 @@ class EngineRendering(Rendering):
     async def check_delivery(
         self, answer: Answer, tokens: list[int]
     ) -> list[CheckFailed]:
+        bill = prompt_miscounts(answer.usage, len(self.rendered.prompt_token_ids))
         failures = check_delivery(self.rendered, answer, tokens, not self.is_pinned)
         with validation_metrics().stage_seconds.labels("binding").time():
-            return await self.off_loop(list, failures)
+            return [*map(as_proof, bill), *await self.off_loop(list, failures)]
 
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
         rendered, decode = self.rendered, await self.must_decode()

@@ -81,6 +81,12 @@ class Rendered:
         return self.resolved.prompt_token_ids or []
 
     @property
+    def model_names(self) -> list[str]:
+        """What another server of this model may call it, if a request does not."""
+        config = self.engine.model_config
+        return [str(config.served_model_name), config.model]
+
+    @property
     def room(self) -> int:
         """How many tokens the context has left for an answer."""
         return self.engine.model_config.max_model_len - len(self.prompt_token_ids)

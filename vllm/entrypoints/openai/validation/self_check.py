@@ -20,7 +20,9 @@ from vllm.v1.sample.deterministic_utils import derive_chain_bound_seed
 from vllm.validation.draws import lay_out_draws
 from vllm.validation.scoring.scores import score_draws
 from vllm.validation.wire.artifact import Artifact, read_artifact
+from vllm_verify.evidence import error_sizes
 from vllm_verify.evidence.betting import judge
+from vllm_verify.evidence.error_meter import likeliest
 from vllm_verify.policies.policy import Policy
 from vllm_verify.scores.arrays import ScoreArrays
 from vllm_verify.verdicts import CheckFailed, Reason, Verdict
@@ -55,15 +57,20 @@ class SelfCheck:
         self._render_text, self._policy = render_text, policy
         self._scores: ScoreArrays
         """Of its own answer, measured in the last way that it tried."""
+        self.own_nats: float | None = None
+        """The error of that answer, as an executor's is measured."""
         self._task = asyncio.create_task(self._run())
 
     async def must_decode(self, chosen: Policy | None = None) -> bool:
         """Wait for the outcome. It raises CheckFailed if Stage 2 is not to be trusted
-        under the policy that a body has `chosen`, or else under this server's."""
+        under the policy `chosen` for an answer, or else under this server's."""
         if self._task.done() and self._task.result() is SelfCheckOutcome.NOT_RUN:
             self._task = asyncio.create_task(self._run())
+        if not self._task.done():
+            logger.info_once("A validation is waiting for the self-check to end.")
         outcome = await asyncio.shield(self._task)
-        if chosen and outcome is not SelfCheckOutcome.NOT_RUN:
+        is_other = chosen != self._policy and outcome is not SelfCheckOutcome.NOT_RUN
+        if chosen and is_other:
             if not _is_within(self._scores, chosen):
                 raise CheckFailed(Reason.SELF_CHECK_FAILED, _TOO_NARROW)
             return outcome is not SelfCheckOutcome.PREFILL
@@ -72,6 +79,11 @@ class SelfCheck:
         return outcome is SelfCheckOutcome.DECODE
 
     async def _run(self) -> SelfCheckOutcome:
+        logger.info(
+            "The validation self-check is writing up to %d tokens. Validations wait "
+            "until it ends, which can take minutes on a CPU.",
+            NUM_TOKENS,
+        )
         try:
             outcome = await self._try_each_way()
         except Exception:
@@ -98,6 +110,8 @@ class SelfCheck:
         for decode in False, True:
             measured = await measure_answer(rendered, tokens, draws.ids, decode)
             self._scores = score_draws(draws, measured, rule, contract)
+            sizes = error_sizes.of_reported(self._scores.logprob_error)
+            self.own_nats = round(likeliest(sizes), 3)
             if _is_within(self._scores, self._policy):
                 return SelfCheckOutcome.DECODE if decode else SelfCheckOutcome.PREFILL
         return SelfCheckOutcome.FAILED

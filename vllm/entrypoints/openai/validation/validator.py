@@ -15,7 +15,7 @@ from vllm.entrypoints.openai.validation.contract import (
     require_stage_2,
 )
 from vllm.entrypoints.openai.validation.metrics import validation_metrics
-from vllm.entrypoints.openai.validation.policies import choose_policy
+from vllm.entrypoints.openai.validation.policies import bare_policy, choose_policy
 from vllm.entrypoints.openai.validation.reference import EngineRendering
 from vllm.entrypoints.openai.validation.rendered import Rendered
 from vllm.entrypoints.openai.validation.self_check import RenderText, SelfCheck
@@ -24,8 +24,10 @@ from vllm.validation.wire.artifact import read_artifact
 from vllm_verify.admission import Slots
 from vllm_verify.choices import concluding, read_bare_claim, validate_choices
 from vllm_verify.differences import raise_gravest
+from vllm_verify.evidence.lines import hold_to_lines
 from vllm_verify.judging.bare import BareValidation
 from vllm_verify.policies.chosen import as_choice, with_policy_read
+from vllm_verify.policies.policy import Policy
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import CheckFailed, Draw
 from vllm_verify.wire.bare import BareAnswer
@@ -41,6 +43,7 @@ class Validator:
         self, config: VllmConfig, render_text: RenderText | None = None
     ) -> None:
         self.policy = choose_policy(config)
+        self.bare_policy = bare_policy(self.policy)
         self.metrics = validation_metrics()
         self.slots = Slots(
             envs.VLLM_VALIDATION_CONCURRENCY,
@@ -76,7 +79,13 @@ class Validator:
             job = replace(job, request=request)
         read = read_claim if job.draw is Draw.CONTRACT else read_bare_claim
         step = partial(self._validate_choice, rendered, read)
-        return await validate_choices(job, step, self.off_loop)
+        result = await validate_choices(job, step, self.off_loop)
+        if job.draw is not Draw.CONTRACT:
+            for choice in result.choices or [result]:
+                if self._self_check and choice.distance and choice.distance.fit:
+                    choice.distance.fit.reference_nats = self._self_check.own_nats
+            hold_to_lines(result)
+        return result
 
     async def validate_artifact(
         self, request: SentRequest, fields: dict[str, Any], rendered: Rendered
@@ -94,7 +103,9 @@ class Validator:
         read: Callable[[Job, ValidationResponse], Claim | BareAnswer],
         job: Job,
     ) -> ValidationResponse:
-        policy, must_decode = job.policy or self.policy, partial(self._must_decode, job)
+        own_policy = self.policy if job.draw is Draw.CONTRACT else self.bare_policy
+        policy = job.policy or own_policy
+        must_decode = partial(self._must_decode, policy)
         with concluding(job) as result:
             result.policy = as_choice(job.policy)
             with self.metrics.stage_seconds.labels("replay").time():
@@ -126,8 +137,8 @@ class Validator:
                 ).run()
         return result
 
-    async def _must_decode(self, job: Job) -> bool:
+    async def _must_decode(self, policy: Policy) -> bool:
         """Raises CheckFailed if this server cannot run Stage 2."""
         require_stage_2()
         check = self._self_check
-        return check is not None and await check.must_decode(job.policy)
+        return check is not None and await check.must_decode(policy)

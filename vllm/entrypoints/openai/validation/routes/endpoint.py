@@ -20,6 +20,7 @@ from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.validation.cases import read_contract_job
 from vllm.validation.wire.positions import decode_packed
 from vllm_verify.admission import refusal
+from vllm_verify.evidence.lines import hold_to_lines
 from vllm_verify.judging.judge import Judge
 from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason
 from vllm_verify.wire.request import Job
@@ -60,7 +61,8 @@ async def _validate(
         async with validator.slots.hold():
             job, request = await validator.off_loop(_decode, data, route)
             if job.reference is not None:
-                result = await Judge(None, validator.policy).validate_job(job)
+                result = await Judge(None, validator.bare_policy).validate_job(job)
+                hold_to_lines(result)
             else:
                 route.handler._preflight()  # Raises if the engine takes no request.
                 rendered = await _render(route, request, job)

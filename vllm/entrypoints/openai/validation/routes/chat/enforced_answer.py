@@ -37,7 +37,7 @@ _NO_ENDING = {
 def read_enforced(
     rendered: RenderedChat, enforced: EnforcedTokens
 ) -> tuple[list[int], np.ndarray]:
-    """The tokens, and the ids to report in place of each one's top logprobs."""
+    """The tokens, and the ids to report beside each one's top logprobs."""
     config, params = rendered.engine.model_config, rendered.params
     tokens = [int(item.token) for item in enforced.tokens]
     top_ids = [list(map(int, item.top_tokens or ())) for item in enforced.tokens]
@@ -108,7 +108,11 @@ class EnforcedAnswer:
                 # The grammar has rejected a token.
                 rendered = await rendered.with_sampling({"structured_outputs": None})
         reported = ReportedLogprobs.unpack(packed, query.num_top)
-        logprobs = _as_lists(tokens, listed, reported, not params.logprob_token_ids)
+        if params.logprob_token_ids:  # As in stock vLLM, they replace the top ones.
+            reported = reported._replace(top_ids=listed[:, :0], top=reported.top[:, :0])
+        elif (listed >= 0).any():  # The front end would cut the longer lists.
+            rendered.request.top_logprobs = rendered.resolved_params.logprobs = -1
+        logprobs = _as_lists(tokens, listed, reported)
         return cls(rendered, tokens, stop_reason, logprobs, measured)
 
     async def outputs(self) -> AsyncGenerator[RequestOutput, None]:
@@ -154,20 +158,13 @@ class EnforcedAnswer:
 
 
 def _as_lists(
-    tokens: list[int], listed: np.ndarray, reported: ReportedLogprobs, by_rank: bool
+    tokens: list[int], listed: np.ndarray, reported: ReportedLogprobs
 ) -> LogprobsLists:
-    """Where a position lists ids, they take the place of the top ones."""
-    width = max(reported.top.shape[1], listed.shape[1])
+    """The token, the top ones, and then those that were asked for."""
     # The front end drops repeats, so the token itself pads a row.
-    ids = np.array(tokens)[:, None].repeat(1 + width, 1)
-    values = reported.token.repeat(1 + width, 1)
-    has_own = (listed >= 0).any(1)
-    top = ~has_own, slice(1, 1 + reported.top.shape[1])
-    ids[top], values[top] = reported.top_ids[~has_own], reported.top[~has_own]
-    for row in np.flatnonzero(has_own):
-        own = np.flatnonzero(listed[row] >= 0)
-        if by_rank:
-            own = own[np.argsort(-reported.listed[row, own], kind="stable")]
-        ids[row, 1 : 1 + len(own)] = listed[row, own]
-        values[row, 1 : 1 + len(own)] = reported.listed[row, own]
-    return LogprobsLists(ids, values, reported.rank[:, 0].astype(np.int64))
+    token, is_asked = np.array(tokens)[:, None], listed >= 0
+    asked = reported.listed[:, : listed.shape[1]]
+    ids = token, reported.top_ids, np.where(is_asked, listed, token)
+    values = reported.token, reported.top, np.where(is_asked, asked, reported.token)
+    ranks = reported.rank[:, 0].astype(np.int64)
+    return LogprobsLists(np.hstack(ids).astype(np.int64), np.hstack(values), ranks)

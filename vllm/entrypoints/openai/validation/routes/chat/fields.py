@@ -23,7 +23,7 @@ class EnforcedToken(BaseModel):
     top_tokens: list[TokenId] | None = Field(
         default=None,
         max_length=MAX_ENTRIES,
-        description="The ids to report in `top_logprobs`, in place of the top ones. "
+        description="More ids to report in `top_logprobs`, after the top ones. "
         "VLLM_GONKA_WIRE=1 ignores them.",
     )
     logprobs: dict[str, str | float] | None = Field(

@@ -24,13 +24,18 @@ class ValidationOfflineMixin:
         lora_request: "LoRARequest | None" = None,
         per_position: bool = False,
         policy: "str | Policy | None" = None,
+        model: str | None = None,
     ) -> "list[ValidationResponse]":
-        """Check what another `LLM.generate` gave for these arguments, in one batch."""
+        """Check what another `LLM.generate` gave for these arguments, in one batch.
+
+        `model` is the executor's name for this model, if it has another.
+        """
         from vllm.entrypoints.openai.validation.routes.offline.batch import (
             validate_batch,
         )
 
         options = {"draw": draw, "per_position": per_position, "policy": policy}
+        options["model"] = model
         return validate_batch(
             self, prompts, sampling_params, outputs, lora_request, options
         )
