@@ -130,6 +130,7 @@ def as_response(job: Job, positions: list[Position]) -> Json:
         tokenizer().decode(tokens, skip_special_tokens=True),
         "stop" if stopped else "length",
         job.prompt,
+        model=job.model,
     )
 
 
