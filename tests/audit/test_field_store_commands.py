@@ -20,7 +20,7 @@ from tests.audit.troubled import (
 from tests.support.answers import ask
 from tests.support.auditor import EVERY_ANSWER, Auditor
 from tests.support.documents import signed
-from vllm_audit.commands.logs import is_logged_error, time_of
+from vllm_audit.logs.records import is_logged_error, time_of
 
 NOON = 1_767_268_800  # Of 2026-01-01, in UTC.
 ERROR = {"error": {"message": "Rate limit reached", "code": 429}}

@@ -103,7 +103,7 @@ def test_a_flag_named_alone_belongs_to_some_command():
 
 
 def test_variables_are_read():
-    ours = quoted_in_source("vllm_audit", "vllm_verify", "tools/fork")
+    ours = quoted_in_source("vllm_audit", "vllm_verify", "tools/fork", "examples")
     shown = all_pages().find(r"\bVLLM_[A-Z_]+")
     assert shown - ours - envs.environment_variables.keys() == set()
 

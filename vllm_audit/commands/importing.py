@@ -13,30 +13,37 @@ from pathlib import Path
 from typing import Any
 
 from vllm_audit.answers.audited import AuditedAnswer
-from vllm_audit.commands.logs import is_logged_error, time_of, upstream_of
 from vllm_audit.commands.service import Service, running
 from vllm_audit.commands.waiting import finish, until_checked
-from vllm_audit.config.settings import Config, check_name
-from vllm_audit.gateway.added_fields import has_seed
+from vllm_audit.config.settings import Config
 from vllm_audit.gateway.inspector import Inspector, inspect
+from vllm_audit.logs.litellm import (
+    PROVIDER_ERROR,
+    Skipped,
+    is_litellm_line,
+    may_lack_fields,
+    read_line,
+)
+from vllm_audit.logs.records import (
+    answer_in,
+    is_logged_error,
+    provider_name,
+    upstream_of,
+)
 from vllm_audit.standing.upstreams import StandingNames
 from vllm_audit.store.backlog import fullness
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.standings import is_known, summaries
+from vllm_audit.web.wording import SKIPPED
 from vllm_verify.cli.exits import CommandError, Exit
 from vllm_verify.display.text import counted, printable
-from vllm_verify.samplers import SAMPLERS
-from vllm_verify.saved.records import (
-    NO_RECORDED_LOGPROBS,
-    Failure,
-    Place,
-    body_of,
-    read_objects,
-)
-from vllm_verify.verdicts import BadRequest, Draw
-from vllm_verify.wire.routes import Route
+from vllm_verify.saved.records import Failure, Place, read_objects
 
 _MEASURE_EVERY = 200
+_PARTIAL = (
+    "LiteLLM's log omits fields such as `repetition_penalty`, so it convicts nobody. "
+    "If your apps send any, confirm a `suspect` with `vllm-audit probe`."
+)
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:
@@ -46,31 +53,34 @@ async def run(args: argparse.Namespace, config: Config) -> int:
         )
     async with running(config, is_one_run=True) as service:
         counts, names, room = Counter[str](), set(), _Room(service)
+        left_out = Counter[str]()
         standings = StandingNames(config.providers)
         standings.update(await to_thread(summaries, service.db, ()))
         for sample in read_objects(args.files, partial(_sample, args, config)):
             if isinstance(sample, Failure):
                 counts["bad"] += 1
                 print(printable(f"{sample.place}: {sample.detail}"), file=sys.stderr)
-            elif sample is None:
-                counts["errors"] += 1
+            elif isinstance(sample, Skipped):
+                left_out[sample.cause] += 1
             else:
                 names.add(provider := sample.provider)
                 upstream = upstream_of(sample.response, sample.route)
                 standing = standings.of(provider, sample.request, upstream)
-                answer_id, sample = (
-                    _answer_id(sample),
-                    replace(sample, provider=standing),
-                )
-                is_new = await room.put(answer_id, sample)
+                own = replace(sample, provider=standing)
+                is_new = await room.put(_answer_id(sample), own)
                 counts["queued" if is_new else "known"] += 1
+                counts["partial"] += may_lack_fields(sample)
         await to_thread(room.inspector.write)
         print(
             f"{counts['queued']:,} queued, {counts['known']:,} known already, "
             f"{counts['bad']:,} unreadable."
         )
-        if counts["errors"]:
-            print(f"Left out: {counted(counts['errors'], 'logged error')}.")
+        if errors := left_out.pop(PROVIDER_ERROR, 0):
+            print(f"Left out: {counted(errors, 'logged error')}.")
+        for cause, count in left_out.items():
+            print(f"Left out {count:,}: {SKIPPED[cause]}.")
+        if counts["partial"]:
+            print(_PARTIAL)
         status = 0
         if service.worker.slots:
             await until_checked(service)
@@ -117,53 +127,14 @@ def _answer_id(sample: AuditedAnswer) -> str:
 
 def _sample(
     args: argparse.Namespace, config: Config, place: Place, record: dict[str, Any]
-) -> AuditedAnswer | None:
-    """None for a logged error, which is no answer."""
-    if is_logged_error(record):
-        return None
-    record |= body_of(record)
-    if not isinstance(record["request"], dict):
-        raise BadRequest("`request` must be the request as it was sent.")
+) -> AuditedAnswer | Skipped:
     given = args.provider[0].partition("=")[0] if args.provider else None
+    if is_litellm_line(record):
+        return read_line(record, config, given)
+    if is_logged_error(record):
+        return Skipped("", PROVIDER_ERROR)
     file_name = Path(place.file.removesuffix(".gz")).stem
-    try:
-        name = check_name(given or str(record.get("executor") or file_name))
-    except ValueError as error:
-        raise BadRequest(str(error)) from None
-    record |= NO_RECORDED_LOGPROBS if config.references else {}
-    provider, request = config.providers.get(name), record["request"]
-    given_draw = args.draw or record.get("draw") or (provider and provider.draw)
-    sampler = args.sampler or record.get("sampler")
-    draw = given_draw or ("vllm" if sampler else _draw(record))
-    if sampler and (sampler not in SAMPLERS or draw != "vllm"):
-        raise BadRequest(f"`sampler` is for the draw `vllm`: {', '.join(SAMPLERS)}.")
-    if provider and draw == "vllm":
-        sampler = sampler or provider.sampler
-    if draw not in list(Draw):
-        raise BadRequest("`draw` must be `contract`, `vllm` or `any`.")
-    model = provider and provider.models.get(str(request.get("model")))
-    response = record["response"]
-    return AuditedAnswer(
-        *(name, Route.of(request, response), request, response, Draw(draw)),
-        model=model or record.get("model"),
-        profile=record.get("profile") or (provider and provider.profile) or None,
-        is_draw_fixed=bool(
-            args.draw or sampler or given_draw and not record.get("fallback")
-        ),
-        signature=record.get("signature"),
-        public_key=record.get("public_key"),
-        time=time_of(record),
-        sampler=sampler,
-        reference=record.get("reference"),
-        # Never the record's, which would let a file set aside a provider's evidence.
-        policy=provider.policy if provider else None,
-        suspects=record.get("suspects"),
-    )
-
-
-def _draw(record: dict[str, Any]) -> Draw:
-    request = record["request"]
-    if request.get("inference_id") is not None:
-        return Draw.CONTRACT
-    is_seeded = has_seed(request) and request.get("return_token_ids")
-    return Draw.VLLM if is_seeded else Draw.ANY
+    name = provider_name(given or str(record.get("executor") or file_name))
+    record |= {"draw": args.draw, "fallback": None} if args.draw else {}
+    record |= {"sampler": args.sampler} if args.sampler else {}
+    return answer_in(record, config, name)

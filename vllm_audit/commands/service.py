@@ -26,6 +26,7 @@ from vllm_audit.gateway.planning import RequestPlanner
 from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.gateway.relay import MAX_REQUEST_BYTES, Gateway
 from vllm_audit.gateway.spot_checks import SpotChecks
+from vllm_audit.logs.feed import LiteLLMFeed
 from vllm_audit.standing.summary import Summary
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.queue import Owner, Queue
@@ -81,6 +82,7 @@ class Service:
             client_max_size=MAX_REQUEST_BYTES,
         )
         app.router.add_route("*", "/{name:[^/]+}/v1/{route:.*}", gateway.relay)
+        app.router.add_post("/logs/litellm", LiteLLMFeed(config, recorder).receive)
         app.add_routes(Pages(config, db).routes())
         app.add_routes(Actions(config, db).routes())
         return await listen(app, host, port, self.stack)

@@ -10,6 +10,8 @@ SKIPPED = {
     "client_left": "the app left before the end",
     "database_down": "the database was down",
     "no_fixed_input": "a stored conversation or a built-in tool",
+    "not_generated": "LiteLLM's cache answered, or the call writes no text",
+    "not_in_log": "LiteLLM's log has it redacted, cut short, or its choices joined",
     "not_one_sampled_answer": "beam search, or several prompts",
     "not_stored": "it could not be stored",
     "other_route": "a route that the gateway does not audit",

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Answers that did not pass through the gateway: saved records, and LiteLLM's log."""
