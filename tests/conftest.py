@@ -3,6 +3,7 @@
 
 import json
 import os
+import random
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -42,6 +43,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("servers"))
         elif "_front_ends" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("front ends"))
+
+
+@pytest.fixture
+def seeded_prompts(monkeypatch):
+    monkeypatch.setattr("vllm_verify.references.own_prompts._random", random.Random(0))
 
 
 @pytest.fixture(scope="session")

@@ -157,7 +157,11 @@ class Client:
             return None
 
     async def send(
-        self, path: str, data: bytes | None = None, most_bytes: float = math.inf
+        self,
+        path: str,
+        data: bytes | None = None,
+        most_bytes: float = math.inf,
+        on_progress: Callable[[int], None] | None = None,
     ) -> bytes:
         """POST `data`, or else GET. Any status but 200 raises Trouble."""
         timeout = aiohttp.ClientTimeout(self._timeout, sock_connect=_CONNECT_SECONDS)
@@ -172,7 +176,7 @@ class Client:
                 timeout=timeout,
                 allow_redirects=False,
             ) as reply:
-                content = await read_body(reply, most_bytes)
+                content = await read_body(reply, most_bytes, on_progress)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             problem = getattr(error, "os_error", "it does not answer")
             message = f"Cannot reach {self.address}: {problem}."
@@ -188,11 +192,17 @@ class Client:
         return content
 
 
-async def read_body(reply: aiohttp.ClientResponse, most_bytes: float) -> bytes:
-    """It stops once it has that many."""
+async def read_body(
+    reply: aiohttp.ClientResponse,
+    most_bytes: float,
+    on_progress: Callable[[int], None] | None = None,
+) -> bytes:
+    """It stops once it has that many. `on_progress` gets the bytes so far."""
     content = bytearray()
     while len(content) < most_bytes and not reply.content.at_eof():
         content += await reply.content.readany()
+        if on_progress:
+            on_progress(len(content))
     return bytes(content)
 
 

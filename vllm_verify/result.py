@@ -115,6 +115,9 @@ class Fit(_Open):
         description="Those of them in calls that could not be rebuilt for sure.",
     )
     errors: dict[ErrorSource, Likelihoods] = {}
+    greedy_matches: int | None = _if_given(
+        "For a greedy answer: how many of its tokens the reference would pick too."
+    )
     key: str | None = _if_given("Equal for bare answers that may share their errors.")
     granted_nats: float = Field(default=0, description="The policy's noise.")
     reference_nats: float | None = _if_given("The reference's own, as measured.")
@@ -211,6 +214,16 @@ class Resemblance(_Open):
         self.log10_evidence, self.passages, self.counts = 0.0, [], False
 
 
+class BaselinePlace(BaseModel):
+    id: str
+    size: int
+    index: int | None = Field(description="Of the question, if the baseline has it.")
+
+
+class GreedyComparison(_Open):
+    baseline: BaselinePlace | None = _if_given("If one stood in for the reference.")
+
+
 class ValidationResponse(_Open):
     object: Literal["validation"] = "validation"
     verdict: Verdict = Verdict.INCONCLUSIVE
@@ -243,6 +256,9 @@ class ValidationResponse(_Open):
     replay: ReplayReport | None = None
     distance: DistanceReport | None = None
     lineup: list[Resemblance] = Field(default=[], exclude_if=lambda value: not value)
+    greedy: GreedyComparison | None = _if_given(
+        "Present if the reference had only a greedy answer of its own to compare."
+    )
     recording: dict[str, Any] | None = _if_given(
         "With `record`: the policy, and all that the model told the judge."
     )

@@ -66,6 +66,7 @@ class Reason(StrEnum):
     SELF_CHECK_FAILED = "self_check_failed", _VALIDATOR
     PROFILE_DIFFERS = "profile_differs", _VALIDATOR
     REFERENCE_FAILED = "reference_failed", _VALIDATOR
+    NOT_COMPARED = "not_compared", _VALIDATOR
 
     BAD_SIGNATURE = "bad_signature", _UNKNOWN
     INCOMPLETE_STREAM = "incomplete_stream", _UNKNOWN

@@ -74,7 +74,7 @@ def test_probe(tiny_server, tmp_path, monkeypatch):
     options = "probe", "--config=a.toml", "--budget=20", "--validator", tiny_server.url
     done = run(tiny_server, tmp_path, *options, monkeypatch=monkeypatch)
     assert done.returncode == 3 and "acme: unchecked" in done.stdout, done
-    assert "1 honest" in done.stdout and "over 20 tokens" in done.stdout
+    assert " 20 " in done.stdout.splitlines()[-1]
 
 
 def test_a_probe_ends_ok_once_enough_has_fitted(stand_in, tmp_path):

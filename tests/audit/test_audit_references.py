@@ -201,8 +201,8 @@ def test_import_and_probe(hosted, tmp_path):
     provider = f'url = "{hosted.url}"\napi_key_env = "VLLM_AUDIT_REFERENCE_KEY"'
     (tmp_path / "a.toml").write_text(f"[providers.acme]\n{provider}")
     probe = "probe", "--config", "a.toml", "--model", MODEL_NAME, "--budget", "20"
-    done = run(*probe)
-    assert "1 honest" in done.stdout, done
+    done = run(*probe, "--json")
+    assert json.loads(done.stdout)["providers"][0]["honest"] == 1, done
     assert not any("inference_id" in request for request in hosted.requests)
 
     hosted.requests.clear()

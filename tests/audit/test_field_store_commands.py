@@ -162,7 +162,7 @@ def test_probe_waits_as_it_is_told(run, stand_in):
     stand_in.misbehaviour, stand_in.verdict = limited, CLEAN
     args = "probe", f"--provider=acme={stand_in.url}/v1", "--model=m", "--budget=12"
     done = run(*args)
-    assert done.returncode == 0 and "4 honest" in done.stdout, done
+    assert done.returncode == 0 and "acme: ok" in done.stdout, done
     assert asked_at[1] - asked_at[0] >= 2
 
     asked_at, wait = [], "86400"

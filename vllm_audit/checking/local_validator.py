@@ -6,21 +6,33 @@ from typing import Any
 
 import aiohttp
 
-from vllm_audit.checking.references import problem_with, served_reference, tolerance_of
+from vllm_audit.checking.references import problem_with, reference_of, tolerance_of
 from vllm_audit.config.settings import ReferenceSettings
 from vllm_audit.store.database import Database
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.client import Cause, Trouble
+from vllm_verify.judging.greedy import NO_LINEUP
 from vllm_verify.judging.judge import Judge
 from vllm_verify.judging.lineup_control import ControlledJudge
 from vllm_verify.policies.built_in import PRODUCTION, load_policy
 from vllm_verify.policies.chosen import read_choice
 from vllm_verify.policies.policy import Policy
-from vllm_verify.references.served import ServedReference
+from vllm_verify.references.any_server import AnyServer
+from vllm_verify.references.chat.baseline import BaselineReference
+from vllm_verify.references.chat.live import ChatReference
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason, UnknownModel
 from vllm_verify.wire.routes import Route
+
+_ONLY_CHATS = (
+    "The reference {} only chats. So only spot checks and other greedy answers are "
+    "judged, each up to its first other token. It {}"
+)
+_OF_A_BASELINE = (
+    "The baseline has {0.model}'s answers of {0.created_at:%Y-%m-%d}. Only answers to "
+    "its own questions are judged."
+)
 
 
 class LocalValidator:
@@ -37,13 +49,18 @@ class LocalValidator:
         """With no reference, it judges by `policy` the records that carry their own.
         With no `db`, tokens are counted only while the process lasts."""
         self.address = ", ".join(each.name for each in settings) or "no server"
-        self._references: list[ServedReference] = []
+        self._servers: list[AnyServer] = []
+        self._baselines: list[BaselineReference] = []
         self._judges: list[Judge] = []
         self.suspects = suspects
         for each in settings:
             own = read_policy(each.policy)
-            self._references.append(reference := served_reference(http, each, own, db))
-            self._judges.append(ControlledJudge(reference, own, suspects))
+            if isinstance(reference := reference_of(http, each, own, db), AnyServer):
+                self._servers.append(reference)
+                self._judges.append(ControlledJudge(reference, own, suspects))
+            else:
+                self._baselines.append(reference)
+                self._judges.append(Judge(reference, own, suspects))
         if not settings:
             own = read_policy(policy or PRODUCTION.name)
             self._judges.append(Judge(None, own, suspects))
@@ -59,7 +76,11 @@ class LocalValidator:
             except UnknownModel as error:
                 unknown.append(str(error))
                 continue
-            if body.get("reference") is None and _is_adverse(result):
+            if (
+                body.get("reference") is None
+                and not result.greedy
+                and _is_adverse(result)
+            ):
                 result = await _confirmed(result, judge.reference, body)
             if result.reason is not Reason.REFERENCE_FAILED:
                 return result
@@ -84,7 +105,25 @@ class LocalValidator:
     @property
     def models(self) -> list[str]:
         """Those that are known by now."""
-        return sorted({name for each in self._references if (name := each.model)})
+        names = [each.model for each in self._servers]
+        names += [each.model for each in self._baselines]
+        return sorted(set(filter(None, names)))
+
+    def baseline_for(self, model: str | None) -> BaselineReference | None:
+        return next((own for own in self._baselines if own.model == model), None)
+
+    def chatting_for(self, model: str | None) -> ChatReference | None:
+        """That model's reference, if it has been found only to chat."""
+        return next((own.chatting for own in self._servers if own.model == model), None)
+
+    @property
+    def limits(self) -> list[str]:
+        """What each reference cannot check, as far as that is known by now."""
+        chatting = (own for own in self._servers if own.why_only_chats)
+        return [
+            *(_ONLY_CHATS.format(own.address, own.why_only_chats) for own in chatting),
+            *(_OF_A_BASELINE.format(own.baseline) for own in self._baselines),
+        ]
 
     async def require_ready(self) -> None:
         if problems := await self.examine() + await self.examine_suspects():
@@ -93,7 +132,7 @@ class LocalValidator:
     async def examine(self) -> list[str]:
         """What each reference lacks, if anything."""
         problems = []
-        for reference in self._references:
+        for reference in self._servers:
             try:
                 await reference.ready()
             except CheckFailed as failure:
@@ -101,10 +140,13 @@ class LocalValidator:
         return problems
 
     async def examine_suspects(self) -> list[str]:
+        scoring = [own.scoring for own in self._servers if not own.chatting]
+        if self.suspects and self._judges[0].reference and not scoring:
+            return [NO_LINEUP]
         return [
             f"The suspect {suspect.name} is refused. {problem}"
             for suspect in self.suspects
-            if (problem := await problem_with(suspect, self._references))
+            if (problem := await problem_with(suspect, scoring))
         ]
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import aiohttp
 
-from vllm_audit.config.settings import Config, ScorerSettings
+from vllm_audit.config.settings import Config, ReferenceSettings, ScorerSettings
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.reference_budget import add_tokens
 from vllm_verify.cli.exits import CommandError
@@ -16,8 +16,12 @@ from vllm_verify.client import Client
 from vllm_verify.optional import needing_extra
 from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.policies.policy import Policy
+from vllm_verify.references.any_server import AnyServer
+from vllm_verify.references.chat.baseline import Baseline, BaselineReference
+from vllm_verify.references.chat.live import ChatReference
 from vllm_verify.references.served import ServedReference, canary
 from vllm_verify.references.served.connection import Connection, NotServed
+from vllm_verify.references.served.listing import ModelNames
 from vllm_verify.references.served.local_tokenizer import LocalTokenizer
 from vllm_verify.references.served.remote_tokenizer import SAMPLE
 from vllm_verify.references.suspect_models import (
@@ -29,6 +33,36 @@ from vllm_verify.verdicts import CheckFailed
 
 # In nats. A reference may differ from itself by what the policy grants, within these.
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 0.02, 0.3
+
+
+def reference_of(
+    http: aiohttp.ClientSession,
+    settings: ReferenceSettings,
+    policy: Policy,
+    db: Database | None,
+) -> AnyServer | BaselineReference:
+    if settings.baseline:
+        return BaselineReference(Baseline.load(settings.baseline), _names(settings))
+    scoring = served_reference(http, settings, policy, db)
+    return AnyServer(scoring, chat_reference(http, settings, db))
+
+
+def chat_reference(
+    http: aiohttp.ClientSession, settings: ScorerSettings, db: Database | None
+) -> ChatReference:
+    return ChatReference(_connection(http, settings, db), _names(settings))
+
+
+def _names(settings: ScorerSettings) -> ModelNames:
+    return ModelNames(settings.model, settings.reference_model)
+
+
+def _connection(
+    http: aiohttp.ClientSession, settings: ScorerSettings, db: Database | None
+) -> Connection:
+    client = Client(http, settings.url, settings.authorization, settings.timeout)
+    count = partial(_count, db, settings.name) if db else None
+    return Connection(client, settings.daily_budget, count)
 
 
 def served_reference(
@@ -43,10 +77,8 @@ def served_reference(
             tokenizer = LocalTokenizer(name) if name else None
     except ValueError as error:
         raise CommandError(str(error)) from None
-    client = Client(http, settings.url, settings.authorization, settings.timeout)
-    count = partial(_count, db, settings.name) if db else None
     return ServedReference(
-        Connection(client, settings.daily_budget, count),
+        _connection(http, settings, db),
         model=settings.model,
         own_name=settings.reference_model,
         tokenizer=tokenizer,

@@ -37,6 +37,8 @@ from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason
 
 _IDLE_SECONDS = 0.5
+# A probe waits for each few verdicts before it goes on.
+_IDLE_SECONDS_OF_A_RUN = 0.1
 _LONGEST_WAIT_SECONDS = 300
 
 
@@ -58,9 +60,10 @@ class Worker:
 
     async def run(self) -> None:
         steps: list[tuple[Callable[[], Awaitable[Any]], float]] = []
+        idle = _IDLE_SECONDS_OF_A_RUN if self._queue.owner_id else _IDLE_SECONDS
         for slot in range(self.slots):
             # Answers that time out again and again can fill only half of the slots.
-            steps.append((partial(self._check_one, slot % 2 == 0), _IDLE_SECONDS))
+            steps.append((partial(self._check_one, slot % 2 == 0), idle))
         if self.slots:
             listing = partial(list_validators, self._db, self._validators.addresses)
             steps.append((partial(to_thread, listing), 60))

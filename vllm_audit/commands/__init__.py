@@ -26,6 +26,11 @@ _OF_A_REFERENCE = {
     "tokenizer": "tokenizer",
     "policy": "policy",
 }
+_OF_A_PROVIDER = {
+    "provider_key_env": "api_key_env",
+    "provider_model": "models",
+    "upstream": "upstream",
+}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -52,19 +57,18 @@ def _run(args: argparse.Namespace, out: TextIO) -> int:
 def _config(args: argparse.Namespace) -> Config:
     given = {name: value for name, value in vars(args).items() if value is not None}
     options: dict[str, Any] = {n: given[n] for n in Config.model_fields.keys() & given}
-    pairs = (text.partition("=") for text in args.provider)
-    options["providers"] = {name: {"url": url} for name, _, url in pairs if url}
+    options["providers"] = _providers(given)
     if args.validator:
         key = "VLLM_API_KEY" if os.environ.get("VLLM_API_KEY") else None
         options["validators"] = [{"url": u, "api_key_env": key} for u in args.validator]
-    if args.reference:
+    if has_reference := given.keys() & {"reference", "baseline"}:
         options["references"] = [_reference(given)]
     options["suspects"] = _suspects(given)
     config = load_config(args.config, options)
     # These judge the records that carry their own reference.
     has_policy = args.command in ("validator", "calibrate") and not config.references
     spared = {"policy"} if has_policy or args.command == "check" else set()
-    if not args.reference and (lone := _OF_A_REFERENCE.keys() & given.keys() - spared):
+    if not has_reference and (lone := _OF_A_REFERENCE.keys() & given.keys() - spared):
         raise CommandError(f"--{min(lone).replace('_', '-')} needs --reference.")
     if args.command in ("dismiss", "export"):  # They need no key.
         return config
@@ -84,7 +88,24 @@ def _reference(given: dict[str, Any]) -> dict[str, Any]:
     own |= {name: given[name] for name in ("model", "timeout") if name in given}
     if os.environ.get(REFERENCE_KEY_VARIABLE):
         own.setdefault("api_key_env", REFERENCE_KEY_VARIABLE)
-    return {"url": given["reference"], **own}
+    return {"url": given.get("reference", ""), "baseline": given.get("baseline"), **own}
+
+
+def _providers(given: dict[str, Any]) -> dict[str, Any]:
+    pairs = [text.partition("=") for text in given["provider"]]
+    if len({name for name, _, _ in pairs}) < len(pairs):
+        raise CommandError("Each --provider needs a name of its own.")
+    providers: dict[str, Any] = {name: {"url": url} for name, _, url in pairs if url}
+    for option, key in _OF_A_PROVIDER.items():
+        for name, _, value in (text.partition("=") for text in given.get(option, ())):
+            if not value or not (name in providers or "config" in given):
+                flag = option.replace("_", "-")
+                raise CommandError(
+                    f"--{flag} must be a provider's name, `=` and a value."
+                )
+            own = {value: given.get("model", "")} if key == "models" else value
+            providers.setdefault(name, {})[key] = own
+    return providers
 
 
 def _suspects(given: dict[str, Any]) -> dict[str, Any]:

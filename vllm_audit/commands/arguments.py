@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from vllm_audit.config.routers import check_standing_name
-from vllm_audit.config.settings import Config
+from vllm_audit.config.settings import PROBE_BUDGET, Config
 from vllm_audit.standing.spot_costs import LIMITS
 from vllm_verify.cli import arguments as shared
 from vllm_verify.cli.arguments import Options, count
@@ -55,10 +55,15 @@ def make_parser() -> argparse.ArgumentParser:
     add = command("work", "Check the answers that gateways have queued.")
     add.value("--model NAME", _MODEL)
 
-    add = command("probe", "Question one provider until there is a verdict.", _EXITS)
-    add.value("--model NAME", "Default: the first that the provider lists")
-    add.value("--budget TOKENS", "The most output tokens to buy", int, 20_000)
-    _add_no_logprobs(add)
+    text = "Compare providers with a reference, a baseline, or each other."
+    _add_probe(command("probe", text, _EXITS))
+
+    add = plain("baseline", "Save a reference's answers, to stand in for it.")
+    add.value("--model NAME", _MODEL)
+    add.value("--output FILE.json", "The file to write", required=True)
+    add.value("--count N", "How many prompts of ours to keep", count, 200)
+    text = "Your own in their place: JSON Lines, each with `messages`"
+    add.value("--prompts FILE", text)
 
     add = command("import", "Queue saved answers, and check them.", _EXITS)
     shared.add_records(add, "what each record allows")
@@ -99,6 +104,17 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_probe(add: Options) -> None:
+    add.value("--model NAME", "Default: the one that each provider lists")
+    text = "The most output tokens to buy from each provider"
+    add.value("--budget TOKENS", text, int, PROBE_BUDGET)
+    add.repeated("--provider-model NAME=MODEL", "A provider's own name for the model")
+    _add_no_logprobs(add)
+    add.switch("--json", "Print the providers as /api/providers does.")
+    add.value("--report FILE", "Also write a report, as .md or .html", Path)
+    add.value("--junit FILE", "Also write a test for each provider", Path)
+
+
 def _add_address(add: Options, port: int) -> None:
     text = f"Any but loopback needs a key in ${KEY_VARIABLE}"
     add.value("--host HOST", text, str, "127.0.0.1")
@@ -108,6 +124,7 @@ def _add_address(add: Options, port: int) -> None:
 def _add_reference(add: Options) -> None:
     text = "The base URL of a trusted server of the real model. It sees the prompts"
     add.value("--reference URL", text)
+    add.value("--baseline FILE", "A reference's saved answers, in its place")
     text = f"The variable that holds its key (default: {REFERENCE_KEY_VARIABLE})"
     add.value("--reference-key-env VAR", text)
     text = "Its name for the model, if not that of --model"
@@ -125,6 +142,8 @@ def _add_reference(add: Options) -> None:
 
 def _add_common(add: Options) -> Options:
     add.repeated("--provider NAME=URL", "A name, and its base URL with /v1")
+    add.repeated("--provider-key-env NAME=VAR", "The variable that holds its key")
+    add.repeated("--upstream NAME=UPSTREAM", "The only one that a router may use")
     add.repeated("--validator URL", "A server of the fork, whose key is $VLLM_API_KEY")
     _add_db(add)
     _add_setting(add, "--concurrency N", int, "Validations in flight")

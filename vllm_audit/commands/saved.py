@@ -8,12 +8,14 @@ from typing import TextIO
 import aiohttp
 
 from vllm_audit.bundle.archive import is_zip
+from vllm_audit.checking.background import logger
 from vllm_audit.checking.local_validator import LocalValidator
 from vllm_audit.checking.references import served_suspects
 from vllm_audit.commands.bundles import check_bundle
 from vllm_audit.config.settings import Config
 from vllm_verify.cli import calibrate, check
 from vllm_verify.cli.exits import CommandError
+from vllm_verify.display.text import printable
 from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.wire.bare_jobs import BareJob
 from vllm_verify.wire.request import Job
@@ -30,6 +32,8 @@ def run(args: argparse.Namespace, config: Config, out: TextIO) -> int:
         suspects = served_suspects(http, config, None)
         local = LocalValidator(http, config.references, None, args.policy, suspects)
         await local.require_ready()
+        for limit in local.limits:
+            logger.warning("%s", printable(limit))
         return local
 
     kind = Job if args.url else BareJob

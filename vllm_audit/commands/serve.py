@@ -76,7 +76,7 @@ async def _warn_of_references(local: LocalValidator) -> None:
     """Now, and not when the first answer comes."""
     for problem in await local.examine():
         logger.warning("%s Answers will wait for it.", printable(problem))
-    for problem in await local.examine_suspects():
+    for problem in local.limits + await local.examine_suspects():
         logger.warning("%s", printable(problem))
 
 

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import AsyncIterator, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -51,6 +51,7 @@ class Service:
     worker: Worker
     stack: AsyncExitStack
     local: LocalValidator
+    recorder: Recorder = field(init=False)
 
     def start(self, work: Coroutine[Any, Any, None]) -> None:
         self.stack.callback(asyncio.create_task(work).cancel)
@@ -64,9 +65,11 @@ class Service:
         """Start the gateway and the page, and return their address."""
         config, db, http = self.config, self.db, self.http
         pins = Pins(config, db, http, self.validators)
-        recorder = Recorder(config, db, self.queue)
+        self.recorder = recorder = Recorder(config, db, self.queue)
         planner = RequestPlanner(config, pins)
-        spot_checks = SpotChecks(recorder, planner) if config.spot_checks else None
+        spot_checks = None
+        if config.spot_checks:
+            spot_checks = SpotChecks(recorder, planner, self.local.baseline_for)
         gateway = Gateway(config, http, recorder, planner, bool(key), spot_checks)
         with suppress(*DatabaseDown):  # What providers are held to, before any request.
             await pins.sync()

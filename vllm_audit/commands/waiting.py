@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection
 
 from vllm_audit.commands.service import Service
+from vllm_audit.config.routers import split_standing
 from vllm_audit.standing.summary import Summary
 from vllm_audit.standing.validator_health import OUTAGES
 from vllm_audit.web.wording import SKIPPED
@@ -17,15 +18,20 @@ _PATIENCE_SECONDS = 20
 _UNAVAILABLE = *OUTAGES, Cause.NOT_A_VALIDATOR
 
 
-async def until_checked(service: Service) -> bool:
-    """Wait for the run's own answers. False if the validators keep failing some."""
-    while backlog := await asyncio.to_thread(service.queue.backlog):
+async def until_checked(service: Service, provider: str | None = None) -> bool:
+    """Wait for the run's own answers, or for those of one provider. False if the
+    validators keep failing some."""
+    while backlog := [
+        group
+        for group in await asyncio.to_thread(service.queue.backlog)
+        if provider in (None, split_standing(group.provider)[0])
+    ]:
         since = service.worker.failing_since
         is_late = since and time.monotonic() - since > _PATIENCE_SECONDS
         all_failed = all(group.trouble for group in backlog)
         if is_late and (all_failed or service.validators.are_resting):
             return False
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(0.1)
     return True
 
 

@@ -25,6 +25,8 @@ from vllm_verify.policies.chosen import as_choice, read_choice
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.verdicts import Draw
 
+PROBE_BUDGET = 1000
+
 
 def _base_address(text: str) -> str:
     url = URL(check_url(text))
@@ -135,7 +137,20 @@ class ScorerSettings(Endpoint):
 
 
 class ReferenceSettings(ScorerSettings):
+    url: Annotated[str, AfterValidator(lambda text: text and _base_address(text))] = ""
+    baseline: str | None = None
+    """A file of a reference's answers, in place of its `url`."""
     policy: str = "production"
+
+    @model_validator(mode="after")
+    def _is_one_or_the_other(self) -> Self:
+        if bool(self.url) == bool(self.baseline):
+            raise ValueError("a reference has either a `url` or a `baseline`")
+        return self
+
+    @property
+    def name(self) -> str:
+        return Path(self.baseline).name if self.baseline else super().name
 
 
 class Config(_Strict):

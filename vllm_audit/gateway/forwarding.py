@@ -10,8 +10,10 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from vllm_audit.answers.audited import short_name
 from vllm_audit.config.settings import Provider
 from vllm_audit.gateway.anthropic import KEY_HEADER, key_headers
+from vllm_verify.wire.routes import Route
 
 # These describe one connection, or a body that may be rewritten.
 _OWN_HEADERS = {
@@ -87,7 +89,7 @@ class Upstream:
     ) -> None:
         """With `has_key`, the app's key is the gateway's, and stays here."""
         self._http, self._method = http, request.method
-        tail = request.rel_url.raw_path_qs.split("/", 3)[3]
+        self._base, tail = provider.url, request.rel_url.raw_path_qs.split("/", 3)[3]
         self._url = URL(f"{provider.url}/{tail}", encoded=True)
         apps = None if has_key else request.headers.get("Authorization")
         self.authorization = provider.authorization or (
@@ -105,6 +107,11 @@ class Upstream:
         """To the same place with the same key, less what names the app's request."""
         own = copy(self)
         own._headers = [p for p in self._headers if not _OF_ONE_REQUEST.search(p[0])]
+        return own
+
+    def on_route(self, route: Route) -> "Upstream":
+        own = copy(self)
+        own._url = (URL(self._base) / short_name(route)).with_query(self._url.query)
         return own
 
     async def send(self, body: bytes) -> aiohttp.ClientResponse:

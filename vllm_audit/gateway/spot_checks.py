@@ -2,7 +2,8 @@
 """Sends greedy requests of its own, where the app's answers cannot earn `ok`.
 
 Each follows one request of an app, and goes where that went, with its key. It has that
-request's prompt or one of our own, so no app's key ever carries another's prompt.
+request's prompt, or one of ours or of the baseline's,
+so no app's key ever carries another's prompt.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import json
 import time
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 import aiohttp
@@ -22,12 +24,14 @@ from vllm_audit.gateway.forwarding import Upstream, request_id
 from vllm_audit.gateway.planning import Plan, RequestPlanner
 from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.gateway.reply_filter import ReplyFilter
-from vllm_audit.gateway.spot_requests import app_prompt, spot_request
+from vllm_audit.gateway.spot_requests import app_prompt, baseline_request, spot_request
 from vllm_audit.standing.spot_costs import SHARE, TOKENS_TO_A_STATE, SpotCosts
 from vllm_audit.standing.summary import Summary
 from vllm_verify.client import read_body
 from vllm_verify.evidence.ledger import MAX_MODELS, name_in_ledger
+from vllm_verify.references.chat.baseline import BaselineReference
 from vllm_verify.wire.canonical import hash_value
+from vllm_verify.wire.routes import Route
 
 # Past the 1 that clears a model, so that one odd answer does not undo that.
 _ENOUGH_PROGRESS = 1.5
@@ -36,8 +40,14 @@ _MOST_REPLY_BYTES, _MOST_PROMPTS_KEPT = 2**24, 10_000
 
 
 class SpotChecks:
-    def __init__(self, recorder: Recorder, planner: RequestPlanner) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        planner: RequestPlanner,
+        baseline_for: Callable[[str], BaselineReference | None],
+    ) -> None:
         self._recorder, self._planner = recorder, planner
+        self._baseline_for = baseline_for
         self._running: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._credit: Counter[str] = Counter()
         """In hundredths of a token, from each provider's traffic."""
@@ -53,7 +63,9 @@ class SpotChecks:
         key = name, name_in_ledger(model)
         running = sum(provider == name for provider, _ in self._running)
         if key not in self._running and running < MAX_MODELS:
-            work = self._run(*key, plan.outgoing, upstream.for_another_request())
+            baseline = self._baseline_for(plan.provider.models.get(key[1], key[1]))
+            own = upstream.for_another_request()
+            work = self._run(*key, plan.outgoing, own, baseline)
             self._running[key] = task = asyncio.create_task(work)
             task.add_done_callback(lambda _: self._running.pop(key))
 
@@ -62,11 +74,18 @@ class SpotChecks:
             task.cancel()
 
     async def _run(
-        self, name: str, model: str, like: ProviderRequest, upstream: Upstream
+        self,
+        name: str,
+        model: str,
+        like: ProviderRequest,
+        upstream: Upstream,
+        baseline: BaselineReference | None,
     ) -> None:
         has_begun = False
         prompt = app_prompt(like.original, like.route)
         provider, only = split_standing(name)
+        route = Route.CHAT if baseline else like.route
+        upstream = upstream.on_route(route)
         while summary := await self._once_judged(name):
             key = hash_value([name, model, prompt])
             is_used = like.original.get("temperature") == 0
@@ -74,6 +93,12 @@ class SpotChecks:
             request, most = spot_request(
                 like.original, like.route, None if is_used else prompt
             )
+            if baseline:
+                if not (
+                    left := baseline.unasked(summary.standing.asked_of(baseline.id))
+                ):
+                    return
+                request, most = baseline_request(like.original, left[0])
             record = summary.standing.ledger.models.get(model)
             if not has_begun and record and not record.answers_without_gain:
                 return  # The app's own answers will do.
@@ -86,7 +111,7 @@ class SpotChecks:
             # To name it gives a spot check away, so only where there is a choice.
             if only and len(self._recorder.upstreams_of(provider)) > 1:
                 request = routed(request, only)
-            plan = self._planner.plan(provider, like.route, request)
+            plan = self._planner.plan(provider, route, request)
             if (sent := await self._send(name, plan, upstream, most)) is None:
                 return await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
             answered_by, costs = sent

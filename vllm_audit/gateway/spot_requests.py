@@ -5,7 +5,8 @@ import json
 import secrets
 from typing import Any
 
-from vllm_audit.gateway.own_prompts import make_prompt
+from vllm_verify.references.chat.baseline import Question
+from vllm_verify.references.own_prompts import make_prompt
 from vllm_verify.wire.routes import Route
 from vllm_verify.wire.shapes import Json
 
@@ -36,9 +37,22 @@ def spot_request(like: Json, route: Route, prompt: Json | None) -> tuple[Json, i
     names = [name for name in route.limit_fields if name in like] or route.limit_fields
     limit = _LEAST_TOKENS + secrets.randbelow(_MOST_TOKENS - _LEAST_TOKENS + 1)
     request = {**prompt, "temperature": 0, names[-1]: limit}
-    request |= {name: like[name] for name in ("model", "provider") if name in like}
+    request |= _routing(like)
     request |= {"store": False} if route is Route.RESPONSES else {}
     return request, limit + len(json.dumps(prompt))
+
+
+def baseline_request(like: Json, question: Question) -> tuple[Json, int]:
+    """For the chat route, since the baseline's answer is of that."""
+    limit = max(len(question.answer.tokens), 1)
+    request = (
+        question.request | {"temperature": 0, "max_tokens": limit} | _routing(like)
+    )
+    return request, limit + len(json.dumps(question.request))
+
+
+def _routing(like: Json) -> Json:
+    return {name: like[name] for name in ("model", "provider") if name in like}
 
 
 def _is_text(value: Any) -> bool:

@@ -14,19 +14,20 @@ from vllm_audit.standing import advice
 from vllm_audit.standing.billing_findings import BillingFindings, ProviderFinding
 from vllm_audit.standing.error_history import ErrorHistory
 from vllm_audit.standing.policy_history import PolicyHistory
+from vllm_audit.standing.reference_notes import GreedyUse, with_notes
 from vllm_audit.standing.sampling_findings import SamplingFindings
 from vllm_audit.standing.serving_findings import ServingFindings
 from vllm_verify.evidence.error_meter import Estimate
 from vllm_verify.evidence.ledger import KEPT, MAX_MODELS, Ledger, State, name_in_ledger
 from vllm_verify.evidence.model_record import ModelRecord
-from vllm_verify.result import ValidationResponse
+from vllm_verify.result import GreedyComparison, ValidationResponse
 from vllm_verify.verdicts import Reason, Verdict
 
 StateName = Literal["unchecked", "ok", "suspect", "fraud", "unverifiable"]
 IsNew = Callable[[bytes], bool]
 
 # About what an honest provider's greedy answers take to clear it.
-_TOKENS_TO_CLEAR = 300
+TOKENS_TO_CLEAR = 300
 
 
 class Standing(BaseModel):
@@ -39,7 +40,8 @@ class Standing(BaseModel):
     billing: BillingFindings = Field(default_factory=BillingFindings, alias="books")
     sampling: dict[str, SamplingFindings] = {}
     errors: dict[str, ErrorHistory] = {}
-    """Those two for each of the ledger's models."""
+    greedy_uses: dict[str, GreedyUse] = {}
+    """Those three for each of the ledger's models."""
     passing: ServingFindings = Field(default_factory=ServingFindings)
     """Of every answer, with no reference."""
     scored: ServingFindings = Field(default_factory=ServingFindings)
@@ -80,6 +82,7 @@ class Standing(BaseModel):
             model,
             answer.time,
         )
+        self._note_reference(model, result.greedy)
         report = result.distance
         tokens = len(report.positions.text) if report and report.positions else 0
         sizes = {finding.kind: finding.size for finding in result.findings}
@@ -111,6 +114,19 @@ class Standing(BaseModel):
             self.errors = {n: own for n, own in self.errors.items() if n in known}
             self.sampling = {n: own for n, own in self.sampling.items() if n in known}
 
+    def _note_reference(self, model: str, greedy: GreedyComparison | None) -> None:
+        use = self.greedy_uses.pop(model, GreedyUse())
+        if greedy:
+            use.add(greedy)
+            self.greedy_uses = dict(
+                [*self.greedy_uses.items(), (model, use)][-MAX_MODELS:]
+            )
+
+    def asked_of(self, baseline: str) -> set[int]:
+        """Those of its questions that would count no more."""
+        uses = self.greedy_uses.values()
+        return {n for use in uses if use.baseline == baseline for n in use.asked}
+
     def _note_source(self, source: str, tokens: int) -> None:
         recent = {name: KEPT * count for name, count in self.token_sources.items()}
         self.token_sources = recent | {source: recent.get(source, 0) + tokens}
@@ -129,11 +145,11 @@ class Standing(BaseModel):
 
     @property
     def why(self) -> str:
-        return self._judged()[1]
+        return with_notes(self.greedy_uses.values(), *self._judged())[0]
 
     @property
     def next_step(self) -> str:
-        return self._judged()[2]
+        return with_notes(self.greedy_uses.values(), *self._judged())[1]
 
     @property
     def models(self) -> dict[str, ModelRecord]:
@@ -161,7 +177,7 @@ class Standing(BaseModel):
         if self.ledger.is_covered:
             return 0
         progress = self._lagging.progress if self._lagging else 0
-        return math.ceil(_TOKENS_TO_CLEAR * (1 - progress if progress < 1 else 1))
+        return math.ceil(TOKENS_TO_CLEAR * (1 - progress if progress < 1 else 1))
 
     @property
     def findings(self) -> list[ProviderFinding]:
@@ -184,6 +200,7 @@ class Standing(BaseModel):
             "resembles": self.ledger.resembles,
             "lineup": self.ledger.lineup_as_json(),
             **self.ledger.error_as_json(),
+            "match_rate": next((r.match_rate for r in models if r.greedy_tokens), None),
             "tokens_needed": self.tokens_needed,
             "findings": [finding._asdict() for finding in self.findings],
             "sampler": next(filter(None, samplers), None),

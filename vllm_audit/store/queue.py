@@ -19,6 +19,7 @@ from vllm_audit.store.standings import ANSWERS, add_counts
 from vllm_audit.store.verdicts import add_unjudged, add_verdict, locked_standing
 from vllm_audit.store.webhook_outbox import announce
 from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Reason
 
 LEASE_SECONDS = 12
 
@@ -155,7 +156,8 @@ class Queue:
         packed = zlib.compress(result.model_dump_json(exclude_unset=True).encode(), 1)
         content: dict[str, Any] = {"result": packed, "entry": entry}
         row |= {"trouble": None, "owner": None, "model": None, "size": None}
-        if result.verdict != "honest":
+        # Nothing is held against an answer that a reference could not follow.
+        if result.verdict != "honest" and result.reason is not Reason.NOT_COMPARED:
             row["size"] = answers.c.size + len(packed)
         else:
             content["honest_at"] = now = time.time()

@@ -44,6 +44,7 @@ REASONS = {
     "self_check_failed": "The validator failed its own test",
     "profile_differs": "The validator has other settings than were pinned",
     "reference_failed": "The trusted server gave nothing usable",
+    "not_compared": "The reference could be compared with only a part of it, or none",
     "bad_signature": "Its signature does not match",
     "incomplete_stream": "Part of the answer is missing",
     "error_response": "It is an error, and no answer",

@@ -25,6 +25,8 @@ class ModelRecord(BaseModel):
     """Those of its last lineup."""
     weight: float = 0.0
     """Its recent tokens."""
+    greedy_tokens: int = 0
+    greedy_matches: int = 0
     checked_at: float = 0.0
     answers_without_gain: int = 0
     """In a row, that brought it no nearer to being cleared."""
@@ -38,6 +40,9 @@ class ModelRecord(BaseModel):
         self.reference_nats, before = fit.reference_nats, self.progress
         self.granted_nats = fit.granted_nats
         self.checked_at = max(self.checked_at, given_at)
+        if fit.greedy_matches is not None:
+            self.greedy_tokens += fit.tokens
+            self.greedy_matches += fit.greedy_matches
         for source, found in fit.errors.items():
             meter = self.meters.setdefault(source, ErrorMeter())
             if is_new:
@@ -79,6 +84,12 @@ class ModelRecord(BaseModel):
     @property
     def error_in_words(self) -> str | None:
         return self.error and in_words(self.error.estimate, self.reference_nats)
+
+    @property
+    def match_rate(self) -> float | None:
+        """Of its greedy tokens, the share that the reference would pick too."""
+        tokens = self.greedy_tokens
+        return round(self.greedy_matches / tokens, 3) if tokens else None
 
     @property
     def follows_seed(self) -> bool:

@@ -254,8 +254,11 @@ class BareDistance:
         padding = None
         if hypotheses.rendering.end_ids:
             padding = fit.log10_evidence_of_padding(hypotheses, self.has_ended)
+        lists, is_exempt, _ = hypotheses.asked
+        matches = np.count_nonzero((lists.ids[:, 0] == hypotheses.tokens) & ~is_exempt)
         return Fit(
-            tokens=int(np.count_nonzero(~hypotheses.asked.is_exempt)),
+            tokens=int(np.count_nonzero(~is_exempt)),
+            greedy_matches=None if hypotheses.temperature else int(matches),
             doubtful_tokens=int(np.count_nonzero(hypotheses.exemptions.is_doubtful)),
             errors=errors,
             key=hash_value([job.request.model, prompt, seed])[:32],

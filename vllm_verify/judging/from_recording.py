@@ -17,6 +17,7 @@ from vllm_verify.references.call_log import (
     LoggedSuspect,
     NotInCallLog,
 )
+from vllm_verify.references.chat import SavedGreedyAnswers
 from vllm_verify.result import ValidationResponse
 from vllm_verify.wire.request import Job
 
@@ -36,6 +37,11 @@ async def judge_again(
         return await judge.validate_job(replace(job, policy=None))
     if len(recordings) != job.request.n:
         raise NotInCallLog("There is not one recording for each choice.")
+    if "greedy" in first:
+        saved = SavedGreedyAnswers([each["greedy"] for each in recordings])
+        return await Judge(saved, policy, suspects).validate_job(
+            replace(job, policy=None)
+        )
 
     async def validate_choice(choice: Job) -> ValidationResponse:
         recording, log = recordings[choice.request.choice], logs[choice.request.choice]

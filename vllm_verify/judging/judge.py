@@ -9,9 +9,11 @@ from typing import Any
 from vllm_verify.choices import concluding, read_bare_claim, validate_choices
 from vllm_verify.judging.bare import BareValidation
 from vllm_verify.judging.constraints import Constraints
+from vllm_verify.judging.greedy import GreedyValidation
 from vllm_verify.policies.chosen import as_choice, with_policy_read
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Reference
+from vllm_verify.references.chat import GreedyRendering
 from vllm_verify.references.recorded import RecordedReference
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import ValidationResponse
@@ -58,8 +60,10 @@ class Judge:
                 result.policy, results = as_choice(job.policy), [result]
                 answer = await asyncio.to_thread(read_bare_claim, choice, result)
                 rendering = await reference.render(choice, job.sent)
+                is_greedy = isinstance(rendering, GreedyRendering)
+                steps: Any = GreedyValidation if is_greedy else BareValidation
                 validation = partial(
-                    BareValidation, choice, answer, constraints, suspects=self.suspects
+                    steps, choice, answer, constraints, suspects=self.suspects
                 )
                 for reading in rendering.other_readings:
                     results.append(other := result.model_copy(deep=True))

@@ -19,7 +19,7 @@ from vllm_verify.judging.reference_noise import (
     judge_own_answers,
 )
 from vllm_verify.policies.policy import Policy
-from vllm_verify.references.served import ServedReference
+from vllm_verify.references.any_server import AnyServer
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import Control, Resemblance, ValidationResponse
 from vllm_verify.wire.request import Job
@@ -58,7 +58,7 @@ def set_control(entry: Resemblance, control: Control) -> None:
 class ControlledJudge(NoiseAwareJudge):
     def __init__(
         self,
-        reference: ServedReference,
+        reference: AnyServer,
         policy: Policy,
         suspects: Sequence[SuspectModel],
     ) -> None:

@@ -17,7 +17,7 @@ from vllm_verify.evidence.lines import MARGIN
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.policies.policy import Policy
-from vllm_verify.references.served import ServedReference
+from vllm_verify.references.any_server import AnyServer
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import BadRequest, CheckFailed
@@ -39,11 +39,11 @@ VALID_SECONDS, RETRY_SECONDS = 86400, 600
 
 
 class NoiseAwareJudge(Judge):
-    reference: ServedReference
+    reference: AnyServer
 
     def __init__(
         self,
-        reference: ServedReference,
+        reference: AnyServer,
         policy: Policy,
         suspects: Sequence[SuspectModel] = (),
     ) -> None:
@@ -54,8 +54,9 @@ class NoiseAwareJudge(Judge):
 
     async def validate_job(self, job: Job) -> ValidationResponse:
         policy, result = self.policy, await super().validate_job(job)
-        # It says nothing of the server that made a recording.
-        if job.reference is not None or not result.distance:
+        # It says nothing of the server that made a recording, and one that only chats
+        # has measured its own.
+        if job.reference is not None or result.greedy or not result.distance:
             return result
         nats = await self._own_noise()
         if self.policy is not policy:
@@ -98,7 +99,7 @@ class NoiseAwareJudge(Judge):
 
 
 async def judge_own_answers(
-    reference: ServedReference, suspects: Sequence[SuspectModel] = ()
+    reference: AnyServer, suspects: Sequence[SuspectModel] = ()
 ) -> list[ValidationResponse]:
     """One for each of a few prompts. It is empty where there was no answer."""
     judge = Judge(reference, PRODUCTION, suspects)

@@ -1,0 +1,82 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What a probe asks, for each kind of reference. Each gives chat requests, less their
+model, and is the same for all providers."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from itertools import count
+
+from vllm_verify.references.chat.baseline import Question
+from vllm_verify.references.chat.live import ChatReference
+from vllm_verify.references.chat.selection import best_first, worth_of
+from vllm_verify.references.own_prompts import make_question
+from vllm_verify.wire.shapes import Json
+
+# A chat reference answers this many prompts at a time, and the better half is used.
+_CANDIDATES, _CANDIDATE_TOKENS = 24, 12
+_SCORED_TOKENS = 48
+# Greedy tokens tell most, and sampled ones show how it samples.
+_TEMPERATURES = 0, 0, 0, 0.7
+
+
+def greedy(question: Json, max_tokens: int) -> Json:
+    return question | {"temperature": 0, "max_tokens": max_tokens}
+
+
+async def take(requests: AsyncIterator[Json], most: int, room: int) -> list[Json]:
+    """The next few. The last may be cut, so that all fit in `room` tokens."""
+    taken: list[Json] = []
+    while len(taken) < most and room > 0 and (own := await anext(requests, None)):
+        taken.append(own | {"max_tokens": min(own["max_tokens"], room)})
+        room -= own["max_tokens"]
+    return taken
+
+
+async def for_scoring() -> AsyncIterator[Json]:
+    for number in count():
+        temperature = _TEMPERATURES[number % len(_TEMPERATURES)]
+        own = {"temperature": temperature, "top_p": 1.0}
+        yield greedy(make_question(), _SCORED_TOKENS) | own
+
+
+async def of_baseline(
+    questions: Iterable[Question], noise_nats: float
+) -> AsyncIterator[Json]:
+    for question in questions:
+        yield _shortened(question, noise_nats)
+
+
+class ChatQuestions:
+    """The reference answers first, so that providers get only what tells."""
+
+    def __init__(self, reference: ChatReference) -> None:
+        self._reference, self._adding = reference, asyncio.Lock()
+        self._chosen: list[Question] = []
+
+    async def __aiter__(self) -> AsyncIterator[Json]:
+        noise_nats = await self._reference.ready()
+        for index in count():
+            async with self._adding:
+                if index == len(self._chosen):
+                    await self._add(noise_nats)
+            yield _shortened(self._chosen[index], noise_nats)
+
+    async def _add(self, noise_nats: float) -> None:
+        requests = [make_question() for _ in range(_CANDIDATES)]
+        fresh = await _answered(self._reference, requests, _CANDIDATE_TOKENS)
+        self._chosen += best_first(fresh, noise_nats, self._chosen)[: _CANDIDATES // 2]
+
+
+async def _answered(
+    reference: ChatReference, requests: Sequence[Json], max_tokens: int
+) -> list[Question]:
+    answers = await asyncio.gather(
+        *(reference.answer_to(r, max_tokens) for r in requests)
+    )
+    return [
+        Question(request=r, answer=a) for r, a in zip(requests, answers, strict=True)
+    ]
+
+
+def _shortened(question: Question, noise_nats: float) -> Json:
+    return greedy(question.request, worth_of(question, noise_nats).max_tokens)

@@ -1,0 +1,190 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The steps of a validation, against a reference that has only its own greedy answer.
+
+It measures the error, and never convicts: with no tokenizer and no template, too little
+shows that the two sides had the same prompt.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+
+from vllm_verify.differences import excuse_for, raise_gravest
+from vllm_verify.display.text import counted
+from vllm_verify.evidence import error_sizes
+from vllm_verify.judging.constraints import Constraints
+from vllm_verify.judging.delivery import DeliveryCheck
+from vllm_verify.judging.grammars import surely_allowed
+from vllm_verify.judging.notes import Notes
+from vllm_verify.judging.prompts import bare_differences
+from vllm_verify.judging.tokens import AnswerTokens
+from vllm_verify.policies.policy import Policy
+from vllm_verify.references.chat import GreedyRendering, alignment
+from vllm_verify.references.chat.alignment import Step
+from vllm_verify.references.chat.greedy_answer import (
+    GreedyAnswer,
+    hides_reasoning,
+    lists_of,
+    parts_of,
+)
+from vllm_verify.references.chat.requests import prompt_text, question_of
+from vllm_verify.references.suspect_models import SuspectModel
+from vllm_verify.result import (
+    DistanceReport,
+    ErrorSource,
+    Fit,
+    GreedyComparison,
+    PositionScores,
+    Resemblance,
+    ValidationResponse,
+)
+from vllm_verify.scores.gaps import greedy_gap
+from vllm_verify.verdicts import CheckFailed, Draw, Effect, Reason, Verdict
+from vllm_verify.wire.bare import BareAnswer
+from vllm_verify.wire.canonical import hash_value
+from vllm_verify.wire.logprobs import MAX_TOP_LOGPROBS
+from vllm_verify.wire.request import SAMPLING_FIELDS, Job
+
+NO_LINEUP = "A reference that only chats cannot be set beside a suspect."
+# They name tokens by their ids, or act on tokens that no text shows.
+_UNFOLLOWED = {"logit_bias", "allowed_token_ids", "bad_words", "ignore_eos"}
+_PENALTIES = "presence_penalty", "frequency_penalty", "repetition_penalty"
+_CHARACTERS_A_TOKEN = 4
+_PADDING = [("", 0.0)] * MAX_TOP_LOGPROBS
+
+
+@dataclass
+class GreedyValidation:
+    job: Job
+    answer: BareAnswer
+    constraints: Constraints
+    rendering: GreedyRendering
+    policy: Policy
+    result: ValidationResponse
+    suspects: Sequence[SuspectModel] = ()
+
+    async def run(self) -> None:
+        """Fills in the result, and returns only if the answer is honest."""
+        job, result, own = self.job, self.result, self.rendering.answer
+        model = job.model or job.request.model
+        names = [each.name for each in self.suspects if each.applies_to(model)]
+        result.lineup = [Resemblance(name=name, problem=NO_LINEUP) for name in names]
+        result.draw, result.token_source = Draw.ANY, "text"
+        result.greedy = GreedyComparison(baseline=self.rendering.baseline)
+        if job.records:
+            result.recording = {
+                "policy": self.policy.model_dump(mode="json"),
+                "suspects": names,
+                "calls": [],
+                "greedy": self.rendering.as_json(),
+            }
+        if own is None:
+            self._pass_over(self._why_no_answer())
+        asked = self.constraints.model_dump(include=_UNFOLLOWED, exclude_defaults=True)
+        if asked:
+            self._pass_over(f"Text does not show what `{min(asked)}` has changed.")
+        notes = Notes(result, bare_differences(job, self.answer, self.rendering))
+        await self._compare(own, notes)
+        raise_gravest(notes.failures, notes.differences)
+
+    def _why_no_answer(self) -> str:
+        if self.rendering.baseline:
+            return "The baseline has no greedy answer to this request."
+        return "The reference only chats, so it can check only chats at temperature 0."
+
+    def _pass_over(self, detail: str) -> NoReturn:
+        """Its tokens still count towards how much of the traffic its model has."""
+        tokens = len("".join(parts_of(self.answer.message))) // _CHARACTERS_A_TOKEN
+        self.result.distance = self._report(Fit(tokens=tokens + 1))
+        raise CheckFailed(Reason.NOT_COMPARED, detail)
+
+    async def _compare(self, own: GreedyAnswer, notes: Notes) -> None:
+        answer, result = self.answer, self.result
+        reasoning, content = parts_of(answer.message)
+        steps = alignment.follow(own, reasoning, content)
+        is_same = (own.reasoning + own.content).startswith(reasoning + content)
+        await self._check_delivery(own, len(steps), notes)
+        if own.hides_reasoning or hides_reasoning(answer):
+            notes.hides("Reasoning is hidden, and what follows it depends on it.")
+        elif bool(own.reasoning) != bool(reasoning):
+            notes.hides("Only one of the two answers shows reasoning.")
+        withheld = [each for each in notes.differences if each.withholds_honest]
+        report = result.distance = self._measured(own, steps)
+        if excuse_for(Effect.TOKENS, withheld):
+            report.fit = None
+        result.text_checked = is_same and not answer.message.tool_calls
+        if not steps or not result.text_checked:
+            notes.unchecked(True, "choices.message")
+            notes.fail(Reason.NOT_COMPARED, self._how_far(own, steps))
+        report.verdict = Verdict.INCONCLUSIVE if notes.failures else Verdict.HONEST
+
+    async def _check_delivery(
+        self, own: GreedyAnswer, count: int, notes: Notes
+    ) -> None:
+        """Only of the very same text is it known how many tokens it has."""
+        usage, surplus = self.answer.usage, 0
+        is_equal = parts_of(self.answer.message) == (own.reasoning, own.content)
+        if usage and own.completion_tokens and is_equal:
+            surplus = max(usage.completion_tokens - own.completion_tokens - 1, 0)
+        found = AnswerTokens([0] * count, "text", surplus)
+        await DeliveryCheck(
+            self.job, self.answer, self.constraints, self.rendering, found, notes
+        ).run()
+
+    def _measured(self, own: GreedyAnswer, steps: list[Step]) -> DistanceReport:
+        job, texts = self.job, [step.token for step in steps]
+        question, stated = question_of(job.sent, job.route), job.request.sampling
+        has_penalty = any(
+            stated.get(name, off := SAMPLING_FIELDS[name][0]) != off
+            for name in _PENALTIES
+        )
+        scores, is_token = alignment.choices(
+            own, steps, prompt_text(question), has_penalty
+        )
+        if steps and (grammar := self.constraints.structured_outputs):
+            lists = (own.top_logprobs[step.position] + _PADDING for step in steps)
+            rivals = [[text for text, _ in x[:MAX_TOP_LOGPROBS]] for x in lists]
+            scores[~surely_allowed(grammar, texts, rivals)[:, 1:]] = -np.inf
+        errors: dict[ErrorSource, np.ndarray]
+        errors = {"greedy": error_sizes.of_choices(scores, is_token)}
+        reported = lists_of(self.answer.logprobs)
+        gaps = alignment.errors_of_lists(own, steps, scores, reported)
+        if not np.isnan(gaps).all():
+            errors["logprobs"] = error_sizes.of_reported(gaps)
+        expected = [own.tokens[step.position] for step in steps]
+        fit = Fit(
+            tokens=len(steps),
+            errors={name: error_sizes.packed(own) for name, own in errors.items()},
+            key=hash_value([job.request.model, question])[:32],
+            greedy_matches=sum(map(str.__eq__, texts, expected)),
+        )
+        report = self._report(fit)
+        if job.per_position:
+            report.positions = PositionScores(
+                text=texts, draw_gap=[_draw_gap(own, step) for step in steps]
+            )
+        return report
+
+    def _report(self, fit: Fit) -> DistanceReport:
+        fit.granted_nats = self.policy.noise.rms
+        fit.reference_nats = self.rendering.own_nats
+        return DistanceReport(log10_evidence=0, policy=self.policy.name, fit=fit)
+
+    def _how_far(self, own: GreedyAnswer, steps: list[Step]) -> str:
+        if steps and (ours := own.tokens[steps[-1].position]) != steps[-1].token:
+            return (
+                f"Its token {len(steps)} is {steps[-1].token!r}, and the reference's "
+                f"is {ours!r}. What follows cannot be compared."
+            )
+        return f"Only its first {counted(len(steps), 'token')} could be compared."
+
+
+def _draw_gap(own: GreedyAnswer, step: Step) -> float:
+    entries = own.top_logprobs[step.position]
+    if step.token == own.tokens[step.position] or not entries:
+        return 0
+    return float(
+        greedy_gap(entries[0][1] - dict(entries).get(step.token, entries[-1][1]))
+    )
