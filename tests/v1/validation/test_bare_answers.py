@@ -151,7 +151,7 @@ def test_reported_logprobs_are_scored(server):
     for position in response["choices"][0]["logprobs"]["content"]:
         for rank, entry in enumerate(position["top_logprobs"]):
             entry["logprob"] -= 2 * rank
-    result = server.validate(request, response, draw="vllm")
+    result = server.validate(request, response, draw="vllm", policy="default")
     assert outcome(result) == inconclusive("distance_suspect", "unknown")
 
 
