@@ -19,6 +19,7 @@ from vllm_verify.wire.signature import is_signed_by
 
 OffLoop = Callable[..., Awaitable[Any]]
 
+_OF_THE_BILL = {"billing", "prompt", "total"}
 _GRAVEST_FIRST = Fault.EXECUTOR, Fault.UNKNOWN, Fault.VALIDATOR, None
 
 
@@ -106,6 +107,7 @@ def join_results(
 ) -> ValidationResponse:
     if len(results) <= 1:
         return results[0] if results else whole
+    _count_the_bill_once(results)
     worst = results[index := worst_of(results)]
     return worst.model_copy(
         update={
@@ -117,6 +119,21 @@ def join_results(
             "recording": None,
         }
     )
+
+
+def _count_the_bill_once(results: list[ValidationResponse]) -> None:
+    """The choices have one bill, so each has found the same excess in its share."""
+    seen = set[str]()
+    for result in results:
+        for each in result.findings:
+            if each.kind == "billing":
+                detail = f"For all choices it billed {each.size:,} more than it gave."
+                result.detail = result.detail and result.detail.replace(
+                    each.detail, detail
+                )
+                each.detail = detail
+        result.findings = [each for each in result.findings if each.kind not in seen]
+        seen |= {each.kind for each in result.findings} & _OF_THE_BILL
 
 
 def worst_of(results: list[ValidationResponse]) -> int:

@@ -71,6 +71,12 @@ class PositionScores(BaseModel):
         exclude_if=lambda value: not value,
         description="Where no seed fixes the token: the chance of one this unlikely.",
     )
+    expected: list[str | None] = Field(
+        default=[],
+        exclude_if=lambda value: not value,
+        description="Where the real model picks another token: that one's text. With "
+        "no seed, it is the likeliest token, and only where the reported one is rare.",
+    )
 
     def __getitem__(self, name: str) -> list[Any]:
         return getattr(self, name)
@@ -251,7 +257,7 @@ class ValidationResponse(_Open):
     policy: str | dict[str, Any] | None = _if_given("The one that the body chose.")
     findings: list[Finding] = Field(default=[], exclude_if=lambda value: not value)
     expected_text: str | None = _if_given(
-        "With `text_mismatch`: the reasoning, content and calls that the tokens give."
+        "Where the text differs: the reasoning, content and calls that the tokens give."
     )
     replay: ReplayReport | None = None
     distance: DistanceReport | None = None

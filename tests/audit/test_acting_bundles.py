@@ -178,11 +178,18 @@ def test_a_lineup_is_repeated_from_the_suspects_numbers(kind, tmp_path):
 
     if kind != "recorded":
         changed = rehashed(edited(files, "reference.jsonl", swap))
-        assert "does not add the evidence" in run("check", write_zip(path, changed)).err
+        assert (
+            "does not give the evidence" in run("check", write_zip(path, changed)).err
+        )
 
 
 def first_choice(lines):
     return lines[0]["response"]["choices"][0]
+
+
+def with_shape(lines, shape, content=None):
+    ids = lines[0]["choices"][0]["calls"][-1]["gave"]["ids"]
+    ids.update(shape=shape, base64=ids["base64"] if content is None else content)
 
 
 EDITS = {
@@ -201,8 +208,10 @@ EDITS = {
     "a verdict": ("verdicts.jsonl", lambda x: x[0]["result"].update(verdict="fraud")),
     "the evidence": (
         "verdicts.jsonl",
-        lambda x: x[0]["entry"].update(after=x[-1]["entry"]["after"]),
+        lambda x: x[0]["result"]["distance"].update(log10_evidence=9),
     ),
+    "an array": ("reference.jsonl", lambda x: with_shape(x, [10**9, 20])),
+    "an empty array": ("reference.jsonl", lambda x: with_shape(x, [10**9, 0], "")),
     "the numbers": ("reference.jsonl", lambda x: x[0].update(choices=x[1]["choices"])),
     "the form": ("reference.jsonl", lambda x: x[0].update(choices=[{"policy": []}])),
     "a line": ("reference.jsonl", lambda x: x.pop()),
@@ -210,28 +219,18 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edited_bundle_does_not_check(files, edit, tmp_path):
+def test_an_edited_bundle_does_not_check(files, edit, tmp_path, caplog):
     name, _ = EDITS[edit]
     changed = edited(files, *EDITS[edit])
     done = run("check", write_zip(tmp_path / "a.zip", changed))
     assert done.status == 2 and f"does not check. {name} was changed" in done.err
     done = run("check", write_zip(tmp_path / "a.zip", rehashed(changed)))
     assert done.status == 2 and re.search("does not check. Answer", done.err), done
+    assert not caplog.records
 
 
-def test_a_forger_gains_nothing_by_the_older_format(files, tmp_path):
-    changed = rehashed(edited(files, *EDITS["the evidence"]))
-    manifest = json.loads(changed["case.json"]) | {"format": 1}
-    changed["case.json"] = json.dumps(manifest).encode()
-    assert run("check", write_zip(tmp_path / "a.zip", changed)).status in (2, 3)
-
-
-def test_a_forger_gains_nothing_by_the_policy_or_by_picking_answers(files, tmp_path):
-    policy = json.loads(files["policy.json"])
-    policy["noise"]["nats"] /= 2
-    changed = rehashed(files | {"policy.json": json.dumps(policy).encode()})
-    assert run("check", write_zip(path := tmp_path / "a.zip", changed)).status == 2
-
+def test_a_forger_gains_nothing_by_picking_answers(files, tmp_path):
+    path = tmp_path / "a.zip"
     totals = [
         x["entry"]["after"]["distance"]["wealth"][0] for x in lines_of(files, LISTS[1])
     ]

@@ -90,7 +90,9 @@ def test_a_dismissal_while_the_gateway_runs(db_url, watch, stand_in, tmp_path):
     assert numbers == [(1,), (2,), (3,), (4,)]
 
     stand_in.verdict = {}
-    assert act(auditor, "judge-again", ledger=1).status_code == 400  # A second click.
+    assert act(auditor, "judge-again", ledger=1).status_code == 303  # A second click.
+    assert auditor.provider("acme")["state"] == "fraud"
+    assert act(auditor, "judge-again", ledger=3).status_code == 400
     assert act(auditor, "judge-again", ledger=2).status_code == 303
     found = auditor.checked("acme", 2)
     assert [found[verdict] for verdict in VERDICTS] == [2, 0, 0]

@@ -136,7 +136,7 @@ def test_import_names_the_validators_trouble_and_can_be_repeated(
     stand_in.fails = lambda _: error(404)
     done = run("import", "acme.jsonl")
     assert done.returncode == 3 and "acme: unchecked" in done.stdout
-    assert "does not serve the model, with 2 answers waiting" in done.stdout
+    assert "does not serve the model `m`, with 2 answers waiting" in done.stdout
     stand_in.fails, stand_in.verdict = lambda _: None, FRAUD | {"evidence": 12}
     done = run("import", "acme.jsonl", "--webhook", f"{stand_in.url}/hook")
     assert done.returncode == 1 and "2 fraud" in done.stdout

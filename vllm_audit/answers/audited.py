@@ -4,10 +4,10 @@
 import hashlib
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_audit.answers.credentials import without_credentials
+from vllm_audit.answers.credentials import without_keys
 from vllm_verify.evidence.ledger import name_in_ledger
 from vllm_verify.verdicts import Draw
 from vllm_verify.wire.routes import Route
@@ -56,10 +56,13 @@ class AuditedAnswer:
     """By name, the same on each suspect."""
     request_id: str | None = None
     """The provider's own, from a header of its reply."""
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    """From the request's headers and query. They are masked, and never stored."""
 
     def pack(self) -> bytes:
-        request = without_credentials(self.request)
-        fields = vars(self) | {"route": short_name(self.route), "request": request}
+        fields = vars(self) | {"route": short_name(self.route)}
+        own = self.request, self.response, fields.pop("keys")
+        fields["request"], fields["response"] = without_keys(*own)
         return zlib.compress(json.dumps(fields).encode(), 1)
 
     @classmethod

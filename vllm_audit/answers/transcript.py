@@ -19,7 +19,7 @@ _INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=
 
 
 class Part(NamedTuple):
-    kind: Literal["text", "reasoning", "call", "image", "link", "other"]
+    kind: Literal["text", "reasoning", "refusal", "call", "image", "link", "other"]
     """An `image` holds its own bytes. A `link` is the address of one."""
     text: str
     name: str = ""
@@ -28,8 +28,8 @@ class Part(NamedTuple):
 class Turn(NamedTuple):
     role: str
     parts: list[Part]
-    name: str = ""
-    """Of the tool whose result it is."""
+    call: Part | None = None
+    """The one whose result it is."""
 
 
 class Tool(NamedTuple):
@@ -51,12 +51,26 @@ class Transcript(NamedTuple):
         request, answers = as_conversation(
             sample.request, sample.response, sample.route
         )
-        return cls(
-            list(map(_tool, request["tools"])),
-            list(_turns(request["messages"])),
-            list(map(_reply, answers)),
-            _chunks(sample),
-        )
+        tools, turns = map(_tool, request["tools"]), _turns(request["messages"])
+        own = cls(list(tools), list(turns), list(map(_reply, answers)), _chunks(sample))
+        for index, reply in enumerate(own.replies):
+            said = (p.get("message") or p.get("delta") for p in own.pieces(index))
+            if refusal := "".join(as_text(m.get("refusal")) for m in objects([*said])):
+                reply.append(Part("refusal", refusal))
+        return own
+
+    def pieces(self, index: int) -> Iterator[Json]:
+        """Of one choice."""
+        for chunk in self.chunks:
+            for piece in objects(chunk.get("choices", chunk)):
+                if (piece.get("index") or 0) == index:
+                    yield piece
+
+    @property
+    def usage(self) -> dict[str, int]:
+        """The last value of each count."""
+        usages = (u for chunk in self.chunks for u in objects(chunk.get("usage")))
+        return {n: v for usage in usages for n, v in usage.items() if type(v) is int}
 
     @property
     def response_id(self) -> str:
@@ -106,7 +120,7 @@ def _tool(tool: Json) -> Tool:
 
 
 def _turns(messages: list[Json]) -> Iterator[Turn]:
-    names: dict[str, str] = {}
+    calls: dict[str, Part] = {}
     for message in messages:
         parts = []
         if thought := message.get("reasoning") or message.get("reasoning_content"):
@@ -116,20 +130,25 @@ def _turns(messages: list[Json]) -> Iterator[Turn]:
             parts += map(_part, content)
         elif content not in (None, ""):
             parts.append(Part("text", as_text(content)))
+        if refusal := message.get("refusal"):
+            parts.append(Part("refusal", as_text(refusal)))
         for call in objects(message.get("tool_calls")):
             (own, *_) = *objects(call.get("function")), call
-            names[as_text(call.get("id"))] = name = as_text(own.get("name"))
-            parts.append(Part("call", as_text(own.get("arguments")), name))
+            part = Part("call", as_text(own.get("arguments")), as_text(own.get("name")))
+            calls[as_text(call.get("id"))] = part
+            parts.append(part)
         if not parts and "content" not in message:
             parts.append(Part("other", as_text(message), as_text(message.get("type"))))
         answers = message.get("tool_call_id")
-        name = names.get(as_text(answers), "") if answers else ""
-        yield Turn(as_text(message.get("role")), parts, name)
+        made = calls.get(as_text(answers)) if answers else None
+        yield Turn(as_text(message.get("role")), parts, made)
 
 
 def _part(part: Json) -> Part:
     if isinstance(text := part.get("text"), str):
         return Part("text", text)
+    if isinstance(refusal := part.get("refusal"), str):
+        return Part("refusal", refusal)
     image = part.get("image_url")
     if isinstance(url := image.get("url") if isinstance(image, dict) else image, str):
         return Part("image" if _INLINE_IMAGE.fullmatch(url) else "link", url)

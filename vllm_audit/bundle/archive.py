@@ -9,10 +9,15 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any, Literal
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+import vllm_verify
+
+FORMAT = 2
 MANIFEST, REPORT = "case.json", "report.html"
 # Each has one line for each answer.
 RECORDS, VERDICTS, NUMBERS = LISTS = (
@@ -22,9 +27,6 @@ RECORDS, VERDICTS, NUMBERS = LISTS = (
 )
 MOST_ANSWERS, MOST_BYTES, MOST_POLICIES = 2000, 512 * 2**20, 32
 _MOST_ENTRIES, _MOST_SMALL_BYTES = 200, 2**20
-_OWN_NAME = re.compile(
-    r"(records|verdicts|reference)\.jsonl|report\.html|policy(-\d+)?\.json"
-)
 # What an operating system adds when a folder is zipped again.
 _LITTER = re.compile(r"(.*/)?(__MACOSX/.*|\.DS_Store|Thumbs\.db|desktop\.ini|)")
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError
@@ -35,19 +37,28 @@ class BadBundle(Exception):
 
 
 class Manifest(BaseModel):
-    format: Literal[1, 2] = 1
-    """The ledgers of format 1 were kept by other rules."""
+    format: int = 1
+    judge: str | None = None
+    """The `judge_version` that gives each result as it is stated."""
     provider: str
     state: str
     why: str
     ledger: int
     dismissed: bool = False
+    own_prompts: bool = False
     exported_at: str
     answers_checked: int
     answers: int = Field(ge=1, le=MOST_ANSWERS)
     """Those in the bundle."""
     sha256: dict[str, str] = {}
     """Of each other file."""
+
+
+@cache
+def judge_version() -> str:
+    """Under the same one, a result that comes out otherwise has been edited."""
+    sources = sorted(Path(vllm_verify.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
 
 
 def is_zip(path: str) -> bool:
@@ -94,7 +105,7 @@ class Archive:
         for name in sorted({*hashes, *LISTS, REPORT} - self._entries.keys()):
             raise BadBundle(f"It has no {name[:80]}.")
         for name in sorted(self._entries.keys() - {MANIFEST}):
-            if name not in hashes or not _OWN_NAME.fullmatch(name):
+            if name not in hashes:
                 raise BadBundle(f"{name[:80]} was added to it.")
             with self.open(name) as file:
                 digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
@@ -167,7 +178,6 @@ def _too_large() -> BadBundle:
 def _read_manifest(text: bytes) -> Manifest:
     try:
         return Manifest.model_validate_json(text)
-    except ValidationError as error:
-        if error.errors()[0]["loc"] == ("format",):
-            raise BadBundle("It is of a newer vllm-audit.") from None
-        raise BadBundle(f"{MANIFEST} cannot be read.") from None
+    except ValidationError:
+        cause = "It is damaged, or of a newer vllm-audit."
+        raise BadBundle(f"{MANIFEST} cannot be read. {cause}") from None

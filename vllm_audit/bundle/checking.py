@@ -1,27 +1,36 @@
 # SPDX-License-Identifier: Apache-2.0
 """Repeats the finding of a bundle, with no network."""
 
-from vllm_audit.bundle.answer import BundledAnswer, reading
-from vllm_audit.bundle.archive import Archive, BadBundle
+from vllm_audit.bundle.answer import BundledAnswer, Json, reading
+from vllm_audit.bundle.archive import FORMAT, Archive, BadBundle, judge_version
 from vllm_audit.bundle.review import Review
+from vllm_verify.policies.policy import Policy
 from vllm_verify.wire.document import decode_document
 
 
-def review_archive(archive: Archive) -> Review:
-    review, seen = Review(), set[str]()
+def read_policies(archive: Archive) -> dict[str, Json]:
     with reading():
-        policies = {n: decode_document(archive.read_small(n)) for n in archive.policies}
+        return {n: decode_document(archive.read_small(n)) for n in archive.policies}
+
+
+def review_archive(
+    archive: Archive, trusts_policies: bool, own_policy: Policy | None
+) -> Review:
+    case = archive.manifest
+    review = Review(read_policies(archive), trusts_policies, own_policy)
+    cause = "The bundle was edited or damaged."
+    if case.format > FORMAT:
+        cause = "It is of a newer vllm-audit. Upgrade, or check it with --reference."
     for line, lines in enumerate(archive.lines(), 1):
         try:
             with reading():
                 answer = BundledAnswer.of_lines(lines)
-                if answer.record["executor"] != archive.manifest.provider:
+                if answer.record["executor"] != case.provider:
                     raise BadBundle("It is of another provider.")
-                is_older = archive.manifest.format == 1
-                review.add(answer, answer.repeat(policies, seen, is_older))
+                review.add(answer, repeated := review.repeat(answer))
+            is_same = case.judge == judge_version() and not review.has_changed_policy
+            if repeated.difference and is_same:
+                raise BadBundle(repeated.difference)
         except BadBundle as error:
-            raise BadBundle(
-                f"Answer {line}: {error} The bundle was edited, or was made by a "
-                "version of vllm-audit that judges otherwise."
-            ) from None
+            raise BadBundle(f"Answer {line}: {error} {cause}") from None
     return review

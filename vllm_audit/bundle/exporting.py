@@ -6,26 +6,24 @@ import json
 import re
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from vllm_audit.bundle import archive
-from vllm_audit.bundle.answer import Basis, BundledAnswer, Json, reading
+from vllm_audit.bundle import archive, selection
+from vllm_audit.bundle.answer import Basis, BundledAnswer, Json, Repeated, reading
 from vllm_audit.bundle.archive import BadBundle, Manifest
+from vllm_audit.bundle.pooling import OwnSum
+from vllm_audit.bundle.report import Report
 from vllm_audit.bundle.review import Review
-from vllm_audit.bundle.selection import read_bundled_answer, select_answers, timestamp
+from vllm_audit.store.cases import LedgerChange
 from vllm_audit.store.database import Database
-from vllm_audit.store.dismissals import read_ledger
+from vllm_audit.store.dismissals import NumberedLedger, read_ledger
 from vllm_verify.cli.exits import CommandError
-from vllm_verify.display.html import templates_in
 
 # The rest is for the report and the policies.
 _MOST_LISTED_BYTES = archive.MOST_BYTES - 32 * 2**20
-# That of a doubted validator, which is none of the reader's business.
-_ADDRESS = re.compile(r"( at)? https?://[^\s,]+")
-_templates = templates_in(Path(__file__).parent / "templates")
 
 
 class Exported(NamedTuple):
@@ -33,58 +31,100 @@ class Exported(NamedTuple):
     review: Review
     fingerprint: str
 
-    @property
-    def file_name(self) -> str:
-        """Safe in any folder and header, whatever the provider is called."""
-        name = "-".join(re.findall(r"[A-Za-z0-9]+", self.manifest.provider))
-        return f"case-{name or 'provider'}-{self.manifest.exported_at[:10]}.zip"
+
+def file_name_for(provider: str) -> str:
+    """Safe in any folder and header, whatever the provider is called."""
+    name = "-".join(re.findall(r"[A-Za-z0-9]+", provider)) or "provider"
+    return f"case-{name}-{selection.timestamp(time.time())[:10]}.zip"
 
 
-def export(db: Database, name: str, number: int | None, target: IO[bytes]) -> Exported:
+def export(
+    db: Database,
+    name: str,
+    number: int | None,
+    own_prompts: bool,
+    target: IO[bytes],
+    file_name: str,
+) -> Exported:
+    """With `own_prompts`, all that it holds and says is of those answers alone."""
     with db.reading() as tx:
         ledger = read_ledger(tx, name, number)
-        ids = select_answers(tx, name, ledger)
-    review, seen, room = Review(), set[str](), _MOST_LISTED_BYTES
-    policies: dict[str, Json] = {}
+        ids = [] if own_prompts else selection.select_answers(tx, name, ledger)
+    answers, alone = _read(db, ids, ledger), OwnSum()
+    if own_prompts:
+        if not (ids := selection.select_own_prompts(db, name, ledger)):
+            raise CommandError(
+                f"No recent answer of {name} is to a prompt of our own. Probe it "
+                "first, with the command on its page."
+            )
+        answers = _in_a_ledger_of_their_own(_read(db, ids, ledger), alone)
+    review, report, room = Review({}, True), Report(file_name), _MOST_LISTED_BYTES
     with ExitStack() as stack:
         lists = [stack.enter_context(tempfile.TemporaryFile()) for _ in archive.LISTS]
-        for answer_id in ids:
-            # One read each, since a long one would keep SQLite's log from emptying.
-            answer = read_bundled_answer(db, answer_id)
-            if answer is None or answer.number > ledger.standing.last_number:
-                continue
-            _file_policies(answer, policies)
-            if (size := sum(map(len, answer.lines()))) > room:
-                continue
-            if checked := _checked(answer, policies, seen):
+        for answer in answers:
+            _file_policies(answer, review.policies)
+            if (size := sum(map(len, answer.lines()))) <= room:
                 room -= size
-                review.add(*checked)
-                for file, line in zip(lists, checked[0].lines(), strict=True):
+                review.add(answer, _repeated(answer, review))
+                report.add(answer)
+                for file, line in zip(lists, answer.lines(), strict=True):
                     file.write(line)
         if not review.rows:
             raise CommandError(
                 f"No answer of ledger {ledger.number} of {name} is kept."
             )
+        if own_prompts:
+            own = alone.standing
+            ledger = ledger._replace(standing=own, state=own.state, why=own.why)
         manifest = Manifest(
-            format=2,
+            format=archive.FORMAT,
+            judge=None if review.differing else archive.judge_version(),
             provider=name,
             state=ledger.state,
-            why=_ADDRESS.sub("", ledger.why),
+            why=_without_addresses(ledger),
             ledger=ledger.number,
             dismissed=ledger.note is not None,
-            exported_at=timestamp(time.time()),
+            own_prompts=own_prompts,
+            exported_at=selection.timestamp(time.time()),
             answers_checked=ledger.standing.checked,
             answers=len(review.rows),
         )
-        report = _templates.get_template("report.html").render(
-            case=manifest, review=review, standing=ledger.standing, policies=policies
-        )
-        texts = {archive.REPORT: report}
-        texts |= {own: json.dumps(p, indent=2) + "\n" for own, p in policies.items()}
+        texts = {n: json.dumps(p, indent=2) + "\n" for n, p in review.policies.items()}
+        texts[archive.REPORT] = report.html(manifest, review, ledger.standing)
         files: dict[str, Any] = {n: io.BytesIO(t.encode()) for n, t in texts.items()}
         files |= zip(archive.LISTS, lists, strict=True)
         fingerprint = archive.write_archive(target, manifest, files)
     return Exported(manifest, review, fingerprint)
+
+
+def _read(
+    db: Database, ids: list[str], ledger: NumberedLedger
+) -> Iterator[BundledAnswer]:
+    for answer_id in ids:
+        # One read each, since a long one would keep SQLite's log from emptying.
+        answer = selection.read_bundled_answer(db, answer_id)
+        if answer and answer.number <= ledger.standing.last_number:
+            yield answer
+
+
+def _in_a_ledger_of_their_own(
+    answers: Iterable[BundledAnswer], alone: OwnSum
+) -> Iterator[BundledAnswer]:
+    for answer in answers:
+        if answer.entry and not answer.entry.is_left_out:
+            before = alone.standing.ledger.model_copy(deep=True)
+            alone.add(answer, answer.result)
+            after = alone.standing.ledger.model_copy(deep=True)
+            entry = LedgerChange(before=before, after=after)
+            entry.repeats = answer.entry.repeats
+            yield replace(answer, number=alone.standing.checked, entry=entry)
+
+
+def _without_addresses(ledger: NumberedLedger) -> str:
+    why = ledger.why
+    for likeness in ledger.standing.ledger.lineup.values():
+        why = why.replace(likeness.problem or "", "")
+    return selection.ADDRESS.sub("", why).strip()
 
 
 def _file_policies(answer: BundledAnswer, policies: dict[str, Json]) -> None:
@@ -100,19 +140,9 @@ def _file_policies(answer: BundledAnswer, policies: dict[str, Json]) -> None:
         policies[name], recording["policy"] = own, name
 
 
-def _checked(
-    answer: BundledAnswer, policies: dict[str, Json], seen: set[str]
-) -> tuple[BundledAnswer, Basis] | None:
-    """What an older version recorded may not give its result here. That is then left
-    out, so that the bundle claims no more than it can show."""
-    stated = replace(answer, recordings=None)
-    for each in answer, stated, replace(stated, entry=None):
-        keys = set(seen)
-        try:
-            with reading():
-                basis = BundledAnswer.of_lines(each.lines()).repeat(policies, keys)
-        except BadBundle:
-            continue
-        seen.update(keys)
-        return each, basis
-    return None
+def _repeated(answer: BundledAnswer, review: Review) -> Repeated:
+    """A recording that this release cannot read is left out."""
+    with suppress(BadBundle), reading():
+        return review.repeat(BundledAnswer.of_lines(answer.lines()))
+    answer.recordings = None
+    return Repeated(Basis.STATED, answer.result)

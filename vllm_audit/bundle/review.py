@@ -1,16 +1,23 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Adds up the answers of a bundle, and says how much of the finding they repeat."""
+"""Judges a bundle's answers again, and says what follows and what that assumes."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
-from vllm_audit.bundle.answer import Basis, BundledAnswer
-from vllm_audit.store.cases import UNCONTROLLED, log10_totals
+from vllm_audit.bundle.answer import Basis, BundledAnswer, Json, Repeated, is_proof
+from vllm_audit.bundle.archive import BadBundle
+from vllm_audit.bundle.pooling import OwnSum, StatedSum, highest
+from vllm_audit.standing.provider import Standing
+from vllm_audit.store.cases import log10_totals
 from vllm_verify.display.text import counted
 from vllm_verify.evidence.ledger import Ledger
+from vllm_verify.policies.chosen import read_choice
+from vllm_verify.policies.policy import Policy
+from vllm_verify.policies.stated import describe, within_built_in
 from vllm_verify.verdicts import Draw, Reason
 
+_BOUND, THRESHOLD = Ledger().false_fraud_bound, Ledger().threshold
 # Stage 1 has no tokenizer, so it cannot show the others.
 _OF_STAGE_1 = Reason.REPLAY_MISMATCH, Reason.PARAMETER_MISMATCH, Reason.USAGE_MISMATCH
 _BASES = {
@@ -19,25 +26,24 @@ _BASES = {
     Basis.REPLAY: "shown again to contradict itself, by the fork's Stage 1",
     Basis.STATED: "taken as the validator stated it",
 }
+_SAMPLER = "The provider promised to draw tokens as stock vLLM does from a seed (`{}`)."
+_PIN = "The provider promised exactly the server and settings of a pinned profile."
+_CONTROL = "Honest answers would not be nearer to the suspect {}."
 
 
 @dataclass
 class Row:
-    """What is shown of an answer. It has none of the texts."""
-
     number: int
     time: str
     request_ids: list[str]
-    model: Any
-    tokens: int
     verdict: str
     reason: Reason | None
     detail: str | None
     digest: str | None
     basis: Basis
+    difference: str | None
     is_proof: bool
     is_contract: bool
-    log10_total: float | None
 
     @property
     def awaits_stage_1(self) -> bool:
@@ -47,89 +53,130 @@ class Row:
 
 @dataclass
 class Review:
+    policies: dict[str, Json]
+    """By the name of each one's file."""
+    trusts_policies: bool = False
+    own_policy: Policy | None = None
+    """The reader's, in place of them all."""
     rows: list[Row] = field(default_factory=list)
-    ledger: Ledger = field(default_factory=Ledger)
-    """As it was stated after the last answer."""
-    log10_repeated: float = 0.0
-    """The peak of the evidence, without any rise that was only stated."""
-    resembles: str | None = None
-    """The first suspect whose repeated evidence passed the bound."""
-    _stated: dict[str, float] = field(default_factory=dict)
-    _repeated: dict[str, float] = field(default_factory=dict)
+    has_changed_policy: bool = False
+    _own: OwnSum = field(default_factory=OwnSum.of_a_case)
+    _own_peak: float = 0.0
+    _stated: StatedSum = field(default_factory=StatedSum)
+    _assumed: dict[str, None] = field(default_factory=dict)
 
-    def add(self, answer: BundledAnswer, basis: Basis) -> None:
+    def repeat(self, answer: BundledAnswer) -> Repeated:
+        names = {each["policy"] for each in answer.recordings or ()}
+        is_contract = answer.record["draw"] == Draw.CONTRACT
+        return answer.repeat({name: self._policy(name, is_contract) for name in names})
+
+    def _policy(self, name: str, is_contract: bool) -> Policy | None:
+        if is_contract and self.policies[name]["format"] == 1:  # Its bets are gone.
+            return None
+        stated = read_choice(self.policies[name])
+        used = stated if self.trusts_policies else within_built_in(stated)
+        said = describe(stated, self.trusts_policies)
+        if self.own_policy:
+            used, said = self.own_policy, describe(self.own_policy, True)
+        self.has_changed_policy |= used != stated
+        self._assumed[said] = None
+        return used
+
+    def add(self, answer: BundledAnswer, repeated: Repeated) -> None:
         if self.rows and answer.number <= self.rows[-1].number:
-            raise ValueError("the answers are out of order")
-        result, record, total = answer.result, answer.record, None
+            raise BadBundle("The answers are out of order.")
+        stated, record = answer.result, answer.record
+        basis, fresh, difference = repeated
         if (entry := answer.entry) and not entry.is_left_out:
-            self._move(entry.before, is_repeated=False)
-            self._move(entry.after, is_repeated=basis is not Basis.STATED)
-            total = max(self._stated.values())
-        reports = (each.distance for each in result.choices or [result])
+            self._require_bound(entry.before, entry.after)
+            self._stated.add(entry, basis is not Basis.STATED)
+        if basis is not Basis.STATED and not (entry and entry.is_left_out):
+            self._own.add(answer, fresh)
+            total = highest(log10_totals(self.standing.ledger))
+            self._own_peak = max(self._own_peak, total)
+        if sampler := record.get("sampler"):
+            self._assumed[_SAMPLER.format(sampler)] = None
+        if record.get("profile") or record["request"].get("profile"):
+            self._assumed[_PIN] = None
         self.rows.append(
             Row(
                 number=answer.number,
                 time=str(record["time"]),
-                request_ids=list(record["request_ids"]),
-                model=record["request"].get("model"),
-                tokens=sum(len(r.positions.text) for r in reports if r and r.positions),
-                verdict=result.verdict,
-                reason=result.reason,
-                detail=result.detail,
-                digest=result.digest,
+                request_ids=list(map(str, record["request_ids"])),
+                verdict=stated.verdict,
+                reason=stated.reason,
+                detail=fresh.detail,
+                digest=stated.digest,
                 basis=basis,
-                is_proof=answer.is_proof,
+                difference=difference,
+                is_proof=is_proof(stated) and is_proof(fresh),
                 is_contract=record["draw"] == Draw.CONTRACT,
-                log10_total=total,
             )
         )
 
-    def _move(self, ledger: Ledger, is_repeated: bool) -> None:
-        """What speaks for the provider counts whether or not it is repeated."""
-        totals = log10_totals(ledger)
-        for name, total in totals.items():
-            rise = total - self._stated.get(name, 0)
-            counted_rise = rise if is_repeated else min(rise, 0)
-            self._repeated[name] = self._repeated.get(name, 0) + counted_rise
-        self._stated, self.ledger = totals, ledger
-        for name, total in self._repeated.items():
-            if not name.startswith(UNCONTROLLED):
-                self.log10_repeated = max(self.log10_repeated, total)
-            if (suspect := name.partition(" ")[2]) and self._is_past(total):
-                self.resembles = self.resembles or suspect
+    def _require_bound(self, *ledgers: Ledger) -> None:
+        for bound in {ledger.false_fraud_bound for ledger in ledgers} - {_BOUND}:
+            own = (
+                f"Its bound is 1 in {1 / bound:,.0f}, and not the built-in 1 in "
+                f"{1 / _BOUND:,.0f}, which no option changes."
+            )
+            raise BadBundle(" ".join([own, *self._assumed]))
 
-    def _is_past(self, log10_total: float) -> bool:
-        return log10_total >= self.ledger.threshold - 1e-9
+    @property
+    def standing(self) -> Standing:
+        """By today's judge, from the answers that were repeated."""
+        return self._own.standing
+
+    @property
+    def log10_repeated(self) -> float:
+        return min(self._own_peak, self._stated.log10_peak)
 
     @property
     def proofs(self) -> list[Row]:
         return [row for row in self.rows if row.is_proof]
 
     @property
-    def log10_stated(self) -> float:
-        return max(row.log10_total or 0 for row in self.rows)
+    def differing(self) -> list[Row]:
+        return [row for row in self.rows if row.difference]
 
-    @property
-    def repeats_fraud(self) -> bool:
-        is_past = self._is_past(self.log10_repeated)
-        return is_past or any(row.basis is not Basis.STATED for row in self.proofs)
+    def repeats(self, state: str) -> bool:
+        """Whether that is a finding against the provider, and follows again."""
+        if state == "fraud":
+            is_proved = any(row.basis is not Basis.STATED for row in self.proofs)
+            return is_proved or self.log10_repeated >= THRESHOLD - 1e-9
+        is_found = self.standing.state in ("suspect", "fraud")
+        return state == "suspect" and is_found and not self.differing
+
+    def assumptions(self) -> Iterator[str]:
+        """All that is the sender's word, beside the answers and the numbers."""
+        yield from self._assumed
+        yield (f"The bound is the built-in one: fraud takes {1 / _BOUND:,.0f} to 1.")
+        ledger = self.standing.ledger
+        for nats in sorted({own.lines.suspect_above for own in ledger.models.values()}):
+            yield f"An error above {nats:.2f} nats is suspect."
+        if ledger.resembles:
+            yield _CONTROL.format(ledger.resembles)
+        span = self.rows[-1].number - self.rows[0].number + 1
+        missing = span - len(self.rows)
+        yield "The answers are a fair sample of the provider's." + (
+            f" Of the {span:,} that were checked from the first to the last, "
+            f"{missing:,} are not here."
+            if missing
+            else ""
+        )
 
     def what_is_repeated(self) -> list[str]:
         counts = Counter(row.basis for row in self.rows)
-        found = [
+        return [
             f"{counted(counts[basis], 'answer')}: {how}."
             for basis, how in _BASES.items()
             if counts[basis]
         ]
-        if self.resembles:
-            found.append(
-                f"They are nearer to the suspect {self.resembles}, by its recorded "
-                "logprobs. That honest answers would not be is taken as stated."
-            )
-        return found
 
-    def what_is_not(self) -> list[str]:
-        """Of a finding of fraud, where this review falls short of it."""
+    def why_not(self, state: str) -> list[str]:
+        """Where this review falls short of a finding."""
+        if state not in ("fraud", "suspect") or self.repeats(state):
+            return []
         found = []
         stated = [row for row in self.rows if row.basis is Basis.STATED]
         if any(row.awaits_stage_1 for row in stated):
@@ -147,9 +194,10 @@ class Review:
                 "Some verdicts have no numbers that this version can use, as when an "
                 "older validator gave them. Check with --reference or --url."
             )
-        if not self.proofs and (not stated or not self.ledger.evidence_convicts):
+        is_short = not stated or not self._stated.ledger.evidence_convicts
+        if is_short and not (self.proofs or self.differing):
             found.append(
-                "Some of the answers that convicted it are no longer kept, or did not "
-                "fit in the bundle."
+                "The answers that are here do not add up to it. The others may be no "
+                "longer kept, or not have fitted in the bundle."
             )
         return found

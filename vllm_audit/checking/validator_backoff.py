@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """One validator: whose fault its failures are, and how long to leave it alone."""
 
+import math
 import time
 from functools import partial
 
@@ -29,6 +30,7 @@ class ValidatorBackoff:
         self._failure: FailedTry | None = None
         self._rest = Backoff(_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS)
         self._profile, self._profile_due_at = "", 0.0
+        self._in_flight, self.silent_since = 0, math.inf
 
     @property
     def rests_after(self) -> FailedTry | None:
@@ -42,10 +44,15 @@ class ValidatorBackoff:
         return ValidatorId(self.validator.address, self._profile)
 
     async def validate(self, sample: AuditedAnswer) -> ValidationResponse | FailedTry:
+        self._in_flight += 1
+        self.silent_since = min(self.silent_since, time.monotonic())
         try:
             result = await self._request_verdict(sample)
         except Trouble as trouble:
             return self._note(trouble)
+        finally:
+            self._in_flight -= 1
+            self.silent_since = time.monotonic() if self._in_flight else math.inf
         self._rest.pauses = 0
         if result.reason in _MAY_PASS:
             cause = str(result.reason)

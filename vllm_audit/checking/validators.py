@@ -2,6 +2,7 @@
 """Asks the configured validators, in turn, until one gives a verdict."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,6 +35,11 @@ class Validators:
     @property
     def are_resting(self) -> bool:
         return all(backoff.rests_after for backoff in self._backoffs)
+
+    def silent_for(self, seconds: float) -> set[str]:
+        """The addresses of those that have owed a verdict so long, and given none."""
+        since = time.monotonic() - seconds
+        return {b.validator.address for b in self._backoffs if b.silent_since < since}
 
     async def validate(self, sample: AuditedAnswer) -> Attempt:
         self._backoffs.rotate()

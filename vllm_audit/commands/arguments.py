@@ -76,8 +76,11 @@ def make_parser() -> argparse.ArgumentParser:
         return add
 
     add = action("export", "Write the case against a provider as a zip, to send to it.")
-    add.value("--output FILE.zip", "It will hold prompts", required=True)
+    add.value("--output FILE.zip", "The file to write", required=True)
     add.value("--ledger N", "A dismissed one, in place of the present one", count)
+    add.switch(
+        "--own-prompts", "Only spot checks and probes, and no text of your users."
+    )
 
     add = action("dismiss", "Start a new ledger for a provider, and keep the old one.")
     add.value("--note TEXT", "Why", required=True)
@@ -94,6 +97,9 @@ def make_parser() -> argparse.ArgumentParser:
     text = "Give a verdict on each saved answer, or repeat the finding of a bundle."
     add = plain("check", text, shared.CHECK_EXITS)
     shared.add_check(add)
+    add.switch(
+        "--trust-policy", "Take a file's policy even if it is stricter than ours."
+    )
     text = "How many judge records that carry their own reference"
     add.value("--processes N", text, count, os.cpu_count() or 1)
     shared.add_server(add, without)

@@ -7,11 +7,13 @@ from collections.abc import AsyncIterator, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import aiohttp
 from aiohttp import web
 
+from vllm_audit.checking import pings
 from vllm_audit.checking.background import first_line, repeat, warn
 from vllm_audit.checking.lineups import ClientWithLineup
 from vllm_audit.checking.local_validator import LocalValidator
@@ -134,4 +136,7 @@ async def running(config: Config, is_one_run: bool = False) -> AsyncIterator[Ser
         worker = Worker(config, db, queue, http, validators)
         service = Service(config, db, queue, http, validators, worker, stack, local)
         service.start(worker.run())
+        if worker.slots and not is_one_run:
+            ping = partial(pings.ping, config, db, http, validators, local.address)
+            service.start(repeat(ping, pings.EVERY_SECONDS))
         yield service

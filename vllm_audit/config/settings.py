@@ -176,6 +176,12 @@ class Config(_Strict):
     precision: Precision = 16
     """The bits that were bought."""
     spot_checks: bool = True
+    _path: Path | None = None
+
+    @property
+    def path(self) -> Path | None:
+        """Of the file that it was read from."""
+        return self._path
 
     @property
     def can_judge(self) -> bool:
@@ -198,7 +204,9 @@ def load_config(path: Path | None, options: dict[str, Any]) -> Config:
         for kind, settings in named.items():
             for name, given in options.get(kind, {}).items():
                 settings[name] = settings.get(name, {}) | given
-        return Config.model_validate(own | options | named)
+        config = Config.model_validate(own | options | named)
+        config._path = path and path.absolute()
+        return config
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

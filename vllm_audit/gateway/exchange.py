@@ -181,6 +181,8 @@ class Exchange:
     async def _sample(self, is_whole: bool) -> None:
         text = b"".join(self._parts).decode(errors="replace")
         sample = sample_of(self._standing, self.plan, self._filter, text, is_whole)
-        sample = replace(sample, request_id=request_id(self._reply))
+        sample = replace(
+            sample, request_id=request_id(self._reply), keys=self.upstream.keys
+        )
         size = self._size + (self.request.content_length or 0)
         await self.recorder.take(sample, size, self._filter.billed[1])

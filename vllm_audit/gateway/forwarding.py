@@ -22,6 +22,7 @@ _OWN_HEADERS = {
     *("proxy-authorization", "proxy-authenticate", "proxy-connection"),
 }
 _OF_ONE_REQUEST = re.compile(r"idempotency|request-?id|trace|correlation|digest", re.I)
+_MAY_HOLD_A_KEY = re.compile(r"auth|key|token|secret|cookie|password|credential", re.I)
 _ANSWERED_BY = "X-Vllm-Audit-Provider"
 _DECODED_BY_AIOHTTP = "gzip", "deflate", "br", "zstd"
 _COOKIE_SCOPE = re.compile(r";\s*(?:domain|path|secure)\s*(?:=[^;]*)?(?=;|$)", re.I)
@@ -102,6 +103,12 @@ class Upstream:
             p for p in passed_on(request.headers) if p[0].lower() not in held
         ]
         self._headers += [("Accept-Encoding", "identity"), *keys.items()]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """All that the provider is sent, beside the body, which may hold one."""
+        own = (value for name, value in self._headers if _MAY_HOLD_A_KEY.search(name))
+        return *own, *self._url.query.values()
 
     def for_another_request(self) -> "Upstream":
         """To the same place with the same key, less what names the app's request."""

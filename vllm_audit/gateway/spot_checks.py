@@ -159,7 +159,9 @@ class SpotChecks:
                 names, text = self._recorder.names, body.decode(errors="replace")
                 standing = names.of(plan.key[0], outgoing.sent, reply_filter.upstream)
                 answer = sample_of(standing, plan, reply_filter, text, True)
-                answer = replace(answer, request_id=request_id(reply))
+                answer = replace(
+                    answer, request_id=request_id(reply), keys=upstream.keys
+                )
                 await self._recorder.save(answer, len(body), uuid.uuid4().hex)
                 billed = reply_filter.billed
                 return standing, SpotCosts(1, sum(billed) or most, billed[1])

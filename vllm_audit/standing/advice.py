@@ -3,19 +3,16 @@
 
 from vllm_audit.standing.billing_findings import ProviderFinding
 from vllm_verify.display.text import counted
+from vllm_verify.evidence.error_meter import Estimate
 from vllm_verify.evidence.ledger import Ledger
+from vllm_verify.evidence.lines import FLOORS
 from vllm_verify.evidence.lineup import Likeness
 from vllm_verify.evidence.model_record import ModelRecord
 
 Advice = tuple[str, str]
 _SHOW = "Stop sending it work, and show it the answers that failed."
-_PROBE = "Run `vllm-audit probe`, whose greedy prompts tell most."
+_PROBE = "Probe it, since greedy prompts tell most."
 _RESEMBLES = "Its answers are nearer to the suspect {} than to the model that it sells."
-_ASK_WHAT_IT_RUNS = (
-    "Ask which checkpoint and precision it serves. If you bought 8 bits, set "
-    "`--precision 8`. If other hardware may be the cause, mark an honest provider on "
-    "such hardware as `trusted`."
-)
 _MEASURED_BY = {
     "promised": "the tokens that its seed fixes",
     "seed": "the tokens that its seed fixes",
@@ -24,6 +21,8 @@ _MEASURED_BY = {
 }
 # After this many answers that tell nothing, more of the same will not help.
 _FUTILE_ANSWERS = 4
+# An honest provider has nearly always been cleared by this many that could clear it.
+_AMPLE_ANSWERS = 20
 _UNVERIFIABLE: dict[str, Advice] = {
     "prompt_differs": (
         (
@@ -70,7 +69,7 @@ def of_suspect(ledger: Ledger) -> Advice:
                     f"{record.error_in_words}. It is at least {error.low:.2f}, and "
                     f"{record.lines.suspect_above:.2f} is the most that is honest here."
                 ),
-                _ASK_WHAT_IT_RUNS,
+                _to_settle(record, error),
             )
     if ledger.plain.raised_at:
         return (
@@ -80,7 +79,23 @@ def of_suspect(ledger: Ledger) -> Advice:
             ),
             "Ask for its chat template, and whether it honours `temperature`.",
         )
-    return "There is evidence against it, but no proof yet.", f"Wait for more. {_PROBE}"
+    return "There is evidence against it, but no proof yet.", _PROBE
+
+
+def _to_settle(record: ModelRecord, error: Estimate) -> str:
+    """Only the steps that could change its state."""
+    steps = ["Send it the evidence, and ask which checkpoint and precision it serves."]
+    if max(error.estimate, record.lines.suspect_above) < FLOORS[8]:
+        steps.append(
+            "If you bought 8 bits, set `--precision 8`. If other hardware may be the "
+            "cause, mark an honest provider on such hardware as `trusted`."
+        )
+    else:
+        steps.append(
+            "For proof, serve the model that you think it runs, and name that with "
+            "`--suspect NAME=URL`."
+        )
+    return " ".join(steps)
 
 
 def _of_likeness(name: str, likeness: Likeness) -> Advice:
@@ -134,6 +149,32 @@ def of_unjudged(ledger: Ledger, reasons: dict[str, int]) -> Advice:
     )
 
 
+def of_failing(record: ModelRecord) -> Advice | None:
+    """Where more of the same answers will not earn it `ok`."""
+    if record.cleared_by:
+        return None
+    tried = max(
+        (m.answers for s, m in record.meters.items() if s != "logprobs"), default=0
+    )
+    error, is_tried = record.error, tried >= _AMPLE_ANSWERS
+    if is_tried and error and error.estimate > record.lines.ok_below / 2:
+        why = (
+            f"It is failing to earn `ok`. After {counted(tried, 'answer')} its error "
+            f"is about {error.estimate:.2f} nats and may be {error.high:.2f}, where "
+            f"`ok` allows {record.lines.ok_below:.2f}."
+        )
+        return why, f"{_PROBE} If that settles nothing, ask which precision it serves."
+    if record.answers_without_gain >= _FUTILE_ANSWERS or (is_tried and not error):
+        return (
+            (
+                "It is failing to earn `ok`: its latest answers do not vouch for it. "
+                "Only new greedy answers can, or those that follow a seed."
+            ),
+            "Probe it, or leave spot checks on.",
+        )
+    return None
+
+
 def of_unchecked(ledger: Ledger, record: ModelRecord | None, needed: int) -> Advice:
     more = f"Send about {counted(needed, 'more token')} through the gateway."
     for name in ledger.open_suspects(record) if record else ():
@@ -144,14 +185,8 @@ def of_unchecked(ledger: Ledger, record: ModelRecord | None, needed: int) -> Adv
             )
         if record and record.cleared_by:
             return f"The suspect {name} is not ruled out yet.", more
-    if record and record.answers_without_gain >= _FUTILE_ANSWERS:
-        return (
-            (
-                "Its latest answers do not vouch for it. Only new greedy answers can, "
-                "or those that follow a seed."
-            ),
-            "Leave spot checks on, or run `vllm-audit probe`.",
-        )
+    if failing := record and of_failing(record):
+        return failing
     return "Too few recent tokens have been checked for a swap to have shown.", more
 
 
@@ -160,7 +195,8 @@ def of_ok(record: ModelRecord) -> Advice:
     assert source
     return (
         (
-            f"By {_MEASURED_BY[source]}, its error is under "
+            f"By {_MEASURED_BY[source]}, in "
+            f"{counted(record.meters[source].answers, 'answer')}, its error is under "
             f"{record.meters[source].high:.2f} nats, and `ok` allows "
             f"{record.lines.ok_below:.2f}."
         ),

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from vllm_audit.standing.advice import of_failing
 from vllm_audit.standing.billing_findings import ProviderFinding
 from vllm_audit.standing.provider import Standing, StateName
 from vllm_audit.standing.serving_findings import with_peers
 from vllm_audit.standing.spot_costs import SpotCosts
-from vllm_audit.standing.validator_advice import explain
-from vllm_audit.standing.validator_health import Health, Waiting
+from vllm_audit.standing.validator_advice import NO_JUDGE, explain
+from vllm_audit.standing.validator_health import Health, Waiting, why_waiting
 from vllm_verify.client import Cause
-from vllm_verify.display.text import counted
+from vllm_verify.display.text import counted, when
 from vllm_verify.evidence.error_meter import Estimate
 from vllm_verify.evidence.ledger import COVERED
 
@@ -26,6 +27,11 @@ _UNATTENDED_SECONDS = 1000
 # A router's state leaves out the upstreams that it has not used for this long.
 _IN_USE_SECONDS = 7 * 24 * 3600
 GRAVEST_FIRST = "fraud", "suspect", "unverifiable", "unchecked", "ok"
+_ERRORS_OF_AN_OUTAGE = 5
+_FAILING = (
+    "Its latest requests all got an error, and no answer.",
+    "Check its key and its status page, or send your requests elsewhere.",
+)
 _DOUBT = (
     "The evidence against it comes from the validator {}, which agrees with no "
     "provider and may be the one at fault."
@@ -64,6 +70,7 @@ class Summary:
     answers: int = 0
     """That passed through a gateway, picked or not, or were imported."""
     skipped: dict[str, int] = field(default_factory=dict)
+    errors_in_a_row: int = 0
     doubted: list[str] = field(default_factory=list)
     """The addresses of the doubted validators whose evidence the standing has."""
     validators: list[Health] = field(default_factory=list)
@@ -117,8 +124,20 @@ class Summary:
         """Whether its fallback or its block acts."""
         return self.standing.ledger.is_past_bound and not self._is_in_doubt
 
+    @property
+    def is_failing(self) -> bool:
+        return self.errors_in_a_row >= _ERRORS_OF_AN_OUTAGE
+
+    @property
+    def tokens_needed(self) -> int | None:
+        """None where more of the same answers will not earn it `ok`."""
+        standing, ledger = self.standing, self.standing.ledger
+        lagging = [own for own in standing.models.values() if not ledger.is_ok(own)]
+        is_stuck = of_failing(lagging[0]) if lagging else standing.reasons
+        return None if is_stuck and not ledger.is_covered else standing.tokens_needed
+
     def peers_errors(self, model: str) -> dict[str, Estimate]:
-        """Those of the others that sell its model, and are not accused."""
+        """Those of the others that sell its model, and have been cleared on it."""
         shared = self.standing.errors[model].model
         return {
             other.name: error
@@ -139,7 +158,11 @@ class Summary:
 
     @cached_property
     def honest_errors(self) -> dict[str, Estimate]:
-        return {} if self.standing.ledger.is_accused else self.standing.shared_errors
+        standing, ledger = self.standing, self.standing.ledger
+        cleared = (name for name, own in ledger.models.items() if ledger.is_ok(own))
+        names = {standing.errors[n].model for n in cleared if n in standing.errors}
+        errors = {} if ledger.is_accused else standing.shared_errors
+        return {name: error for name, error in errors.items() if name in names}
 
     @cached_property
     def why(self) -> str:
@@ -156,6 +179,7 @@ class Summary:
             **standing.as_json(),
             "findings": [finding._asdict() for finding in self.findings],
             "errors": [self._errors_of(model) for model in standing.measured_models],
+            "tokens_needed": self.tokens_needed,
             "state": self.state,
             "why": self.why,
             "next_step": self.next_step,
@@ -202,7 +226,7 @@ class Summary:
         if self._is_in_doubt:
             return _DOUBT.format(self.doubted[0]), _AFTER_DOUBT
         why, step = own = self.standing.why, self.standing.next_step
-        hold_up = self._hold_up()
+        hold_up = self._hold_up() or (_FAILING if self.is_failing else None)
         if self.state == "unchecked":
             return hold_up or self._nothing_to_check() or self._skipped() or own
         if hold_up:
@@ -220,17 +244,8 @@ class Summary:
             last is None
             or time.time() - max(last.last_try_at or 0, due_since) > _UNATTENDED_SECONDS
         ):
-            return (
-                f"No validator is at work, with {waiting}.",
-                "Add a --reference or a --validator, or run `vllm-audit work`.",
-            )
-        outage = last.trouble if last.is_out else None
-        if not (cause := outage or next(iter(self.waiting), None)):
-            return None
-        blamed = [each.address for each in self.validators if each.trouble == cause]
-        problem, step = explain(cause)
-        subject = f"The validator {blamed[0]}" if blamed else "The validator"
-        return f"{subject} {problem}, with {waiting}.", step
+            return f"No validator is at work, with {waiting}.", NO_JUDGE
+        return why_waiting(self.backlog, self.validators)
 
     def _skipped(self) -> tuple[str, str] | None:
         share = self.standing.ledger.unjudged_share
@@ -247,20 +262,26 @@ class Summary:
             return None
         if self.pending:
             return "Its first answers wait for their verdicts.", "Wait for them."
+        if history := self.actions.history:
+            at = when(history[-1]["dismissed_at"])
+            return (
+                f"It was dismissed at {at}, and nothing has been checked since.",
+                "Send it requests, or probe it.",
+            )
         if "validator_refused" in self.skipped:
             problem, step = explain(Cause.REFUSED)
             return f"The validator {problem}.", step
         if self.skipped:
             return (
                 "Nothing has been checked, and some requests were skipped.",
-                "See the causes under `skipped`, or run `vllm-audit probe`.",
+                "See the causes under `skipped`, or probe it.",
             )
         if self.answers:
             return (
                 "None of its answers has been picked for checking yet.",
-                "Send more requests, raise `sample_rate`, or run `vllm-audit probe`.",
+                "Send more requests, raise `sample_rate`, or probe it.",
             )
         return (
             "Nothing has been checked, because no answer has passed through.",
-            "Point your app at the gateway, or run `vllm-audit probe`.",
+            "Point your app at the gateway, or probe it.",
         )

@@ -18,7 +18,7 @@ def model_key(sample: AuditedAnswer) -> str:
 
 
 def read_backlog(tx: sa.Connection, owner: str | None = None) -> list[Waiting]:
-    kind = answers.c.provider, answers.c.model, answers.c.trouble
+    kind = answers.c.provider, answers.c.model, answers.c.trouble, answers.c.model_name
     rows = sa.select(*kind, answers.c.size, answers.c.due_at).where(
         answers.c.due_at >= 0, answers.c.owner == owner if owner else sa.true()
     )
@@ -26,10 +26,11 @@ def read_backlog(tx: sa.Connection, owner: str | None = None) -> list[Waiting]:
     row = rows.cte().prefix_with("MATERIALIZED").c
     own = row.provider, row.model, row.trouble
     totals = sa.func.count(), sa.func.sum(row.size), sa.func.min(row.due_at)
+    name = sa.func.min(row.model_name)
     return [
-        Waiting(provider, model, trouble, count, int(size or 0), since)
-        for provider, model, trouble, count, size, since in tx.execute(
-            sa.select(*own, *totals).group_by(*own)
+        Waiting(provider, model, trouble, count, int(size or 0), since, named)
+        for provider, model, trouble, count, size, since, named in tx.execute(
+            sa.select(*own, *totals, name).group_by(*own)
         )
     ]
 

@@ -79,6 +79,8 @@ def dismiss(
         read_ledger(tx, name)  # Or the lock would add a provider.
         old = locked_standing(db, tx, name)
         ledger, oldest = read_ledger(tx, name), read_ledger(tx, name, from_ledger)
+        if expected and expected < ledger.number:  # A second click has nothing to do.
+            return read_ledger(tx, name, expected), Requeued()
         if expected not in (None, ledger.number):
             raise CommandError(f"Ledger {expected} of {name} is not the present one.")
         if oldest.standing.earlier == old.last_number:

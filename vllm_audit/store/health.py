@@ -2,15 +2,17 @@
 """How each validator has fared."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from vllm_audit.standing.validator_advice import cause_of_reference
 from vllm_audit.standing.validator_health import Health
 from vllm_audit.store.database import Database
 from vllm_audit.store.schema import validators
+from vllm_verify.verdicts import Reason
 
 _LISTED_SECONDS = 7 * 24 * 3600
 
@@ -31,20 +33,34 @@ def list_validators(db: Database, addresses: Iterable[str]) -> None:
                 health.listed_at = time.time()
 
 
+def note_outages(
+    db: Database, outages: Mapping[str, dict[str, str | None]], local_address: str
+) -> None:
+    with db.writing() as tx:
+        for address in sorted(outages):
+            with _changing(db, tx, address) as health:
+                health.outages = outages[address]
+                health.is_reference = address == local_address
+
+
 def note_verdict(db: Database, tx: sa.Connection, address: str, profile: str) -> None:
     with _changing(db, tx, address) as health:
         health.profile, health.trouble, health.trouble_since = profile, None, None
         health.last_verdict_at = health.last_try_at = health.listed_at = time.time()
-        health.verdicts += 1
+        health.verdicts, health.reference_trouble = health.verdicts + 1, None
+        if len(health.outages) == 1:  # That one has just answered.
+            health.outages = {}
 
 
 def note_failed_tries(db: Database, failures: Iterable[FailedTry]) -> None:
     """Their details stay out, since a validator may quote a prompt."""
     with db.writing() as tx:
-        for address, cause, _ in sorted(failures):
+        for address, cause, detail in sorted(failures):
             with _changing(db, tx, address) as health:
                 health.last_try_at = health.listed_at = now = time.time()
-                health.trouble = cause
+                health.trouble, health.reference_trouble = cause, None
+                if cause == Reason.REFERENCE_FAILED:
+                    health.reference_trouble = cause_of_reference(detail)
                 health.trouble_since = health.trouble_since or now
                 health.troubles[cause] = health.troubles.get(cause, 0) + 1
 

@@ -19,6 +19,7 @@ PAGE = 100
 # One search reads this many texts, and then offers to go on.
 TEXTS_A_SEARCH = 100_000
 _MOST_GROUPS = 5000
+_NO_QUOTES = str.maketrans('"“”„«»', "      ")
 _START_OF_ID = re.compile("[0-9a-f]{8,}")
 
 
@@ -37,6 +38,7 @@ class AnswerFilters:
     since: float | None = None
     below: Cursor | None = None
     before_number: int | None = None
+    after_number: int | None = None
     text: str = ""
 
 
@@ -89,6 +91,13 @@ def last_verdicts(db: Database) -> list[Any]:
         return list(tx.execute(sa.select(found).limit(_MOST_GROUPS)))
 
 
+def whole_id(db: Database, start: str) -> str:
+    """From the start that a list shows, if only one answer has that."""
+    with db.reading() as tx:
+        found = _by_id(tx, AnswerFilters(text=start), 2)
+    return found[0] if len(found) == 1 else start
+
+
 def provider_names(db: Database) -> list[str]:
     with db.reading() as tx:
         return list(tx.scalars(sa.select(counters.c.provider).distinct()))
@@ -113,7 +122,9 @@ def _search(tx: sa.Connection, filters: AnswerFilters, count: int) -> AnswerPage
 
 
 def _by_id(tx: sa.Connection, filters: AnswerFilters, count: int) -> list[str]:
-    if not _START_OF_ID.fullmatch(start := filters.text.lower()):
+    if not _START_OF_ID.fullmatch(
+        start := filters.text.translate(_NO_QUOTES).strip().lower()
+    ):
         return []
     later = sa.select(answers.c.id).where(answers.c.id >= start)
     near = later.order_by(answers.c.id).limit(count).subquery()
@@ -131,7 +142,7 @@ def _by_words(
     end = Cursor(*last[0]) if len(last := ends.all()) == 2 else None
     if end:
         wanted.append(sa.tuple_(search.c.created_at, search.c.id) >= end)
-    for word in words_of(filters.text):
+    for word in words_of(filters.text.translate(_NO_QUOTES)):
         wanted.append(search.c.words.contains(word, autoescape=True))
     hits = sa.select(search.c.id).where(*wanted, _passes(filters, search))
     return list(tx.scalars(_latest_first(hits, search).limit(count + 1))), end
@@ -161,6 +172,8 @@ def _matching(filters: AnswerFilters, verdict: str | None) -> sa.Select:
     if filters.before_number is not None:
         # The sum keeps it to an index that is in the order of time.
         query = query.where(answers.c.number + 0 < filters.before_number)
+    if filters.after_number is not None:
+        query = query.where(answers.c.number + 0 > filters.after_number)
     return query
 
 

@@ -22,7 +22,8 @@ from vllm_audit.store.schema import REFUSED, answers, contents, counters, provid
 from vllm_verify.result import ValidationResponse
 
 # Every other counter is a cause of skipping.
-ANSWERS = "answers"
+ANSWERS, _FAILING = "answers", "errors_since_an_answer"
+_ERROR = "provider_error"
 _HISTORY_POINTS = 120
 
 
@@ -45,9 +46,14 @@ def add_counts(
 ) -> dict[tuple[str, str], int]:
     """Return their new values."""
     values = {}
-    for (provider, name), count in sorted(counts.items()):  # In one order of locks.
+    # Each is added to what is there, or to nothing.
+    changes = {key: (1, count) for key, count in counts.items()}
+    for provider in {own for own, name in counts if name in (ANSWERS, _ERROR)}:
+        good, bad = (counts.get((provider, name), 0) for name in (ANSWERS, _ERROR))
+        changes[provider, _FAILING] = int(not good), max(bad - good, 0)
+    for (provider, name), (kept, count) in sorted(changes.items()):  # Locks, in order.
         row = {"provider": provider, "name": name, "value": count}
-        upsert = db.upsert(counters, row, {"value": counters.c.value + count})
+        upsert = db.upsert(counters, row, {"value": kept * counters.c.value + count})
         values[provider, name] = tx.scalar(upsert.returning(counters.c.value))
     return values
 
@@ -71,6 +77,8 @@ def overview(db: Database, configured: Iterable[str]) -> Overview:
         for name, counter, value in tx.execute(sa.select(counters)):
             if counter == ANSWERS:
                 of(name).answers = value
+            elif counter == _FAILING:
+                of(name).errors_in_a_row = value
             else:
                 of(name).skipped[counter] = value
         for summary in list(found.values()):

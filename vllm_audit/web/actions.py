@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from vllm_audit.bundle.exporting import export
+from vllm_audit.bundle.exporting import export, file_name_for
 from vllm_audit.config.routers import StandingName
 from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database, DatabaseDown
@@ -24,6 +24,7 @@ _MOST_FORM_BYTES = 2**16
 class _Form(BaseModel):
     provider: StandingName
     note: str = ""
+    own_prompts: bool = False
     ledger: int | None = Field(default=None, ge=1, lt=2**31)
     """The one that the page showed, so that a second click closes no second one."""
 
@@ -56,12 +57,13 @@ class Actions:
     async def _export(self, request: web.Request, form: _Form) -> web.StreamResponse:
         async with self._exporting:  # Each judges its answers again.
             with tempfile.TemporaryFile() as file:
-                own = form.provider, form.ledger, file
-                done = await asyncio.to_thread(export, self._db, *own)
+                name = file_name_for(form.provider)
+                own = form.provider, form.ledger, form.own_prompts, file, name
+                await asyncio.to_thread(export, self._db, *own)
                 response = web.StreamResponse(headers=HEADERS)
                 response.content_type = "application/zip"
                 response.content_length = file.tell()
-                saving = f'attachment; filename="{done.file_name}"'
+                saving = f'attachment; filename="{name}"'
                 response.headers["Content-Disposition"] = saving
                 await response.prepare(request)
                 file.seek(0)

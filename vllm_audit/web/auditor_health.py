@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 
 from vllm_audit.config.settings import Config
 from vllm_audit.standing.summary import Summary
-from vllm_audit.standing.validator_advice import explain
+from vllm_audit.standing.validator_advice import NO_JUDGE
+from vllm_audit.standing.validator_health import Health, why_waiting
 from vllm_audit.store.backlog import fullness
 from vllm_audit.store.standings import Overview
 from vllm_verify.wire.shapes import Json
@@ -23,27 +24,33 @@ class Problem(NamedTuple):
     stops_all: bool = False
 
 
+class Server(NamedTuple):
+    health: Health
+    state: str
+    disagrees_with: list[str]
+
+
 class AuditorHealth(NamedTuple):
     problems: list[Problem]
-    validators: list[Json]
-    """As in the API, each with its `state`."""
+    servers: list[Server]
     last_verdict_at: float | None
     pending: int
 
     @classmethod
     def of(cls, config: Config, overview: Overview, references: list[Json]) -> Self:
         summaries, validators, health = overview
-        since = time.time() - _IN_USE_SECONDS
-        in_use = {each.address for each in health if each.listed_at > since}
-        shown = [v | {"state": _state(v, v["address"] in in_use)} for v in validators]
+        servers = [
+            Server(own, _state(own, shown["doubted"]), shown["disagrees_with"])
+            for own, shown in zip(health, validators, strict=True)
+        ]
         problems = [
             *_of_budgets(references),
-            *_of_validators([v for v in shown if v["address"] in in_use]),
-            *_of_queue(config, summaries),
+            *_of_servers([each for each in servers if _is_in_use(each.health)]),
+            *_of_queue(config, summaries, health),
         ]
         problems.sort(key=lambda problem: not problem.stops_all)
         last = max((each.last_verdict_at or 0 for each in health), default=0)
-        return cls(problems, shown, last or None, sum(s.pending for s in summaries))
+        return cls(problems, servers, last or None, sum(s.pending for s in summaries))
 
     @property
     def has_stopped(self) -> bool:
@@ -60,31 +67,31 @@ class AuditorHealth(NamedTuple):
         return self.problems[0].next_step if self.problems else None
 
 
-def _state(validator: Json, is_in_use: bool) -> str:
-    if validator["doubted"]:
+def _is_in_use(health: Health) -> bool:
+    return health.listed_at > time.time() - _IN_USE_SECONDS
+
+
+def _state(health: Health, is_doubted: bool) -> str:
+    if is_doubted:
         return "doubted"
-    if not is_in_use:
+    if not _is_in_use(health):
         return "not in use"
-    if validator["trouble"]:
+    if health.problems:
         return "failing"
-    return "working" if validator["verdicts"] else "not asked yet"
+    return "working" if health.verdicts else "not asked yet"
 
 
-def _of_validators(in_use: list[Json]) -> Iterator[Problem]:
+def _of_servers(in_use: list[Server]) -> Iterator[Problem]:
     if not in_use:
-        step = "Add a `--reference` or a `--validator`, or run `vllm-audit work`."
-        yield Problem("No validator is at work, so nothing is checked.", step, True)
-    # A refusal is of one request.
-    do_all_fail = all(v["trouble"] not in (None, "refused") for v in in_use)
-    for validator in in_use:
-        who = f"The validator {validator['address']}"
-        if validator["trouble"]:
-            problem, step = explain(validator["trouble"])
-            yield Problem(f"{who} {problem}.", step, do_all_fail)
-        elif validator["doubted"]:
+        yield Problem("No validator is at work, so nothing is checked.", NO_JUDGE, True)
+    do_all_fail = all(each.health.has_stopped for each in in_use)
+    for health, state, _ in in_use:
+        yield from (Problem(*problem, do_all_fail) for problem in health.problems)
+        if state == "doubted":
             yield Problem(
-                f"{who} agrees with no provider, and may have the wrong model.",
-                "Check that validator's weights, or add a provider that you trust.",
+                f"The {health.noun} {health.address} agrees with no provider, and may "
+                "have the wrong model.",
+                "Check its weights, or add a provider that you trust.",
             )
 
 
@@ -97,12 +104,14 @@ def _of_budgets(references: list[Json]) -> Iterator[Problem]:
             )
 
 
-def _of_queue(config: Config, summaries: list[Summary]) -> Iterator[Problem]:
+def _of_queue(
+    config: Config, summaries: list[Summary], health: list[Health]
+) -> Iterator[Problem]:
     backlog = [group for summary in summaries for group in summary.backlog]
     step = "Add a validator, or lower `sample_rate`."
-    if trouble := next(filter(None, (group.trouble for group in backlog)), None):
-        problem, own_step = explain(trouble)
-        yield Problem(f"Some answers wait, because a validator {problem}.", own_step)
+    is_explained = any(each.problems for each in health if _is_in_use(each))
+    if not is_explained and (waiting := why_waiting(backlog, health)):
+        yield Problem(*waiting)
     if fullness(config, backlog) >= 1:
         yield Problem("The queue is full, so new answers go unchecked.", step)
     elif any(time.time() - group.due_since > _BEHIND_SECONDS for group in backlog):

@@ -32,7 +32,8 @@ class Query(BaseModel):
     since: _Time | None = None
     until: _Time | None = None
     before: int | None = Field(default=None, ge=0, lt=10**18)
-    """Only answers with a lower number."""
+    after: int | None = Field(default=None, ge=0, lt=10**18)
+    """Only answers with a lower number, or a higher one."""
     older: FiniteFloat | None = None
     than: _Text = ""
     """The time and the id at which the page before ended."""
@@ -55,7 +56,7 @@ class Query(BaseModel):
             (Cursor(at, id_) for at, id_ in ends if at is not None), default=None
         )
         own = self.provider, self.verdict, self.model, _seconds(self.since)
-        return AnswerFilters(*own, below, self.before, self.q.strip())
+        return AnswerFilters(*own, below, self.before, self.after, self.q.strip())
 
     def link_from(self, place: Cursor | None) -> str:
         fields = self.model_dump(

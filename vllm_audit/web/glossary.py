@@ -25,8 +25,10 @@ TERMS = {
     "checkpoint": "One published set of a model's weights.",
     "control": "A provider that you know to be honest. It shows that honest answers "
     "are not taken for a suspect's.",
-    "error_size": "How far its numbers are from the real model's. Some is normal. More "
-    "than honest servers have can mean fewer bits, or another model.",
+    "error_size": "How far its numbers are from the real model's, in nats. The dot is "
+    "the estimate, and the bar the range that it may lie in. Some is normal. Once the "
+    "whole bar is past the line for suspect, it has fewer bits or another model. Fraud "
+    "takes proof that it is past the other line too.",
     "gateway": "This auditor, as it stands between your app and your providers.",
     "greedy": "Always taking the likeliest token, which temperature 0 asks for.",
     "ledger": "The running total of the evidence on one provider.",

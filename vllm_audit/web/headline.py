@@ -2,8 +2,11 @@
 """The first screen: is anyone cheating, how sure is that, and what is next."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
+from vllm_audit.config.routers import split_standing
+from vllm_audit.config.settings import Config
 from vllm_audit.standing.summary import GRAVEST_FIRST, Summary
 from vllm_audit.web import odds
 from vllm_audit.web.auditor_health import AuditorHealth
@@ -32,11 +35,26 @@ class Headline(NamedTuple):
     """The provider that the last two are about, if the sentence has several."""
 
 
-def gravest_first(summaries: list[Summary]) -> list[Summary]:
+def is_gone(summary: Summary, config: Config, started_at: float) -> bool:
+    """It is not configured, and nothing of it has come since the gateway began."""
+    if not config.providers or split_standing(summary.name)[0] in config.providers:
+        return False
+    members = summary, *summary.upstreams
+    return all(
+        s.standing.last_verdict_at < started_at and not s.pending for s in members
+    )
+
+
+def gravest_first(summaries: list[Summary], gone: Collection[str]) -> list[Summary]:
     """A fraud that still gets requests goes before one that does not."""
     return sorted(
         summaries,
-        key=lambda s: (GRAVEST_FIRST.index(s.state), _is_cut_off(s), s.name),
+        key=lambda s: (
+            s.name in gone,
+            GRAVEST_FIRST.index(s.state),
+            _is_cut_off(s),
+            s.name,
+        ),
     )
 
 
@@ -45,7 +63,9 @@ def _is_cut_off(summary: Summary) -> bool:
     return actions.is_blocked or actions.sent_to not in (None, summary.name)
 
 
-def next_step(summary: Summary) -> str:
+def next_step(summary: Summary, is_gone: bool = False) -> str:
+    if is_gone:
+        return "It is not among this gateway's providers, so gets no requests here."
     if _is_cut_off(summary):
         return "It gets no more requests. Send it the evidence."
     return summary.next_step
@@ -76,6 +96,9 @@ def headline(ordered: list[Summary], auditor: AuditorHealth) -> Headline:
             names, claim = [], f"{count} providers {claim}"
     # Short of a conviction, a broken auditor is the first thing to put right.
     repair = auditor.next_step if state != "fraud" and auditor.next_step else None
+    failing = [each for each in ordered if each.is_failing]
+    if failing and first.state == "ok":
+        repair = repair or f"{failing[0].name} is failing. {failing[0].next_step}"
     about = first.name if count > 1 and first.state != "ok" else None
     return Headline(
         *(state, opening, names, claim, counts, odds.of_state(first)),

@@ -9,10 +9,12 @@ from typing import Any
 from aiohttp import web
 from markupsafe import Markup
 
+from vllm_audit.standing.error_picture import error_picture
 from vllm_audit.standing.validator_advice import explain
 from vllm_audit.web import glossary, odds, substitutes, wording
 from vllm_audit.web.headline import next_step
 from vllm_verify.display.html import templates_in
+from vllm_verify.display.text import when
 
 _FOLDER = Path(__file__).parent / "templates"
 _SCRIPT = (_FOLDER / "live.js").read_text(encoding="utf-8")
@@ -27,8 +29,9 @@ HEADERS = {
 }
 
 _templates = templates_in(_FOLDER)
-_templates.filters.update(when=wording.when, ago=wording.ago, commas="{:,}".format)
+_templates.filters.update(when=when, ago=wording.ago, commas="{:,}".format)
 _templates.globals.update(explain=explain, next_step=next_step, substitutes=substitutes)
+_templates.globals.update(error_picture=error_picture)
 _templates.globals.update(
     wording=wording, odds=odds, terms=glossary, script=Markup(_SCRIPT)
 )

@@ -29,6 +29,7 @@ class ModelRow(NamedTuple):
     """When the latest answer that has a verdict was given."""
     error: Estimate | None = None
     peers_error: Estimate | None = None
+    name_in_ledger: str | None = None
 
     @property
     def label(self) -> str:
@@ -57,7 +58,9 @@ def models_of(summary: Summary, last_verdicts: Iterable[Any]) -> list[ModelRow]:
         row = ModelRow(name, _state(summary, record, "fraud" in verdicts[name]), at)
         if record:
             peers = summary.peers_error(names[name])
-            row = row._replace(error=record.error, peers_error=peers)
+            row = row._replace(
+                error=record.error, peers_error=peers, name_in_ledger=names[name]
+            )
         models.append(row)
     return sorted(models, key=lambda model: list(_LABELS).index(model.state))
 

@@ -58,8 +58,12 @@ def of_state(summary: Summary) -> Sureness:
                 "Tokens that cannot be faked rule out a much larger error than honest "
                 f"servers have, by {ODDS:,} to 1. A very close copy could pass.",
             )
-    needed = counted(summary.standing.tokens_needed, "more token")
-    return Sureness("Not sure yet.", f"It takes about {needed} to tell.")
+    if (needed := summary.tokens_needed) is None:
+        return Sureness(
+            "Not sure.", "It is failing to earn `ok`, though nothing accuses it."
+        )
+    tokens = counted(needed, "more token")
+    return Sureness("Not sure yet.", f"It takes about {tokens} to tell.")
 
 
 def _short_of_proof(summary: Summary) -> str:

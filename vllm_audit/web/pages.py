@@ -3,6 +3,7 @@
 
 import asyncio
 import json
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -10,17 +11,18 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from vllm_audit.bundle.selection import saved_record
 from vllm_audit.config.settings import Config
 from vllm_audit.gateway.forwarding import error_reply
 from vllm_audit.store import listing, standings
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.reference_budget import spent
-from vllm_audit.web import answer
+from vllm_audit.web import answer, commands
 from vllm_audit.web.auditor_health import AuditorHealth
 from vllm_audit.web.chart import Chart
 from vllm_audit.web.error_charts import charts_of
 from vllm_audit.web.filters import Query
-from vllm_audit.web.headline import gravest_first, headline
+from vllm_audit.web.headline import gravest_first, headline, is_gone
 from vllm_audit.web.html_replies import HEADERS, page, problem_page
 from vllm_audit.web.metrics import Metrics
 from vllm_audit.web.models import models_of, worst_answer
@@ -35,7 +37,7 @@ _NO_ANSWER = (
 
 class Pages:
     def __init__(self, config: Config, db: Database) -> None:
-        self._config, self._db = config, db
+        self._config, self._db, self._started_at = config, db, time.time()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -79,10 +81,14 @@ class Pages:
         config, overview = self._config, self._read()
         references, last = spent(self._db, config.references), self._last_verdicts()
         auditor = AuditorHealth.of(config, overview, references)
-        ordered = gravest_first(overview.providers)
+        gone = {
+            s.name for s in overview.providers if is_gone(s, config, self._started_at)
+        }
+        ordered = gravest_first(overview.providers, gone)
         return page(
             "overview.html",
-            headline=headline(ordered, auditor),
+            headline=headline([s for s in ordered if s.name not in gone], auditor),
+            gone=gone,
             providers=[
                 (s, models_of(s, last[s.name]), worst_answer(s, last[s.name]))
                 for s in ordered
@@ -106,6 +112,8 @@ class Pages:
             models=models_of(summary, last),
             worst=worst_answer(summary, last),
             history=history,
+            is_gone=is_gone(summary, self._config, self._started_at),
+            probe=commands.to_probe(self._config, summary),
             error_charts=list(charts_of(summary)),
             chart=Chart.of(history, summary.standing.ledger.threshold),
             recent=listing.find(self._db, listing.AnswerFilters(name), _RECENT).rows,
@@ -129,8 +137,9 @@ class Pages:
 
     def _find(self, request: web.Request) -> standings.StoredAnswer | None:
         answer_id = request.match_info["id"].lower()
-        is_id = answer_id.isascii() and answer_id.isalnum()
-        return standings.find_answer(self._db, answer_id) if is_id else None
+        if not (answer_id.isascii() and answer_id.isalnum()):
+            return None
+        return standings.find_answer(self._db, listing.whole_id(self._db, answer_id))
 
     def _answer(self, request: web.Request) -> web.Response:
         if (stored := self._find(request)) is None:
@@ -138,6 +147,7 @@ class Pages:
         return page(
             "answer.html",
             **answer.values_of(stored, request.query.get("choice", "")),
+            command=stored.sample and commands.to_check(self._config, stored),
             is_dismissed=listing.is_dismissed(self._db, stored.row),
             config=self._config,
         )
@@ -146,7 +156,7 @@ class Pages:
         if (stored := self._find(request)) is None or stored.sample is None:
             message = "No answer with this id is kept."
             return _problem(request, 404, "Nothing to download", message)
-        record = stored.sample.body() | {"executor": stored.sample.provider}
+        record = saved_record(stored)
         saving = {"Content-Disposition": f'attachment; filename="{stored.row.id}.json"'}
         return web.json_response(text=json.dumps(record) + "\n", headers=saving)
 

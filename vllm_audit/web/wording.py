@@ -2,7 +2,6 @@
 """Codes and times, in plain words."""
 
 import time
-from datetime import UTC, datetime
 
 from vllm_verify.display.text import counted
 
@@ -39,7 +38,7 @@ REASONS = {
     "offers_less": "The provider gave less to check than it is held to",
     "greedy_needs_distance": "It was not compared with the real model",
     "distance_unavailable": "The validator could not run the model",
-    "limit_exceeded": "It is too long for the validator",
+    "limit_exceeded": "It is beyond what the validator can score",
     "validator_error": "The validator failed",
     "self_check_failed": "The validator failed its own test",
     "profile_differs": "The validator has other settings than were pinned",
@@ -52,7 +51,7 @@ REASONS = {
     "model_differs": "It names another model",
     "request_differs": "The provider says that it got another request",
     "defaults_differ": "The provider has other default settings",
-    "prompt_differs": "The provider gave the model another prompt",
+    "prompt_differs": "Its prompt could not be shown to be yours",
     "prompt_unstable": "The prompt may have changed since",
     "setup_differs": "The provider's server is set up differently",
     "response_rewritten": "Something rewrote the answer on its way",
@@ -79,10 +78,6 @@ _UNITS = {"day": 86400, "hour": 3600, "minute": 60}
 
 def of_reason(reason: str) -> str:
     return REASONS.get(reason, reason.replace("_", " ").capitalize())
-
-
-def when(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")
 
 
 def ago(seconds: float) -> str:

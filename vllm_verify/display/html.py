@@ -29,4 +29,6 @@ def templates_in(folder: Path) -> jinja2.Environment:
 
 def _visible(value: Any) -> Any:
     """Applied to all that a template prints, before it is escaped."""
-    return value if isinstance(value, Markup) else printable(str(value), keep="\n\t")
+    if isinstance(value, Markup):
+        return value
+    return printable(str(value).replace("\r\n", "\n"), keep="\n\t")

@@ -10,7 +10,16 @@ SCORE_STEPS = (0.01, 0.03, 0.1, 0.3)
 RARITY_STEPS = (2, 10, 30, 100)  # For a replayed token: one in so many.
 # Score -> the letter of its CSS classes.
 SHADED_SCORES = {"draw_gap": "g", "total_variation": "v", "support_error": "s"}
-_SHOWN = {"mae", "tail_gap", "overclaim", "uncertainty", "rarity", *SHADED_SCORES}
+_MEANINGS = {
+    "draw_gap": "how far it is from the model's pick",
+    "rarity": "the chance of a token this unlikely",
+    "mae": "the mean error of its logprobs",
+    "total_variation": "the share of probability that is misplaced",
+    "support_error": "the share of probability that its list leaves out",
+    "tail_gap": "how far it is from the pick among unlisted tokens",
+    "overclaim": "nats by which it is less likely than claimed",
+    "uncertainty": "the chance that two draws differ here",
+}
 # With no seed, a token is shaded in place of its draw gap: one in so many is as rare.
 _CHANCE_STEPS = (30, 100, 1000, 10000)
 
@@ -33,7 +42,7 @@ class Shown(NamedTuple):
 
 def by_scores(scores: Mapping[str, list[Any]]) -> Iterator[Token]:
     columns = {
-        name: values for name, values in scores.items() if name in _SHOWN and values
+        name: values for name, values in scores.items() if name in _MEANINGS and values
     }
     for index, (text, *values) in enumerate(
         zip(scores["text"], *columns.values(), strict=False)
@@ -46,9 +55,9 @@ def by_scores(scores: Mapping[str, list[Any]]) -> Iterator[Token]:
         if chance := row.get("rarity"):
             shades["g"] = bisect.bisect(_CHANCE_STEPS, 1 / chance)
         shades["h"] = max(shades.values())
+        notes = (f"{_MEANINGS[n]}: {value:.3g}" for n, value in row.items() if value)
         yield Token(
             text,
             " ".join(f"{letter}{shade}" for letter, shade in shades.items() if shade),
-            f"position {index}"
-            + "".join(f"\n{name} {value:.3g}" for name, value in row.items() if value),
+            "\n".join([f"token {index + 1}", *notes]),
         )

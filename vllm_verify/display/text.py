@@ -2,6 +2,7 @@
 """Shows text that others wrote, without letting it steer the display."""
 
 import re
+from datetime import UTC, datetime
 
 # Controls, line separators, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile(
@@ -12,6 +13,10 @@ _UNSAFE = re.compile(
 def printable(text: str, keep: str = "") -> str:
     """Spell out unsafe characters as escapes, except those in `keep`."""
     return _UNSAFE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
+
+
+def when(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")
 
 
 def counted(count: int, noun: str) -> str:

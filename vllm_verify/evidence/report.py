@@ -10,6 +10,14 @@ from vllm_verify.result import DistanceReport, Fit
 from vllm_verify.scores.arrays import ScoreArrays
 from vllm_verify.verdicts import CheckFailed, Reason, Verdict
 
+_SCORES = {
+    "draws": "the tokens that it picked",
+    "tail": "its least likely tokens",
+    "logprobs": "the logprobs that it reported",
+    "seed": "tokens that do not follow the seed",
+    "rarity": "tokens that the model finds unlikely",
+}
+
 
 def report_distance(
     scores: ScoreArrays, policy: Policy, counts: bool, texts: list[str] | None
@@ -55,21 +63,21 @@ def report_of(
 
 
 def failure_of(judgement: Judgement, counts: bool) -> CheckFailed | None:
-    score = f"`{judgement.leading_score}`"
+    score = _SCORES[judgement.leading_score]
     if judgement.verdict is Verdict.FRAUD:
         return CheckFailed(
             Reason.DISTANCE_EXCEEDED,
-            f"The evidence that this is not the model's answer is "
-            f"10^{judgement.log10_evidence:.1f}, most of it from {score}.",
+            f"The odds that this is not the model's answer are "
+            f"10^{judgement.log10_evidence:.1f} to 1, mostly from {score}.",
         )
     if judgement.verdict is Verdict.INCONCLUSIVE:
         return CheckFailed(
             Reason.DISTANCE_SUSPECT,
-            f"The score {score} is above honest noise, but too little to prove fraud.",
+            f"By {score}, it is past honest noise, but too little to prove fraud.",
         )
     if not counts and judgement.log10_evidence > 0:
         # No ledger will see it, so it must not pass in silence.
-        return CheckFailed(Reason.DISTANCE_SUSPECT, "Stage 2 found some evidence.")
+        return CheckFailed(Reason.DISTANCE_SUSPECT, "It fits the model a little badly.")
     return None
 
 

@@ -148,6 +148,8 @@ class DeliveryCheck:
         if differing := list(compare()):  # Each token's text may cost a call.
             differing = list(compare(await rendering.vocabulary.texts(tokens)))
         self.notes.result.findings += differing
+        if differing:
+            self.notes.result.expected_text = spelt
         self.notes.result.text_checked = not differing and not message.tool_calls
         self.notes.unchecked(bool(message.tool_calls), "choices.message.tool_calls")
         if differing and answer.usage is None and answer.chunk_sizes is not None:

@@ -162,8 +162,14 @@ class GreedyValidation:
         )
         report = self._report(fit)
         if job.per_position:
+            behind = np.array([_nats_behind(own, step) for step in steps], float)
             report.positions = PositionScores(
-                text=texts, draw_gap=[_draw_gap(own, step) for step in steps]
+                text=texts,
+                draw_gap=greedy_gap(behind).tolist(),
+                least_error=behind.tolist(),
+                expected=[
+                    a if a != b else None for a, b in zip(expected, texts, strict=True)
+                ],
             )
         return report
 
@@ -181,10 +187,8 @@ class GreedyValidation:
         return f"Only its first {counted(len(steps), 'token')} could be compared."
 
 
-def _draw_gap(own: GreedyAnswer, step: Step) -> float:
+def _nats_behind(own: GreedyAnswer, step: Step) -> float:
     entries = own.top_logprobs[step.position]
     if step.token == own.tokens[step.position] or not entries:
         return 0
-    return float(
-        greedy_gap(entries[0][1] - dict(entries).get(step.token, entries[-1][1]))
-    )
+    return entries[0][1] - dict(entries).get(step.token, entries[-1][1])

@@ -2,9 +2,13 @@
 """Prompts for probes, baselines and spot checks. They vary, so that no list holds them
 all, and so that their answers begin in many ways."""
 
+import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
+from string import Formatter
 
+from vllm_verify.wire.request import PROMPT_FIELDS
 from vllm_verify.wire.shapes import Json
 
 _random = secrets.SystemRandom()
@@ -72,6 +76,8 @@ _MANNERS = (
     *("", "", "", " Be specific.", " Keep it informal.", " Take your time."),
     *(" Thanks!", " No preamble.", " Surprise me.", " Be brief.", " Use plain words."),
 )
+# What else one of our requests may have that is no number or switch.
+_LABELS = "model", "provider", "inference_id", "profile", "include"
 
 
 def make_prompt() -> str:
@@ -82,3 +88,36 @@ def make_prompt() -> str:
 
 def make_question() -> Json:
     return {"messages": [{"role": "user", "content": make_prompt()}]}
+
+
+def is_own_request(request: Json) -> bool:
+    """Whether its only text is a prompt of ours, so that it has none of a user."""
+    texts = {
+        name: value
+        for name, value in request.items()
+        if name not in _LABELS and not isinstance(value, int | float | None)
+    }
+    if len(texts) != 1 or not texts.keys() <= {*PROMPT_FIELDS}:
+        return False
+    match [*texts.values()]:
+        case [str(text)]:
+            return bool(_any_prompt().fullmatch(text))
+        case [[{"role": "user", "content": str(text)} as turn]] if len(turn) == 2:
+            return bool(_any_prompt().fullmatch(text))
+    return False
+
+
+@cache
+def _any_prompt() -> re.Pattern[str]:
+    def one_of(values: Iterable[object]) -> str:
+        return f"(?:{'|'.join(re.escape(str(value)) for value in values)})"
+
+    slots = _SLOTS | {"a": _TOPICS, "b": _TOPICS}
+    tasks = (
+        "".join(
+            re.escape(text) + (one_of(slots[name]) if name else "")
+            for text, name, _, _ in Formatter().parse(task)
+        )
+        for task in _TASKS
+    )
+    return re.compile(f"(?:{'|'.join(tasks)}){one_of(_MANNERS)}")

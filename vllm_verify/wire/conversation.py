@@ -36,10 +36,19 @@ def as_conversation(
     with suppress(BadRequest):
         request = request_as_chat(route, request)
     if route is Route.COMPLETIONS:
-        turn = {"role": "user", "content": str(request.get("prompt"))}
-        request = request | {"messages": [turn]}
+        turns = [{"role": "user", "content": t} for t in _texts(request.get("prompt"))]
+        request = request | {"messages": turns}
     lists = {name: _objects(request.get(name)) for name in ("messages", "tools")}
     return Conversation(request | lists, answers)
+
+
+def _texts(prompt: Any) -> list[str]:
+    """It may be one prompt or several, and each of them text or token ids."""
+    is_one = not isinstance(prompt, list) or all(type(each) is int for each in prompt)
+    return [
+        f"(Token ids: {', '.join(map(str, each))})" if type(each) is list else str(each)
+        for each in ([prompt] if is_one else prompt)
+    ]
 
 
 def _answers(response: Any, route: Route) -> list[Message]:

@@ -45,7 +45,7 @@ def answers(page):
             [scored(2), scored(3)],
             "bargain may be cheating.",
             "one time in 5,000. Proof takes one in a million.",
-            "Wait for more",
+            "Probe it",
         ),
         ("unverifiable", [UNDECIDED] * 8, "bargain cannot be checked.", "Unk", "Ask"),
         ("fraud", [SWAPPED], "bargain is cheating.", "time in a million", "Stop"),
@@ -148,7 +148,7 @@ def test_each_model_stands_apart(open_site, db_url, page, look):
         "swapped answers failed · checked 5 hours ago",
         "hidden too little checked · checked 2 days ago",
         "stale too little checked · checked 30 days ago",
-        "fine fits · checked 3 hours ago error 0.03",
+        "fine fits · checked 3 hours ago suspect 0.25 error 0.03 (0.00 to 0.06)",
     ]
     assert "swapped fits" in look()
 
@@ -211,7 +211,8 @@ def test_an_error_stands_beside_the_others_and_over_time(site, page, look):
     page.goto(site.url)
     text = look("overview-errors")
     assert answers(page)[0] == "bargain may be cheating."
-    assert "error 0.60, where others have 0.1" in text and text.count("in doubt") == 1
+    assert "error 0.60 (" in text and text.count("in doubt") == 1
+    assert "that are ok have 0.1" in page.inner_text('[data-key="bargain"]')
     follow(page.get_by_text("More on"))
     assert "past the line" in look("provider-errors")
     names = page.locator(".bars .name").all_inner_texts()

@@ -51,7 +51,7 @@ def test_hostile_text_stays_text_wide_and_narrow(watch, stand_in, tmp_path, page
     assert page.locator("h1 bdi").inner_text() == NAME and NAME in read(None)
     follow(page.locator(".models a"))
     assert page.locator(".answers li").count() == 5
-    page.get_by_label("Words or an id").fill('"><SCRIPT>')
+    page.get_by_label("Words or an id").fill('"><SCRIPT>x')
     page.keyboard.press("Enter")
     page.wait_for_url("**/answers?q=*")
     assert "No answer matches" in read(None)

@@ -56,6 +56,19 @@ class ValidatorListing:
         at = Group(token, 2 * token).joined(tail.only(~rows.is_listed))
         return before, at, after.joined(tail.only(rows.is_listed))
 
+    def winners(self) -> np.ndarray:
+        """The id that the draw gives on this list, or -1 for its tail."""
+        rows, ids = self.rows, self.rows.own.head_ids.astype(np.int32)
+        if rows.greedy:
+            return ids[:, 0]
+        order = np.argsort(_draw_order(ids), axis=1)
+        ends = np.take_along_axis(rows.head_shares * self.is_listed, order, 1).cumsum(1)
+        point = rows.draws.numbers * (ends[:, -1] + self.tail_share)
+        is_past = ends > point[:, None]
+        return np.where(
+            is_past[:, -1], ids[rows.index, order[rows.index, is_past.argmax(1)]], -1
+        )
+
     def admission(self) -> np.ndarray:
         """The error that puts the token on the list, or in the tail, as reported."""
         rows, token = self.rows, self.rows.own.token

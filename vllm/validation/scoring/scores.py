@@ -17,6 +17,7 @@ from vllm.v1.sample.measurements import Measurements
 from vllm.validation.draws import DROPPED, Draws
 from vllm.validation.scoring.draw_errors import draw_errors, tail_errors
 from vllm.validation.scoring.kept_set import kept_set_mismatch
+from vllm.validation.scoring.own_list import ValidatorListing
 from vllm.validation.scoring.rows import ComparedPositions
 from vllm_verify.scores.arrays import (
     LOWEST_COMPARED_TEMPERATURE,
@@ -40,16 +41,41 @@ def score_draws(
     table = np.empty((len(ScoreArrays._fields), len(draws.tokens)))
     for start in range(0, table.shape[1], _BLOCK_POSITIONS):
         block = slice(start, start + _BLOCK_POSITIONS)
-        own = Measurements(*(np.asarray(a)[block].astype(np.float32) for a in measured))
-        rows = ComparedPositions(
-            Draws(*(array[block] for array in draws)), own, rule, contract
-        )
-        table[:, block] = _score_rows(rows)
+        table[:, block] = _score_rows(_rows(block, draws, measured, rule, contract))
     scores = ScoreArrays(*table)
     for name, values in scores._asdict().items():
         if name not in _NOT_EVERYWHERE and np.isnan(values).any():
             raise ArithmeticError(f"{name} is not a number")
     return scores
+
+
+@np.errstate(all="ignore")
+def other_winners(
+    draws: Draws,
+    measured: Measurements,
+    rule: DrawRule,
+    contract: Contract,
+    scores: ScoreArrays,
+) -> dict[int, int]:
+    """By position, the token that the validator's model gives in place of the reported
+    one. It is for display, so a long answer gets only its worst."""
+    worst = np.argsort(-scores.least_error)[:_BLOCK_POSITIONS]
+    lost = worst[scores.least_error[worst] > 0]
+    rows = _rows(lost, draws, measured, rule, contract)
+    winners = ValidatorListing(rows).winners()
+    is_other = (winners >= 0) & (winners != rows.draws.tokens)
+    return dict(zip(lost[is_other].tolist(), winners[is_other].tolist(), strict=True))
+
+
+def _rows(
+    part: slice | np.ndarray,
+    draws: Draws,
+    measured: Measurements,
+    rule: DrawRule,
+    contract: Contract,
+) -> ComparedPositions:
+    own = Measurements(*(np.asarray(a)[part].astype(np.float32) for a in measured))
+    return ComparedPositions(Draws(*(a[part] for a in draws)), own, rule, contract)
 
 
 def _score_rows(rows: ComparedPositions) -> ScoreArrays:

@@ -17,7 +17,7 @@ from vllm.entrypoints.openai.validation.rendered import Rendered
 from vllm.v1.sample.measurements import Measurements
 from vllm.validation.draws import Draws, lay_out_draws
 from vllm.validation.replay import Claim, require_draw
-from vllm.validation.scoring.scores import score_draws
+from vllm.validation.scoring.scores import other_winners, score_draws
 from vllm.validation.usage import as_proof, note_bill, prompt_miscounts
 from vllm_verify.choices import OffLoop
 from vllm_verify.differences import (
@@ -84,7 +84,7 @@ class ContractValidation:
             # They are over half the size of the body, so nothing here may keep them.
             measured = [await self._measure(tokens, decode)]
             await self.off_loop(
-                lambda: self._judge(tokens, self._score(measured.pop()))
+                lambda: self._judge(tokens, *self._score(measured.pop()))
             )
 
     def _read_tokens(self, own_limit: str | None) -> list[int]:
@@ -132,17 +132,25 @@ class ContractValidation:
         free = await self.rendered.with_sampling({"structured_outputs": None})
         return await measure_answer(free, tokens, self._draws.ids, decode)
 
-    def _score(self, measured: Measurements) -> ScoreArrays:
-        claim = self.claim
-        return score_draws(self._draws, measured, claim.rule, claim.artifact.contract)
+    def _score(self, measured: Measurements) -> tuple[ScoreArrays, dict[int, int]]:
+        own = self._draws, measured, self.claim.rule, self.claim.artifact.contract
+        scores = score_draws(*own)
+        return scores, other_winners(*own, scores) if self.job.per_position else {}
 
-    def _judge(self, tokens: list[int], scores: ScoreArrays) -> None:
+    def _judge(
+        self, tokens: list[int], scores: ScoreArrays, winners: dict[int, int]
+    ) -> None:
         texts = token_texts(self.rendered, tokens) if self.job.per_position else None
         if self.job.records:  # Under the contract, the scores are the rest.
             self.result.recording = {"policy": self.policy.model_dump(mode="json")}
         self.result.distance, failure = report_distance(
             scores, self.policy, self._evidence_counts, texts
         )
+        if winners and (shown := self.result.distance.positions):
+            shown.expected = [None] * len(tokens)
+            decode = self.rendered.engine.renderer.get_tokenizer().decode
+            for index, token in winners.items():
+                shown.expected[index] = decode([token])
         if failure:
             self._failures.append(failure)
 
