@@ -10,7 +10,7 @@ from aiohttp import web
 from tests.support.auditor import Auditor, eventually
 from tests.support.stand_ins import serving
 from vllm_audit.answers.audited import AuditedAnswer
-from vllm_audit.gateway.inspector import inspect
+from vllm_audit.standing.inspection import inspect
 from vllm_audit.standing.provider import Standing
 from vllm_verify.wire.routes import Route
 
@@ -144,6 +144,20 @@ def test_a_cap_is_told_from_other_cuts(limit, counts, found):
     request = QUESTION | {"max_tokens": limit}
     cut = [(request, reply("Yes", "length", counts(n))) for n in range(6)]
     assert findings_of(*cut) == found
+
+
+@pytest.mark.parametrize(
+    ("response", "count"),
+    [
+        (reply(reasoning_content="Hmm."), 1),
+        (reply("<think>Hmm.</think>Yes"), 1),
+        (reply("<think>\n\n</think>Yes", reasoning="\n"), 0),
+    ],
+)
+def test_reasoning_that_was_turned_off_is_seen(response, count):
+    found = findings_of((QUESTION | {"reasoning_effort": "none"}, response))
+    assert found == [("setting_ignored", 1, False)] * count
+    assert findings_of((QUESTION, response)) == []
 
 
 def test_answers_that_are_not_picked_are_inspected(tmp_path):

@@ -16,7 +16,7 @@ from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.commands.service import Service, running
 from vllm_audit.commands.waiting import finish, until_checked
 from vllm_audit.config.settings import Config
-from vllm_audit.gateway.inspector import Inspector, inspect
+from vllm_audit.gateway.inspector import Inspector
 from vllm_audit.logs.litellm import (
     PROVIDER_ERROR,
     Skipped,
@@ -30,6 +30,7 @@ from vllm_audit.logs.records import (
     provider_name,
     upstream_of,
 )
+from vllm_audit.standing.inspection import inspect
 from vllm_audit.standing.upstreams import StandingNames
 from vllm_audit.store.backlog import fullness
 from vllm_audit.store.queue import Queue

@@ -13,7 +13,8 @@ from typing import Any
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.checking.background import first_line, warn
 from vllm_audit.config.settings import Config
-from vllm_audit.gateway.inspector import Inspector, inspect
+from vllm_audit.gateway.inspector import Inspector
+from vllm_audit.standing.inspection import inspect
 from vllm_audit.standing.summary import Summary
 from vllm_audit.standing.upstreams import StandingNames
 from vllm_audit.store.backlog import has_room

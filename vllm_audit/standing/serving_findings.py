@@ -67,6 +67,7 @@ _RULES = {
         "Of its answers that call a tool, {causes}.", shown_from=3, real_from=(3, 0.1)
     ),
 }
+SCORED_KINDS = [kind for kind in _RULES if kind not in ("output_cap", "tool_calls")]
 _SIZED_BY_RATE = "other_answer", "setting_ignored", "stray_tokens", "tool_calls"
 
 

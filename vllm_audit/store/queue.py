@@ -132,7 +132,7 @@ class Queue:
             ):
                 return
             standing, entry = add_verdict(
-                db, tx, before, sample, result, judge, not row.is_unpooled
+                db, tx, before, sample, result, judge, not row.is_unpooled, lease.id
             )
             self._keep(
                 *(tx, lease, result, entry.model_dump_json()),

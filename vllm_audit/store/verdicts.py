@@ -58,6 +58,7 @@ def add_verdict(
     result: ValidationResponse,
     judge: ValidatorId,
     is_pooled: bool = True,
+    answer_id: str | None = None,
 ) -> tuple[Standing, LedgerChange]:
     """Store and return the provider's new standing, with what the verdict did to it.
 
@@ -81,8 +82,8 @@ def add_verdict(
                 repeats.add(key.hex())
             return answer
 
-        standing.add(sample, result, is_new)
-        own.add(sample, result, _once_each(new_keys))
+        standing.add(sample, result, is_new, answer_id)
+        own.add(sample, result, _once_each(new_keys), answer_id)
 
     is_left_out = was_set_aside and judge in doubts.doubted
     if standing.ledger.contradictions:  # Exact proof needs no weights.

@@ -11,6 +11,7 @@ import numpy as np
 
 from vllm_verify.choices import OffLoop, require_model
 from vllm_verify.differences import (
+    Difference,
     check_context,
     check_vocabulary,
     excuse_for,
@@ -19,20 +20,24 @@ from vllm_verify.differences import (
 )
 from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.delivery import DeliveryCheck
+from vllm_verify.judging.diagnosis import Diagnosis
 from vllm_verify.judging.distance import BareDistance
 from vllm_verify.judging.exempt_tokens import ExemptTokens
+from vllm_verify.judging.findings import of_a_short_prompt, with_no_model
 from vllm_verify.judging.hypotheses import Hypotheses
 from vllm_verify.judging.layout import Layout
 from vllm_verify.judging.lineup import LineupComparison, lineup_failure
 from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.prompts import bare_differences
+from vllm_verify.judging.stray_tokens import of_strays
 from vllm_verify.judging.tokens import AnswerTokens, find_tokens, top_logprobs
 from vllm_verify.judging.tool_calls import first_doubtful
+from vllm_verify.judging.trial import Trial
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Rendering
 from vllm_verify.references.call_log import CallLog, LoggedRendering, LoggedSuspect
 from vllm_verify.references.suspect_models import SuspectModel
-from vllm_verify.result import ValidationResponse
+from vllm_verify.result import Finding, ValidationResponse
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import CheckFailed, Draw, Effect, Fault, Reason
 from vllm_verify.wire.bare import BareAnswer
@@ -41,6 +46,11 @@ from vllm_verify.wire.request import DISTANCE, SAMPLING_FIELDS, Job
 # Each such place can spoil the token before it too.
 _POSITIONS_A_PLACE = 2
 _OF_THE_PROMPT = Reason.PROMPT_DIFFERS, Reason.PROMPT_UNSTABLE
+_VERDICTS_OF_FINDINGS = {
+    "prompt_dropped": Reason.PROMPT_DIFFERS,
+    "other_answer": Reason.PROMPT_DIFFERS,
+    "setting_ignored": Reason.SETTING_IGNORED,
+}
 
 
 @dataclass
@@ -68,6 +78,13 @@ class BareValidation:
             if failure.fault is Fault.VALIDATOR and not self.job.is_pinned:
                 raise  # Or what is wrong with the bill would stand for a verdict.
             self.notes.failures.append(failure)
+        seen = await self.off_loop(
+            with_no_model, self.answer, self.job, self.constraints
+        )
+        self._note(*seen)
+        if not self.result.distance:  # With no scores, only the count can tell.
+            length = self.rendering.prompt_length
+            self._note(of_a_short_prompt(self.answer, length, tokens_differ=False))
         raise_gravest(self.notes.failures, self.notes.differences)
         if named := lineup_failure(self.result.lineup, self.policy.false_fraud_bound):
             raise named
@@ -106,21 +123,29 @@ class BareValidation:
             require_model()
         length = (rendering.prompt_length or 0) + len(found.tokens)
         check_context(length, rendering.context, is_pinned and found.source != "text")
-        listed, _ = await top_logprobs(answer, found, rendering.vocabulary)
-        check_vocabulary(listed.max(1, initial=0), rendering.vocab_size)
-        lists = await rendering.score(found.tokens, listed)
+        lists = await self._score(rendering, found)
         self._allow_for_unscored(len(lists))
         delivery.allow_for_hidden_start(lists)
-        await self._judge(lists)
+        await self._judge(await self._measure(rendering, found, lists))
 
-    async def _judge(self, lists: Lists) -> None:
-        job, rendering, found = self.job, self.rendering, self._found
-        scored, vocabulary = found.tokens[: len(lists)], rendering.vocabulary
+    async def _score(self, rendering: Rendering, found: AnswerTokens) -> Lists:
+        listed, _ = await top_logprobs(self.answer, found, rendering.vocabulary)
+        check_vocabulary(listed.max(1, initial=0), rendering.vocab_size)
+        return await rendering.score(found.tokens, listed)
+
+    async def _measure(
+        self, rendering: Rendering, found: AnswerTokens, lists: Lists
+    ) -> Trial:
+        job, scored, vocabulary = (
+            self.job,
+            found.tokens[: len(lists)],
+            rendering.vocabulary,
+        )
         tokens = np.array(scored)
         # A reference may have learned the texts of its lists only now.
         ids, reported = await top_logprobs(self.answer, found, vocabulary)
         ids, reported = ids[: len(lists)], reported[: len(lists)]
-        exemptions = await self._exemptions(np.column_stack((tokens, lists.ids)), lists)
+        exemptions = await self._exemptions(found, lists)
         places = 1 + abs(found.surplus or 0) if found.source == "text" else 0
         hypotheses = Hypotheses(
             *(job.request, rendering, tokens, lists, exemptions),
@@ -140,20 +165,62 @@ class BareValidation:
         distance = BareDistance(
             job, hypotheses, ids, reported, self._is_promised(lists), has_ended
         )
-        counts = excuse_for(Effect.TOKENS, self.notes.differences) is None
-        if failure := await self.off_loop(distance.report, self.result, counts, texts):
-            self.notes.failures.insert(0, failure)
-        self._list_unjudged(hypotheses)
-        if self.result.distance and (self.suspects or job.suspects):
-            comparison = LineupComparison(job, hypotheses, ids, reported, counts)
-            self.result.lineup = await comparison.with_suspects(self.suspects)
-        has_other_context = excuse_for(
-            Effect.TOKENS, [d for d in self.notes.differences if d.withholds_honest]
-        )
-        if self.result.distance and has_other_context:
-            self.result.distance.fit = None
-        if self.result.distance and self._is_plain():
-            self.result.distance.counts_if_same_prompt = True
+        own = ValidationResponse(draw=self.result.draw)
+        failure = await self.off_loop(distance.report, own, self._counts, texts)
+        return Trial(hypotheses, (ids, reported), own, failure)
+
+    async def _measure_after(self, other: Rendering) -> Trial:
+        """A text is rebuilt by how its prompt ends, so its tokens are found anew."""
+        found = await find_tokens(self.answer, other, self.constraints, False)
+        if not len(lists := await self._score(other, found)):
+            raise CheckFailed(Reason.LIMIT_EXCEEDED, "No token can be scored.")
+        return await self._measure(other, found, lists)
+
+    async def _judge(self, asked: Trial) -> None:
+        job, result, notes = self.job, self.result, self.notes
+        other_contexts = [
+            each
+            for each in notes.differences
+            if each.withholds_honest and each.can_change & Effect.TOKENS
+        ]
+        trial, finding = asked, None
+        is_open = all(each.reason is Reason.PROMPT_DIFFERS for each in other_contexts)
+        if asked.result.distance and is_open and not job.is_pinned:
+            diagnosis = Diagnosis(job, self.answer, asked, self._measure_after)
+            trial, finding = await diagnosis.run()
+        result.distance, result.sampler = trial.result.distance, trial.result.sampler
+        result.draw = trial.result.draw
+        if trial.failure:
+            notes.failures.insert(0, trial.failure)
+        self._list_unjudged(trial.hypotheses)
+        if not result.distance:
+            return
+        if self.suspects or job.suspects:
+            comparison = LineupComparison(
+                job, asked.hypotheses, *asked.reported, self._counts
+            )
+            result.lineup = await comparison.with_suspects(self.suspects)
+        if other_contexts and trial is asked:
+            result.distance.fit = None
+        if self._is_plain():
+            result.distance.counts_if_same_prompt = True
+        self._note(finding)
+        if finding and finding.kind in _VERDICTS_OF_FINDINGS:
+            reason = _VERDICTS_OF_FINDINGS[finding.kind]
+            notes.differences.insert(
+                0, Difference(reason, finding.detail, Effect.TOKENS)
+            )
+        elif not finding:
+            self._note(of_strays(trial))
+
+    def _note(self, *findings: Finding | None) -> None:
+        """One of each kind."""
+        noted = {each.kind for each in self.result.findings}
+        self.result.findings += [f for f in findings if f and f.kind not in noted]
+
+    @property
+    def _counts(self) -> bool:
+        return excuse_for(Effect.TOKENS, self.notes.differences) is None
 
     def _is_plain(self) -> bool:
         """Whether nothing but another prompt could excuse its tokens."""
@@ -161,8 +228,9 @@ class BareValidation:
         is_special = self.constraints.uses_tools or self.rendering.has_remote_media
         return not (is_special or excuse_for(Effect.TOKENS, others))
 
-    async def _exemptions(self, ids: np.ndarray, lists: Lists) -> ExemptTokens:
-        rendering, found, message = self.rendering, self._found, self.answer.message
+    async def _exemptions(self, found: AnswerTokens, lists: Lists) -> ExemptTokens:
+        rendering, message = self.rendering, self.answer.message
+        ids = np.column_stack((found.tokens[: len(lists)], lists.ids))
         layout, vocabulary = found.layout, rendering.vocabulary
         # What is cut short may be a call that no parser could finish.
         is_parsed = message.tool_calls or not self.answer.is_cut

@@ -33,6 +33,8 @@ class Judge:
     ) -> None:
         """With no reference, it judges only bodies that carry a recorded one."""
         self.reference, self.policy, self.suspects = reference, policy, suspects
+        self.noise_nats: float | None = None
+        """The reference's own, if it has been measured."""
 
     async def validate(
         self, body: Any, route: Route | None = None
@@ -62,6 +64,7 @@ class Judge:
                 rendering = await reference.render(choice, job.sent)
                 is_greedy = isinstance(rendering, GreedyRendering)
                 steps: Any = GreedyValidation if is_greedy else BareValidation
+                rendering.noise_nats = self.noise_nats or 0
                 validation = partial(
                     steps, choice, answer, constraints, suspects=self.suspects
                 )

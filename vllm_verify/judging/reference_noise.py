@@ -49,7 +49,6 @@ class NoiseAwareJudge(Judge):
     ) -> None:
         super().__init__(reference, policy, suspects)
         self._is_widest = policy == PRODUCTION
-        self._nats: float | None = None
         self._measuring, self._due = asyncio.Lock(), 0.0
 
     async def validate_job(self, job: Job) -> ValidationResponse:
@@ -71,11 +70,11 @@ class NoiseAwareJudge(Judge):
         async with self._measuring:
             if time.time() >= self._due:
                 found = await self._measure()
-                self._nats = found or self._nats
+                self.noise_nats = found or self.noise_nats
                 self._due = time.time() + (VALID_SECONDS if found else RETRY_SECONDS)
                 if found and self._is_widest:
                     self._grant(MARGIN * found)
-            return self._nats
+            return self.noise_nats
 
     def _grant(self, nats: float) -> None:
         """With no promise of less, the widest honest noise may be this model's own."""

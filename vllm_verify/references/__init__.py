@@ -3,8 +3,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -73,6 +73,14 @@ class Rendering(ABC):
     """What a parser takes out around the reasoning."""
     other_readings: Sequence["Rendering"] = ()
     """What else the reference's lists may mean. An answer need fit only one."""
+    scores_other_prompts: bool = False
+    """Whether the result of `with_prompt` can `score`."""
+    noise_nats: float = 0
+    """How far the reference is from itself, if that has been measured."""
+
+    def with_prompt(self, prompt: list[int]) -> Self:
+        """The same request, had the provider run those tokens."""
+        return replace(self, prompt=prompt, prompt_length=len(prompt))
 
     async def check_delivery(
         self, answer: Answer, tokens: list[int]

@@ -7,7 +7,7 @@ for an answer that came as text, or has a finding about its wording.
 
 import base64
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -99,6 +99,7 @@ class _LoggedVocabulary(Vocabulary):
 class LoggedRendering(Rendering):
     log: CallLog
     live: Any = None
+    scores_as: str = "score"
 
     @classmethod
     def recording(cls, live: Rendering, log: CallLog) -> Self:
@@ -139,9 +140,16 @@ class LoggedRendering(Rendering):
         gave = await self.log.ask("template", chat, lambda: self.live.templated(chat))
         return gave and [*gave]
 
+    def with_prompt(self, prompt: list[int]) -> Self:
+        return replace(
+            super().with_prompt(prompt),
+            live=self.live and self.live.with_prompt(prompt),
+            scores_as=f"score after {hash_value(prompt)[:16]}",
+        )
+
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
         return await self.log.lists(
-            "score", tokens, lambda: self.live.score(tokens, listed)
+            self.scores_as, tokens, lambda: self.live.score(tokens, listed)
         )
 
 

@@ -116,6 +116,13 @@ class Lists:
     def token_at_most(self) -> np.ndarray:
         return np.where(np.isnan(self.token), self.ceiling, self.token)
 
+    @np.errstate(all="ignore")
+    def log_chances(self, temperature: float) -> np.ndarray:
+        """[n] Of the reported token, at most, with no filter."""
+        total = log_sum(self.logprobs / temperature)
+        total = np.logaddexp(total, self.tail_range(temperature)[0])
+        return np.fmin(self.token_at_most() / temperature - total, 0)
+
     def lowered(self, entries: np.ndarray, token: np.ndarray) -> Self:
         """By penalties, which may have taken any share of the tail too."""
         ids, logprobs = _in_order(self.ids, self.logprobs - entries)

@@ -45,7 +45,8 @@ class BareAnswer(Answer):
     completion_logprobs: Logprobs | None = None
     """Those of /v1/completions. The digest leaves them out."""
     reasoning_tokens: int = 0
-    """As `usage` has them. The digest leaves them out too."""
+    cached_tokens: int = 0
+    """As `usage` has those two. The digest leaves them out too."""
     other_ids: list[int] = field(default_factory=list)
     """What seem to be its ids, under another engine's name. The digest leaves them
     out, and they are believed only if they spell the message."""
@@ -105,7 +106,10 @@ def read_bare_answer(response: Any) -> BareAnswer:
         ],
         has_artifact=bool(column(choices, "artifact")),
         completion_logprobs=_logprobs(tables, message.content) if tables else None,
-        reasoning_tokens=_reasoning_tokens(usages),
+        reasoning_tokens=_detail(
+            usages, "completion_tokens_details", "reasoning_tokens"
+        ),
+        cached_tokens=_detail(usages, "prompt_tokens_details", "cached_tokens"),
         other_ids=other_ids or cast(list[int], by_id.tokens),
         logprobs_by_id=by_id,
     )
@@ -132,11 +136,10 @@ def _logprobs(positions: list[Any], content: str, by_id: bool = False) -> Logpro
         return _NO_LOGPROBS
 
 
-def _reasoning_tokens(usages: list[Any]) -> int:
-    match usages:
-        case [*_, {"completion_tokens_details": {"reasoning_tokens": int(count)}}]:
-            return max(count, 0)
-    return 0
+def _detail(usages: list[Any], group: str, name: str) -> int:
+    details = usages[-1].get(group) if usages else None
+    count = details.get(name) if isinstance(details, dict) else None
+    return max(count, 0) if isinstance(count, int) else 0
 
 
 def _token_ids(extras: Extras) -> list[int]:

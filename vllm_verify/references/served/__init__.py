@@ -214,6 +214,7 @@ class _Rendering(Rendering):
     reference: ServedReference
     prompt: list[int]
     fields: dict[str, Any]
+    scores_other_prompts: bool = True
 
     async def templated(self, chat: dict[str, Any]) -> list[int] | None:
         if "messages" not in self.fields:

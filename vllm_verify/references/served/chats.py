@@ -53,7 +53,8 @@ def prompt_fields(route: Route, request: Json) -> Json:
 
 def with_other_chat(fields: Json, chat: Json) -> Json:
     own = "tools", "documents", "continue_final_message"
-    return {name: value for name, value in fields.items() if name not in own} | chat
+    both = {name: value for name, value in fields.items() if name not in own} | chat
+    return {name: value for name, value in both.items() if value is not None}
 
 
 def with_one_system_turn(fields: Json) -> Json:

@@ -2,10 +2,11 @@
 """This server's engine, as a reference for the judge."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from vllm.entrypoints.openai.validation.delivery import check_delivery
@@ -86,6 +87,7 @@ class EngineRendering(Rendering):
             cuts_special_tokens=rendered.cuts_special_tokens,
             echo=rendered.echo,
             reasoning_markers=markers,
+            scores_other_prompts=rendered.engine_input["type"] == "token",
             rendered=rendered,
             off_loop=off_loop,
             **fields,
@@ -103,6 +105,16 @@ class EngineRendering(Rendering):
         fields["include_reasoning"] = not rendered.hides_reasoning
         constraints = Constraints.of(fields | rendered.tool_fields())
         return constraints.model_copy(update={"uses_tools": rendered.uses_tools})
+
+    def with_prompt(self, prompt: list[int]) -> Self:
+        own = self.rendered
+        engine_input: Any = {**own.engine_input, "prompt_token_ids": prompt}
+        other = replace(
+            own,
+            engine_input=engine_input,
+            resolved=msgspec.structs.replace(own.resolved, prompt_token_ids=prompt),
+        )
+        return replace(super().with_prompt(prompt), rendered=other)
 
     async def templated(self, chat: dict[str, Any]) -> list[int] | None:
         return await self.rendered.templated(chat)

@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: Apache-2.0
+"""An answer as it was measured after one prompt, and how well it fits there."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from vllm_verify.evidence.error_sizes import SIZES
+from vllm_verify.evidence.lines import FLOORS, MARGIN
+from vllm_verify.judging.hypotheses import Hypotheses
+from vllm_verify.result import ValidationResponse
+from vllm_verify.scores.gaps import log_sum
+from vllm_verify.verdicts import CheckFailed
+
+# Noise makes even a greedy answer look about this hot.
+_LEAST_TEMPERATURE = 0.5
+# Neither one token nor one source of evidence may decide.
+_LEAST_LOG_CHANCE, _MOST_NATS_A_SOURCE = -12, 10
+
+
+@dataclass
+class Trial:
+    hypotheses: Hypotheses
+    reported: tuple[np.ndarray, np.ndarray]
+    """The executor's own top ids, and their logprobs."""
+    result: ValidationResponse
+    """It has only `distance`, `draw` and `sampler`."""
+    failure: CheckFailed | None
+
+    @property
+    def log10_evidence(self) -> float:
+        return self.result.distance.log10_evidence if self.result.distance else 0
+
+    @cached_property
+    def misfits(self) -> list[float]:
+        """For each source: the log odds that the error is far too large to be honest,
+        against that it is honest."""
+        fit = self.result.distance and self.result.distance.fit
+        noise = self.hypotheses.rendering.noise_nats
+        honest = min(max(FLOORS[16], MARGIN * noise), SIZES[-1] / 2)
+        odds = (
+            _log_mean(each.of_sizes, 2 * honest <= SIZES)
+            - _log_mean(each.of_sizes, honest >= SIZES)
+            for each in (fit.errors.values() if fit else ())
+            if each.is_followed
+        )
+        return [
+            float(np.clip(own, -_MOST_NATS_A_SOURCE, _MOST_NATS_A_SOURCE))
+            for own in odds
+        ]
+
+    @property
+    def misfit(self) -> float:
+        return sum(self.misfits)
+
+    @property
+    def score(self) -> float:
+        """In nats. It is highest for the prompt that the answer follows best."""
+        lists, is_exempt, _ = self.hypotheses.asked
+        temperature = max(self.hypotheses.temperature, _LEAST_TEMPERATURE)
+        chances = lists.log_chances(temperature).clip(min=_LEAST_LOG_CHANCE)
+        return float(chances[~is_exempt].sum()) - self.misfit
+
+
+def _log_mean(log_likelihoods: list[float], is_among: np.ndarray) -> float:
+    own = np.array(log_likelihoods)[is_among]
+    return float(log_sum(own)) - math.log(len(own))
