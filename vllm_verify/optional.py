@@ -5,6 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
+def how_to_install(extra: str) -> str:
+    return f'pip install "./vllm_audit[{extra}]"'
+
+
 @contextmanager
 def needing_extra(
     extra: str, purpose: str, error: Callable[[str], Exception]
@@ -15,5 +19,5 @@ def needing_extra(
     except ModuleNotFoundError as missing:
         raise error(
             f"{purpose} needs `{missing.name}`, which comes with an extra: "
-            f'pip install "./vllm_audit[{extra}]"'
+            + how_to_install(extra)
         ) from None

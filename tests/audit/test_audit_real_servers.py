@@ -8,8 +8,10 @@ import subprocess
 import sys
 import venv
 
+import brotli
 import openai
 import pytest
+from aiohttp import web
 
 from tests.audit.asking import post
 from tests.support.answers import ask
@@ -183,6 +185,13 @@ def test_it_installs_alone_and_audits(source, stand_in, tmp_path):
         post(auditor)
         assert auditor.checked("acme", 1)["honest"] == 1
         assert "checked for a swap to have shown" in auditor.get("/").text
+
+        async def compressed(_):
+            headers = {"Content-Encoding": "br"}
+            return web.Response(body=brotli.compress(b"{}"), headers=headers)
+
+        stand_in.misbehaviour = compressed
+        assert "vllm_audit[brotli]" in post(auditor).text
 
 
 @pytest.mark.slow

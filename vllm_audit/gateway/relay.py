@@ -25,6 +25,7 @@ from vllm_audit.gateway.forwarding import (
 from vllm_audit.gateway.planning import RequestPlanner
 from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.gateway.spot_checks import SpotChecks
+from vllm_verify.optional import how_to_install
 
 MAX_REQUEST_BYTES = 64 * 2**20
 _BLOCKED = (
@@ -84,6 +85,8 @@ class Gateway:
             cause = type(error).__name__
             if isinstance(error.__cause__, ContentEncodingError):
                 cause = "its reply cannot be unpacked as its `Content-Encoding` says"
+            elif "Please install `Brotli`" in str(error):
+                cause = f"its reply is in Brotli, so {how_to_install('brotli')}"
             return error_reply(502, f"The provider {name} failed: {cause}.")
 
     def _routed(self, name: str, body: bytes) -> bytes:
