@@ -24,6 +24,7 @@ from vllm_verify.references import served
 from vllm_verify.references.served import ServedReference, backoff
 from vllm_verify.references.served.connection import Connection, DayCount
 from vllm_verify.references.served.local_tokenizer import LocalTokenizer
+from vllm_verify.references.served.scorer import Method
 from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason, UnknownModel
 from vllm_verify.wire.request import read_job
 
@@ -175,7 +176,7 @@ def test_an_outage_that_ends_during_discovery_leaves_no_worse_dialect(bench):
     own, failing = bench("whole"), iter([web.Response(text="?") for _ in range(3)])
     own.hosted.before = lambda request: "max_tokens" in request and next(failing, None)
     dialect = own.ready().scorer.dialect
-    assert dialect.takes_ids and not dialect.echoes
+    assert dialect.method is Method.PROMPT_LOGPROBS
 
 
 def test_a_text_cannot_carry_another_split(bench):
@@ -433,9 +434,9 @@ def test_an_answer_that_fails_is_not_paid_for_again_at_once(bench, monkeypatch):
 
 def test_a_named_tokenizer_brings_its_generation_config(tmp_path):
     tokenizer_at(SMALL_MODEL)._own.save_pretrained(tmp_path)
-    config = '{"eos_token_id": [0, 7], "top_k": 20, "do_sample": true}'
+    config = '{"eos_token_id": [0, 7], "presence_penalty": 1.5, "do_sample": true}'
     (tmp_path / "generation_config.json").write_text(config)
     own = LocalTokenizer(str(tmp_path))
-    assert (own.end_ids, own.defaults) == ({0, 7, EOS}, {"top_k": 20})
+    assert (own.end_ids, own.defaults) == ({0, 7, EOS}, {"presence_penalty": 1.5})
     with pytest.raises(ValueError, match="Cannot load the tokenizer"):
         LocalTokenizer(str(tmp_path / "none"))

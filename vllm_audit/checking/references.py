@@ -12,7 +12,7 @@ from vllm_audit.config.settings import Config, ReferenceSettings, ScorerSettings
 from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.reference_budget import add_tokens
 from vllm_verify.cli.exits import CommandError
-from vllm_verify.client import Client
+from vllm_verify.client import Client, check_url
 from vllm_verify.optional import needing_extra
 from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.policies.policy import Policy
@@ -71,19 +71,27 @@ def served_reference(
     policy: Policy,
     db: Database | None,
 ) -> ServedReference:
-    try:
-        with needing_extra("tokenizer", "--tokenizer", CommandError):
-            name = settings.tokenizer
-            tokenizer = LocalTokenizer(name) if name else None
-    except ValueError as error:
-        raise CommandError(str(error)) from None
     return ServedReference(
         _connection(http, settings, db),
         model=settings.model,
         own_name=settings.reference_model,
-        tokenizer=tokenizer,
+        tokenizer=_tokenizer(http, settings),
         tolerance=tolerance_of(policy),
     )
+
+
+def _tokenizer(
+    http: aiohttp.ClientSession, settings: ScorerSettings
+) -> LocalTokenizer | Connection | None:
+    if not (name := settings.tokenizer):
+        return None
+    try:
+        if name.startswith(("http://", "https://")):  # It gets no key.
+            return Connection(Client(http, check_url(name), {}, settings.timeout))
+        with needing_extra("tokenizer", "--tokenizer", CommandError):
+            return LocalTokenizer(name)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
 
 
 def tolerance_of(policy: Policy) -> float:

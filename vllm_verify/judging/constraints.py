@@ -28,6 +28,8 @@ class Constraints(BaseModel):
     uses_tools: bool = False
     tools: dict[str, Any] = {}
     """The schema of each one's arguments, by its name."""
+    earlier_calls: int = 0
+    """How many the chat has had."""
     tool_choice: Any = None
 
     @classmethod
@@ -39,8 +41,14 @@ class Constraints(BaseModel):
             fields["stop"] = [fields["stop"]]
         fields["uses_tools"] = bool(fields.get("tools") or fields.get("functions"))
         fields["tools"] = dict(_schemas_of(fields.get("tools")))
+        fields["earlier_calls"] = _count_calls(fields.get("messages"))
         fields["structured_outputs"] = _grammar_of(fields)
         return read_fields(cls, fields)
+
+
+def _count_calls(turns: Any) -> int:
+    listed = turns if isinstance(turns, list) else ()
+    return sum(isinstance(turn, dict) and turn.get("role") == "tool" for turn in listed)
 
 
 def _schemas_of(tools: Any) -> Iterator[tuple[str, Any]]:

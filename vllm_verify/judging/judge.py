@@ -3,6 +3,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from vllm_verify.references.chat import GreedyRendering
 from vllm_verify.references.recorded import RecordedReference
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import ValidationResponse
-from vllm_verify.verdicts import BadRequest, Draw, Verdict
+from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Verdict
 from vllm_verify.wire.request import Job, read_job
 from vllm_verify.wire.routes import Route
 
@@ -75,7 +76,12 @@ class Judge:
                 await validation(rendering, policy, result).run()
             return min(results, key=_gravity)
 
-        return await validate_choices(job, validate_choice)
+        whole = await validate_choices(job, validate_choice)
+        if whole.digest is None and job.reference is None:
+            # An unreadable reply must not hide that the request is one to refuse.
+            with suppress(CheckFailed):
+                await reference.render(job, job.sent)
+        return whole
 
 
 def _gravity(result: ValidationResponse) -> tuple[int, float]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 from os.path import commonprefix
 
+from vllm_verify.judging import harmony
 from vllm_verify.judging.layout import find_spans, parsed_arguments
 from vllm_verify.references import Rendering, Vocabulary
 from vllm_verify.wire.chat_requests.parts import tool_call
@@ -18,6 +19,9 @@ from vllm_verify.wire.shapes import Json
 # These stand in for the texts, which a template would trim or take apart.
 _REASONING, _CONTENT = "XyzzyReasoning", "XyzzyContent"
 _QUESTION = {"role": "user", "content": "Hi"}
+# Mistral's templates take only an id of nine letters and digits. Kimi's write a call's
+# id in place of its name, and count all calls of the chat.
+_CALL_ID, _NAMING_ID = "call{index:05}", "functions.{name}:{number}"
 _THINKING = "<think>", "</think>"
 _PIECE = re.compile(r"<[^<>]*>|\w+|\S")
 # What a template's own indentation has left before a tag, or before a text.
@@ -33,10 +37,13 @@ class RebuiltTurn:
     vocabulary: Vocabulary
     is_cut: bool
     """By the token limit."""
+    earlier_calls: int = 0
 
     async def spellings(self) -> list[str]:
         """The likeliest first. None, if there is no markup or it is not known."""
         message = self.message
+        if self.rendering.prompt_end == harmony.NEXT_TURN:
+            return list(harmony.spellings(message))
         if not (message.reasoning or message.tool_calls):
             return []
         if (frame := await self._frame()) is None:
@@ -52,10 +59,10 @@ class RebuiltTurn:
         )
         return list(dict.fromkeys(texts))
 
-    async def _frame(self) -> str | None:
+    async def _frame(self, call_id: str = _CALL_ID) -> str | None:
         """What follows the prompt, up to the end token."""
         content, reasoning, calls = self.message
-        if (fields := self._chat()) is None:
+        if (fields := self._chat(call_id)) is None:
             return None
         asking = {"messages": [_QUESTION], "add_generation_prompt": True}
         prompt = await self.rendering.templated(fields | asking)
@@ -73,13 +80,14 @@ class RebuiltTurn:
             if end in frame[-_LONGEST_MARKUP:]:
                 frame = frame.rpartition(end)[0]
         if not (spans := find_spans(frame, Message("", "", calls))):
-            return None
+            has_id = call_id == _CALL_ID and _CALL_ID.format(index=0) in frame
+            return await self._frame(_NAMING_ID) if has_id else None
         frame = frame[: spans[-1].end] if self.is_cut else frame.rstrip()
         if content and _CONTENT not in frame:  # Some templates have no room for both.
             return None if _REASONING in frame else _CONTENT + frame
         return frame
 
-    def _chat(self) -> Json | None:
+    def _chat(self, call_id: str) -> Json | None:
         """A short one will do, since a turn looks the same after any."""
         content, reasoning, calls = self.message
         turn: Json = {"role": "assistant", "content": _CONTENT * bool(content)}
@@ -89,8 +97,9 @@ class RebuiltTurn:
         for index, (name, arguments) in enumerate(calls):
             if (parsed := parsed_arguments(arguments)) is None:
                 return None
-            # Mistral's templates take only an id of nine letters and digits.
-            call = tool_call(f"call{index:05}", name, json.dumps(parsed))
+            number = self.earlier_calls + index
+            own_id = call_id.format(name=name, index=index, number=number)
+            call = tool_call(own_id, name, json.dumps(parsed))
             turn.setdefault("tool_calls", []).append(call)
         if calls:
             fields["tools"] = list(map(_stand_in, dict.fromkeys(c.name for c in calls)))

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Finds the tokens of a bare answer: in its ids, its logprobs, or else its text."""
 
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -115,13 +116,18 @@ async def _from_text(
 ) -> AnswerTokens:
     message = _well_formed(answer.message, rendering.echo)
     is_cut = answer.is_cut
-    texts = await RebuiltTurn(message, rendering, vocabulary, is_cut).spellings()
+    turn = RebuiltTurn(
+        message, rendering, vocabulary, is_cut, constraints.earlier_calls
+    )
+    texts = await turn.spellings()
     if message.tool_calls and not texts:  # What comes before them is still measured.
         message = message._replace(tool_calls=())
-        texts = await RebuiltTurn(message, rendering, vocabulary, is_cut).spellings()
+        texts = await replace(turn, message=message).spellings()
     billed = answer.usage.completion_tokens if answer.usage else None
     count = None if billed is None else billed - (not is_cut)
-    text, tokens = await _spelling_of(count, texts or [message.content], vocabulary)
+    text, tokens = await _spelling_of(
+        count, texts or [message.content], vocabulary, rendering.prompt_end
+    )
     if not tokens:
         detail = "The answer has no tokens and no text to check."
         if answer.message.tool_calls:
@@ -141,16 +147,27 @@ async def _from_text(
 
 
 async def _spelling_of(
-    count: int | None, texts: list[str], vocabulary: Vocabulary
+    count: int | None, texts: list[str], vocabulary: Vocabulary, prompt_end: str
 ) -> tuple[str, list[int]]:
     """The first that has `count` tokens, or else the very first."""
     tried = []
     for text in texts:
-        tokens = await vocabulary.encode(body) if (body := _body(text)) else []
+        tokens = await _encoded(_body(text), vocabulary, prompt_end)
         if count in (None, len(tokens)):
             return text, tokens
         tried.append((text, tokens))
     return tried[0]
+
+
+async def _encoded(text: str, vocabulary: Vocabulary, prompt_end: str) -> list[int]:
+    """SentencePiece puts a space before a text, which no model writes after a blank."""
+    tokens = await vocabulary.encode(text) if text else []
+    if tokens and prompt_end[-1:].isspace() and not text[0].isspace():
+        (first,) = await vocabulary.texts(tokens[:1])
+        if first.startswith(" "):
+            lead = await vocabulary.encode("\n")
+            return (await vocabulary.encode(f"\n{text}"))[len(lead) :]
+    return tokens
 
 
 def _body(text: str) -> str:

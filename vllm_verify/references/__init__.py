@@ -69,6 +69,8 @@ class Rendering(ABC):
     """Whether a truncation could reach the tokens that the tokenizer adds."""
     echo: str = ""
     """What the route puts before the answer's own text."""
+    prompt_end: str = ""
+    """The text of its last two tokens, which shows how an answer begins."""
     reasoning_markers: tuple[str, str] | None = None
     """What a parser takes out around the reasoning."""
     other_readings: Sequence["Rendering"] = ()

@@ -36,8 +36,8 @@ _OF_A_TURN = {
     *("reasoning", "reasoning_content"),
 }
 _MOST_NAMES = 8
-# A type, an id or a signature. Prose, code and links all need other characters.
-_LABEL = re.compile(r"[\w.:-]*|[\w+/=-]*", re.ASCII)
+# A type, a name, an id or a signature. Prose, code and links all need other characters.
+_LABEL = re.compile(r"(?!.*//)[\w./:-]*|[\w+/=-]*", re.ASCII)
 
 
 def unknown_in_request(request: Json) -> list[str]:

@@ -14,6 +14,7 @@ from vllm_verify.references import Reference, Rendering
 from vllm_verify.references.served import canary, discovery
 from vllm_verify.references.served.backoff import RecentFailures
 from vllm_verify.references.served.chats import (
+    RENDER_SERVER,
     prompt_fields,
     with_one_system_turn,
     with_other_chat,
@@ -31,7 +32,7 @@ from vllm_verify.references.served.remote_tokenizer import SAMPLE, RemoteTokeniz
 from vllm_verify.references.served.scorer import ScoredPrompt, Scorer
 from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import Lists
-from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason
+from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
 from vllm_verify.wire.logprobs import LogprobTable
 from vllm_verify.wire.request import Job
 from vllm_verify.wire.routes import Route
@@ -58,7 +59,7 @@ class ServedReference(Reference):
         *,
         model: str | None = None,
         own_name: str | None = None,
-        tokenizer: Tokenizer | None = None,
+        tokenizer: Tokenizer | Connection | None = None,
         tolerance: float = 0.3,
     ) -> None:
         """`model` and `own_name` are its ModelNames. `tolerance` is by how many nats,
@@ -123,6 +124,7 @@ class ServedReference(Reference):
             defaults=tokenizer.defaults,
             end_ids=tokenizer.end_ids | capabilities.prompts.end_ids,
             reads_clock=capabilities.prompts.reads_clock,
+            prompt_end="".join(await tokenizer.texts(prompt[-2:])),
         )
 
     async def score(self, prompt: list[int], tokens: list[int]) -> Lists:
@@ -174,7 +176,7 @@ class ServedReference(Reference):
         except ReferenceFailed as failure:
             if isinstance(failure, Refused) and failure.cause is Cause.REFUSED:
                 control.compare(*await scorer.score(control.passage))
-                raise _refusal_of_one(failure) from None
+                raise failure.of_one_answer() from None
             self._due = 0
             raise
         if scorer.identity != self._identity:
@@ -186,8 +188,11 @@ class ServedReference(Reference):
         connection, named = self._connection, self._named
         model = await self.names.find(connection)
         remote = await RemoteTokenizer.find(connection, model.name)
+        if isinstance(named, Connection):
+            named = await _tokenizer_at(named)
         # The reference's own template is likelier to be right, and ours is quicker.
-        prompts, tokenizer = remote or named, named or remote
+        prompts = remote if remote and remote.renders_chats else named or remote
+        tokenizer = named or remote
         if prompts is None or tokenizer is None:
             raise Unusable(
                 f"gives no /tokenize and /detokenize for {model.name}. Check its key "
@@ -195,6 +200,8 @@ class ServedReference(Reference):
             )
         if await prompts.encode(SAMPLE) != await tokenizer.encode(SAMPLE):
             raise ReferenceFailed("has another tokenizer than --tokenizer names.")
+        if not prompts.renders_chats and await _takes_chats(connection, model.name):
+            raise Unusable(f"gives no chat template for {model.name}. {RENDER_SERVER}")
 
         async def started(text: str) -> list[int]:
             return await prompts.prompt({"prompt": text, "add_special_tokens": True})
@@ -241,8 +248,26 @@ async def _prompt(
     return await prompts.prompt(with_one_system_turn(fields))
 
 
-def _refusal_of_one(refusal: Refused) -> CheckFailed:
-    """The reference scores other tokens, so to wait would not help."""
-    if "vocabulary" in refusal.said:
-        return CheckFailed(Reason.MALFORMED_EVIDENCE, refusal.detail, Fault.UNKNOWN)
-    return CheckFailed(Reason.LIMIT_EXCEEDED, refusal.detail)
+async def _tokenizer_at(connection: Connection) -> RemoteTokenizer:
+    """Of another server than the reference, which has its own name for the model."""
+    try:
+        name = (await ModelNames().find(connection)).name
+        if found := await RemoteTokenizer.find(connection, name):
+            return found
+        problem = "gives no /tokenize and /detokenize."
+    except ReferenceFailed as failure:
+        problem = failure.problem
+    raise ReferenceFailed(f"has a --tokenizer, {connection.address}, that {problem}")
+
+
+async def _takes_chats(connection: Connection, model: str) -> bool:
+    """A base model has no template, and needs none."""
+    turns = [{"role": "user", "content": "Hi"}]
+    body = {"model": model, "messages": turns, "max_tokens": 1}
+    try:
+        await connection.buy(Route.CHAT, body, 1, _MOST_BYTES_AN_ANSWER)
+    except NotServed:
+        raise
+    except ReferenceFailed:
+        return False
+    return True

@@ -20,6 +20,10 @@ _BEYOND_IDS = (
     *("prompt_embeds", "suffix", "truncate_prompt_tokens"),
     *("previous_response_id", "previous_input_messages", "conversation"),
 )
+RENDER_SERVER = (
+    "Run `vllm launch render MODEL`, which needs no GPU and no weights, and give its "
+    "URL as --tokenizer. Or use a reference that runs vLLM or SGLang."
+)
 _TEXT_PARTS = "text", "input_text", "output_text", "refusal", "thinking"
 
 
@@ -57,11 +61,17 @@ def with_other_chat(fields: Json, chat: Json) -> Json:
     return {name: value for name, value in both.items() if value is not None}
 
 
-def with_one_system_turn(fields: Json) -> Json:
+def with_one_system_turn(fields: Json, separator: str = "") -> Json:
     turns = fields["messages"]
-    text = "".join(str(turn["content"]) for turn in turns if turn["role"] == "system")
+    own = (turn.get("content") for turn in turns if turn["role"] == "system")
+    text = separator.join(filter(None, ("\n".join(texts_of(each)) for each in own)))
     first = [{"role": "system", "content": text}] if text else []
     return fields | {"messages": first + [t for t in turns if t["role"] != "system"]}
+
+
+def texts_of(content: Any) -> list[str]:
+    parts = content if isinstance(content, list) else [content] * bool(content)
+    return [p if isinstance(p, str) else p.get("text", p.get(p["type"])) for p in parts]
 
 
 def _one_prompt(prompt: Any) -> str | list[int]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from vllm_verify.client import Cause, Client, Trouble, retry
-from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
+from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason
 
 T = TypeVar("T")
 Count = Callable[[int], Awaitable[int]]
@@ -49,6 +49,12 @@ class Refused(Unusable):
     def is_for_length(self) -> bool:
         signs = "context length", "context window", "model length", "too long"
         return any(sign in self.said.lower() for sign in signs)
+
+    def of_one_answer(self) -> CheckFailed:
+        """Where the reference takes other tokens, so that to wait would not help."""
+        if "vocabulary" in self.said:
+            return CheckFailed(Reason.MALFORMED_EVIDENCE, self.detail, Fault.UNKNOWN)
+        return CheckFailed(Reason.LIMIT_EXCEEDED, self.detail)
 
 
 class DayCount:

@@ -6,16 +6,15 @@ from dataclasses import replace
 
 from vllm_verify.client import Cause
 from vllm_verify.references.served.connection import Refused, Unusable
-from vllm_verify.references.served.scorer import Dialect, ScoredPrompt, Scorer
+from vllm_verify.references.served.scorer import Dialect, Method, ScoredPrompt, Scorer
 from vllm_verify.wire.routes import Route
 
 TRIAL_TEXT = "Once upon a time, there was"
 _DIALECTS = (
-    Dialect(echoes=False, takes_ids=True),
-    Dialect(echoes=True, takes_ids=True),
-    Dialect(echoes=True, takes_ids=True, takes_extras=False),
-    Dialect(echoes=True, takes_ids=False),
-    Dialect(echoes=True, takes_ids=False, takes_extras=False),
+    *map(Dialect, Method),
+    Dialect(Method.ECHO, takes_extras=False),
+    Dialect(Method.ECHO, takes_ids=False),
+    Dialect(Method.ECHO, takes_ids=False, takes_extras=False),
 )
 _WIDTHS = 20, 10, 5, 4, 3, 2
 
@@ -30,7 +29,9 @@ async def find_scorer(
         try:
             await speaking(dialect).score(*map(ScoredPrompt, batch))
         except Unusable as problem:
-            if isinstance(problem, Refused) and problem.cause is not Cause.REFUSED:
+            is_of_all = dialect.method is not Method.GENERATE  # Most lack that route.
+            cause = problem.cause if isinstance(problem, Refused) else Cause.REFUSED
+            if is_of_all and cause is not Cause.REFUSED:
                 raise  # No other dialect would help.
             return problem
         return None
@@ -40,6 +41,8 @@ async def find_scorer(
     for dialect in (best_first := [*_DIALECTS, *with_start]):
         if (problem := await problem_with(dialect)) is None:
             break
+        if dialect.method in (Method.GENERATE, Method.ENTRIES):
+            continue  # Few servers have these, so their lack is not worth a word.
         # A reply says more than a refusal does.
         if isinstance(problems.get(str(dialect)), Refused | None):
             problems[str(dialect)] = problem

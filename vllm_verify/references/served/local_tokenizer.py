@@ -10,17 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from vllm_verify.references import is_whole
-from vllm_verify.references.served.chats import cannot_follow
-from vllm_verify.references.served.connection import ReferenceFailed
+from vllm_verify.references.served.chats import (
+    RENDER_SERVER,
+    cannot_follow,
+    texts_of,
+    with_one_system_turn,
+)
 from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.request import SAMPLING_FIELDS
 from vllm_verify.wire.shapes import Json
 
-# Those that vLLM takes from a generation_config.json.
-_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 _TOOL_OPTIONS = "strict", "defer_loading"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
-_LOOPS_OVER_PARTS = re.compile(r"\bfor\s+\w+\s+in\s+\w+(\.content|\[.content.\])")
+_MARK = "Xyzzy"
 
 
 class LocalTokenizer(Tokenizer):
@@ -31,6 +34,7 @@ class LocalTokenizer(Tokenizer):
         from transformers import AutoTokenizer
 
         try:
+            _refuse_own_code(name)
             own = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             generation = _read_json(name, "generation_config.json")
             config = _read_json(name, "config.json")
@@ -39,8 +43,9 @@ class LocalTokenizer(Tokenizer):
             raise ValueError(f"Cannot load the tokenizer {name}: {problem}") from None
         self._own, self._template = own, str(own.chat_template or "")
         self.reads_clock = "strftime_now" in self._template
+        self.renders_chats = bool(self._template)
         self.defaults = {
-            n: generation[n] for n in _DEFAULTS if generation.get(n) is not None
+            n: generation[n] for n in SAMPLING_FIELDS if generation.get(n) is not None
         }
         ends = (generation or config).get("eos_token_id")
         ends = ends if isinstance(ends, list) else [ends]
@@ -71,7 +76,7 @@ class LocalTokenizer(Tokenizer):
         elif "chat_template" in fields:
             raise cannot_follow("a `chat_template` of its own")
         elif not self._template:
-            raise ReferenceFailed("needs a --tokenizer that has a chat template.")
+            raise BadRequest(f"The tokenizer has no chat template. {RENDER_SERVER}")
         else:
             try:
                 text = await to_thread(self._render, fields)
@@ -123,31 +128,38 @@ class LocalTokenizer(Tokenizer):
         }
         if "reasoning_effort" in fields:
             options.setdefault("enable_thinking", fields["reasoning_effort"] != "none")
-        messages = list(map(self._for_template, fields["messages"]))
+        turns = fields["messages"]
+        is_lacking = not re.search("[\"']developer[\"']", self._template)
+        if is_lacking and any(turn["role"] == "developer" for turn in turns):
+            turns = [
+                t | {"role": "system"} if t["role"] == "developer" else t for t in turns
+            ]
+            if any(turn["role"] == "system" for turn in turns[1:]):
+                turns = with_one_system_turn({"messages": turns}, "\n\n")["messages"]
+        takes_parts = self._takes_parts()
+        messages = [_for_template(turn, takes_parts) for turn in turns]
         return self._own.apply_chat_template(messages, **options)
 
-    def _for_template(self, message: Json) -> Json:
-        content = message.get("content")
-        parts: list[Any] = (
-            content if isinstance(content, list) else [content] * bool(content)
-        )
-        texts = [
-            part if isinstance(part, str) else part.get("text", part.get(part["type"]))
-            for part in parts
-        ]
-        if _LOOPS_OVER_PARTS.search(self._template):
-            content = [{"type": "text", "text": text} for text in texts]
-        else:
-            content = "\n".join(texts)
-        message = message | {"content": content}
-        if message["role"] == "developer" and "developer" not in self._template:
-            message["role"] = "system"
-        reasoning = message.get("reasoning") or message.get("reasoning_content")
-        if reasoning is not None:
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        if calls := message.pop("tool_calls", None):
-            message["tool_calls"] = list(map(_with_parsed_arguments, calls))
-        return message
+    def _takes_parts(self) -> bool:
+        """Whether the template reads `content` as a list, where it is given one."""
+        turn: Json = {"role": "user", "content": [{"type": "text", "text": _MARK}]}
+        try:
+            text = str(self._own.apply_chat_template([turn], tokenize=False))
+        except Exception:  # A template may raise anything.
+            return False
+        return bool(re.search(f"{_MARK}(?![\"'])", text))
+
+
+def _for_template(message: Json, takes_parts: bool) -> Json:
+    texts = texts_of(message.get("content"))
+    parts = [{"type": "text", "text": text} for text in texts]
+    message = message | {"content": parts if takes_parts else "\n".join(texts)}
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    if reasoning is not None:
+        message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = list(map(_with_parsed_arguments, calls))
+    return message
 
 
 def _as_vllm_has(tool: Json) -> Json:
@@ -165,9 +177,19 @@ def _with_parsed_arguments(call: Json) -> Json:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
+def _refuse_own_code(name: str) -> None:
+    """Without it, Transformers may guess how such a tokenizer splits a text."""
+    has_code = "auto_map" in _read_json(name, "tokenizer_config.json")
+    if has_code and not _find(name, "tokenizer.json"):
+        raise ValueError(f"it needs its own code, which is never run. {RENDER_SERVER}")
+
+
 def _read_json(name: str, file: str) -> Json:
     """Empty if the folder or repository has no such file."""
+    return json.loads(Path(path).read_bytes()) if (path := _find(name, file)) else {}
+
+
+def _find(name: str, file: str) -> str | None:
     from transformers.utils import cached_file
 
-    path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-    return json.loads(Path(path).read_bytes()) if path else {}
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)

@@ -28,6 +28,8 @@ _MARK = "Xyzzy"
 _TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARK}]
 _SPECIAL = re.compile(r"<\S+>|\[\S+\]")
 _USUAL_SPECIALS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"
+# In gpt-oss's format, the token that closes an earlier answer also closes a thought.
+_HARMONY_HEADER, _HARMONY_ENDS = "<|channel|>final<|message|>", "<|return|><|call|>"
 _AT_ONCE = 2048
 _LONGEST_PIECE = 256
 
@@ -38,7 +40,9 @@ class _Tokens(msgspec.Struct):
 
 
 class _Text(msgspec.Struct):
-    prompt: str
+    prompt: str = ""
+    text: str = ""
+    """SGLang's name for it."""
 
 
 class RemoteTokenizer(Tokenizer):
@@ -58,10 +62,12 @@ class RemoteTokenizer(Tokenizer):
         own = cls(connection, model)
         try:
             first = await own._tokenize({"prompt": SAMPLE})
-            await own.decode(first.tokens)
+            if not await own.decode(first.tokens):
+                return None
         except Unusable:
             return None
-        own.context, own._signature = first.max_model_len, await own._sign()
+        own.context = max(first.max_model_len or 0, 0) or None  # SGLang may say -1.
+        own._signature = await own._sign()
         await own._study_template()
         return own
 
@@ -93,8 +99,14 @@ class RemoteTokenizer(Tokenizer):
         known = [int(token) for token in tokens if 0 <= token < LARGEST_VOCABULARY]
         if not known:
             return ""
-        body = {"model": self._model, "tokens": known}
-        return (await self._connection.call("/detokenize", body, _Text)).prompt
+        body = {"model": self._model, "tokens": known, "skip_special_tokens": False}
+        try:
+            reply = await self._connection.call("/detokenize", body, _Text)
+        except Refused as refusal:
+            if "vocabulary" in refusal.said:  # To wait would not help.
+                raise refusal.of_one_answer() from None
+            raise
+        return reply.prompt or reply.text
 
     async def texts(self, tokens: Sequence[int]) -> list[str]:
         texts = await self._learn(tokens)
@@ -169,9 +181,12 @@ class RemoteTokenizer(Tokenizer):
     async def _study_template(self) -> None:
         chat = await self._chat_text()
         self.reads_clock = str(datetime.now(UTC).year) in chat
+        self.renders_chats = bool(chat)
         closing = await self.encode(chat.partition(_MARK)[2].strip())
         if closing and _SPECIAL.fullmatch(text := await self.decode(closing[:1])):
             self.end_ids, self._separator = frozenset(closing[:1]), (closing[0], text)
+            if _HARMONY_HEADER + _MARK in chat:
+                self.end_ids = frozenset(await self.encode(_HARMONY_ENDS))
             return
         for text in _USUAL_SPECIALS:
             if len(tokens := await self.encode(text)) == 1:

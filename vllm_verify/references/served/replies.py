@@ -22,14 +22,35 @@ class _PromptLogprob(msgspec.Struct, gc=False):
 
 # A row is decoded at a time, so that no call holds the GIL for long.
 class Echo(msgspec.Struct):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[msgspec.Raw]
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[msgspec.Raw] | dict[str, Any] | None = None
+    token_ids: list[float] | None = None
+    content: list[msgspec.Raw] | None = None
+    """In place of the others, as chat has it."""
+
+
+class _Entry(msgspec.Struct, gc=False):
+    token_id: int
+    logprob: float | None = None
+    top_logprobs: list["_Entry"] | None = None
+
+
+class _MetaInfo(msgspec.Struct):
+    input_token_logprobs: list[tuple[float | None, int, Any]]
+    input_top_logprobs: list[msgspec.Raw]
+    weight_version: Any = None
+
+
+class Generated(msgspec.Struct):
+    """By SGLang's own route."""
+
+    meta_info: _MetaInfo
 
 
 class Choice(msgspec.Struct):
     index: int = 0
-    text: str = ""
+    text: str | None = None
     prompt_logprobs: list[msgspec.Raw] | None = None
     logprobs: Echo | None = None
 
@@ -43,6 +64,8 @@ class Reply(msgspec.Struct):
     model: Any = None
     system_fingerprint: Any = None
     usage: _Usage | None = None
+    prompt: list[Choice] | str | None = None
+    """Together has a prompt's logprobs here."""
 
 
 class Read(NamedTuple):
@@ -57,6 +80,9 @@ def read_reply(content: bytes, prompts: int) -> Reply:
     reply.choices.sort(key=lambda choice: choice.index)
     if [choice.index for choice in reply.choices] != list(range(prompts)):
         raise Unusable("did not give one choice for each prompt.")
+    if isinstance(reply.prompt, list) and len(reply.prompt) == prompts:
+        for choice, prompt in zip(reply.choices, reply.prompt, strict=True):
+            choice.logprobs = prompt.logprobs or choice.logprobs
     return reply
 
 
@@ -80,14 +106,49 @@ def read_prompt_logprobs(
     return _tabulate(rows(), tokens[start:], None, width)
 
 
+def read_entries(choice: Choice, tokens: Sequence[int], start: int, width: int) -> Read:
+    """Of an echo whose entries have a `token_id`, as Fireworks gives it."""
+    if choice.logprobs is None or (content := choice.logprobs.content) is None:
+        raise Unusable("gave no `logprobs.content` for `echo`.")
+    entries = [decode(raw, _Entry, _PATH) for raw in content]
+    check_ids([entry.token_id for entry in entries], tokens)
+    scored = entries[start : len(tokens)]
+    rows = ({t.token_id: t.logprob for t in e.top_logprobs or ()} for e in scored)
+    own = np.array([entry.logprob for entry in scored], float)
+    return _tabulate(rows, tokens[start:], own, width)
+
+
+def read_generated(
+    generated: Generated, tokens: Sequence[int], start: int, width: int
+) -> Read:
+    info = generated.meta_info
+    check_ids([token for _, token, _ in info.input_token_logprobs], tokens)
+    _check_length(len(info.input_top_logprobs), len(tokens))
+    decoder = msgspec.json.Decoder(list[tuple[float, int, Any]])
+    lists = map(decoder.decode, info.input_top_logprobs[start:])
+    rows = ({token: logprob for logprob, token, _ in each} for each in lists)
+    own = [entry[0] for entry in info.input_token_logprobs[start : len(tokens)]]
+    return _tabulate(rows, tokens[start:], np.array(own, float), width)
+
+
 def read_echo(echo: Echo, count: int, start: int, width: int) -> Read:
     """Of the tokens from `start` up to `count`. A generated one may follow."""
-    for column in echo.tokens, echo.token_logprobs, echo.top_logprobs:
+    if not isinstance(lists := echo.top_logprobs, list):
+        raise Unusable("gave a prompt's logprobs with no lists of likely tokens.")
+    for column in echo.tokens, echo.token_logprobs, lists:
         _check_length(len(column) - (len(column) == count + 1), count)
     decoder = msgspec.json.Decoder(dict[str, float])
-    rows = map(decoder.decode, echo.top_logprobs[start:count])
+    rows = map(decoder.decode, lists[start:count])
     own = np.array(echo.token_logprobs[start:count], float)
     return _tabulate(rows, echo.tokens[start:count], own, width)
+
+
+def check_ids(scored: Sequence[float], sent: Sequence[int]) -> None:
+    """A generated one may follow."""
+    _check_length(len(scored) - (len(scored) == len(sent) + 1), len(sent))
+    for place, token in enumerate(sent):
+        if scored[place] != token:
+            raise other_token(place)
 
 
 def other_token(place: int) -> Unusable:
@@ -101,7 +162,7 @@ def _check_length(given: int, sent: int) -> None:
 
 
 def _tabulate(
-    entries: Iterator[dict[Any, float]],
+    entries: Iterator[dict[Any, Any]],
     own_names: Sequence[Any],
     own_logprobs: np.ndarray | None,
     width: int,
@@ -120,8 +181,12 @@ def _tabulate(
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Unusable(f"gave logprobs that are unreadable: {error}.") from None
     if own_logprobs is not None:
-        # Tokens with one text share an entry, which is that of the likeliest.
-        if (rows.token < own_logprobs - _ROUNDING).any():
+        # Tokens with one text share an entry. SGLang keeps the least likely, so such a
+        # list may lack any of the likeliest, and is left out.
+        counts = (rows.ids >= 0).sum(1)
+        is_merged = counts < min(width, np.median(counts))
+        rows.ids[is_merged], rows.logprobs[is_merged] = -1, -np.inf
+        if (rows.token < own_logprobs - _ROUNDING)[~is_merged].any():
             raise Unusable("gave one token two logprobs.")
         rows = rows._replace(token=own_logprobs)
     _check_numbers(rows)

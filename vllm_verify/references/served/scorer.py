@@ -1,17 +1,18 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Has a reference score tokens, in the dialect of /v1/completions that it speaks."""
+"""Has a reference score tokens, in the dialect that it speaks."""
 
 from asyncio import to_thread
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vllm_verify.references import is_whole
 from vllm_verify.references.served import replies
-from vllm_verify.references.served.connection import Connection, Unusable
-from vllm_verify.references.served.replies import Choice, Read, Reply
+from vllm_verify.references.served.connection import Connection, Unusable, decode
+from vllm_verify.references.served.replies import Choice, Generated, Read, Reply
 from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import LARGEST_VOCABULARY
 from vllm_verify.wire.logprobs import ID_PREFIX, LogprobTable
@@ -20,11 +21,20 @@ from vllm_verify.wire.routes import Route
 _BYTES_AN_ENTRY = 1024
 
 
+class Method(StrEnum):
+    """How a server is asked for the logprobs of a prompt."""
+
+    PROMPT_LOGPROBS = "`prompt_logprobs`"
+    GENERATE = "/generate"
+    """SGLang's own route. Its `echo` names tokens by texts that it decodes singly."""
+    ENTRIES = "`echo` with `top_logprobs`"
+    ECHO = "`echo`"
+
+
 @dataclass(frozen=True)
 class Dialect:
-    echoes: bool
-    """It has `echo` and `logprobs`, in place of `prompt_logprobs`."""
-    takes_ids: bool
+    method: Method
+    takes_ids: bool = True
     takes_extras: bool = True
     """It lets vLLM's own fields pass."""
     start: int | None = None
@@ -33,8 +43,23 @@ class Dialect:
     takes_batches: bool = False
 
     def __str__(self) -> str:
-        field = "`echo`" if self.echoes else "`prompt_logprobs`"
-        return f"{field} on a prompt of {'ids' if self.takes_ids else 'text'}"
+        return f"{self.method} on a prompt of {'ids' if self.takes_ids else 'text'}"
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """For /v1/completions."""
+        if self.method is Method.PROMPT_LOGPROBS:
+            return {"prompt_logprobs": self.width}
+        if self.method is Method.ENTRIES:
+            return {"echo": True, "logprobs": True, "top_logprobs": self.width}
+        extras = {"return_tokens_as_token_ids": True} if self.takes_extras else {}
+        return {"echo": True, "logprobs": self.width, **extras}
+
+
+_READERS_OF_IDS = {
+    Method.PROMPT_LOGPROBS: replies.read_prompt_logprobs,
+    Method.ENTRIES: replies.read_entries,
+}
 
 
 class ScoredPrompt(NamedTuple):
@@ -49,8 +74,12 @@ class Scorer:
     ) -> None:
         self._connection, self._model = connection, model
         self.tokenizer, self.dialect = tokenizer, dialect
-        self.identity: Any = None
-        """What the last reply said of its model."""
+        self._identities: dict[str, Any] = {}
+
+    @property
+    def identity(self) -> Any:
+        """What the last reply of each route said of its model."""
+        return dict(self._identities)
 
     async def score(
         self, *passages: ScoredPrompt, temperature: float = 1
@@ -59,14 +88,10 @@ class Scorer:
         has the likeliest tokens, in order and with none left out between them."""
         if len(passages) > 1 and not self.dialect.takes_batches:
             return [(await self.score(p, temperature=temperature))[0] for p in passages]
-        dialect = self.dialect
-        options: dict[str, Any] = {"temperature": temperature, "top_p": 1}
-        if not dialect.echoes:
-            options |= {"prompt_logprobs": dialect.width}
-        else:
-            options |= {"echo": True, "logprobs": dialect.width}
-            if dialect.takes_extras:
-                options["return_tokens_as_token_ids"] = True
+        options = {"temperature": temperature, "top_p": 1}
+        if self.dialect.method is Method.GENERATE:
+            return await self._generate(passages, options)
+        options |= self.dialect.fields
         reply = await self._complete([passage.tokens for passage in passages], options)
         pairs = zip(reply.choices, passages, strict=True)
         scored = [await self._read(choice, passage) for choice, passage in pairs]
@@ -79,7 +104,8 @@ class Scorer:
 
     async def next_text(self, tokens: list[int]) -> str:
         """That of the token which it generates at temperature 0."""
-        return (await self._complete([tokens], {"temperature": 0})).choices[0].text
+        reply = await self._complete([tokens], {"temperature": 0})
+        return reply.choices[0].text or ""
 
     async def sendable(self, tokens: list[int]) -> int:
         """How many of them, from the start, can be sent as they are. A text can carry
@@ -105,20 +131,44 @@ class Scorer:
             options |= {"add_special_tokens": False} if dialect.takes_extras else {}
         prompt = prompts if len(prompts) > 1 else prompts[0]
         body = {"model": self._model, "prompt": prompt, "max_tokens": 1, **options}
-        count = sum(map(len, batch))
-        most_bytes = 2**16 + count * (dialect.width + 2) * _BYTES_AN_ENTRY
-        content = await self._connection.buy(Route.COMPLETIONS, body, count, most_bytes)
+        content = await self._buy(Route.COMPLETIONS, body, batch)
         reply = await to_thread(replies.read_reply, content, len(batch))
-        self.identity = reply.model, reply.system_fingerprint
+        self._identities[Route.COMPLETIONS] = reply.model, reply.system_fingerprint
         return reply
+
+    async def _generate(
+        self, passages: Sequence[ScoredPrompt], sampling: dict[str, Any]
+    ) -> list[LogprobTable]:
+        if ":" in self._model:  # The route would score the model without it.
+            raise Unusable("may take the end of the model's name for an adapter.")
+        width, batch = self.dialect.width, [passage.tokens for passage in passages]
+        body = {
+            "model": self._model,
+            "input_ids": batch,
+            "sampling_params": sampling | {"max_new_tokens": 1},
+            "return_logprob": True,
+            "logprob_start_len": 0,
+            "top_logprobs_num": width,
+        }
+        content = await self._buy(Method.GENERATE, body, batch)
+        results = await to_thread(decode, content, list[Generated], Method.GENERATE)
+        if len(results) != len(passages):
+            raise Unusable("did not give one result for each prompt.")
+        self._identities[Method.GENERATE] = results[0].meta_info.weight_version
+        return [
+            _by_id(await to_thread(replies.read_generated, result, *passage, width))
+            for result, passage in zip(results, passages, strict=True)
+        ]
+
+    async def _buy(self, path: str, body: Any, batch: list[list[int]]) -> bytes:
+        count = sum(map(len, batch))
+        most_bytes = 2**16 + count * (self.dialect.width + 2) * _BYTES_AN_ENTRY
+        return await self._connection.buy(path, body, count, most_bytes)
 
     async def _read(self, choice: Choice, passage: ScoredPrompt) -> LogprobTable:
         (tokens, start), width = passage, self.dialect.width
-        if not self.dialect.echoes:
-            read = await to_thread(
-                replies.read_prompt_logprobs, choice, *passage, width
-            )
-            return _with_ids(read, read.names)
+        if reader := _READERS_OF_IDS.get(self.dialect.method):
+            return _by_id(await to_thread(reader, choice, *passage, width))
         if (echo := choice.logprobs) is None:
             raise Unusable("gave no `logprobs` for `echo`.")
         names = echo.tokens
@@ -127,6 +177,8 @@ class Scorer:
             _check_echo(names, [f"{ID_PREFIX}{token}" for token in tokens])
             return _with_ids(read, list(map(_id_in, read.names)))
 
+        if echo.token_ids:
+            replies.check_ids(echo.token_ids, tokens)
         texts = await self.tokenizer.texts(tokens)
         # A server may drop the space that starts a text.
         names = [texts[0] if names[0] == texts[0].lstrip() else names[0], *names[1:]]
@@ -147,6 +199,10 @@ def _id_in(name: str) -> int:
     digits = name.removeprefix(ID_PREFIX)
     is_id = name != digits and digits.isascii() and digits.isdigit() and len(digits) < 9
     return int(digits) if is_id else -1
+
+
+def _by_id(read: Read) -> LogprobTable:
+    return _with_ids(read, read.names)
 
 
 def _with_ids(read: Read, ids: list[int]) -> LogprobTable:

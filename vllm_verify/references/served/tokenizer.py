@@ -17,6 +17,7 @@ class Tokenizer(Vocabulary):
     defaults: Mapping[str, float] = {}
     end_ids: frozenset[int] = frozenset()
     reads_clock: bool = False
+    renders_chats: bool = False
 
     @abstractmethod
     async def prompt(self, fields: Json) -> list[int]:
