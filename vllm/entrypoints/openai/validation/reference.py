@@ -86,6 +86,7 @@ class EngineRendering(Rendering):
             has_remote_media=rendered.has_remote_media,
             cuts_special_tokens=rendered.cuts_special_tokens,
             echo=rendered.echo,
+            prompt_end=await vocabulary.decode(rendered.prompt_token_ids[-2:]),
             reasoning_markers=markers,
             scores_other_prompts=rendered.engine_input["type"] == "token",
             rendered=rendered,
