@@ -93,6 +93,9 @@ class Likelihoods(BaseModel):
     excused: list[float] | None = _if_given(
         "The same, at the temperature that suits it best or with no regard to the seed."
     )
+    strictly: list[float] | None = _if_given(
+        "The same with no benefit of the doubt, which is what may clear an executor."
+    )
     log_prior: float = Field(
         default=0, description="Of the draw that was picked, among all that were tried."
     )

@@ -3,12 +3,13 @@
 
 import asyncio
 import json
+import time
 
 import numpy as np
 import pytest
 
 from tests.support.toy_chats import ToyChat
-from vllm_verify.evidence.error_meter import likeliest
+from vllm_verify.evidence.error_meter import ErrorMeter, likeliest
 from vllm_verify.judging.from_recording import judge_again
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.built_in import PRODUCTION
@@ -134,6 +135,20 @@ def test_a_penalty_of_the_providers_own_is_no_error():
     as_penalised = greedy_curve(judged(own, {"content": "Go on up"}))
     assert likeliest(as_penalised) < 0.3
     assert likeliest(greedy_curve(judged(own, {"content": "Go on out"}))) > 1
+
+
+@pytest.mark.parametrize("text", ["Go on", "Go on on", "Go on\tup", "Go on \ufffd"])
+def test_to_dodge_a_close_call_clears_nobody(text):
+    own = greedy("Go|So", " on| off", " up| out| on", gap=0.3)
+    whole, dodged = (judged(own, {"content": t}) for t in ("Go on up", text))
+    progress = []
+    for result in whole, dodged:
+        meter = ErrorMeter()
+        for _ in range(12):
+            meter.add(result.distance.fit.errors["greedy"], 3, time.time())
+        progress.append(meter.progress_below(0.451))
+        assert meter.low == 0
+    assert progress[0] > 0 == progress[1]
 
 
 def test_tokens_that_a_grammar_may_have_forced_vouch_for_nothing():

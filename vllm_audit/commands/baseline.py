@@ -2,7 +2,6 @@
 """`vllm-audit baseline`: saves a reference's answers, to stand in for it."""
 
 import argparse
-import asyncio
 import json
 from datetime import UTC, datetime
 
@@ -14,24 +13,24 @@ from vllm_verify.cli.exits import CommandError, Exit
 from vllm_verify.cli.files import check_output, check_replaceable, replacing
 from vllm_verify.client import new_session
 from vllm_verify.display.text import counted, printable
-from vllm_verify.references.chat.baseline import MAX_QUESTIONS, Baseline, Question
+from vllm_verify.references.chat.baseline import (
+    MAX_QUESTIONS,
+    Baseline,
+    Prompt,
+    ask_for_baseline,
+)
 from vllm_verify.references.chat.greedy_answer import MAX_TOKENS
-from vllm_verify.references.chat.live import ChatReference
 from vllm_verify.references.chat.requests import question_of
 from vllm_verify.references.chat.selection import best_first
 from vllm_verify.references.own_prompts import make_question
 from vllm_verify.saved.splitting import split_objects
 from vllm_verify.saved.text import check_inputs, open_text
-from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason
+from vllm_verify.verdicts import BadRequest, CheckFailed, Draw
 from vllm_verify.wire.canonical import hash_value
 from vllm_verify.wire.document import decode_document
 from vllm_verify.wire.request import read_request
-from vllm_verify.wire.shapes import Json
 
-_TOKENS, _CANDIDATES_FOR_EACH, _AT_ONCE = 24, 2, 8
-
-Prompt = tuple[Json, int]
-"""A question, and the most tokens of its answer."""
+_TOKENS, _CANDIDATES_FOR_EACH = 24, 2
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:
@@ -49,7 +48,8 @@ async def run(args: argparse.Namespace, config: Config) -> int:
             noise_nats = await reference.ready()
         except CheckFailed as failure:
             raise CommandError(f"{settings.url}: {failure.detail}") from None
-        questions, problem = await _answers(reference, prompts)
+        with tqdm(prompts, unit="prompt", disable=None, leave=False) as shown:
+            questions, problem = await ask_for_baseline(reference, shown)
     if not questions:
         raise CommandError(f"It answered none of the prompts. {problem}")
     baseline = Baseline(
@@ -70,30 +70,6 @@ async def run(args: argparse.Namespace, config: Config) -> int:
         left_out = counted(len(prompts) - len(questions), "prompt")
         print(printable(f"It lacks {left_out}. {problem}"))
     return Exit.INCONCLUSIVE if problem else Exit.OK
-
-
-async def _answers(
-    reference: ChatReference, prompts: list[Prompt]
-) -> tuple[list[Question], str | None]:
-    """What has been paid for is kept, with the last cause of a failure."""
-    questions: list[Question] = []
-    problems: list[str] = []
-    left = iter(prompts)
-
-    async def ask_each() -> None:
-        for request, limit in left:
-            try:
-                answer = await reference.answer_to(request, limit)
-                questions.append(Question(request=request, answer=answer))
-            except CheckFailed as failure:
-                problems.append(failure.detail)
-                if failure.reason is Reason.REFERENCE_FAILED:
-                    return
-            progress.update()
-
-    with tqdm(total=len(prompts), unit="prompt", disable=None, leave=False) as progress:
-        await asyncio.gather(*(ask_each() for _ in range(_AT_ONCE)))
-    return questions, problems[-1] if problems else None
 
 
 def _fresh(count: int) -> list[Prompt]:

@@ -3,15 +3,17 @@
 model, and is the same for all providers."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable
 from itertools import count
 
-from vllm_verify.references.chat.baseline import Question
+from vllm_verify.references.chat.baseline import Question, ask_for_baseline
 from vllm_verify.references.chat.live import ChatReference
 from vllm_verify.references.chat.selection import best_first, worth_of
 from vllm_verify.references.own_prompts import make_question
 from vllm_verify.wire.shapes import Json
 
+# A provider gets this many before the probe looks at what it knows.
+AT_ONCE = 4
 # A chat reference answers this many prompts at a time, and the better half is used.
 _CANDIDATES, _CANDIDATE_TOKENS = 24, 12
 _SCORED_TOKENS = 48
@@ -62,20 +64,11 @@ class ChatQuestions:
             yield _shortened(self._chosen[index], noise_nats)
 
     async def _add(self, noise_nats: float) -> None:
-        requests = [make_question() for _ in range(_CANDIDATES)]
-        fresh = await _answered(self._reference, requests, _CANDIDATE_TOKENS)
+        prompts = [(make_question(), _CANDIDATE_TOKENS) for _ in range(_CANDIDATES)]
+        fresh, failure = await ask_for_baseline(self._reference, prompts)
+        if failure and len(fresh) < _CANDIDATES // 2:
+            raise failure
         self._chosen += best_first(fresh, noise_nats, self._chosen)[: _CANDIDATES // 2]
-
-
-async def _answered(
-    reference: ChatReference, requests: Sequence[Json], max_tokens: int
-) -> list[Question]:
-    answers = await asyncio.gather(
-        *(reference.answer_to(r, max_tokens) for r in requests)
-    )
-    return [
-        Question(request=r, answer=a) for r, a in zip(requests, answers, strict=True)
-    ]
 
 
 def _shortened(question: Question, noise_nats: float) -> Json:

@@ -144,6 +144,8 @@ def log_gains_above(
 
 
 def _log_gains_below(found: Likelihoods, weights: np.ndarray) -> np.ndarray:
+    if found.strictly:
+        found = found.model_copy(update={"of_sizes": found.strictly})
     return _mixture(found, _SMALLER, weights) - found.of_sizes
 
 

@@ -36,6 +36,7 @@ from vllm_verify.result import (
     ErrorSource,
     Fit,
     GreedyComparison,
+    Likelihoods,
     PositionScores,
     Resemblance,
     ValidationResponse,
@@ -135,28 +136,25 @@ class GreedyValidation:
 
     def _measured(self, own: GreedyAnswer, steps: list[Step]) -> DistanceReport:
         job, texts = self.job, [step.token for step in steps]
-        question, stated = question_of(job.sent, job.route), job.request.sampling
-        has_penalty = any(
-            stated.get(name, off := SAMPLING_FIELDS[name][0]) != off
-            for name in _PENALTIES
-        )
-        scores, is_token = alignment.choices(
-            own, steps, prompt_text(question), has_penalty
-        )
-        if steps and (grammar := self.constraints.structured_outputs):
-            lists = (own.top_logprobs[step.position] + _PADDING for step in steps)
-            rivals = [[text for text, _ in x[:MAX_TOP_LOGPROBS]] for x in lists]
-            scores[~surely_allowed(grammar, texts, rivals)[:, 1:]] = -np.inf
-        errors: dict[ErrorSource, np.ndarray]
-        errors = {"greedy": error_sizes.of_choices(scores, is_token)}
+        question = question_of(job.sent, job.route)
+        # Or a cheat would stop short of each call that is close for its own model.
+        all_steps = alignment.to_its_end(own, steps, job.request.max_tokens or np.inf)
+        scores, is_token = alignment.choices(own, all_steps)
+        is_seen = alignment.have_come_before(own, all_steps, prompt_text(question))
+        scores[self._is_exempt(own, all_steps, is_seen)] = -np.inf
+        strictly = error_sizes.packed(error_sizes.of_choices(scores, is_token)).of_sizes
+        scores = alignment.among_their_kind(scores, is_token, is_seen)[: len(steps)]
+        greedy = error_sizes.of_choices(scores, is_token[: len(steps)])
+        errors: dict[ErrorSource, Likelihoods]
+        errors = {"greedy": error_sizes.packed(greedy, strictly=strictly)}
         reported = lists_of(self.answer.logprobs)
         gaps = alignment.errors_of_lists(own, steps, scores, reported)
         if not np.isnan(gaps).all():
-            errors["logprobs"] = error_sizes.of_reported(gaps)
+            errors["logprobs"] = error_sizes.packed(error_sizes.of_reported(gaps))
         expected = [own.tokens[step.position] for step in steps]
         fit = Fit(
             tokens=len(steps),
-            errors={name: error_sizes.packed(own) for name, own in errors.items()},
+            errors=errors,
             key=hash_value([job.request.model, question])[:32],
             greedy_matches=sum(map(str.__eq__, texts, expected)),
         )
@@ -172,6 +170,20 @@ class GreedyValidation:
                 ],
             )
         return report
+
+    def _is_exempt(
+        self, own: GreedyAnswer, steps: list[Step], is_seen: np.ndarray
+    ) -> np.ndarray:
+        """[step, width] The entries that a setting of the request may have moved."""
+        stated = self.job.request.sampling
+        values = ((stated.get(name), SAMPLING_FIELDS[name][0]) for name in _PENALTIES)
+        is_exempt = is_seen & any(value not in (None, off) for value, off in values)
+        if steps and (grammar := self.constraints.structured_outputs):
+            lists = (own.top_logprobs[step.position] + _PADDING for step in steps)
+            rivals = [[text for text, _ in x[:MAX_TOP_LOGPROBS]] for x in lists]
+            texts = [step.token for step in steps]
+            is_exempt |= ~surely_allowed(grammar, texts, rivals)[:, 1:]
+        return is_exempt
 
     def _report(self, fit: Fit) -> DistanceReport:
         fit.granted_nats = self.policy.noise.rms

@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_verify.references import is_whole
+from vllm_verify.references import BROKEN, is_whole
 from vllm_verify.references.chat.greedy_answer import GreedyAnswer, Listing
 from vllm_verify.scores.errors import logprob_errors
 from vllm_verify.wire.logprobs import MAX_TOP_LOGPROBS
 
 _PIECE = re.compile(r" ?\w+| ?[^\w\s]+|\s+")
-_SPECIAL = re.compile(r"<[|｜].*[|｜]>|</?(s|eos|think|end_of_turn)>")
 
 
 class Step(NamedTuple):
@@ -49,31 +48,52 @@ def own_steps(own: GreedyAnswer) -> list[Step]:
     return follow(own, own.reasoning, own.content)
 
 
-def choices(
-    own: GreedyAnswer, steps: Sequence[Step], prompt: str, has_penalty: bool = False
-) -> tuple[np.ndarray, np.ndarray]:
-    """[step, width] The logprobs of the tokens that competed, and which one was picked.
+def to_its_end(own: GreedyAnswer, steps: list[Step], limit: float) -> list[Step]:
+    """With a step to no listed token, if the text ends or strays where it need not."""
+    has_parted = steps and steps[-1].token != own.tokens[steps[-1].position]
+    left = [step for step in own_steps(own)[len(steps) :] if step.position < limit]
+    if has_parted or not any(step.token.strip() for step in left):
+        return steps
+    return [*steps, Step(left[0].position, "")]
 
-    A server may have a penalty of its own for tokens that have come before. That lowers
-    all of those alike, so a token competes only with those of its own kind.
-    """
+
+def choices(own: GreedyAnswer, steps: Sequence[Step]) -> tuple[np.ndarray, np.ndarray]:
+    """[step, width] The logprobs of the tokens that competed, and which was picked."""
     scores = np.full((len(steps), MAX_TOP_LOGPROBS), -np.inf)
-    is_token, seen = np.zeros(scores.shape, dtype=bool), set(_PIECE.findall(prompt))
+    is_token = np.zeros(scores.shape, dtype=bool)
     for row, (position, token) in enumerate(steps):
-        entries = own.top_logprobs[position]
-        texts = [text for text, _ in entries]
-        for column, (text, logprob) in enumerate(entries):
-            is_alike = (text in seen) == (token in seen)
-            if is_alike and _is_visible(text) and not (has_penalty and text in seen):
-                scores[row, column] = logprob
+        texts = [text for text, _ in own.top_logprobs[position]]
+        scores[row, : len(texts)] = [value for _, value in own.top_logprobs[position]]
         if token in texts:
             is_token[row, texts.index(token)] = True
-        elif token != own.tokens[position] and texts and all(map(is_whole, texts)):
-            # It is at least as far behind as the last entry.
-            is_token[row, len(texts) - 1] = True
-            scores[row, len(texts) - 1] = entries[-1][1]
-        seen.add(token)
+        elif token != own.tokens[position] and texts and BROKEN not in "".join(texts):
+            is_token[row, len(texts) - 1] = True  # It is at least that far behind.
+        if (picked := own.tokens[position]) in texts:
+            # A setting that the lists do not show has ruled out those above its pick.
+            scores[row, : texts.index(picked)] = -np.inf
     return scores, is_token
+
+
+def have_come_before(
+    own: GreedyAnswer, steps: Sequence[Step], prompt: str
+) -> np.ndarray:
+    """[step, width] Of each entry, as far as the prompt's words show its tokens."""
+    is_seen = np.zeros((len(steps), MAX_TOP_LOGPROBS), dtype=bool)
+    seen = set(_PIECE.findall(prompt))
+    for row, (position, token) in enumerate(steps):
+        entries = own.top_logprobs[position]
+        is_seen[row, : len(entries)] = [text in seen for text, _ in entries]
+        seen.add(token)
+    return is_seen
+
+
+def among_their_kind(
+    scores: np.ndarray, is_token: np.ndarray, is_seen: np.ndarray
+) -> np.ndarray:
+    """A server may have a penalty of its own for tokens that have come before. That
+    lowers all of those alike, so a token is held only against those of its kind."""
+    is_alike = is_seen == (is_seen & is_token).any(1, keepdims=True)
+    return np.where(is_alike, scores, -np.inf)
 
 
 def errors_of_lists(
@@ -93,10 +113,6 @@ def errors_of_lists(
                 claimed[row, column] = theirs.get(text, -np.inf)
     with np.errstate(invalid="ignore"):
         return logprob_errors(np.where(claimed > -np.inf, scores, -np.inf), claimed)
-
-
-def _is_visible(token: str) -> bool:
-    return is_whole(token) and not _SPECIAL.fullmatch(token)
 
 
 def _spans(tokens: list[str], first: int, text: str) -> list[Span]:

@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """A file of a chat reference's answers, which stands in for it."""
 
+import asyncio
 import json
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal, Self
 
@@ -10,17 +12,22 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 from vllm_verify.references import Reference
 from vllm_verify.references.chat import GreedyRendering, is_greedy_chat
 from vllm_verify.references.chat.greedy_answer import GreedyAnswer
+from vllm_verify.references.chat.live import ChatReference
 from vllm_verify.references.chat.requests import question_of
 from vllm_verify.references.served.listing import ModelNames, ServedModel
 from vllm_verify.result import BaselinePlace
 from vllm_verify.saved.text import Unreadable, open_text
+from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.canonical import hash_value
 from vllm_verify.wire.request import Job
 from vllm_verify.wire.shapes import Json
 
 FORMAT = 1
 MAX_QUESTIONS = 2000
-_MOST_CHARACTERS = 2**27
+_MOST_CHARACTERS, _AT_ONCE = 2**27, 8
+
+Prompt = tuple[Json, int]
+"""A question, and the most tokens of its answer."""
 
 
 class Question(BaseModel):
@@ -34,6 +41,28 @@ class Question(BaseModel):
         if not isinstance(request.get("messages"), list):
             raise ValueError("it must have `messages`")
         return question_of(request)
+
+
+async def ask_for_baseline(
+    reference: ChatReference, prompts: Iterable[Prompt]
+) -> tuple[list[Question], CheckFailed | None]:
+    """What has been paid for is kept, beside the last failure."""
+    questions: list[Question] = []
+    failures: list[CheckFailed] = []
+    left = iter(prompts)
+
+    async def ask_each() -> None:
+        for request, limit in left:
+            try:
+                answer = await reference.answer_to(request, limit)
+                questions.append(Question(request=request, answer=answer))
+            except CheckFailed as failure:
+                failures.append(failure)
+                if failure.reason is Reason.REFERENCE_FAILED:
+                    return
+
+    await asyncio.gather(*(ask_each() for _ in range(_AT_ONCE)))
+    return questions, failures[-1] if failures else None
 
 
 class Baseline(BaseModel):

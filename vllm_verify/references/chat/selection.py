@@ -40,7 +40,8 @@ def worth_of(
     own, prompt = question.answer, prompt_text(question.request)
     if not (steps := alignment.own_steps(own)):
         return Worth(0, max(len(own.tokens), _LEAST_TOKENS), set())
-    scores, _ = alignment.choices(own, steps, prompt)
+    is_seen = alignment.have_come_before(own, steps, prompt)
+    scores = alignment.among_their_kind(*alignment.choices(own, steps), is_seen)
     gaps, pairs = np.full(len(steps), np.inf), []
     for row, (position, _) in enumerate(steps):
         columns = np.flatnonzero(scores[row] > -np.inf)[:2]

@@ -28,7 +28,7 @@ def check_lists(answers: Sequence[GreedyAnswer]) -> None:
         tuple(round(entries[0][1] - value, 3) for _, value in entries[1:])
         for _, entries in rows
     ]
-    if 5 * sum(bool(own) and own[0] < COMPARED_NATS for own in gaps) < len(rows):
+    if 10 * sum(bool(own) and own[0] < COMPARED_NATS for own in gaps) < len(rows):
         raise Unusable(
             "gives one-hot lists: nearly all of them put everything on one token, so "
             "they are not the model's own."
@@ -60,7 +60,7 @@ def check_raw(greedy: Sequence[GreedyAnswer], cooler: Sequence[GreedyAnswer]) ->
 
 def errors_between(first: GreedyAnswer, second: GreedyAnswer) -> np.ndarray:
     steps = alignment.follow(first, second.reasoning, second.content)
-    scores, _ = alignment.choices(first, steps, "")
+    scores, _ = alignment.choices(first, steps)
     reported = second.tokens, second.top_logprobs
     errors = alignment.errors_of_lists(first, steps, scores, reported)
     return errors[~np.isnan(errors)]
