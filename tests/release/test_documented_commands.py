@@ -75,6 +75,7 @@ JUDGING = *(f"vllm-audit {n}" for n in ("serve", "work", "probe", "import")), CH
         ("cli", "check", CHECK),
         ("cli", "explain", ["vllm validate explain"]),
         ("calibration", "Options", CALIBRATE),
+        ("probe", "Options", ["vllm-audit probe"]),
         ("references", "Options", [*JUDGING, "vllm-audit validator", CALIBRATE[1]]),
     ],
 )

@@ -15,12 +15,14 @@ import httpx
 import openai
 import pytest
 
+import vllm_audit
 from tests.release.user_docs import all_pages, page, some
 from tests.v1.validation.cli_runner import FIXTURES, sample
 from tools.fork.project import ROOT
 from vllm import LLM, CompletionOutput, SamplingParams
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.validation.replay import validate_offline
+from vllm_audit.probing.results import ProbeResult
 
 
 def test_the_python_api_page(monkeypatch):
@@ -48,6 +50,9 @@ def test_the_other_python_examples_run(tmp_path, monkeypatch):
         http_client=httpx.Client(transport=httpx.MockTransport(serve)),
     )
     monkeypatch.setenv("OPENAI_API_KEY", "key")
+    probed = mock.create_autospec(ProbeResult([], ""), providers=[])
+    probe = mock.create_autospec(vllm_audit.probe, return_value=probed)
+    monkeypatch.setattr(vllm_audit, "probe", probe)
     given = record | {
         **{"anthropic": anthropic, "openai": openai, "OpenAI": openai.OpenAI},
         **{"json": json, "SamplingParams": SamplingParams, "ACME_KEY": "key"},

@@ -3,6 +3,8 @@
 
 import math
 import re
+import shutil
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
@@ -22,6 +24,7 @@ HEADER = (
     *("Tokens spent", "Error"),
 )
 _TEMPLATES = {".md": "report.md", ".html": "report.html", ".htm": "report.html"}
+_LEAST_WIDTH = 24
 _BAR_WIDTH, _BAR_NATS = 48, 3.0
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|&~#$]|(?<=\w):(?=//)|(?<=www)\.")
 _templates = templates_in(Path(__file__).parent / "templates")
@@ -42,7 +45,15 @@ class ProbeResult:
     pictures: dict[str, Markup] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return "\n".join(_aligned([HEADER, *self._rows()], "  "))
+        """The last column wraps where the terminal is narrow."""
+        rows = [HEADER, *self._rows()]
+        starts = _aligned([[*row[:-1], "|"] for row in rows], "  ")
+        indent = len(starts[0]) - 1
+        width = max(shutil.get_terminal_size((999, 0)).columns - indent, _LEAST_WIDTH)
+        return "\n".join(
+            start[:-1] + f"\n{' ' * indent}".join(textwrap.wrap(row[-1], width))
+            for start, row in zip(starts, rows, strict=True)
+        )
 
     def _repr_html_(self) -> str:
         return self._rendered("table.html")
