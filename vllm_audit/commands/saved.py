@@ -33,7 +33,9 @@ def run(args: argparse.Namespace, config: Config, out: TextIO) -> int:
         local = LocalValidator(http, config.references, None, args.policy, suspects)
         await local.require_ready()
         if local.limits and args.command == "calibrate":
-            raise CommandError(f"A policy is fitted to scored answers. {local.limits[0]}")
+            raise CommandError(
+                f"A policy is fitted to scored answers. {local.limits[0]}"
+            )
         for limit in local.limits:
             logger.warning("%s", printable(limit))
         return local
