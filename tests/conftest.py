@@ -48,6 +48,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def seeded_prompts(monkeypatch):
     monkeypatch.setattr("vllm_verify.references.own_prompts._random", random.Random(0))
+    monkeypatch.setattr("vllm_audit.probing.fault_requests._random", random.Random(0))
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,6 @@ import pytest
 from tests.support import faults
 from tests.support.toy_models import VOCAB_SIZE, ToyEngine, ToyReference, logprobs_of
 from tests.support.watching import Watched
-from vllm_audit.probing.fault_requests import fault_requests
 from vllm_verify.judging.diagnosis import MOST_EXPERIMENTS
 from vllm_verify.judging.from_recording import judge_again
 from vllm_verify.judging.reference_noise import NoiseAwareJudge
@@ -229,13 +228,15 @@ def test_a_diagnosis_repeats_from_its_recording_and_adds_no_evidence(judge):
     assert result.distance.fit.key == asyncio.run(plain.validate(body)).distance.fit.key
 
 
-@pytest.mark.parametrize("drops", [True, False])
-def test_the_probes_requests_show_a_cut_with_no_experiment(drops):
-    watched = Watched(NoiseAwareJudge(ChatModel(experiments=False), PRODUCTION))
-    requests = fault_requests("m", seed=2)
-    assert sum(request["max_tokens"] for request in requests) <= 350
-    for request in requests:
-        prompt = template(request)[-100 * drops :]
-        watched.add(request, answered(REAL, request | {"seed": 1}, prompt))
-    real = [finding.kind for finding in watched.findings.values() if finding.is_real]
-    assert real == ["prompt_dropped"] * drops and bool(watched.findings) == drops
+def test_with_no_experiment_a_short_count_needs_tokens_that_differ():
+    judge = NoiseAwareJudge(ChatModel(experiments=False), PRODUCTION)
+    turns = [{"role": "user", "content": " ".join(map(str, range(90)))}]
+
+    def caches(request, prompt, response):
+        response["usage"]["prompt_tokens"] = 20
+
+    assert watch(judge, cut(0, 70), messages=turns).findings["prompt_dropped"].is_real
+    assert (
+        "prompt_dropped"
+        not in watch(judge, template, edit=caches, messages=turns).findings
+    )

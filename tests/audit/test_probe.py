@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 import requests
+from aiohttp import web
 
 import vllm_audit
 from tests.support.auditor import Auditor, eventually
@@ -16,6 +17,7 @@ from tests.support.toy_chats import MODEL, ToyChat, chat_app
 from vllm_audit.commands import main
 from vllm_audit.probing.agreement import Agreement
 from vllm_verify.wire.bare import read_bare_answer
+from vllm_verify.wire.thinking import SPELLINGS_OFF
 
 ODD = "<b>*q4|"
 
@@ -70,6 +72,31 @@ def test_one_command_tells_providers_apart_from_text(run, toys, tmp_path):
     assert outcomes == ["", "failure", "failure", "error"]
     assert run("export", "--provider=small", "--output=case.zip")[0] == 0
     assert "judged again in full" in run("check", "case.zip")[1]
+
+
+def test_faults_of_serving_are_tried_on_purpose(run, toys):
+    def edited(name, change):
+        answer = toys[name].answer
+        toys[name].answer = lambda request: answer(change(request))
+
+    def refusing(request):
+        if request.keys() & {"tools", *SPELLINGS_OFF} or len(str(request)) > 2000:
+            raise web.HTTPBadRequest
+        return request
+
+    toys[ODD].error = toys["small"].error = 0
+    edited("f16", refusing)
+    edited("twin", lambda r: r | {"max_tokens": min(r["max_tokens"], 30)})
+    edited(ODD, lambda r: r | {"messages": r["messages"][-1:]})
+    toys["small"].edit = lambda request, choice: choice["message"].update(
+        {"reasoning": "Hmm."} if "thinking" in request else {}
+    )
+    names = "f16", "twin", ODD, "small"
+    _, out, _ = run("probe", "--reference", toys["ref"].url, "--json", of=names)
+    providers = json.loads(out)["providers"]
+    kinds = [[finding["kind"] for finding in own["findings"]] for own in providers]
+    assert kinds == [[], ["output_cap"], ["prompt_dropped"], ["setting_ignored"]]
+    assert providers[0]["state"] == "ok"
 
 
 def test_a_baseline_stands_in_until_it_is_used_up(run, toys, tmp_path):

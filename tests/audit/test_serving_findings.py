@@ -160,6 +160,16 @@ def test_reasoning_that_was_turned_off_is_seen(response, count):
     assert findings_of((QUESTION, response)) == []
 
 
+@pytest.mark.parametrize(
+    ("cached", "found"), [(0, [("prompt_short", 180, False)]), (192, [])]
+)
+def test_fewer_tokens_than_words_are_seen(cached, found):
+    request = {"messages": [{"role": "user", "content": "word " * 200}]}
+    response = reply(counts=(20, 1))
+    response["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
+    assert findings_of(*[(request, response)] * 2) == found
+
+
 def test_answers_that_are_not_picked_are_inspected(tmp_path):
     replies = {
         "capped": reply("Yes", "length"),

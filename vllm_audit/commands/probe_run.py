@@ -3,10 +3,11 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterable, Awaitable, Callable
+from bisect import bisect_right
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote
@@ -20,6 +21,7 @@ from vllm_audit.config.settings import Config, secret
 from vllm_audit.probing import questions
 from vllm_audit.probing.agreement import CAVEAT, Agreement
 from vllm_audit.probing.buyer import Buyer, ProviderFailed
+from vllm_audit.probing.fault_requests import fault_requests
 from vllm_audit.probing.results import ProbeResult
 from vllm_audit.probing.stopping import is_known
 from vllm_audit.standing.error_picture import error_picture
@@ -87,6 +89,7 @@ class _Run:
     bar: Any
     buyers: dict[str, Buyer] = field(default_factory=dict)
     _sources: dict[str, questions.ChatQuestions] = field(default_factory=dict)
+    _fault_requests: list[Json] = field(default_factory=fault_requests)
 
     async def run(self, names: list[str], model: str | None) -> ProbeResult:
         service, key = self.service, secrets.token_hex(16)
@@ -106,6 +109,7 @@ class _Run:
             await self._for_each(self._compare_with_reference)
         else:
             agreement = await self._compare_with_each_other()
+            await self._for_each(self._try_faults)
         await service.worker.finish(self.buyers)
         return await self._result(agreement)
 
@@ -148,8 +152,23 @@ class _Run:
 
     async def _compare_with_reference(self, buyer: Buyer) -> None:
         summaries = partial(self.service.summaries, [buyer.name])
-        first = before = await summaries()
-        source = aiter(self._questions_for(buyer, before))
+        first = await summaries()
+        source = aiter(self._questions_for(buyer, first))
+        await self._ask_until_known(buyer, source, first)
+        if not buyer.output_tokens:
+            buyer.problem = USED_UP
+            return
+        await self._try_faults(buyer)
+        await until_checked(self.service, buyer.name)
+        # Those that the reference could not judge may have cost it its `ok`.
+        if any(own.state == "unchecked" for own in await summaries() if own.answers):
+            await self._ask_until_known(buyer, source, first)
+
+    async def _ask_until_known(
+        self, buyer: Buyer, source: AsyncIterator[Json], first: list[Summary]
+    ) -> None:
+        summaries = partial(self.service.summaries, [buyer.name])
+        before = await summaries()
         while requests := await questions.take(source, _AT_ONCE, self._room(buyer)):
             await self._ask(buyer, requests)
             are_checked = await until_checked(self.service, buyer.name)
@@ -159,8 +178,13 @@ class _Run:
             if is_known(first, before, found, buyer.output_tokens):
                 return
             before = found
-        if not buyer.output_tokens:
-            buyer.problem = USED_UP
+
+    async def _try_faults(self, buyer: Buyer) -> None:
+        """As many as the budget has room for."""
+        costs = accumulate(request["max_tokens"] for request in self._fault_requests)
+        count = bisect_right(list(costs), self._room(buyer))
+        for start in range(0, count, _AT_ONCE):
+            await buyer.try_all(self._fault_requests[:count][start : start + _AT_ONCE])
 
     def _room(self, buyer: Buyer) -> int:
         return self.budget - buyer.output_tokens

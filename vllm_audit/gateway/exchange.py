@@ -185,4 +185,4 @@ class Exchange:
             sample, request_id=request_id(self._reply), keys=self.upstream.keys
         )
         size = self._size + (self.request.content_length or 0)
-        await self.recorder.take(sample, size, self._filter.billed[1])
+        await self.recorder.take(sample, size, self._filter.billed)

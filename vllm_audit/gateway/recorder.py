@@ -77,21 +77,21 @@ class Recorder:
             rate *= _SUSPICION_FACTOR
         return _random.random() < rate
 
-    async def take(self, sample: AuditedAnswer, size: int, output_tokens: int) -> None:
+    async def take(self, sample: AuditedAnswer, size: int, billed: list[int]) -> None:
         """Call it once the answer is complete. All are inspected, and some saved."""
         answer_id = uuid.uuid4().hex if self._is_drawn(sample.provider) else None
         if len(self._tasks) < _MOST_TASKS:
-            self._start(self._inspect(sample, size, output_tokens, answer_id))
+            self._start(self._inspect(sample, size, billed, answer_id))
         if answer_id:
             await self.save(sample, size, answer_id)
         else:  # The queue counts the others, as it stores them.
             self._counts[sample.provider, ANSWERS] += 1
 
     async def _inspect(
-        self, sample: AuditedAnswer, size: int, tokens: int, answer_id: str | None
+        self, sample: AuditedAnswer, size: int, billed: list[int], answer_id: str | None
     ) -> None:
         run, inspector = asyncio.get_running_loop().run_in_executor, self._inspector
-        seen = await run(self._inspecting, inspect, sample, tokens)
+        seen = await run(self._inspecting, inspect, sample, billed)
         may_store = not answer_id and self._config.sample_rate
         if may_store and inspector.needs_example(sample, seen):
             self._counts[sample.provider, ANSWERS] -= 1

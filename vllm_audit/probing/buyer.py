@@ -65,6 +65,10 @@ class Buyer:
             return await self.ask_all(requests)
         return [each if isinstance(each, BareAnswer) else None for each in found]
 
+    async def try_all(self, requests: Sequence[Json]) -> None:
+        """Any of them may be refused."""
+        await asyncio.gather(*map(self._try, requests))
+
     def as_json(self) -> Json:
         speed = self._later_seconds and self._later_tokens / self._later_seconds
         return {

@@ -2,11 +2,13 @@
 """Requests that bring out the faults of serving. Nothing checks what the model says in
 answer to them, so one that answers badly gets no finding for that."""
 
-from random import Random
+import secrets
 from typing import Any
 
 from vllm_verify.wire.shapes import Json
 from vllm_verify.wire.thinking import SPELLINGS_OFF
+
+_random = secrets.SystemRandom()
 
 _THINGS = "lantern", "anchor", "violin", "ladder", "kettle", "saddle", "mirror", "drum"
 _PLACES = "Oslo", "Lima", "Accra", "Hanoi", "Perth", "Quito", "Turin", "Osaka"
@@ -23,22 +25,23 @@ _WEATHER = {
 }
 
 
-def fault_requests(model: str, seed: int | None = None) -> list[Json]:
-    """Greedy chat requests. With no seed, their prompts are new each time."""
-    random = Random(seed)
+def fault_requests() -> list[Json]:
+    """Greedy chat requests, less their model. Their prompts are new each time."""
 
     def request(max_tokens: int, *turns: tuple[str, str], **fields: Any) -> Json:
         messages = [{"role": role, "content": text} for role, text in turns]
         limits = {"max_tokens": max_tokens, "temperature": 0}
-        return {"model": model, "messages": messages, **limits, **fields}
+        return {"messages": messages, **limits, **fields}
 
     def notes(lines: int) -> str:
-        fact = f"The password is {random.choice(_THINGS)}-{random.randint(1000, 9999)}."
-        return "\n".join([fact, *(_filler(random) for _ in range(lines))])
+        fact = (
+            f"The password is {_random.choice(_THINGS)}-{_random.randint(1000, 9999)}."
+        )
+        return "\n".join([fact, *(_filler() for _ in range(lines))])
 
     question = "What is the password?"
-    weather = f"What is the weather in {random.choice(_PLACES)}? Use the tool."
-    starts = random.sample(range(10, 99), 2 + len(SPELLINGS_OFF))
+    weather = f"What is the weather in {_random.choice(_PLACES)}? Use the tool."
+    starts = _random.sample(range(10, 99), 2 + len(SPELLINGS_OFF))
     return [
         *(request(12, ("user", f"{notes(n)}\n{question}")) for n in _LINES),
         *(request(16, ("system", notes(n)), ("user", question)) for n in (6, 9)),
@@ -58,6 +61,6 @@ def fault_requests(model: str, seed: int | None = None) -> list[Json]:
     ]
 
 
-def _filler(random: Random) -> str:
-    thing, place = random.choice(_THINGS), random.choice(_PLACES)
-    return f"Crate {random.randint(100, 999)} holds a {thing} from {place}."
+def _filler() -> str:
+    thing, place = _random.choice(_THINGS), _random.choice(_PLACES)
+    return f"Crate {_random.randint(100, 999)} holds a {thing} from {place}."

@@ -194,6 +194,8 @@ class Standing(BaseModel):
     def findings(self) -> list[ProviderFinding]:
         both = *self.passing.findings(), *self.scored.findings(self.ledger.is_accused)
         serving = {(each.model, each.kind): each for each in both}
+        for model in [model for model, kind in serving if kind == "prompt_dropped"]:
+            serving.pop((model, "prompt_short"), None)
         found = [
             *serving.values(),
             *self.billing.findings(),

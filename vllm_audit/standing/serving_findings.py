@@ -45,8 +45,8 @@ _RULES = {
         real_from=(2, 0),
     ),
     "prompt_short": _Rule(
-        "In {rate} of its answers it counts about {tokens} fewer than the prompt has. "
-        "It may have cached them, or dropped them.",
+        "In {rate} of its answers it counts at least {tokens} fewer than the prompt "
+        "has. It may have cached them, or dropped them.",
         shown_from=2,
     ),
     "setting_ignored": _Rule("{cause} That was seen in {rate} of its answers."),

@@ -23,12 +23,12 @@ from vllm_verify.judging.delivery import DeliveryCheck
 from vllm_verify.judging.diagnosis import Diagnosis
 from vllm_verify.judging.distance import BareDistance
 from vllm_verify.judging.exempt_tokens import ExemptTokens
-from vllm_verify.judging.findings import of_a_short_prompt, with_no_model
 from vllm_verify.judging.hypotheses import Hypotheses
 from vllm_verify.judging.layout import Layout
 from vllm_verify.judging.lineup import LineupComparison, lineup_failure
 from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.prompts import bare_differences
+from vllm_verify.judging.serving_faults import of_a_short_prompt, with_no_model
 from vllm_verify.judging.stray_tokens import of_strays
 from vllm_verify.judging.tokens import AnswerTokens, find_tokens, top_logprobs
 from vllm_verify.judging.tool_calls import first_doubtful
@@ -84,7 +84,7 @@ class BareValidation:
         self._note(*seen)
         if not self.result.distance:  # With no scores, only the count can tell.
             length = self.rendering.prompt_length
-            self._note(of_a_short_prompt(self.answer, length, tokens_differ=False))
+            self._note(of_a_short_prompt(self.answer, self.job, length))
         raise_gravest(self.notes.failures, self.notes.differences)
         if named := lineup_failure(self.result.lineup, self.policy.false_fraud_bound):
             raise named

@@ -10,21 +10,19 @@ import numpy as np
 
 from vllm_verify.display.text import counted
 from vllm_verify.evidence.pool import pooled_evidence
-from vllm_verify.judging.findings import of_a_short_prompt
 from vllm_verify.judging.other_prompts import (
     DROPPED,
     OtherPrompt,
     OtherPrompts,
     shared_ends,
 )
+from vllm_verify.judging.serving_faults import may_ask_for_less, of_a_short_prompt
 from vllm_verify.judging.trial import Trial
 from vllm_verify.references import Rendering
 from vllm_verify.result import Finding
 from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.request import Job
-from vllm_verify.wire.thinking import SPELLINGS_OFF
-from vllm_verify.wire.unknown_fields import unknown_in_request
 
 MOST_EXPERIMENTS = 5
 # All in nats: log odds of about 3, 20 and 3,000 to 1.
@@ -55,7 +53,7 @@ class Diagnosis:
         if not is_doubtful and (self._length is None or asked.misfit < -_CLEAR):
             return Diagnosed(asked)
         if not rendering.scores_other_prompts:
-            return Diagnosed(asked, self._short(self._surely_differs))
+            return Diagnosed(asked, self._short(asked.misfit > _DECISIVE))
         others = OtherPrompts(self.job, rendering, self._length, self._shown)
         tried = await self._experiments(others)
         other, best = max(tried, key=lambda t: t[1].score, default=(None, asked))
@@ -107,7 +105,7 @@ class Diagnosis:
             size=size,
             detail=f"{detail}.",
             cause=other.cause,
-            is_providers=self._is_unasked,
+            is_providers=not may_ask_for_less(self.job),
         )
 
     async def _of_another_question(self, others: OtherPrompts) -> Finding | None:
@@ -134,9 +132,7 @@ class Diagnosis:
 
     def _short(self, tokens_differ: bool) -> Finding | None:
         expected = self._rendering.prompt_length
-        return of_a_short_prompt(
-            self.answer, expected, tokens_differ and self._is_unasked
-        )
+        return of_a_short_prompt(self.answer, self.job, expected, tokens_differ)
 
     @property
     def _is_misfit(self) -> bool:
@@ -151,20 +147,6 @@ class Diagnosis:
         lists, is_exempt, _ = self.asked.hypotheses.asked
         chances = lists.log_chances(max(self.asked.hypotheses.temperature, _COLDEST))
         return bool((~is_exempt & (chances < -_SURPRISE_NATS))[:_OPENING_TOKENS].any())
-
-    @property
-    def _surely_differs(self) -> bool:
-        """One token has to tell, where a reference can score no further than it."""
-        lists, is_exempt, _ = self.asked.hypotheses.asked
-        behind = (lists.logprobs[:, 0] - lists.token_at_most())[~is_exempt]
-        is_greedy = not self.asked.hypotheses.temperature
-        has_parted = is_greedy and behind.max(initial=0) > _CLEAR
-        return bool(has_parted or self.asked.misfit > _DECISIVE)
-
-    @property
-    def _is_unasked(self) -> bool:
-        """A field that we do not know may ask for a shorter prompt."""
-        return not set(unknown_in_request(self.job.sent)) - set(SPELLINGS_OFF)
 
     @property
     def _rendering(self) -> Rendering:

@@ -7,23 +7,15 @@ import re
 from collections.abc import Iterable, Iterator
 
 from vllm_verify.display.text import counted
-from vllm_verify.judging.call_faults import of_the_calls
 from vllm_verify.judging.constraints import Constraints
-from vllm_verify.judging.output_cap import of_the_cap
 from vllm_verify.judging.tokens import AnswerTokens
 from vllm_verify.references import BROKEN, Rendering
 from vllm_verify.result import Finding
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.message import Message
-from vllm_verify.wire.request import Job
-from vllm_verify.wire.shapes import Json
-from vllm_verify.wire.thinking import switch_in
 
 # A finish reason which says that neither the model nor a limit ended the answer.
 _BROKEN_OFF = re.compile("filter|error|refus|fail|interrupt|safety", re.IGNORECASE)
-_THOUGHT = re.compile(r"\s*<think>\s*[^\s<]")
-# Another chat template may make a prompt this much shorter.
-_FAR_TOKENS, _FAR_SHARE = 32, 0.25
 # What parsers and detokenizers take out: special tokens, and the words of a header.
 _TAG = re.compile(r"</?\w+>")
 _MARKUP = re.compile(
@@ -56,49 +48,6 @@ def of_the_bill(
         yield _more(
             "total", excess, f"`total_tokens` is {total}", "than the two counts"
         )
-
-
-def of_a_short_prompt(
-    answer: BareAnswer, expected: int | None, tokens_differ: bool
-) -> Finding | None:
-    """From the count, where no experiment can tell what is missing. Some engines leave
-    out what they had cached, so it takes the tokens to show that it was dropped."""
-    count = answer.usage.prompt_tokens if answer.usage else 0
-    missing = (expected or 0) - count - answer.cached_tokens
-    if not count or missing < max(_FAR_TOKENS, _FAR_SHARE * (expected or 0)):
-        return None
-    detail = f"It counted {count:,} of the prompt's {expected:,} tokens"
-    if not tokens_differ:
-        return Finding(kind="prompt_short", size=missing, detail=f"{detail}.")
-    return Finding(
-        kind="prompt_dropped",
-        size=missing,
-        detail=f"{detail}, and the answer does not fit the whole.",
-        cause="Its count says so, and those answers do not fit the whole prompt.",
-        is_providers=True,
-    )
-
-
-def with_no_model(
-    answer: BareAnswer, job: Job, constraints: Constraints
-) -> list[Finding]:
-    """What the request and the answer show by themselves."""
-    found = (
-        of_the_cap(answer, job),
-        of_the_calls(answer, constraints),
-        _of_the_thinking(answer, job.sent),
-    )
-    return [finding for finding in found if finding]
-
-
-def _of_the_thinking(answer: BareAnswer, request: Json) -> Finding | None:
-    switch, (content, reasoning, _) = switch_in(request), answer.message
-    has_thought = reasoning.strip() or answer.reasoning_tokens > 1
-    if not switch or switch.is_on or not (has_thought or _THOUGHT.match(content)):
-        return None
-    cause = f"It reasons, though `{switch.field}` turns thinking off."
-    size = answer.reasoning_tokens
-    return Finding(kind="setting_ignored", size=size, detail=cause, cause=cause)
 
 
 def of_the_ending(

@@ -19,6 +19,7 @@ from vllm_verify.judging.delivery import DeliveryCheck
 from vllm_verify.judging.grammars import surely_allowed
 from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.prompts import bare_differences
+from vllm_verify.judging.serving_faults import of_a_short_prompt, with_no_model
 from vllm_verify.judging.tokens import AnswerTokens
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references.chat import GreedyRendering, alignment
@@ -53,6 +54,8 @@ NO_LINEUP = "A reference that only chats cannot be set beside a suspect."
 _UNFOLLOWED = {"logit_bias", "allowed_token_ids", "bad_words", "ignore_eos"}
 _PENALTIES = "presence_penalty", "frequency_penalty", "repetition_penalty"
 _CHARACTERS_A_TOKEN = 4
+# Honest noise hardly ever picks a token that is this far behind.
+_OTHER_PROMPT_NATS = 3
 _PADDING = [("", 0.0)] * MAX_TOP_LOGPROBS
 
 
@@ -115,6 +118,11 @@ class GreedyValidation:
         report = result.distance = self._measured(own, steps)
         if excuse_for(Effect.TOKENS, withheld):
             report.fit = None
+        result.findings += with_no_model(answer, self.job, self.constraints)
+        if not self.constraints.uses_tools:  # Engines write those in their own ways.
+            differs = bool(steps) and _nats_behind(own, steps[-1]) > _OTHER_PROMPT_NATS
+            short = of_a_short_prompt(answer, self.job, own.prompt_tokens, differs)
+            result.findings += filter(None, [short])
         result.text_checked = is_same and not answer.message.tool_calls
         if not steps or not result.text_checked:
             notes.unchecked(True, "choices.message")
