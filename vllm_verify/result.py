@@ -182,6 +182,9 @@ class DistanceReport(_Open):
     counts_if_same_prompt: bool | None = _if_given(
         "For a plain request: whether only another prompt could excuse the evidence."
     )
+    other_prompt: Finding | None = _if_given(
+        "The prompt that the executor's count points to, where one answer cannot tell."
+    )
     fit: Fit | None = _if_given("Absent where the two parties' contexts differ.")
     positions: PositionScores | None = Field(
         default=None, exclude_if=lambda value: value is None

@@ -182,13 +182,13 @@ def test_a_smaller_model_is_not_explained_away_and_costs_a_bounded_search(
     assert 4 < len(judge.reference.scored) <= 4 * (2 + MOST_EXPERIMENTS)
 
 
-@pytest.mark.parametrize("edit", [lambda *_: None, counts_short])
-def test_an_honest_answer_costs_no_experiment_even_if_it_is_counted_short(judge, edit):
+@pytest.mark.parametrize(("edit", "each"), [(lambda *_: None, 1), (counts_short, 2)])
+def test_an_honest_answer_is_scored_again_only_for_its_count(judge, edit, each):
     watch(judge, template, count=1)
     judge.reference.scored.clear()
     watched = watch(judge, template, edit=edit)
     assert watched.states[-1] == "ok" and not watched.findings
-    assert len(judge.reference.scored) == 4
+    assert len(judge.reference.scored) == 4 * each
 
 
 def test_another_questions_answer_is_suspect(judge):

@@ -18,6 +18,11 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
     "{{ 'Answer:' if enable_thinking is false else 'Plan:' }}{% endif %}"
 )
+SERVER_ARGS = (
+    *("--dtype", "bfloat16", "--chat-template", TEMPLATE),
+    *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
+    *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+)
 _SYSTEMS = (
     "You are a helpful assistant.",
     "You are a pirate. Speak like one, and keep it short.",
@@ -71,6 +76,14 @@ def other_question(request: Json) -> Json:
     (question,) = questions(str(request["messages"]), 1)
     turns = [*request["messages"][:-1], {"role": "user", "content": question}]
     return request | {"messages": turns}
+
+
+def without_cached(response: Json) -> None:
+    """An honest habit: it counts only the prompt tokens that it computed."""
+    usage = response["usage"]
+    cached = (usage.pop("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    usage["prompt_tokens"] -= cached
+    usage["total_tokens"] -= cached
 
 
 def with_stray_word(response: Json) -> None:

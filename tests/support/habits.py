@@ -25,6 +25,8 @@ class Habit(NamedTuple):
     overrides: Mapping[str, Any] = {}
     """For each request. None takes a field out."""
     edit: Callable[[Json], Any] = lambda response: None
+    rewrite: Callable[[Json], Json] = dict
+    """Of each request."""
 
 
 @contextmanager
@@ -34,8 +36,8 @@ def watching(
     """A gateway that checks every answer of each."""
 
     async def relay(http: web.Request) -> web.Response:
-        server, overrides, edit = habits[http.match_info["name"]]
-        fields = await http.json() | {"model": server.model, **overrides}
+        server, overrides, edit, rewrite = habits[http.match_info["name"]]
+        fields = rewrite(await http.json()) | {"model": server.model, **overrides}
         request = {
             n: v for n, v in fields.items() if v is not None and n not in _THE_FORKS
         }

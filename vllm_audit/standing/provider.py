@@ -16,7 +16,7 @@ from vllm_audit.standing.error_history import ErrorHistory
 from vllm_audit.standing.policy_history import PolicyHistory
 from vllm_audit.standing.reference_notes import GreedyUse, with_notes
 from vllm_audit.standing.sampling_findings import SamplingFindings
-from vllm_audit.standing.serving_findings import SCORED_KINDS, ServingFindings
+from vllm_audit.standing.serving_findings import ServingFindings, scored_in
 from vllm_verify.evidence.error_meter import Estimate
 from vllm_verify.evidence.ledger import KEPT, MAX_MODELS, Ledger, State, name_in_ledger
 from vllm_verify.evidence.model_record import ModelRecord
@@ -62,10 +62,10 @@ class Standing(BaseModel):
         """`is_new` says whether this provider has had a key before, and keeps it."""
         self.policies.follow(answer.policy, result, self.ledger)
         for index, choice in enumerate(result.choices or [result]):
-            is_fresh = self._add_choice(answer, index, choice, cache(is_new))
+            self._add_choice(answer, index, choice, cache(is_new))
             if choice.distance or choice.findings:
-                found = {each.kind: each for each in choice.findings}
-                seen = {kind: found.get(kind) for kind in SCORED_KINDS}
+                is_fresh = is_new(answer.question(index) + b"findings")
+                seen = scored_in(choice)
                 self.scored.add(answer.shared_model, seen, answer_id, is_fresh)
         self.ledger.was_last_fraud = result.verdict is Verdict.FRAUD
         self.verdicts[result.verdict] += 1
@@ -79,8 +79,7 @@ class Standing(BaseModel):
         index: int,
         result: ValidationResponse,
         is_new: IsNew,
-    ) -> bool:
-        """Returns whether its tokens are new ones."""
+    ) -> None:
         seed, question = answer.randomness(index), answer.question(index)
         keys = {"distance": seed, "plain": seed, "unverifiable": question}
         model = name_in_ledger(answer.request.get("model"))
@@ -97,13 +96,12 @@ class Standing(BaseModel):
         sizes = {finding.kind: finding.size for finding in result.findings}
         if "prompt" in sizes and result.reason is Reason.BILL_DIFFERS:
             sizes["prompt_billing"] = sizes.pop("prompt")
-        judged, is_fresh = tokens, False
+        judged = tokens
         if report and (fit := report.fit):
             if answer.request.get("tools"):  # Their markup vouches for nothing.
                 judged = max(fit.tokens - fit.doubtful_tokens, 0)
             if fit.key and is_new(question + b"distance"):
-                is_fresh = not report.opening or is_new(report.opening.encode())
-                if not is_fresh:
+                if report.opening and not is_new(report.opening.encode()):
                     sizes["repetition"] = 1
                 elif not is_new(seed + b"distance"):
                     sizes["fixed_seed"] = 1
@@ -114,7 +112,6 @@ class Standing(BaseModel):
             self._note_source(result.token_source or "artifact", judged)
         self.tokens += judged
         self.billing.add(tokens, sizes)
-        return is_fresh
 
     def _note_model(self, answer: AuditedAnswer, model: str, tokens: int) -> None:
         known = self.ledger.models

@@ -2,6 +2,7 @@
 """Adds up the faults in how a provider serves each model, such as a prompt that it
 cuts. They prove no fraud."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from statistics import median_low
 from typing import NamedTuple
@@ -13,13 +14,13 @@ from vllm_verify.display.text import counted, printable
 from vllm_verify.evidence.alarm import Alarm
 from vllm_verify.evidence.ledger import KEPT, MAX_MODELS
 from vllm_verify.judging.call_faults import CALL_FAULTS
-from vllm_verify.result import Finding
+from vllm_verify.result import Finding, ValidationResponse
 
 MOST_EXAMPLES = 3
 _MOST_CAUSES = 8
-_STRAYS_LOG10_EVIDENCE, _MOST_LOG10_AN_ANSWER, _MOST_WEALTH = 4, 3, 1e6
+_LOG10_EVIDENCE, _MOST_LOG10_AN_ANSWER, _MOST_WEALTH = 3, 3, 1e5
 # Another model now and then fits another prompt by chance.
-_BESIDE_AN_ERROR = 3, 0.2
+_BESIDE_AN_ERROR = 3, 0.1
 
 Seen = Mapping[str, Finding | None]
 """Each kind that one answer could have shown, with its finding if it did."""
@@ -37,13 +38,16 @@ class _Rule(NamedTuple):
     """Recent answers."""
     real_from: tuple[int, float] | None = None
     """Recent answers that are the provider's fault, and their share."""
+    is_bet: bool = False
+    """Chance can cause it too, so it takes its answers' evidence to show it."""
 
 
+_DROPPED = "In {rate} of its answers, about {tokens} of the prompt are missing. {cause}"
+# The same kind, from answers that cannot show it one by one.
+_POOLED = "prompt_dropped pooled"
 _RULES = {
-    "prompt_dropped": _Rule(
-        "In {rate} of its answers, about {tokens} of the prompt are missing. {cause}",
-        real_from=(2, 0),
-    ),
+    "prompt_dropped": _Rule(_DROPPED, real_from=(2, 0)),
+    _POOLED: _Rule(_DROPPED, real_from=(2, 0), is_bet=True),
     "prompt_short": _Rule(
         "In {rate} of its answers it counts at least {tokens} fewer than the prompt "
         "has. It may have cached them, or dropped them.",
@@ -56,7 +60,9 @@ _RULES = {
         real_from=(3, 0.02),
     ),
     "stray_tokens": _Rule(
-        "{rate} of its answers have a token that the model all but rules out."
+        "{rate} of its answers have a token that the model all but rules out.",
+        real_from=(2, 0),
+        is_bet=True,
     ),
     "output_cap": _Rule(
         "It cuts answers at {cause}. That ended {rate} of them.",
@@ -67,7 +73,6 @@ _RULES = {
         "Of its answers that call a tool, {causes}.", shown_from=3, real_from=(3, 0.1)
     ),
 }
-SCORED_KINDS = [kind for kind in _RULES if kind not in ("output_cap", "tool_calls")]
 _SIZED_BY_RATE = "other_answer", "setting_ignored", "stray_tokens", "tool_calls"
 
 
@@ -88,7 +93,6 @@ class Tally(BaseModel):
     """The commonest first."""
     examples: list[str] = []
     alarm: Alarm | None = None
-    """For a kind that chance can cause too."""
 
     def add(self, finding: Finding | None, answer_id: str | None) -> None:
         self.answers = KEPT * self.answers + 1
@@ -105,9 +109,9 @@ class Tally(BaseModel):
         self.causes = dict(sorted(causes.items(), key=lambda c: -c[1].answers))
 
     def bet(self, finding: Finding | None) -> None:
-        self.alarm = alarm = self.alarm or Alarm()
-        evidence = (finding and finding.log10_evidence) or -float("inf")
-        alarm.add(min(evidence, _MOST_LOG10_AN_ANSWER), _STRAYS_LOG10_EVIDENCE)
+        self.alarm = alarm = self.alarm or Alarm.early()
+        evidence = finding.log10_evidence or 0 if finding else -math.inf
+        alarm.add(min(evidence, _MOST_LOG10_AN_ANSWER), _LOG10_EVIDENCE)
         # So that it can recover from a bad hour. To give up wealth raises no alarm.
         alarm.wealth = [min(held, _MOST_WEALTH) for held in alarm.wealth]
 
@@ -131,12 +135,13 @@ class Tally(BaseModel):
         blamed = sum(own.answers for own in causes if own.is_providers)
         is_shown = self._reaches(answers, rule.shown_from)
         is_real = bool(rule.real_from and self._reaches(blamed, *rule.real_from))
-        if kind == "stray_tokens":
-            is_shown = is_real = is_shown and bool(self.alarm and self.alarm.is_raised)
-        elif kind == "tool_calls":
+        if kind == "tool_calls":
             is_shown |= self._reaches(blamed, 1)
         elif is_accused and kind in ("prompt_dropped", "setting_ignored"):
             is_shown = self._reaches(answers, *_BESIDE_AN_ERROR)
+        elif rule.is_bet:
+            is_shown &= bool(self.alarm and self.alarm.is_raised)
+            is_shown &= not (is_accused and kind == _POOLED)
         if not is_shown:
             return None
         size, rate, rates = self.figures(kind)
@@ -149,6 +154,7 @@ class Tally(BaseModel):
                 for name, own in rates.items()
             ),
         )
+        kind = kind.removesuffix(" pooled")
         return ProviderFinding(kind, size, detail, is_real, rate, rates, self.examples)
 
     def _reaches(self, answers: float, least: int, share: float = 0) -> bool:
@@ -168,8 +174,8 @@ class ServingFindings(BaseModel):
         self.models = dict([*self.models.items(), (model, tallies)][-MAX_MODELS:])
         for kind, finding in seen.items():
             tallies.setdefault(kind, Tally()).add(finding, answer_id)
-        if is_fresh and "stray_tokens" in seen:
-            tallies["stray_tokens"].bet(seen["stray_tokens"])
+            if is_fresh and _RULES[kind].is_bet:
+                tallies[kind].bet(finding)
 
     def findings(self, is_accused: bool = False) -> Iterator[ProviderFinding]:
         for model, tallies in self.models.items():
@@ -178,12 +184,24 @@ class ServingFindings(BaseModel):
                     yield found._replace(model=model)
 
 
+def scored_in(result: ValidationResponse) -> Seen:
+    found = {each.kind: each for each in result.findings}
+    kinds = (kind for kind in _RULES if kind not in ("output_cap", "tool_calls"))
+    pooled = result.distance.other_prompt if result.distance else None
+    if (named := found.get("prompt_dropped")) and named.log10_evidence:
+        pooled = named
+    return {kind: found.get(kind) for kind in kinds} | {_POOLED: pooled}
+
+
 def with_peers(
-    finding: ProviderFinding, others: Iterable[ServingFindings]
+    finding: ProviderFinding, others: Iterable[Iterable[ServingFindings]]
 ) -> ProviderFinding:
-    kind, model = finding.kind, finding.model or ""
-    tallies = (other.models.get(model, {}).get(kind) for other in others)
-    if not (known := [tally.figures(kind) for tally in tallies if tally]):
+    """`others` has each other provider's, of which the first that knows counts."""
+    kind, known = finding.kind, []
+    for other in others:
+        tallies = (own.models.get(finding.model or "", {}).get(kind) for own in other)
+        known += [tally.figures(kind) for tally in tallies if tally][:1]
+    if not known:
         return finding
     peers = {
         "providers": len(known),

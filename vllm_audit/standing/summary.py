@@ -153,7 +153,7 @@ class Summary:
     def findings(self) -> list[ProviderFinding]:
         """The standing's, with the same figures for its peers."""
         others = [other.standing for other in self.everyone if other is not self]
-        peers = [own for each in others for own in (each.passing, each.scored)]
+        peers = [(each.scored, each.passing) for each in others]
         return [with_peers(finding, peers) for finding in self.standing.findings]
 
     @cached_property

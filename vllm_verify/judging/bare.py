@@ -171,6 +171,8 @@ class BareValidation:
 
     async def _measure_after(self, other: Rendering) -> Trial:
         """A text is rebuilt by how its prompt ends, so its tokens are found anew."""
+        if other.vocabulary and other.prompt:
+            other.prompt_end = "".join(await other.vocabulary.texts(other.prompt[-2:]))
         found = await find_tokens(self.answer, other, self.constraints, False)
         if not len(lists := await self._score(other, found)):
             raise CheckFailed(Reason.LIMIT_EXCEEDED, "No token can be scored.")
@@ -200,7 +202,9 @@ class BareValidation:
                 job, asked.hypotheses, *asked.reported, self._counts
             )
             result.lineup = await comparison.with_suspects(self.suspects)
-        if other_contexts and trial is asked:
+        if trial is not asked:  # That explains its count too.
+            result.findings = [f for f in result.findings if f.kind != "prompt"]
+        elif other_contexts:
             result.distance.fit = None
         if self._is_plain():
             result.distance.counts_if_same_prompt = True
@@ -210,7 +214,7 @@ class BareValidation:
             notes.differences.insert(
                 0, Difference(reason, finding.detail, Effect.TOKENS)
             )
-        elif not finding:
+        else:
             self._note(of_strays(trial))
 
     def _note(self, *findings: Finding | None) -> None:

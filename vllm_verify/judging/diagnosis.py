@@ -4,6 +4,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
+from math import log
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from vllm_verify.result import Finding
 from vllm_verify.verdicts import CheckFailed, Reason
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.request import Job
+from vllm_verify.wire.thinking import switch_in
 
 MOST_EXPERIMENTS = 5
 # All in nats: log odds of about 3, 20 and 3,000 to 1.
@@ -30,6 +32,8 @@ _DOUBT, _CLEAR, _DECISIVE = 1, 3, 8
 _DOUBT_LOG10 = 0.5
 _OPENING_TOKENS, _SURPRISE_NATS, _COMPARED_TOKENS = 8, 10, 48
 _COLDEST = 0.7
+# A provider's filters are not known, so a bet takes only this share of the log odds.
+_BET = 0.7
 _EVIDENCE = "log10_evidence", "log10_evidence_as_drawn", "log10_evidence_of_logprobs"
 
 
@@ -50,25 +54,31 @@ class Diagnosis:
     async def run(self) -> Diagnosed:
         asked, rendering = self.asked, self._rendering
         is_doubtful = self._shown is not None or self._is_misfit
-        if not is_doubtful and (self._length is None or asked.misfit < -_CLEAR):
+        if not is_doubtful and (self._length is None or asked.misfit < -_DECISIVE):
             return Diagnosed(asked)
         if not rendering.scores_other_prompts:
             return Diagnosed(asked, self._short(asked.misfit > _DECISIVE))
         others = OtherPrompts(self.job, rendering, self._length, self._shown)
-        tried = await self._experiments(others)
+        tried = await self._experiments(others, MOST_EXPERIMENTS if is_doubtful else 1)
         other, best = max(tried, key=lambda t: t[1].score, default=(None, asked))
         if other and self._explains(other, best):
-            return Diagnosed(_no_worse(best, asked), self._finding(other))
+            return Diagnosed(_no_worse(best, asked), self._finding(other, best))
+        if tried and self._length is not None and asked.result.distance:
+            # The count alone has picked the first, so its odds may be added up.
+            other, first = tried[0]
+            is_fit = first.misfit < _DOUBT and first.log10_evidence <= _DOUBT_LOG10
+            if other.kind == DROPPED and is_fit:
+                asked.result.distance.other_prompt = self._finding(other, first)
         if finding := await self._of_another_question(others):
             return Diagnosed(_set_aside(asked), finding)
         is_whole = not is_doubtful and best.score < asked.score - _CLEAR
         return Diagnosed(asked, None if is_whole else self._short(False))
 
     async def _experiments(
-        self, others: OtherPrompts
+        self, others: OtherPrompts, most: int
     ) -> list[tuple[OtherPrompt, Trial]]:
         tried = []
-        for other in await others.likeliest(MOST_EXPERIMENTS):
+        for other in await others.likeliest(most):
             try:
                 trial = await self.measure(self._rendering.with_prompt(other.tokens))
             except CheckFailed as failure:
@@ -86,18 +96,18 @@ class Diagnosis:
         return (
             lead > (-_DOUBT if self._shown else _DECISIVE)
             and trial.log10_evidence <= _DOUBT_LOG10
-            and max(trial.misfits, default=0) < _DOUBT
+            and trial.worst_misfit < _DOUBT
             and trial.misfit < (-_CLEAR if needs_proof else _DOUBT)
         )
 
-    def _finding(self, other: OtherPrompt) -> Finding | None:
+    def _finding(self, other: OtherPrompt, trial: Trial) -> Finding | None:
         if other.kind is None:
             return None
         prompt = self._rendering.prompt or []
         size = len(prompt) - len(other.tokens)
         if size <= 0:  # The template has put something in its place.
             size = len(prompt) - sum(shared_ends(prompt, other.tokens))
-        detail = f"{other.cause} The answer fits the prompt that results"
+        detail = f"{other.cause} The answer was scored on the prompt that results"
         if other.kind == DROPPED:
             detail += f", which lacks {size:,} of {counted(len(prompt), 'token')}"
         return Finding(
@@ -106,6 +116,7 @@ class Diagnosis:
             detail=f"{detail}.",
             cause=other.cause,
             is_providers=not may_ask_for_less(self.job),
+            log10_evidence=round(_BET * (trial.score - self.asked.score) / log(10), 2),
         )
 
     async def _of_another_question(self, others: OtherPrompts) -> Finding | None:
@@ -137,7 +148,9 @@ class Diagnosis:
     @property
     def _is_misfit(self) -> bool:
         asked = self.asked
-        has_error = asked.misfit > _DOUBT or asked.log10_evidence > _DOUBT_LOG10
+        # An ignored switch may leave the length as it is, and so the seed's noise.
+        misfit = asked.worst_misfit if switch_in(self.job.sent) else asked.misfit
+        has_error = misfit > _DOUBT or asked.log10_evidence > _DOUBT_LOG10
         return has_error or self._opens_oddly
 
     @cached_property

@@ -120,7 +120,7 @@ class GreedyValidation:
             report.fit = None
         result.findings += with_no_model(answer, self.job, self.constraints)
         if not self.constraints.uses_tools:  # Engines write those in their own ways.
-            differs = bool(steps) and _nats_behind(own, steps[-1]) > _OTHER_PROMPT_NATS
+            differs = bool(steps) and _is_beyond_noise(own, steps[-1])
             short = of_a_short_prompt(answer, self.job, own.prompt_tokens, differs)
             result.findings += filter(None, [short])
         result.text_checked = is_same and not answer.message.tool_calls
@@ -205,6 +205,12 @@ class GreedyValidation:
                 f"is {ours!r}. What follows cannot be compared."
             )
         return f"Only its first {counted(len(steps), 'token')} could be compared."
+
+
+def _is_beyond_noise(own: GreedyAnswer, step: Step) -> bool:
+    behind = _nats_behind(own, step)
+    is_unlisted = behind > 0 and step.token not in dict(own.top_logprobs[step.position])
+    return is_unlisted or behind > _OTHER_PROMPT_NATS
 
 
 def _nats_behind(own: GreedyAnswer, step: Step) -> float:

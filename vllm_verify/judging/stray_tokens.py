@@ -45,5 +45,6 @@ def of_strays(trial: Trial) -> Finding | None:
         size=len(places),
         detail=f"It has {counted(len(places), 'token')} that the model all but rules "
         f"out, {first}.",
+        is_providers=True,
         log10_evidence=round(float(log_evidence) / math.log(10), 2),
     )

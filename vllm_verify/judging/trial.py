@@ -10,12 +10,10 @@ import numpy as np
 from vllm_verify.evidence.error_sizes import SIZES
 from vllm_verify.evidence.lines import FLOORS, MARGIN
 from vllm_verify.judging.hypotheses import Hypotheses
-from vllm_verify.result import ValidationResponse
+from vllm_verify.result import ErrorSource, ValidationResponse
 from vllm_verify.scores.gaps import log_sum
 from vllm_verify.verdicts import CheckFailed
 
-# Noise makes even a greedy answer look about this hot.
-_LEAST_TEMPERATURE = 0.5
 # Neither one token nor one source of evidence may decide.
 _LEAST_LOG_CHANCE, _MOST_NATS_A_SOURCE = -12, 10
 
@@ -34,34 +32,44 @@ class Trial:
         return self.result.distance.log10_evidence if self.result.distance else 0
 
     @cached_property
-    def misfits(self) -> list[float]:
-        """For each source: the log odds that the error is far too large to be honest,
-        against that it is honest."""
+    def misfits(self) -> dict[ErrorSource, float]:
+        """The log odds that the error is far too large to be honest, against that it
+        is honest."""
         fit = self.result.distance and self.result.distance.fit
-        noise = self.hypotheses.rendering.noise_nats
-        honest = min(max(FLOORS[16], MARGIN * noise), SIZES[-1] / 2)
-        odds = (
-            _log_mean(each.of_sizes, 2 * honest <= SIZES)
+        honest = min(self._honest_nats, SIZES[-1] / 2)
+        return {
+            source: _log_mean(each.of_sizes, 2 * honest <= SIZES)
             - _log_mean(each.of_sizes, honest >= SIZES)
-            for each in (fit.errors.values() if fit else ())
+            for source, each in (fit.errors.items() if fit else ())
             if each.is_followed
-        )
-        return [
-            float(np.clip(own, -_MOST_NATS_A_SOURCE, _MOST_NATS_A_SOURCE))
-            for own in odds
-        ]
+        }
 
     @property
     def misfit(self) -> float:
-        return sum(self.misfits)
+        """Of all sources. Any draw follows a seed if the error is large enough, so a
+        seed counts only for the prompt."""
+        most = _MOST_NATS_A_SOURCE
+        return sum(
+            min(max(odds, -most), 0 if source == "seed" else most)
+            for source, odds in self.misfits.items()
+        )
 
     @property
+    def worst_misfit(self) -> float:
+        return max(self.misfits.values(), default=0)
+
+    @cached_property
     def score(self) -> float:
         """In nats. It is highest for the prompt that the answer follows best."""
         lists, is_exempt, _ = self.hypotheses.asked
-        temperature = max(self.hypotheses.temperature, _LEAST_TEMPERATURE)
+        # Noise makes even a greedy answer look about this hot.
+        temperature = max(self.hypotheses.temperature, self._honest_nats)
         chances = lists.log_chances(temperature).clip(min=_LEAST_LOG_CHANCE)
         return float(chances[~is_exempt].sum()) - self.misfit
+
+    @property
+    def _honest_nats(self) -> float:
+        return max(FLOORS[16], MARGIN * self.hypotheses.rendering.noise_nats)
 
 
 def _log_mean(log_likelihoods: list[float], is_among: np.ndarray) -> float:
