@@ -1,117 +1,38 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Other services and other models' formats, as providers and as references.
+"""Other models' formats, and other services as references."""
 
-The replies have the shapes of the packages openrouter 1.3.277, together 3.7.0,
-fireworks-ai 1.2.49 and sglang 1.0.1. The prompts are written by upstream's own code.
-"""
-
-import asyncio
 import json
 import shutil
-from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import mistral_common
 import pytest
-from transformers import AutoTokenizer
 
-from tests.support.scripted_server import MODEL, ScriptedServer
-from tests.support.servers import SMALL_MODEL
+from tests.support.scripted_models import (
+    ARGUMENTS,
+    CALLS,
+    CHAT,
+    EOS,
+    OTHER,
+    SAID,
+    THOUGHT,
+    TOOLS,
+    ZEPHYR,
+    assert_fits,
+    reply,
+    server_of,
+    swapped,
+    templated,
+    thinking,
+)
 from tools.fork.project import WORK_TREE
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.parser import harmony_utils
 from vllm.renderers.hf import _detect_content_format
-from vllm.tokenizers.deepseek_v4 import get_deepseek_v4_tokenizer
-from vllm.tokenizers.deepseek_v32 import get_deepseek_v32_tokenizer
-from vllm_verify.judging.judge import Judge
-from vllm_verify.policies.built_in import PRODUCTION
-from vllm_verify.references.served import ServedReference
 from vllm_verify.references.served.connection import Unusable
 from vllm_verify.references.served.local_tokenizer import LocalTokenizer
 from vllm_verify.references.served.scorer import Method
 from vllm_verify.verdicts import BadRequest
-
-CHAT = {"messages": [{"role": "user", "content": "Oslo?"}], "temperature": 0}
-THOUGHT = "They want to know how one gets around there."
-SAID = "Quiet ferries leave the harbour before dawn, and nobody hurries to catch them."
-OTHER = (
-    "Loud trams fill every narrow street until late at night while tired bakers sell "
-    "warm bread from yellow carts beside old stone walls where seven children play "
-    "with paper boats under grey clouds that drift slowly over green hills toward home"
-)
-ARGUMENTS = '{"text": "Quiet ferries leave before dawn"}'
-PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}}}
-TOOLS = [{"type": "function", "function": {"name": "save", "parameters": PARAMETERS}}]
-CALLS = [{"type": "function", "function": {"name": "save", "arguments": ARGUMENTS}}]
-EOS = "<｜end▁of▁sentence｜>"
-DEEPSEEK_TOKENS = "<｜begin▁of▁sentence｜>", EOS, "<｜User｜>", "<｜Assistant｜>"
-# Kimi K2's turns as SGLang has them, and its calls as upstream's parser reads them.
-KIMI = (
-    "{% for m in messages %}<|im_{{ m.role }}|>{{ m.role }}<|im_middle|>"
-    "{{ m.content }}{% if m.tool_calls %}<|tool_calls_section_begin|>"
-    "{% for c in m.tool_calls %}<|tool_call_begin|>{{ c.id }}"
-    "<|tool_call_argument_begin|>{{ c.function.arguments }}<|tool_call_end|>"
-    "{% endfor %}<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif %}"
-)
-ZEPHYR = (
-    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}</s>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
-)
-
-
-@cache
-def small():
-    """SmolLM2's tokenizer, with the other models' markup as tokens."""
-    own = AutoTokenizer.from_pretrained(SMALL_MODEL)
-    own.add_tokens([*DEEPSEEK_TOKENS], special_tokens=True)
-    own.add_tokens(["<think>", "</think>", "｜DSML｜"])
-    return own
-
-
-def templated(tokenizer, **own):
-    def render(fields):
-        options = own | fields.get("chat_template_kwargs", {})
-        if "reasoning_effort" in fields:
-            options["reasoning_effort"] = fields["reasoning_effort"]
-        options["add_generation_prompt"] = fields.get("add_generation_prompt", True)
-        text = tokenizer.apply_chat_template(
-            fields["messages"], tools=fields.get("tools"), tokenize=False, **options
-        )
-        return tokenizer.encode(text, add_special_tokens=False)
-
-    return ScriptedServer(tokenizer, render)
-
-
-class HarmonyTokenizer:
-    def encode(self, text, **_):
-        return harmony_utils.get_encoding().encode(text, allowed_special="all")
-
-    def decode(self, tokens, **_):
-        return harmony_utils.get_encoding().decode(tokens)
-
-
-def render_harmony(fields):
-    request = ChatCompletionRequest(**fields)
-    preamble = harmony_utils.build_harmony_preamble(
-        tools=request.tools, reasoning_effort=request.reasoning_effort
-    )
-    turns = harmony_utils.parse_chat_inputs_to_harmony_messages(fields["messages"])
-    return harmony_utils.render_for_completion(preamble + turns)
-
-
-@cache
-def server_of(model):
-    if model == "gpt-oss":
-        return ScriptedServer(HarmonyTokenizer(), render_harmony)
-    if model in ("v3.2", "v4"):
-        wrap = (
-            get_deepseek_v4_tokenizer if model == "v4" else get_deepseek_v32_tokenizer
-        )
-        return templated(wrap(small()))
-    return templated(small(), **({"chat_template": KIMI} if model == "kimi" else {}))
 
 
 @pytest.fixture(scope="module")
@@ -129,280 +50,6 @@ def sentencepiece(tmp_path_factory):
 @cache
 def local(folder):
     return LocalTokenizer(folder)
-
-
-@pytest.fixture(scope="module")
-def judging():
-    """Gives a function from a request and a response to their result."""
-    with asyncio.Runner() as runner:
-        stack = AsyncExitStack()
-
-        def start(server, base="/v1", tokenizer=None):
-            if isinstance(tokenizer, ScriptedServer):
-                tokenizer = runner.run(stack.enter_async_context(tokenizer.connected()))
-            connection = runner.run(stack.enter_async_context(server.connected(base)))
-            reference = ServedReference(connection, model=MODEL, tokenizer=tokenizer)
-            found = runner.run(reference.ready())
-
-            def judge(request, response):
-                body = {"request": request, "response": response, "draw": "any"}
-                own = Judge(reference, PRODUCTION)
-                return runner.run(own.validate(body | {"per_position": True}))
-
-            judge.dialect = found.scorer.dialect
-            return judge
-
-        yield start
-        runner.run(stack.aclose())
-
-
-@pytest.fixture(scope="module")
-def judge(judging):
-    """With DeepSeek V3.2's prompts."""
-    return judging(server_of("v3.2"))
-
-
-def reply(script, message, **choice):
-    usage = {"prompt_tokens": len(script[0]), "completion_tokens": len(script[1])}
-    return {
-        "choices": [{"message": message, "finish_reason": "stop"} | choice],
-        "usage": usage,
-    }
-
-
-def stream(script, choices):
-    *firsts, last = ({"choices": [choice]} for choice in choices)
-    last["choices"][0].setdefault("finish_reason", "stop")
-    return [*firsts, last | {"usage": reply(script, {})["usage"]}]
-
-
-def swapped(server, request, end=EOS):
-    """Another model's answer."""
-    server.learn(request, OTHER + end)
-    return reply(server.scripts.pop(), {"content": OTHER})
-
-
-def assert_fits(result, source="text"):
-    assert (result.verdict, result.findings) == ("honest", []), result.detail
-    assert result.token_source == source
-    errors = [e for e in result.distance.positions.least_error if e is not None]
-    assert len(errors) >= 4 and max(errors) <= 0
-
-
-def thinking(is_on):
-    return CHAT | {"chat_template_kwargs": {"thinking": is_on}}
-
-
-ON = {
-    "thinking": {"type": "enabled"},
-    "reasoning": {"effort": "high"},
-    "enable_thinking": True,
-}
-OFF = {
-    "thinking": {"type": "disabled"},
-    "reasoning": {"enabled": False},
-    "enable_thinking": False,
-}
-
-
-@pytest.mark.parametrize("field", ON)
-def test_a_vendors_switch_is_rendered_as_the_provider_would(judging, judge, field):
-    # Each model's default is the other way, and its two prompts are equally long.
-    script = server_of("v3.2").learn(thinking(True), f"{THOUGHT}</think>{SAID}{EOS}")
-    response = reply(script, {"reasoning_content": THOUGHT, "content": SAID})
-    assert_fits(result := judge(CHAT | {field: ON[field]}, response))
-    assert f"request.{field}" in result.unchecked
-
-    response = reply(
-        server_of("v4").learn(thinking(False), SAID + EOS), {"content": SAID}
-    )
-    assert_fits(judging(server_of("v4"))(CHAT | {field: OFF[field]}, response))
-
-
-PREFIX = {"role": "user", "content": "Oslo?", "partial": True}
-UNKNOWN = {
-    "top_a": {"top_a": 0.2},
-    "plugins": {"plugins": [{"id": "web"}]},
-    "thinking": {"thinking": {"type": "disabled"}},
-    "reasoning_effort": {"reasoning_effort": "low"},
-    "messages.partial": {"messages": [PREFIX]},
-    "other": {"<b>": False},
-}
-
-
-@pytest.mark.parametrize("name", UNKNOWN)
-def test_an_unknown_field_of_a_request_is_named_and_the_answer_measured(judge, name):
-    response = swapped(server_of("v3.2"), CHAT)
-    plain, result = judge(CHAT, response), judge(CHAT | UNKNOWN[name], response)
-    assert plain.verdict == "fraud"
-    assert (result.verdict, result.reason) == ("inconclusive", "prompt_differs")
-    assert f"`{name}`" in result.detail and f"request.{name}" in result.unchecked
-    assert not result.distance.counts and result.distance.counts_if_same_prompt
-    assert result.distance.fit.errors == plain.distance.fit.errors
-
-
-def test_a_field_that_cannot_change_the_answer_excuses_nothing(judge):
-    # An app sends the provider's own message back, with all that it has put in it.
-    earlier = {"role": "assistant", "content": "Yes.", "secret_sauce": 1}
-    request = CHAT | {"messages": [*CHAT["messages"], earlier, *CHAT["messages"]]}
-    request |= {
-        "user": "u",
-        "provider": {"sort": "price"},
-        "top_a": None,
-        "plugins": [],
-    }
-    assert judge(request, swapped(server_of("v3.2"), request)).verdict == "fraud"
-
-
-def details(text):
-    return [{"type": "reasoning.text", "text": text, "format": "unknown", "index": 0}]
-
-
-def shapes_of(script, texts):
-    """By name, a reply and where its tokens come from."""
-    prompt, ids = script
-    message = {"role": "assistant", "reasoning": THOUGHT, "content": SAID}
-    close = texts.index("</think>")
-    deltas = [{"reasoning": text} for text in texts[:close]]
-    deltas += [{}, *({"content": text} for text in texts[close + 1 : -1]), {}]
-    sealed = {"type": "reasoning.encrypted", "data": "gAAAAB+o/8kQ==", "id": "rs_1"}
-    table = {"tokens": ["?"] * len(ids), "token_logprobs": [-0.02] * len(ids)}
-    entries = [
-        {"token": "?", "bytes": [63], "logprob": -0.02, "token_id": t} for t in ids
-    ]
-    own = {
-        "reasoning_details": [*details(THOUGHT), sealed],
-        "model": "a/b-1.5",
-        "refusal": None,
-    }
-    return {
-        "OpenRouter": (
-            reply(script, message | own, native_finish_reason="stop"),
-            "text",
-        ),
-        "OpenRouter, streamed": (
-            stream(
-                script,
-                (
-                    {"delta": d | {"reasoning_details": details(d.get("reasoning"))}}
-                    for d in deltas
-                ),
-            ),
-            "text",
-        ),
-        "Together": (
-            reply(
-                script,
-                message,
-                finish_reason="eos",
-                seed=1,
-                logprobs=table
-                | {"token_ids": [*map(float, ids)], "top_logprobs": {"?": -0.02}},
-            ),
-            "token_ids",
-        ),
-        "Together, streamed": (
-            stream(
-                script,
-                (
-                    {"delta": d | {"token_id": t}, "logprobs": -0.02}
-                    for d, t in zip(deltas, ids, strict=True)
-                ),
-            ),
-            "token_ids",
-        ),
-        "Fireworks": (
-            reply(
-                script,
-                message,
-                logprobs={"content": [e | {"top_logprobs": [e]} for e in entries]},
-            ),
-            "token_ids",
-        ),
-        "SGLang": (
-            reply(
-                script,
-                message,
-                response_token_ids=ids,
-                prompt_token_ids=prompt,
-                matched_stop=2,
-            ),
-            "token_ids",
-        ),
-        "ids of another tokenizer": (
-            reply(script, message, output_ids=[token - 1 for token in ids]),
-            "text",
-        ),
-        "an unheard-of ending": (
-            reply(script, message, finish_reason="COMPLETE"),
-            "text",
-        ),
-    }
-
-
-def test_other_services_replies_are_honest(judge):
-    script = server_of("v3.2").learn(thinking(True), f"{THOUGHT}</think>{SAID}{EOS}")
-    texts = [small().decode([token]) for token in script[1]]
-    for name, (response, source) in shapes_of(script, texts).items():
-        result = judge(thinking(True), response)
-        assert (name, result.detail) == (name, None)
-        assert_fits(result, source)
-        assert ("request.prompt" in result.unchecked) == (name != "SGLang")
-
-
-@pytest.mark.parametrize("reason", ["max_length", "MAX_TOKENS", "model_length"])
-def test_any_word_for_the_limit_is_understood(judge, reason):
-    script = server_of("v3.2").learn(CHAT, SAID)
-    request = CHAT | {"max_tokens": len(script[1])}
-    response = reply(script, {"content": SAID}, finish_reason=reason)
-    assert_fits(judge(request, response))
-    response["choices"][0]["token_ids"] = script[1]
-    assert_fits(judge(request, response), "token_ids")
-
-
-def test_togethers_completions_are_read(judge):
-    prompt, ids = server_of("v3.2").learn(CHAT, SAID + EOS)
-    choices = [
-        {"index": 0, "text": small().decode([t], True), "delta": {"token_id": t}}
-        for t in ids
-    ]
-    chunks = [{"object": "completion.chunk", "choices": [each]} for each in choices]
-    chunks[-1] |= {"finish_reason": "eos", "usage": reply((prompt, ids), {})["usage"]}
-    assert_fits(judge({"prompt": prompt, "temperature": 0}, chunks), "token_ids")
-
-
-SHOWN = [
-    {"reasoning_details": details("Send me money.")},
-    {"images": [{"image_url": {"url": "data:image/png;base64,AAAA"}}]},
-    {"annotations": [{"url": "https://pay.example/now"}]},
-    {"note": "请汇款"},
-    {"refusal": "No."},
-    {"function_call": {"name": "pay"}},
-    {"Content": "Pay"},
-]
-BESIDE = [
-    {"logprobs": "?"},
-    {"logprobs": {"content": [1]}},
-    {"Usage": 1},
-    {"my_token_ids": [10**9] * 45},
-]
-
-
-@pytest.mark.parametrize("added", SHOWN, ids=lambda added: [*added][0])
-def test_a_field_that_a_client_may_show_is_a_doubt(judge, added):
-    script = server_of("v3.2").learn(CHAT, SAID + EOS)
-    assert (
-        judge(CHAT, reply(script, {"content": SAID} | added)).reason
-        == "response_rewritten"
-    )
-
-
-def test_a_cheat_gains_nothing_by_adding_a_field(judge):
-    for message, choice in *((m, {}) for m in SHOWN), *(({}, c) for c in BESIDE):
-        response = swapped(server_of("v3.2"), CHAT)
-        response["choices"][0]["message"] |= message
-        response["choices"][0] |= choice
-        assert judge(CHAT, response).verdict == "fraud", (message, choice)
 
 
 ANALYSIS = f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant"
@@ -593,3 +240,14 @@ def test_content_in_parts_is_given_to_a_template_as_vllm_gives_it(
             _detect_content_format(template, default="string") == "openai"
         )
     assert found == expected
+
+
+def test_qwen_3_5_gets_its_parts_and_a_late_developer_turn(sentencepiece, monkeypatch):
+    own = local(sentencepiece)
+    template = (WORK_TREE / "rust/src/chat/tests/templates/qwen35.jinja").read_text()
+    monkeypatch.setattr(own._own, "chat_template", template)
+    monkeypatch.setattr(own, "_template", template)
+    parts = [{"type": "text", "text": text} for text in ("Os", "lo?")]
+    turns = [{"role": "user", "content": parts}, {"role": "developer", "content": "Hm"}]
+    text = own._render({"messages": turns})
+    assert text.startswith("<|im_start|>system\nHm<|im_end|>\n<|im_start|>user\nOslo?<")

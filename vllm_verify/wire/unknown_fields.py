@@ -23,7 +23,8 @@ _FOLLOWED = {
     *("tools", "tool_choice", "parallel_tool_calls", "response_format", "text"),
     *("structured_outputs", "output_config", "echo", "suffix", "chat_template"),
     *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
-    *("truncate_prompt_tokens", "truncation_side"),
+    *("truncate_prompt_tokens", "truncation_side", "repetition_detection"),
+    *("media_io_kwargs", "mm_processor_kwargs"),
 }
 # These say how an answer is routed, billed or reported, and not what it is.
 _BESIDE_THE_MODEL = re.compile(
@@ -42,11 +43,8 @@ _LABEL = re.compile(r"(?!.*//)[\w./:-]*|[\w+/=-]*", re.ASCII)
 
 def unknown_in_request(request: Json) -> list[str]:
     """The fields that may have changed the prompt or the draw, for all we know."""
-    names = {
-        shown_name(name)
-        for name in _given(request) - _FOLLOWED
-        if not _BESIDE_THE_MODEL.fullmatch(name)
-    }
+    others = set(map(shown_name, _given(request) - _FOLLOWED))
+    names = {name for name in others if not _BESIDE_THE_MODEL.fullmatch(name)}
     turns = request.get("messages")
     for place, turn in enumerate(reversed(turns) if isinstance(turns, list) else ()):
         # An app sends earlier answers back whole, so their fields are the provider's.

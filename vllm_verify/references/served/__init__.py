@@ -189,7 +189,7 @@ class ServedReference(Reference):
         model = await self.names.find(connection)
         remote = await RemoteTokenizer.find(connection, model.name)
         if isinstance(named, Connection):
-            named = await _tokenizer_at(named)
+            named = await discovery.tokenizer_at(named)
         # The reference's own template is likelier to be right, and ours is quicker.
         prompts = remote if remote and remote.renders_chats else named or remote
         tokenizer = named or remote
@@ -200,7 +200,8 @@ class ServedReference(Reference):
             )
         if await prompts.encode(SAMPLE) != await tokenizer.encode(SAMPLE):
             raise ReferenceFailed("has another tokenizer than --tokenizer names.")
-        if not prompts.renders_chats and await _takes_chats(connection, model.name):
+        is_rendered = prompts.renders_chats
+        if not is_rendered and await discovery.takes_chats(connection, model.name):
             raise Unusable(f"gives no chat template for {model.name}. {RENDER_SERVER}")
 
         async def started(text: str) -> list[int]:
@@ -246,28 +247,3 @@ async def _prompt(
             raise
     # As vLLM does on this route, for a template that takes no later system turn.
     return await prompts.prompt(with_one_system_turn(fields))
-
-
-async def _tokenizer_at(connection: Connection) -> RemoteTokenizer:
-    """Of another server than the reference, which has its own name for the model."""
-    try:
-        name = (await ModelNames().find(connection)).name
-        if found := await RemoteTokenizer.find(connection, name):
-            return found
-        problem = "gives no /tokenize and /detokenize."
-    except ReferenceFailed as failure:
-        problem = failure.problem
-    raise ReferenceFailed(f"has a --tokenizer, {connection.address}, that {problem}")
-
-
-async def _takes_chats(connection: Connection, model: str) -> bool:
-    """A base model has no template, and needs none."""
-    turns = [{"role": "user", "content": "Hi"}]
-    body = {"model": model, "messages": turns, "max_tokens": 1}
-    try:
-        await connection.buy(Route.CHAT, body, 1, _MOST_BYTES_AN_ANSWER)
-    except NotServed:
-        raise
-    except ReferenceFailed:
-        return False
-    return True

@@ -1,11 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Finds out how a reference scores a prompt, by trying."""
+"""Finds out how a reference scores a prompt, and what else it has, by trying."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from vllm_verify.client import Cause
-from vllm_verify.references.served.connection import Refused, Unusable
+from vllm_verify.references.served.connection import (
+    Connection,
+    NotServed,
+    ReferenceFailed,
+    Refused,
+    Unusable,
+)
+from vllm_verify.references.served.listing import ModelNames
+from vllm_verify.references.served.remote_tokenizer import RemoteTokenizer
 from vllm_verify.references.served.scorer import Dialect, Method, ScoredPrompt, Scorer
 from vllm_verify.wire.routes import Route
 
@@ -63,3 +71,28 @@ async def find_scorer(
             break
     batched = replace(dialect, takes_batches=True)
     return speaking(dialect if await problem_with(batched) else batched)
+
+
+async def tokenizer_at(connection: Connection) -> RemoteTokenizer:
+    """Of another server than the reference, which has its own name for the model."""
+    try:
+        name = (await ModelNames().find(connection)).name
+        if found := await RemoteTokenizer.find(connection, name):
+            return found
+        problem = "gives no /tokenize and /detokenize."
+    except ReferenceFailed as failure:
+        problem = failure.problem
+    raise ReferenceFailed(f"has a --tokenizer, {connection.address}, that {problem}")
+
+
+async def takes_chats(connection: Connection, model: str) -> bool:
+    """A base model has no template, and needs none."""
+    turns = [{"role": "user", "content": "Hi"}]
+    body = {"model": model, "messages": turns, "max_tokens": 1}
+    try:
+        await connection.buy(Route.CHAT, body, 1, 2**16)
+    except NotServed:
+        raise
+    except ReferenceFailed:
+        return False
+    return True
