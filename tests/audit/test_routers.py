@@ -3,6 +3,7 @@
 
 import itertools
 import json
+import re
 import subprocess
 
 import pytest
@@ -17,6 +18,8 @@ from tests.support.toy_servers import ToyProviders
 from vllm_audit.config.routers import upstream_named_in
 from vllm_audit.standing.summary import Summary
 from vllm_audit.standing.upstreams import MAX_UPSTREAMS, StandingNames
+from vllm_audit.store.database import Database
+from vllm_audit.store.standings import add_counts, summaries
 
 HONEST, SWAPPED = ToyEngine(sampler=None), ToyEngine(4, sampler=None)
 numbers = itertools.count()
@@ -82,7 +85,8 @@ def test_one_cheating_upstream_is_avoided_and_the_others_are_cleared(gateway, tm
     ]
     assert "router/Cheap" in auditor.provider("router")["why"]
     assert auditor.provider("router/Cheap")["sent_to"] == "router"
-    for page in "/", "/providers/router", "/providers/router/Io%20Net":
+    assert re.findall("<h1.*<bdi>(.*)</bdi>", auditor.get("/").text) == ["router/Cheap"]
+    for page in "/providers/router", "/providers/router/Io%20Net":
         assert auditor.get(page).ok
 
     named = "--provider", "router/Cheap"
@@ -150,6 +154,15 @@ def test_the_bound_on_standings_outlasts_a_restart():
     (names := StandingNames({})).update([Summary("router", upstreams=known)])
     assert names.of("router", {}, "Name 0") == "router/Name 0"
     assert names.of("router", {}, "New") == "router"
+
+
+def test_an_upstreams_answer_ends_the_routers_run_of_errors(tmp_path):
+    db, runs = Database(f"sqlite:///{tmp_path}/audit.db"), []
+    for counter in ("router", "provider_error"), ("router/Good", "answers"):
+        with db.writing() as tx:
+            add_counts(db, tx, {counter: 9})
+        runs.append(summaries(db, ["router"])[0].errors_in_a_row)
+    assert runs == [9, 0]
 
 
 def test_only_a_plain_name_is_taken_from_a_reply():

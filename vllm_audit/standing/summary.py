@@ -217,10 +217,8 @@ class Summary:
     def _explanation(self) -> tuple[str, str]:
         if upstream := self.deciding_upstream:
             if upstream.state == "ok":
-                return (
-                    "Each upstream that it has used lately is ok.",
-                    upstream.next_step,
-                )
+                fine = "Each upstream that it has used lately is ok."
+                return _FAILING if self.is_failing else (fine, upstream.next_step)
             why = f"Its upstream {upstream.name} is `{upstream.state}`."
             return why, "Each upstream has a standing of its own. See that one's."
         if self._is_in_doubt:

@@ -2,6 +2,7 @@
 """What the page, the API and the metrics show. No query grows with the verdicts."""
 
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -48,8 +49,12 @@ def add_counts(
     values = {}
     # Each is added to what is there, or to nothing.
     changes = {key: (1, count) for key, count in counts.items()}
-    for provider in {own for own, name in counts if name in (ANSWERS, _ERROR)}:
-        good, bad = (counts.get((provider, name), 0) for name in (ANSWERS, _ERROR))
+    # A router has the errors, and its upstreams the answers.
+    totals = Counter[tuple[str, str]]()
+    for (standing, name), count in counts.items():
+        totals[split_standing(standing)[0], name] += count
+    for provider in {own for own, name in totals if name in (ANSWERS, _ERROR)}:
+        good, bad = totals[provider, ANSWERS], totals[provider, _ERROR]
         changes[provider, _FAILING] = int(not good), max(bad - good, 0)
     for (provider, name), (kept, count) in sorted(changes.items()):  # Locks, in order.
         row = {"provider": provider, "name": name, "value": count}

@@ -52,6 +52,7 @@ def gravest_first(summaries: list[Summary], gone: Collection[str]) -> list[Summa
         key=lambda s: (
             s.name in gone,
             GRAVEST_FIRST.index(s.state),
+            s.deciding_upstream is not None,
             _is_cut_off(s),
             s.name,
         ),
@@ -78,6 +79,9 @@ def headline(ordered: list[Summary], auditor: AuditorHealth) -> Headline:
         return Headline(
             "unchecked", "No provider is set up.", [], "", {}, sureness, step
         )
+    failing = [each for each in ordered if each.is_failing]
+    # A router would only repeat what is said of its upstream.
+    ordered = [each for each in ordered if not each.deciding_upstream] or ordered
     counts = Counter[str](summary.state for summary in ordered)
     first, state = ordered[0], ordered[0].state
     opening, claim, count = "", "", counts[state]
@@ -96,7 +100,6 @@ def headline(ordered: list[Summary], auditor: AuditorHealth) -> Headline:
             names, claim = [], f"{count} providers {claim}"
     # Short of a conviction, a broken auditor is the first thing to put right.
     repair = auditor.next_step if state != "fraud" and auditor.next_step else None
-    failing = [each for each in ordered if each.is_failing]
     if failing and first.state == "ok":
         repair = repair or f"{failing[0].name} is failing. {failing[0].next_step}"
     about = first.name if count > 1 and first.state != "ok" else None
