@@ -2,10 +2,14 @@
 """Makes bundles with the real commands, and edits them as a forger would."""
 
 import hashlib
+import html
 import io
 import json
+import os
+import re
+import subprocess
 import zipfile
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
 from aiohttp import web
@@ -27,6 +31,30 @@ def run(*args):
     with redirect_stdout(out := io.StringIO()), redirect_stderr(err := io.StringIO()):
         status = main(list(map(str, args)))
     return Done(status, out.getvalue(), err.getvalue())
+
+
+def text_of(page):
+    page = re.sub(
+        r"<(style|script|svg)\b.*?</\1>|<p [^>]*popover>.*?</p>", "", page, flags=re.S
+    )
+    page = re.sub(r"</?(b|bdi|code|button|mark)\b[^>]*>", "", page)
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", page)).split())
+
+
+def commands_in(page):
+    return list(map(html.unescape, re.findall(r'\bcommand">(.*?)</', page)))
+
+
+def as_printed(command, folder, **variables):
+    """A shell reads the words, and this process runs them, which is quicker."""
+    shell = f"printf '%s\\0' {command}"
+    own = subprocess.check_output(
+        shell, shell=True, env=os.environ | variables, text=True
+    )
+    program, *words, _ = own.split("\0")
+    assert program == "vllm-audit"
+    with chdir(folder):
+        return run(*words)
 
 
 @contextmanager

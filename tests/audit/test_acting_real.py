@@ -9,7 +9,9 @@ from aiohttp import web
 
 from tests.audit.asking import post
 from tests.audit.bundles import (
+    as_printed,
     checked,
+    commands_in,
     edited,
     export,
     files_of,
@@ -20,7 +22,7 @@ from tests.audit.bundles import (
 )
 from tests.audit.test_audit_references import SAMPLING, record
 from tests.conftest import STORED_POLICY
-from tests.support.answers import artifact_of, ask, swap_token
+from tests.support.answers import artifact_of, ask, swap_token, tokens_of
 from tests.support.auditor import EVERY_ANSWER, Auditor
 from tests.support.front_ends import MODEL_NAME
 from tests.support.hosted import KEY, hosting
@@ -82,12 +84,48 @@ def test_from_the_gateway_to_a_bundle(tiny_server, db, tmp_path):
             reply = post(auditor, options=key, seed=1, max_tokens=100, **SAMPLING)
             assert auditor.checked("acme", 1)["state"] == "fraud"
             path = export(tmp_path, db)
+    for command in commands_in(files_of(path)["report.html"].decode()):
+        done = as_printed(command, tmp_path, SERVER=tiny_server.url, MODEL=MODEL_NAME)
+        assert done.status == 1, done
     (answer,) = (found := checked(path))["answers"]
     assert found["repeats_fraud"] and answer["request_ids"] == [
         "r1",
         reply.json()["id"],
     ]
     assert not any(KEY.encode() in data for data in files_of(path).values())
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("draw", ["contract", "vllm"])
+def test_the_real_models_pick_is_named(tiny_server, draw, temperature):
+    """The provider may not begin as the model does."""
+    request = ask(max_tokens=8, top_k=5, seed=1, return_token_ids=True)
+    request |= {"temperature": temperature}
+    options = {"draw": draw, "per_position": True}
+    if draw == "vllm":
+        request["inference_id"], options["sampler"] = None, "v2"
+
+    def scores(response):
+        return tiny_server.validate(request, response, **options)["distance"][
+            "positions"
+        ]
+
+    own = scores(honest := tiny_server.chat(request))
+    first = (
+        tokens_of(honest) if draw == "contract" else honest["choices"][0]["token_ids"]
+    )
+    other = scores(tiny_server.chat(request | {"logit_bias": {first[0]: -100}}))
+    assert "expected" not in own
+    assert other["expected"][0] == own["text"][0] != other["text"][0]
+
+
+def test_tokens_are_shown_in_whole_characters(tiny_server):
+    text = "A 🍎 is 苹果, and 🍌 香蕉"
+    request = ask(inference_id=None, max_tokens=64)
+    response = {"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}
+    result = tiny_server.validate(request, response, draw="any", per_position=True)
+    shown = result["distance"]["positions"]["text"]
+    assert "".join(shown) == text and len(shown) > len(text.split()) + 4
 
 
 def forged(server, change):
@@ -114,6 +152,9 @@ def test_scores_under_the_contract_are_weighed_again(
     assert found["repeats_fraud"] and bases(found) == ["scores"], found
 
     files = files_of(path)
+    _, live = commands_in(files["report.html"].decode())
+    done = as_printed(live, tmp_path, SERVER=tiny_server.url, MODEL=MODEL_NAME)
+    assert done.status == 1, done
     under_format_1 = rehashed(files | {"policy.json": STORED_POLICY.read_bytes()})
     found = checked(write_zip(path, under_format_1))
     assert found["state"] == "fraud" and bases(found) == ["stated"], found

@@ -4,6 +4,7 @@
 from dataclasses import dataclass, field
 
 from vllm_audit.bundle.answer import BundledAnswer
+from vllm_audit.standing.inspection import inspect
 from vllm_audit.standing.provider import Standing
 from vllm_audit.store.cases import UNCONTROLLED, LedgerChange, log10_totals
 from vllm_verify.evidence.alarm import SHARES
@@ -32,7 +33,9 @@ class OwnSum:
             return not was_seen
 
         self._seen.update(answer.entry.repeats if answer.entry else ())
-        self.standing.add(answer.sample, result, is_new)
+        self.standing.add(sample := answer.sample, result, is_new)
+        for seen in inspect(sample):
+            self.standing.passing.add(sample.shared_model, seen, None)
 
 
 @dataclass

@@ -19,7 +19,9 @@ from vllm_audit.standing.summary import Summary
 from vllm_verify.display.html import templates_in
 from vllm_verify.policies.stated import needs_trust
 from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Fault
 
+_MOST_LEADING = 6
 _templates = templates_in(Path(__file__).parent / "templates")
 
 
@@ -38,11 +40,10 @@ class Exhibit(NamedTuple):
     others: list[OtherToken]
     evidence: float
 
-    def weight(self, kinds: set[str]) -> tuple[bool | float, ...]:
-        """How well it shows a fault, where the provider has these findings."""
-        result = self.result
-        is_faulty = result.fault not in (None, "validator")
-        return is_proof(result), bool(self.kinds & kinds), is_faulty, self.evidence
+    def faults(self, kinds: set[str]) -> tuple[bool, ...]:
+        """The most telling first, where the provider has these findings."""
+        is_faulty = self.result.fault not in (None, Fault.VALIDATOR)
+        return is_proof(self.result), bool(self.kinds & kinds), is_faulty
 
 
 @dataclass
@@ -76,10 +77,10 @@ class Report:
         real = [finding for finding in standing.findings if finding.is_real]
         # An overcharge for the prompt has another name in one answer.
         kinds = {finding.kind.removesuffix("_billing") for finding in real}
-        is_of_model = standing.ledger.is_accused
-        ordered = sorted(
-            self.exhibits,
-            key=lambda each: each.weight(set() if is_of_model else kinds),
+        faulty = [each for each in self.exhibits if any(each.faults(kinds))]
+        leading = sorted(
+            faulty or self.exhibits,
+            key=lambda each: (each.faults(kinds), each.evidence),
             reverse=True,
         )
         return _templates.get_template("report.html").render(
@@ -88,8 +89,8 @@ class Report:
             standing=standing,
             real=real,
             exhibits=self.exhibits,
-            ordered=ordered,
-            is_of_model=is_of_model,
+            faulty=leading[:_MOST_LEADING],
+            is_of_model=standing.ledger.is_accused,
             picture=error_picture(Summary(case.provider, standing)),
             commands=list(self._commands(review)),
         )

@@ -10,7 +10,7 @@ from vllm_verify.evidence.lineup import Likeness
 from vllm_verify.evidence.model_record import ModelRecord
 
 Advice = tuple[str, str]
-_SHOW = "Stop sending it work, and show it the answers that failed."
+_SHOW = "Stop sending it work, and send it the evidence."
 _PROBE = "Probe it, since greedy prompts tell most."
 _RESEMBLES = "Its answers are nearer to the suspect {} than to the model that it sells."
 _MEASURED_BY = {

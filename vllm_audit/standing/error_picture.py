@@ -21,8 +21,10 @@ def error_picture(summary: Summary, model: str | None = None) -> Markup:
     record = ledger.leading_model if model is None else ledger.models.get(model)
     if record is None or record.error is None:
         return Markup()
-    template = _templates.get_template("error.svg")
-    return Markup(template.render(record=record, is_ok=ledger.is_ok(record), x=_x))
+    state = {"is_ok": ledger.is_ok(record), "is_fraud": summary.state == "fraud"}
+    return Markup(
+        _templates.get_template("error.svg").render(state, record=record, x=_x)
+    )
 
 
 def _x(nats: float) -> float:

@@ -30,6 +30,7 @@ from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.prompts import bare_differences
 from vllm_verify.judging.serving_faults import of_a_short_prompt, with_no_model
 from vllm_verify.judging.stray_tokens import of_strays
+from vllm_verify.judging.token_texts import spell_out
 from vllm_verify.judging.tokens import AnswerTokens, find_tokens, top_logprobs
 from vllm_verify.judging.tool_calls import first_doubtful
 from vllm_verify.judging.trial import Trial
@@ -167,7 +168,8 @@ class BareValidation:
         )
         own = ValidationResponse(draw=self.result.draw)
         failure = await self.off_loop(distance.report, own, self._counts, texts)
-        return Trial(hypotheses, (ids, reported), own, failure)
+        seeded = distance._seeded if own.draw is Draw.VLLM else None
+        return Trial(hypotheses, (ids, reported), own, failure, seeded)
 
     async def _measure_after(self, other: Rendering) -> Trial:
         """A text is rebuilt by how its prompt ends, so its tokens are found anew."""
@@ -197,6 +199,8 @@ class BareValidation:
         self._list_unjudged(trial.hypotheses)
         if not result.distance:
             return
+        if result.distance.positions:
+            await spell_out(result.distance.positions, trial)
         if self.suspects or job.suspects:
             comparison = LineupComparison(
                 job, asked.hypotheses, *asked.reported, self._counts

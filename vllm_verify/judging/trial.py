@@ -9,7 +9,7 @@ import numpy as np
 
 from vllm_verify.evidence.error_sizes import SIZES
 from vllm_verify.evidence.lines import FLOORS, MARGIN
-from vllm_verify.judging.hypotheses import Hypotheses
+from vllm_verify.judging.hypotheses import Hypotheses, Seeded
 from vllm_verify.result import ErrorSource, ValidationResponse
 from vllm_verify.scores.gaps import log_sum
 from vllm_verify.verdicts import CheckFailed
@@ -26,6 +26,8 @@ class Trial:
     result: ValidationResponse
     """It has only `distance`, `draw` and `sampler`."""
     failure: CheckFailed | None
+    seeded: Seeded | None
+    """The draw that the scores are of, if any."""
 
     @property
     def log10_evidence(self) -> float:

@@ -22,8 +22,8 @@ def needs_trust(choice: Any) -> bool:
 
 def describe(policy: Policy, is_trusted: bool) -> str:
     grant = (
-        f"It takes an error of {policy.noise.rms:.2g} nats as honest, for weights of "
-        f"{policy.precision_bits} bits or more"
+        f"It allows for weights of {policy.precision_bits} bits or more, and calls no "
+        f"error under {policy.noise.rms:.2f} nats fraud"
     )
     if policy in BUILT_IN.values():
         return f"The policy is `{policy.name}`, which is built in. {grant}."

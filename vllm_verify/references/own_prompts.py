@@ -77,7 +77,7 @@ _MANNERS = (
     *(" Thanks!", " No preamble.", " Surprise me.", " Be brief.", " Use plain words."),
 )
 # What else one of our requests may have that is no number or switch.
-_LABELS = "model", "provider", "inference_id", "profile", "include"
+_LABELS = "model", "provider", "inference_id", "profile", "include", "stream_options"
 
 
 def make_prompt() -> str:

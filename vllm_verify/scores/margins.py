@@ -95,6 +95,13 @@ class Margins:
         least = np.where(self._is_token, _RULED_OUT, blocking).max(1)
         return np.where(self._admission > 0, np.maximum(least, self._admission), least)
 
+    def winners(self, noise: np.ndarray | None) -> np.ndarray:
+        """[n] The listed id that wins with no error, of those that are surely kept."""
+        is_kept = self._gaps > 0 if self._slack is None else self._slack > 0
+        scores = self._values if noise is None else self._values + noise[:, 1:]
+        best = np.where(is_kept, scores, -np.inf).argmax(1)
+        return self._lists.ids[np.arange(len(best)), best]
+
     def token_errors(self, noise: np.ndarray | None = None) -> TokenErrors:
         if noise is None:
             noise = np.zeros((len(self._token), 2), dtype=np.float32)

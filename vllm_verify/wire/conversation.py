@@ -68,7 +68,7 @@ def _answers(response: Any, route: Route) -> list[Message]:
         for choice in _objects(chunk.get("choices")):
             index = read_count(choice, "index") if choice.get("index") else 0
             delta = member(choice, "delta" if is_stream else "message", dict)
-            deltas[index].append(with_flat_content(delta))
+            deltas[index].append(with_flat_content(delta | {"refusal": None}))
     return [join_deltas(deltas[index], is_stream) for index in sorted(deltas)]
 
 
