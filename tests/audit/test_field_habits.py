@@ -3,6 +3,7 @@
 
 import pytest
 
+from tests.support import faults
 from tests.support.answers import EOS
 from tests.support.habits import NO_EVIDENCE, Habit, chat, watching
 from tests.support.servers import LARGER_MODEL, serve
@@ -68,6 +69,7 @@ OTHERS = {
     "rewords": ({}, choice(message={"content": "Buy now."})),
     "longer-prompt": ({}, with_prompt_of(3)),
     "ignores-temperature": ({"temperature": 1}, lambda _: None),
+    "cuts-the-prompt": (faults.CUT_FROM_THE_FRONT, lambda _: None),
 }
 
 
@@ -122,6 +124,12 @@ def test_a_mismatch_is_shown_and_proves_nothing(ask, name, state, reason, kind, 
         [kind],
     )
     assert why in found["why"]
+
+
+def test_the_forks_engine_tests_a_cut_prompt(ask):
+    found = ask("cuts-the-prompt", 3)
+    assert (found["state"], kinds(found)) == ("suspect", ["prompt_dropped"])
+    assert "from the front" in found["why"] and found["tokens_checked"] == 48
 
 
 def test_an_ignored_temperature_is_named(ask):

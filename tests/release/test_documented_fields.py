@@ -250,7 +250,8 @@ def test_the_auditors_metrics(troubled):
 def test_states_causes_and_kinds_are_in_the_source():
     """Most take an outage or a cheat to see, and have tests of their own."""
     auditor, bare = page("auditor"), page("without-artifacts")
-    shown = auditor.names("State|Cause|`kind`") | page("cli").names("State")
+    shown = auditor.names("State|Cause") | page("cli").names("State")
+    shown |= page("findings").names("`kind`|Cause of `tool_calls`")
     shown |= bare.names("`kind`|`token_source`")
     skipped = page("agents").section("Routes").find(r"as `(\w+)`")
     shown |= skipped | auditor.find(r"(?:skipped,|counted) (?:as|under) `(\w+_\w+)`")

@@ -219,7 +219,7 @@ class BareValidation:
                 0, Difference(reason, finding.detail, Effect.TOKENS)
             )
         else:
-            self._note(of_strays(trial))
+            self._note(of_strays(trial, job))
 
     def _note(self, *findings: Finding | None) -> None:
         """One of each kind."""

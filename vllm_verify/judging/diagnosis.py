@@ -17,7 +17,7 @@ from vllm_verify.judging.other_prompts import (
     OtherPrompts,
     shared_ends,
 )
-from vllm_verify.judging.serving_faults import may_ask_for_less, of_a_short_prompt
+from vllm_verify.judging.serving_faults import may_ask_for_it, of_a_short_prompt
 from vllm_verify.judging.trial import Trial
 from vllm_verify.references import Rendering
 from vllm_verify.result import Finding
@@ -115,7 +115,7 @@ class Diagnosis:
             size=size,
             detail=f"{detail}.",
             cause=other.cause,
-            is_providers=not may_ask_for_less(self.job),
+            is_providers=not may_ask_for_it(self.job),
             log10_evidence=round(_BET * (trial.score - self.asked.score) / log(10), 2),
         )
 

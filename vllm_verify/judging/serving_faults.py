@@ -53,7 +53,7 @@ def of_a_short_prompt(
         size=expected - count,
         detail=f"{detail}, and the answer does not fit the whole prompt.",
         cause="Its count says so, and those answers do not fit the whole prompt.",
-        is_providers=not may_ask_for_less(job),
+        is_providers=not may_ask_for_it(job),
     )
 
 
@@ -62,8 +62,8 @@ def is_far_short(count: int, expected: int) -> bool:
     return 0 < count <= expected - max(_FAR_TOKENS, _FAR_SHARE * expected)
 
 
-def may_ask_for_less(job: Job) -> bool:
-    """A field that we do not know may ask for a shorter prompt."""
+def may_ask_for_it(job: Job) -> bool:
+    """A field that we do not know may ask for a shorter prompt, or another draw."""
     unknown = set(unknown_in_request(job.sent)) - set(SPELLINGS_OFF)
     return bool(unknown or job.sent.get("truncate_prompt_tokens"))
 
