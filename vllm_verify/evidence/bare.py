@@ -2,7 +2,7 @@
 """Stage 2 for an answer with no artifact: its scores under each draw, and a verdict."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,8 +30,8 @@ class BareScores:
     columns: ScoreArrays
     rarity: Rarity | None
     """For a DrawAssumption with no winner."""
-    other_seed: np.ndarray | None = None
-    """For a seeded one: the log gains of the bet that it ignores the seed."""
+    own_bets: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """For a seeded one: the log gains of the bets that no policy lists."""
     _gains: list[tuple[Policy, np.ndarray]] = field(
         default_factory=list, init=False, repr=False, compare=False
     )
@@ -46,8 +46,8 @@ class BareScores:
 
     def _log_gains(self, policy: Policy) -> np.ndarray:
         gains = policy.log_gains(self.columns)[self._bets(policy)]
-        if self.other_seed is not None:
-            return np.vstack((gains, policy.capped(self.other_seed)))
+        if self.own_bets:
+            return np.vstack((gains, *map(policy.capped, self.own_bets.values())))
         if self.rarity is None:
             return gains
         return np.concatenate((gains, policy.capped(self.rarity.log_gains())))
@@ -86,7 +86,7 @@ class BareScores:
 
     def judge(self, policy: Policy) -> Judgement:
         gamblers: list[str] = [policy.bets[row].on for row in self._bets(policy)]
-        gamblers += ["seed"] * (self.other_seed is not None)
+        gamblers += self.own_bets
         if self.rarity is None:
             outlier = policy.outlier(self.columns)
         else:

@@ -6,6 +6,7 @@ between two logits, in nats. Each function gives a log likelihood for each of SI
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,14 @@ def of_ranges(errors: ErrorRange) -> np.ndarray:
     least, most = (ends[~np.isnan(errors.least)] for ends in errors[:2])
     chances = log_chance_of_range(least, most - least, _AT_A_POSITION[:, None])
     return _of_answer(np.exp(chances), np.minimum(most - least + _RESOLUTION, 1) / 2)
+
+
+def of_events(
+    happened: np.ndarray, chance_at: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Of [n] events, each of which has a chance that depends on the error's size."""
+    chances = chance_at(_AT_A_POSITION)[:, None]
+    return _of_answer(np.where(happened, chances, 1 - chances), 1 / 2)
 
 
 def of_reported(errors: np.ndarray) -> np.ndarray:

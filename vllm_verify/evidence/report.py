@@ -15,6 +15,7 @@ _SCORES = {
     "tail": "its least likely tokens",
     "logprobs": "the logprobs that it reported",
     "seed": "tokens that do not follow the seed",
+    "cut_tokens": "tokens that the filters cut",
     "rarity": "tokens that the model finds unlikely",
 }
 

@@ -20,7 +20,7 @@ from vllm_verify.result import (
     Likelihoods,
     ValidationResponse,
 )
-from vllm_verify.samplers import SAMPLERS
+from vllm_verify.samplers import SAMPLERS, V1_CUDA, V2
 from vllm_verify.scores.arrays import ScoreArrays, uncertainty
 from vllm_verify.scores.draw_assumptions import hottest_temperature
 from vllm_verify.scores.temperatures import among_all
@@ -98,7 +98,9 @@ class BareDistance:
         named = self.job.sampler
         if self.job.draw is not Draw.VLLM or not self.hypotheses.temperature:
             return None
-        if (best := self.hypotheses.seeded(named)) is None:
+        # Replays are Gonka's, whose nodes have the older runner.
+        usual = V2 if self.job.reference is None else V1_CUDA
+        if (best := self.hypotheses.seeded(named, usual)) is None:
             raise BadRequest(f"The sampler `{named}` needs the prompt's length.")
         return best
 
@@ -241,7 +243,12 @@ class BareDistance:
             candidates = hypotheses.asked if is_promised else hypotheses.lenient
             found["greedy"] = fit.of_greedy(candidates, hypotheses.tokens)
         elif self._seeded:
-            seeded = fit.of_seeded(hypotheses, self._seeded, is_promised)
+            is_stated = "temperature" in self.job.request.sampling
+            is_replayed = self.job.reference is not None and (
+                is_stated or hypotheses.lists.is_filtered
+            )
+            measure = fit.of_replayed if is_replayed else fit.of_seeded
+            seeded = measure(hypotheses, self._seeded, is_promised)
             # In text, one token more or less moves the seed's noise for all the rest.
             seeded.accuses = not hypotheses.num_doubtful
             found["promised" if is_promised else "seed"] = seeded

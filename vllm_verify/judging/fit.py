@@ -2,6 +2,7 @@
 """Measures a bare answer's error, and its other habits, for those who pool them."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,6 +23,8 @@ _SURELY_KEPT_NATS = 0.3
 _OTHER_TEMPERATURES = 0.2, 0.4, 0.6, 0.8, 1.0, 1.25
 # One of those may well fit this much better by chance.
 _BY_CHANCE_NATS = 2
+# The share of a fleet's cards that have a thread for each id.
+_LARGE_CARDS = 0.9
 
 
 def of_greedy(candidates: Candidates, tokens: np.ndarray) -> Likelihoods:
@@ -34,19 +37,13 @@ def of_greedy(candidates: Candidates, tokens: np.ndarray) -> Likelihoods:
 def of_seeded(hypotheses: Hypotheses, draw: Seeded, is_promised: bool) -> Likelihoods:
     """Another draw than the executor's only adds to the error, so any may clear it. To
     accuse it, the draw must explain the tokens better than any other story does."""
-    asked, temperature = hypotheses.asked, hypotheses.temperature
-    filters = (is_promised and asked.filters) or _narrowest_filters(hypotheses)
-    is_kept = Edges(asked.lists, filters).slack() > _SURELY_KEPT_NATS
-    scores = np.where(is_kept, asked.lists.logprobs, -np.inf)[:, :_NUM_RIVALS]
-    noise, is_token = (
-        draw.noise[:, 1:][:, :_NUM_RIVALS],
-        _is_token(asked, hypotheses.tokens),
-    )
+    filters = is_promised and hypotheses.asked.filters
+    given = _given_noise(hypotheses, filters or _narrowest_filters(hypotheses))
 
     def at(temperature: float) -> np.ndarray:
-        return error_sizes.of_choices(scores + temperature * noise, is_token)
+        return given(temperature * draw.noise)
 
-    own = at(temperature)
+    own = at(hypotheses.temperature)
     if is_promised:
         return error_sizes.packed(own, log_prior=draw.log_prior)
     unseeded = np.full(len(own), at(0).max())
@@ -56,6 +53,42 @@ def of_seeded(hypotheses: Hypotheses, draw: Seeded, is_promised: bool) -> Likeli
     )
     return error_sizes.packed(
         own, excused, log_prior=draw.log_prior, is_followed=is_followed
+    )
+
+
+def of_replayed(hypotheses: Hypotheses, draw: Seeded, is_promised: bool) -> Likelihoods:
+    """Where a replay or its request fixes the temperature, the only other story is that
+    of another seed."""
+    filters = hypotheses.asked.filters or _narrowest_filters(hypotheses)
+    given, cuts = _given_noise(hypotheses, filters), hypotheses.cut_tokens
+    own, of_large_cards = (
+        given(hypotheses.temperature * noise) for noise in (draw.noise, draw.ways[0])
+    )
+    # The way that fits best is often a small card's by luck, and then hardly better.
+    lag = math.exp(min(of_large_cards.max() - own.max(), 0))
+    weight = _LARGE_CARDS * len(draw.ways) * lag + 1 - _LARGE_CARDS
+    log_prior = draw.log_prior + math.log(weight)
+    unseeded = (
+        -math.inf if is_promised else given(0 * draw.noise).max() - _BY_CHANCE_NATS
+    )
+    of_cuts = cuts.of_sizes() if cuts else 0
+    # To pick the best way favours the executor, so only the bet for it pays the prior.
+    excused = np.maximum(own, unseeded) + of_cuts + log_prior
+    return error_sizes.packed(
+        own + of_cuts, excused, log_prior=log_prior, is_followed=own.max() > unseeded
+    )
+
+
+def _given_noise(
+    hypotheses: Hypotheses, filters: Filters
+) -> Callable[[np.ndarray], np.ndarray]:
+    """The likelihood of each size of error, from a draw's noise in nats."""
+    asked = hypotheses.asked
+    is_kept = Edges(asked.lists, filters).slack() > _SURELY_KEPT_NATS
+    scores = np.where(is_kept, asked.lists.logprobs, -np.inf)[:, :_NUM_RIVALS]
+    is_token = _is_token(asked, hypotheses.tokens)
+    return lambda noise: error_sizes.of_choices(
+        scores + noise[:, 1 : 1 + _NUM_RIVALS], is_token
     )
 
 

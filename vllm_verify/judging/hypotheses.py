@@ -11,11 +11,12 @@ import numpy as np
 
 from vllm_verify.evidence import other_seed
 from vllm_verify.evidence.bare import RULED_OUT, BareScores
+from vllm_verify.evidence.cut_tokens import CutTokens
 from vllm_verify.judging.exempt_tokens import ExemptTokens
 from vllm_verify.policies.noise import MOST_NATS
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Rendering
-from vllm_verify.samplers import SAMPLERS, V1_CUDA, V2, V2_PHILOX, noises
+from vllm_verify.samplers import SAMPLERS, V1_CUDA, noises
 from vllm_verify.scores.draw_assumptions import DrawAssumption, may_have_penalties
 from vllm_verify.scores.history import History
 from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
@@ -29,8 +30,8 @@ from vllm_verify.wire.request import SAMPLING_FIELDS, SentRequest, clamped
 _DECISIVE_LOG10 = -2
 # Of a sampler's ways to draw, only those that lose least are worth a bet.
 _NUM_WAYS = 2
-# How often each is expected, where none is named.
-_USUAL_SHARES = {V2: 0.8, V1_CUDA: 0.1, V2_PHILOX: 0.1}
+# How often the usual sampler is expected, where none is named.
+_USUAL_SHARE = 0.8
 # For a size that is not known. Gemma's is the largest, with some padding.
 _LARGEST_KNOWN_VOCABULARY = 2**18
 
@@ -53,6 +54,8 @@ class Seeded(NamedTuple):
     """[n, 1 + width] For the token, and then the list."""
     log_prior: float
     """Of this way, among all that an executor may have."""
+    ways: list[np.ndarray]
+    """The noise of each way of its sampler. The first is that of the largest cards."""
 
 
 @dataclass
@@ -136,6 +139,10 @@ class Hypotheses:
             self.lists.without(is_exempt[:, 1:]), is_exempt[:, 0] | is_masked, None
         )
 
+    @cached_property
+    def cut_tokens(self) -> CutTokens | None:
+        return CutTokens.of(self.asked.lists, self.tokens, self.asked.filters)
+
     def unseeded(self, candidates: Candidates, temperature: float) -> BareScores:
         lists, _, filters = candidates
         if temperature == 0:
@@ -144,15 +151,19 @@ class Hypotheses:
             errors = rank_errors(lists, self.tokens, temperature, filters)
         return self._scores(candidates, errors, DrawAssumption(temperature))
 
-    def seeded(self, named: str | None) -> Seeded | None:
+    def seeded(self, named: str | None, usual: str) -> Seeded | None:
         """The way to draw that fits best, of that sampler or else of any."""
         margins = Margins(self.asked.lists, self.tokens, self.asked.filters)
         ids = np.column_stack((self.tokens, self.asked.lists.ids))
         found = []
-        for sampler in [named] if named else SAMPLERS:
+        others = [sampler for sampler in SAMPLERS if sampler != usual]
+        for sampler in [named] if named else [usual, *others]:
             if not (ways := self.noises(sampler, ids)):
                 continue
-            prior = 1 if named else _USUAL_SHARES[sampler]
+            share = (
+                _USUAL_SHARE if sampler == usual else (1 - _USUAL_SHARE) / len(others)
+            )
+            prior = 1 if named else share
             found.append(self._best(sampler, prior, margins, ways))
             # Before a promised draw is held against it, no card is left untried.
             if named == V1_CUDA and found[-1].log10_evidence > 0:
@@ -175,11 +186,11 @@ class Hypotheses:
         self, sampler: str, prior: float, margins: Margins, ways: list[np.ndarray]
     ) -> Seeded:
         temperature, log_prior = self.temperature, math.log(prior / len(ways))
-        if len(ways) > _NUM_WAYS:
+        if len(nearest := ways) > _NUM_WAYS:
             losses = [margins.least(temperature * way).clip(0, 5).sum() for way in ways]
-            ways = [ways[index] for index in np.argsort(losses)[:_NUM_WAYS]]
+            nearest = [ways[index] for index in np.argsort(losses)[:_NUM_WAYS]]
         draw, found = DrawAssumption(temperature, is_seeded=True), []
-        for way in ways:
+        for way in nearest:
             scores = self._scores(
                 self.asked, margins.token_errors(temperature * way), draw
             )
@@ -189,9 +200,12 @@ class Hypotheses:
                 self.policy.noise,
                 ~np.isnan(scores.columns.least_error),
             )
-            scores = replace(scores, other_seed=gains)
+            bets = {"seed": gains}
+            if cuts := self.cut_tokens:
+                bets["cut_tokens"] = cuts.log_gains(self.policy.noise)
+            scores = replace(scores, own_bets=bets)
             evidence = scores.log10_evidence(self.policy)
-            found.append(Seeded(sampler, scores, evidence, way, log_prior))
+            found.append(Seeded(sampler, scores, evidence, way, log_prior, ways))
         return min(found, key=lambda each: each.log10_evidence)
 
     def _scores(
