@@ -4,6 +4,8 @@
 from importlib import import_module
 from typing import Any
 
+__version__ = "1.0.0"
+
 
 def __getattr__(name: str) -> Any:
     """`probe` is loaded on first use, so that no command pays for it."""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from tests.support.cheats.noise import with_noise
+from tests.support.gonka_node import enforcing
 from vllm_verify.samplers import noises, v1_cuda
 
 # Those of the real answers in tests/verify/fixtures, but for the penalty.
@@ -85,6 +86,18 @@ def completion(content, prompt_length):
     return {"object": "chat.completion", "choices": [choice], "usage": usage}
 
 
+def replay_alone(record):
+    """What passes between a validator and its ML node."""
+    positions = record["response"]["choices"][0]["logprobs"]["content"]
+    request = enforcing(record["request"], positions)
+    return {"request": request, "response": record["reference"]}
+
+
+def without(record, *names):
+    request = {k: v for k, v in record["request"].items() if k not in names}
+    return record | {"request": request}
+
+
 @dataclass(frozen=True)
 class Node:
     """It draws from a text's `writer`, and reports the real model's logprobs."""
@@ -95,18 +108,21 @@ class Node:
     mode: str = "processed_logprobs"
     sampler: str = "v1-cuda"
     threads: int = A100_THREADS
+    forges: bool = True
+    """Or else it reports the logprobs of what it runs."""
 
     def pair(self, text, rng):
         """One record, with the replay of a validator whose noise is its own."""
         real = torch.from_numpy(text.real)
         theirs, ours = (x.numpy() for x in with_noise(real, real, self.nats, rng))
         seed = int(rng.integers(2**31))
-        drawn = processed(theirs + (text.writer - text.real), **self.sampling)
+        own = theirs + (text.writer - text.real)
+        drawn = processed(own, **self.sampling)
         columns = (drawn + self._noise(seed + (not self.follows_seed), text)).argmax(1)
         shaping = self.sampling if self.mode == "processed_logprobs" else {}
         response, reference = (
             stored(text.ids, processed(logits, **shaping), columns)
-            for logits in (theirs, ours)
+            for logits in (theirs if self.forges else own, ours)
         )
         request = {
             "messages": [{"role": "user", "content": "Write."}],

@@ -31,14 +31,35 @@ def real_pairs(answers):
         both = zip(executor["positions"], validator["positions"], strict=False)
         for (token, theirs), (other, ours) in both:
             for side, listed in zip(sides, (theirs, ours), strict=True):
-                top = [{"token": t, "logprob": value} for t, value in listed.items()]
-                side.append({"token": token, "top_logprobs": top})
+                side.append([token, listed])
             if token != other:
                 break
-        response, reference = (completion(s, executor["prompt_tokens"]) for s in sides)
-        request = {
-            "messages": [{"role": "user", "content": executor["question"]}],
-            **{"seed": executor["seed"], "repetition_penalty": 1.2, **SAMPLING},
-            "logprobs_mode": "processed_logprobs",
-        }
-        yield {"request": request, "response": response, "reference": reference}
+        yield real_pair(executor, *sides)
+
+
+def real_pair(answer, theirs, ours):
+    """From the two parties' positions."""
+    response, reference = (
+        completion([_position(*each) for each in side], answer["prompt_tokens"])
+        for side in (theirs, ours)
+    )
+    request = {
+        "messages": [{"role": "user", "content": answer["question"]}],
+        **{"seed": answer["seed"], "repetition_penalty": 1.2, **SAMPLING},
+        "logprobs_mode": "processed_logprobs",
+    }
+    return {"request": request, "response": response, "reference": reference}
+
+
+def ignoring_the_seed(answers, rng):
+    """They were drawn from the seed 1, so to ask for another is to have it ignored.
+    Each is its own replay."""
+    while True:
+        answer = answers[rng.integers(len(answers))]
+        other = answer | {"seed": int(rng.integers(2, 2**31))}
+        yield real_pair(other, answer["positions"], answer["positions"])
+
+
+def _position(token, listed):
+    top = [{"token": t, "logprob": value} for t, value in listed.items()]
+    return {"token": token, "top_logprobs": top}

@@ -9,8 +9,21 @@ import numpy as np
 import pytest
 
 from tests.support.cheats.noise import RECORDED_NATS
-from tests.support.gonka_fleet import SAMPLING, Node, made_up_text
-from tests.support.real_answers import ALL, FIXTURES, read_answers, real_pairs
+from tests.support.gonka_fleet import (
+    SAMPLING,
+    Node,
+    made_up_text,
+    replay_alone,
+    without,
+)
+from tests.support.real_answers import (
+    ALL,
+    FIXTURES,
+    ignoring_the_seed,
+    read_answers,
+    real_pairs,
+)
+from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
 from vllm_verify.samplers import SAMPLERS
@@ -28,11 +41,6 @@ def judge(record, policy=PRODUCTION, **options):
 def pair(node, seed=0, length=256):
     rng = np.random.default_rng(seed)
     return node.pair(made_up_text(rng, length), rng)
-
-
-def without(record, *names):
-    request = {k: v for k, v in record["request"].items() if k not in names}
-    return record | {"request": request}
 
 
 def positions(response):
@@ -115,6 +123,54 @@ def test_settings_that_are_left_to_the_model(left_out, mode):
     forged = without(pair(Node(QUIET, False, mode=mode), length=1000), *left_out)
     is_provable = mode == "processed_logprobs" or "temperature" not in left_out
     assert judge(forged).verdict == ("fraud" if is_provable else "inconclusive")
+
+
+@pytest.mark.parametrize("temperature", [0.15, 0.3, 0.6])
+def test_a_cold_default_convicts_nobody(temperature):
+    node = Node(RECORDED_NATS, sampling={"temperature": temperature, "top_p": 0.8})
+    record = without(pair(node, length=1000), *SAMPLING)
+    assert judge(record).distance.log10_evidence < 0
+
+
+@pytest.mark.parametrize("left_out", [[], list(SAMPLING)], ids=str)
+def test_real_lists_convict_a_node_that_ignores_the_seed(left_out):
+    answers = [a for a in read_answers(FIXTURES) if "MiniMax" in a["model"]]
+    joined = answers[0] | {"positions": [p for a in answers for p in a["positions"]]}
+    ledger, tokens = Ledger(), 0
+    for record in ignoring_the_seed([joined], np.random.default_rng(0)):
+        if (tokens := tokens + len(joined["positions"])) > 512:
+            break
+        ledger.add(judge(without(record, *left_out)))
+    assert ledger.state == "fraud"
+
+
+def test_a_replay_alone_does_not_show_the_prompt_so_only_a_promise_convicts():
+    rng, off = np.random.default_rng(0), {"presence_penalty": 0, "frequency_penalty": 0}
+    text = made_up_text(rng)
+    other = text._replace(writer=rng.permuted(text.real, axis=1))
+    record = Node(QUIET, mode="raw_logprobs").pair(other, rng)
+    record["request"] |= off | {"repetition_penalty": 1}
+    assert judge(record, draw="vllm").verdict == "fraud"
+    alone = judge(replay_alone(record), draw="vllm")
+    assert (alone.reason, alone.distance.counts) == ("prompt_differs", False)
+    assert judge(replay_alone(record)).verdict == "fraud"
+
+
+def test_tokens_that_the_filters_cut_convict():
+    rng = np.random.default_rng(0)
+    text = made_up_text(rng, 64)
+    other = text._replace(writer=rng.permuted(text.real, axis=1))
+    result = judge(Node(RECORDED_NATS).pair(other, rng))
+    assert result.verdict == "fraud" and "filters cut" in result.detail
+
+
+@pytest.mark.parametrize("follows_seed", [True, False])
+def test_a_replay_may_run_past_the_answer(follows_seed):
+    record = pair(Node(QUIET, follows_seed))
+    expected, replayed = judge(record), positions(record["reference"])
+    replayed.append(replayed[0])
+    assert judge(record).distance == expected.distance
+    assert judge(replay_alone(record)).verdict == expected.verdict
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -67,7 +67,7 @@ def _config(args: argparse.Namespace) -> Config:
     config = load_config(args.config, options)
     # These judge the records that carry their own reference.
     has_policy = args.command in ("validator", "calibrate") and not config.references
-    spared = {"policy"} if has_policy or args.command == "check" else set()
+    spared = {"policy"} if has_policy or args.command in ("check", "tap") else set()
     if not has_reference and (lone := _OF_A_REFERENCE.keys() & given.keys() - spared):
         raise CommandError(f"--{min(lone).replace('_', '-')} needs --reference.")
     if args.command in ("dismiss", "export"):  # They need no key.

@@ -5,14 +5,17 @@ import argparse
 import os
 from pathlib import Path
 
+from vllm_audit import __version__
 from vllm_audit.config.routers import check_standing_name
 from vllm_audit.config.settings import PROBE_BUDGET, Config
 from vllm_audit.standing.spot_costs import LIMITS
 from vllm_verify.cli import arguments as shared
 from vllm_verify.cli.arguments import Options, count
+from vllm_verify.client import check_url
 
 KEY_VARIABLE = "VLLM_AUDIT_KEY"
 REFERENCE_KEY_VARIABLE = "VLLM_AUDIT_REFERENCE_KEY"
+SUMMARY_PATH = "/vllm-audit/summary"
 _MODEL = "The model in requests (default: the one that the reference lists)"
 _EXITS = "Exit status: 0 ok, 1 fraud, 2 a wrong call or bad input, 3 anything else."
 
@@ -22,6 +25,8 @@ def make_parser() -> argparse.ArgumentParser:
         prog="vllm-audit",
         description="Find out whether providers run the model they sell.",
     )
+    version = f"%(prog)s {__version__}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def base(name: str, text: str, epilog: str = "") -> Options:
@@ -97,16 +102,18 @@ def make_parser() -> argparse.ArgumentParser:
     text = "Give a verdict on each saved answer, or repeat the finding of a bundle."
     add = plain("check", text, shared.CHECK_EXITS)
     shared.add_check(add)
+    shared.add_replays(add, os.cpu_count() or 1)
     add.switch(
         "--trust-policy", "Take a file's policy even if it is stricter than ours."
     )
-    text = "How many judge records that carry their own reference"
-    add.value("--processes N", text, count, os.cpu_count() or 1)
     shared.add_server(add, without)
 
     add = plain("calibrate", "Fit a policy to honest answers.")
     shared.add_calibrate(add)
     shared.add_server(add, without)
+
+    text = "Relay a validator's requests to its ML node, and judge each replay."
+    _add_tap(base("tap", text, f"While it runs, {SUMMARY_PATH} has the ledgers."))
     return parser
 
 
@@ -157,6 +164,25 @@ def _add_common(add: Options) -> Options:
     shared.add_precision(add)
     add.value("--webhook URL", "Gets each change of state")
     return add
+
+
+def _add_tap(add: Options) -> None:
+    add.value("--node URL", "The ML node's address", _node, required=True)
+    add.value("--host HOST", "Whoever can reach it can use the node", str, "127.0.0.1")
+    add.value("--port PORT", "The port", shared.port, 8600)
+    add.value("--output FILE", "Append each replay, prompt included, for `check`")
+    add.value("--policy POLICY", "`production`, `default` or a file from `calibrate`")
+    shared.add_sampler(add)
+    shared.add_ledger(add)
+    shared.add_replays(add, 1)
+
+
+def _node(text: str) -> str:
+    """Requests bring their own path."""
+    try:
+        return check_url(text).rstrip("/").removesuffix("/v1")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _add_db(add: Options) -> None:

@@ -30,15 +30,19 @@ async def run(args: argparse.Namespace, config: Config) -> int:
     key, stop = _check(args, config), asyncio.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED_FILES if most == resource.RLIM_INFINITY else most
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+    raise_file_limit()
     start = _start_validator if args.command == "validator" else _start_service
     async with AsyncExitStack() as stack:
         local = await start(args, config, key, stack)
         stack.callback(asyncio.create_task(_warn_of_references(local)).cancel)
         await stop.wait()
     return 0
+
+
+def raise_file_limit() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_FILES if most == resource.RLIM_INFINITY else most
+    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
 
 
 async def _start_service(

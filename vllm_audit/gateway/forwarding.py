@@ -27,7 +27,7 @@ _ANSWERED_BY = "X-Vllm-Audit-Provider"
 _DECODED_BY_AIOHTTP = "gzip", "deflate", "br", "zstd"
 _COOKIE_SCOPE = re.compile(r";\s*(?:domain|path|secure)\s*(?:=[^;]*)?(?=;|$)", re.I)
 # The app decides how long it waits, by leaving.
-_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
+TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
 
 
 def error_reply(status: int, message: str) -> web.Response:
@@ -127,7 +127,7 @@ class Upstream:
             self._url,
             data=body or None,
             headers=self._headers,
-            timeout=_TIMEOUT,
+            timeout=TIMEOUT,
             allow_redirects=False,
         )
 
@@ -135,9 +135,14 @@ class Upstream:
 class Downstream:
     """One reply of a provider, on its way to the app. It begins when it must."""
 
-    def __init__(self, request: web.Request, reply: aiohttp.ClientResponse) -> None:
+    def __init__(
+        self,
+        request: web.Request,
+        reply: aiohttp.ClientResponse,
+        headers: list[tuple[str, str]] | None = None,
+    ) -> None:
         self._request, self._reply = request, reply
-        self._headers = reply_headers(request, reply)
+        self._headers = reply_headers(request, reply) if headers is None else headers
         self._response: web.StreamResponse | None = None
 
     @property
@@ -162,10 +167,12 @@ class Downstream:
         await self.write(body)
         return self._response
 
-    async def pass_rest(self) -> web.StreamResponse:
+    async def pass_rest(self, copy: list[bytes] | None = None) -> web.StreamResponse:
         response = await self.begin()
         try:
             async for data in self._reply.content.iter_any():
+                if copy is not None:
+                    copy.append(data)
                 await response.write(data)
         except aiohttp.ClientError:
             return await self.break_off()

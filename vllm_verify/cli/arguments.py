@@ -2,12 +2,15 @@
 """The options of `check` and `calibrate`."""
 
 import argparse
+import json
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm_verify.samplers import SAMPLERS
 from vllm_verify.verdicts import Draw
+from vllm_verify.wire.request import SAMPLING_FIELDS, read_request
 
 CHECK_EXITS = (
     "Exit status: 1 for any fraud; else 2 for a wrong call or a record that could not "
@@ -38,6 +41,7 @@ _fraction = _number(float, 0, 1, "a number between 0 and 1")
 _positive = _number(float, 0, 1e9, "a number above 0")
 count = _number(int, 0, math.inf, "a whole number above 0")
 whole = _number(int, -1, math.inf, "a whole number")
+port = _number(int, -1, 2**16, "a port")
 
 
 class Options(NamedTuple):
@@ -64,17 +68,40 @@ def add_command(commands: Any, name: str, text: str, epilog: str = "") -> Option
     return Options(parser)
 
 
-def add_check(add: Options) -> None:
-    _add_options_of_both(add)
-    add_request(add)
+def _sampling_defaults(text: str) -> dict[str, float]:
+    try:
+        data = text if text.lstrip().startswith("{") else Path(text).read_bytes()
+        given = read_request(json.loads(data), Draw.ANY).sampling
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot use {text!r}: {error}") from None
+    if not given:
+        raise argparse.ArgumentTypeError(f"{text!r} sets none of {(*SAMPLING_FIELDS,)}")
+    return {name: off for name, (off, _, _) in SAMPLING_FIELDS.items()} | given
+
+
+def add_replays(add: Options, processes: int) -> None:
+    """For records that carry their own reference."""
+    text = "The model's sampling defaults, or its generation_config.json, for replays"
+    add.value("--defaults JSON", text, _sampling_defaults)
+    add.value("--processes N", "How many judge replays", count, processes)
+
+
+def add_ledger(add: Options) -> None:
+    add.switch("--json", "Print JSON Lines.")
     add.switch("--quiet", "Print no line for an honest answer.")
     text = "The chance that its ledger ever flags an honest executor"
     add.value("--false-fraud-bound P", text, _fraction, 1e-6)
     text = "The share of answers that may be inconclusive, validator's faults aside"
     add.value("--allowed-unverifiable SHARE", text, _fraction, 0.05)
-    text = "An executor known to be honest, as the measure of the others. Put it first"
+    text = "An executor known to be honest, as the measure of the others"
     add.repeated("--trusted EXECUTOR", text)
     add_precision(add)
+
+
+def add_check(add: Options) -> None:
+    _add_options_of_both(add)
+    add_request(add)
+    add_ledger(add)
     add.switch("--similarity", "Also show Gonka's similarity beside each verdict.")
     text = "What Gonka's similarity must exceed"
     add.value("--similarity-threshold SCORE", text, _fraction, 0.9)
@@ -89,6 +116,7 @@ def add_precision(add: Options) -> None:
 
 def add_calibrate(add: Options) -> None:
     _add_options_of_both(add)
+    add.switch("--json", "Print JSON Lines.")
     add.value("--output POLICY.json", "The policy to write", required=True)
     add.value("--name NAME", "The policy's name in verdicts, if not the output's stem")
     text = "The share of answers kept back to count false alarms"
@@ -118,6 +146,10 @@ def add_records(add: Options, default_draw: str) -> None:
         help="How the executor picked its tokens: by the contract, by stock vLLM's "
         f"seeded draw, or by any exact sampler (default: {default_draw}).",
     )
+    add_sampler(add)
+
+
+def add_sampler(add: Options) -> None:
     add.parser.add_argument(
         "--sampler",
         choices=SAMPLERS,
@@ -138,4 +170,3 @@ def add_server(command: Options, without: str) -> None:
 def _add_options_of_both(add: Options) -> None:
     add_records(add, "the record's, or the strongest that the judge can check")
     add.value("--model NAME", "The server's name for it, if the requests have another")
-    add.switch("--json", "Print JSON Lines.")

@@ -83,7 +83,7 @@ def outcome_of(record: Record | Failure, validate: Validate) -> Outcome:
     try:
         return Checked(record, validate(record.body))
     except (BadRequest, NoVerdict) as error:
-        return Failure(record.place, str(error))
+        return Failure(record.place, str(error), executor=record.executor)
     except CommandError as error:
         return Failure(record.place, str(error), stops_run=True)
 

@@ -7,11 +7,11 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Generator, Iterable, Mapping
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from vllm_verify.choices import is_plain
 from vllm_verify.cli.outcomes import Checked, Outcome, map_ahead
@@ -23,6 +23,8 @@ from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.recorded_logprobs import read_recorded_logprobs
 from vllm_verify.wire.request import Job
 
+_TRIES = 3
+
 
 @dataclass(frozen=True)
 class Task:
@@ -31,18 +33,22 @@ class Task:
     policy: Policy
     similarity_threshold: float | None
     is_for_report: bool
+    defaults: Mapping[str, float] | None = None
+    """The model's, for what a request leaves out."""
 
     def __call__(self, read: Unread) -> Outcome:
         if isinstance(record := read(), Failure):
             return record
         job, similarity = _with_replay_read(record.job), None
+        sampling = {**(self.defaults or {}), **job.request.sampling}
+        job = replace(job, request=replace(job.request, sampling=sampling))
         record = replace(record, job=job)
         asked = replace(job, per_position=job.per_position or self.is_for_report)
         judging = Judge(None, self.policy).validate_job(asked)
         try:
             result = _loop().run_until_complete(judging)
         except BadRequest as error:
-            return Failure(record.place, str(error))
+            return Failure(record.place, str(error), executor=record.executor)
         if self.similarity_threshold is not None:
             similarity = measure_similarity(record, None, self.similarity_threshold)
         # To send all of it back would cost the one process that lists the results.
@@ -60,15 +66,35 @@ def _with_replay_read(job: Job) -> Job:
 
 
 def check_on_processes(
-    records: Iterable[Unread], task: Task, count: int
+    records: Iterable[Unread], task: Task, count: int, niceness: int = 0
 ) -> Generator[Outcome, None, None]:
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start)
+    processes = _Processes(count, niceness)
     try:
-        yield from map_ahead(
-            lambda r: pool.submit(task, r).result(), records, 2 * count
-        )
+        yield from map_ahead(lambda read: processes.run(task, read), records, 2 * count)
     finally:
-        pool.shutdown(cancel_futures=True)
+        processes.close()
+
+
+class _Processes:
+    """One that is killed takes the whole pool with it, so then there is a new one."""
+
+    def __init__(self, count: int, niceness: int) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self._new_pool = partial(ProcessPoolExecutor, count, spawn, _start, (niceness,))
+        self._pool, self._renewing = self._new_pool(), threading.Lock()
+
+    def run(self, task: Task, read: Unread) -> Outcome:
+        for _ in range(_TRIES):
+            pool = self._pool
+            with suppress(BrokenExecutor):
+                return pool.submit(task, read).result()
+            with self._renewing:
+                if self._pool is pool:
+                    self._pool = self._new_pool()
+        return Failure(read.place, "The process that judged it was killed each time.")
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
 
 
 @cache
@@ -76,10 +102,11 @@ def _loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
-def _start() -> None:
+def _start(niceness: int) -> None:
     # A record is thousands of objects, which would each time set off many collections.
     gc.freeze()
     gc.set_threshold(50_000)
+    os.nice(niceness)
     # A process ends when the command says so, or has gone.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()

@@ -18,7 +18,8 @@ from vllm_verify.references.chat import GreedyRendering
 from vllm_verify.references.recorded import RecordedReference
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import ValidationResponse
-from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Verdict
+from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason, Verdict
+from vllm_verify.wire.bare_jobs import is_replay_alone, read_replay_alone
 from vllm_verify.wire.request import Job, read_job
 from vllm_verify.wire.routes import Route
 
@@ -41,6 +42,8 @@ class Judge:
         self, body: Any, route: Route | None = None
     ) -> ValidationResponse:
         """The verdict on a decoded body of a validate route, or BadRequest."""
+        if self.reference is None and is_replay_alone(body):
+            return await self.validate_job(read_replay_alone(body))
         return await self.validate_job(read_job(body, route))
 
     async def validate_job(self, job: Job) -> ValidationResponse:
@@ -74,7 +77,10 @@ class Judge:
                     with other.concluding(job.is_pinned):
                         await validation(reading, policy, other).run()
                 await validation(rendering, policy, result).run()
-            return min(results, key=_gravity)
+            result = min(results, key=_gravity)
+            if job.is_replay_alone and not job.sampler:
+                _allow_for_another_prompt(result)
+            return result
 
         whole = await validate_choices(job, validate_choice)
         if whole.digest is None and job.reference is None:
@@ -82,6 +88,15 @@ class Judge:
             with suppress(CheckFailed):
                 await reference.render(job, job.sent)
         return whole
+
+
+def _allow_for_another_prompt(result: ValidationResponse) -> None:
+    for report in filter(None, (result.distance, *result.lineup)):
+        report.counts = False
+    if result.verdict is Verdict.FRAUD:
+        detail = f"{result.detail} But a replay does not show the executor's prompt."
+        with result.concluding():
+            raise CheckFailed(Reason.PROMPT_DIFFERS, detail)
 
 
 def _gravity(result: ValidationResponse) -> tuple[int, float]:

@@ -10,6 +10,7 @@ from vllm_verify.saved.executors import Executor, find_executor
 from vllm_verify.saved.splitting import Piece, split_objects
 from vllm_verify.saved.text import Unreadable, check_inputs, display_name, open_text
 from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.bare_jobs import is_replay_alone
 from vllm_verify.wire.document import (
     MAX_BODY_BYTES,
     BodyMeter,
@@ -56,10 +57,17 @@ class Failure:
     place: Place
     detail: str
     stops_run: bool = False
+    executor: Executor | None = None
 
 
-Unread = Callable[[], Record | Failure]
-"""A record that has been found in its file. Another process can decode it."""
+class Unread(NamedTuple):
+    """A record that has been found in its file. Another process can decode it."""
+
+    place: Place
+    read: Callable[[], Record | Failure]
+
+    def __call__(self) -> Record | Failure:
+        return self.read()
 
 
 def read_records(
@@ -76,16 +84,33 @@ def read_records(
 def find_records(
     paths: Sequence[str], request_path: str | None, kind: type[Job], **options: Any
 ) -> Iterator[Unread]:
-    options = {name: value for name, value in options.items() if value is not None}
-    read = partial(_read_record, kind, options)
+    read = record_reader(kind, **options)
     check_inputs([*paths, request_path] if request_path else paths)
     if request_path is None:
-        return (partial(_read_piece, *p, read, kind.decode) for p in _pieces(paths))
+        return (unread(*found, read, kind.decode) for found in _pieces(paths))
     try:
         request = decode_document(_encoded(_read_whole(request_path)[0]))
     except (BadRequest, Unreadable) as error:
         raise Unreadable(f"{display_name(request_path)}: {error}") from None
-    return (partial(_read_response, path, request, read) for path in paths)
+    return (
+        Unread(Place(display_name(path)), partial(_read_response, path, request, read))
+        for path in paths
+    )
+
+
+def record_reader(kind: type[Job], **options: Any) -> Callable[..., Record | Failure]:
+    """Of a place and a record's fields."""
+    given = {name: value for name, value in options.items() if value is not None}
+    return partial(_read_record, kind, given)
+
+
+def unread(
+    place: Place,
+    piece: Piece,
+    read: Callable[..., Any],
+    decode: Decode = decode_metered,
+) -> Unread:
+    return Unread(place, partial(_read_piece, place, piece, read, decode))
 
 
 def read_objects(
@@ -116,16 +141,19 @@ def _pieces(paths: Sequence[str]) -> Iterator[tuple[Place, Piece]]:
 
 def _read_record(
     kind: type[Job], options: dict[str, Any], place: Place, fields: dict[str, Any]
-) -> Record:
-    job = kind.read(body := body_of(fields | options))
-    executor = find_executor(fields.get("executor"), job.public_key, place.file)
-    return Record(place, executor, body, job)
+) -> Record | Failure:
+    executor = partial(find_executor, fields.get("executor"), file=place.file)
+    try:
+        job = kind.read(body := body_of(fields | options))
+    except BadRequest as error:
+        return Failure(place, str(error), executor=executor(None))
+    return Record(place, executor(job.public_key), body, job)
 
 
 def body_of(fields: dict[str, Any]) -> dict[str, Any]:
     """What a validator takes of a saved record."""
     for name in ("request", "response"):
-        if name not in fields:
+        if name not in fields and not is_replay_alone(fields):
             hint = " For a bare response, add --request." if "choices" in fields else ""
             raise BadRequest(f"The record has no `{name}`.{hint}")
     refuse_misspelt(fields, _NEVER_DROPPED)

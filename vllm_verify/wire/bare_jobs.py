@@ -35,7 +35,7 @@ def is_replay_alone(body: Any) -> bool:
 
 def read_replay_alone(body: dict[str, Any]) -> Job:
     """The request's tokens are all that is known of the executor's answer."""
-    request = dict(body["request"])
+    request = body["request"] | {"n": None}  # They are of one choice.
     try:
         tokens = token_ids_of(request.pop("enforced_tokens")["tokens"]).tolist()
     except (KeyError, OverflowError, TypeError, ValueError):

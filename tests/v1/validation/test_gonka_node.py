@@ -117,6 +117,7 @@ def test_cheats(larger, parser_server, mode, tmp_path):
     score = node.similarity(larger, request, node.positions_of(forged))
     assert score > 0.99
     body = {"request": request, "response": forged, "profile": profile_of(larger)}
+    body["policy"] = "default"  # These models are as close as production's noise.
     assert outcome(larger.validate(**body, draw="vllm")) == fraud("distance_exceeded")
 
     options = "--draw", "vllm", "--url", larger.url, "--api-key", larger.key
@@ -127,3 +128,12 @@ def test_cheats(larger, parser_server, mode, tmp_path):
         (pytest.approx(score, abs=1e-3), True),
         (pytest.approx(expected, abs=1e-3), False),
     ]
+
+
+@pytest.mark.slow
+def test_a_validator_of_another_model_convicts_nobody(larger, parser_server):
+    """The request names no model, so the executor has served its own."""
+    request = REQUEST | {"inference_id": "job-1", "max_tokens": 40}
+    result = larger.validate(request, parser_server.chat(request))
+    assert outcome(result) == ("inconclusive", "model_differs", "unknown")
+    assert result["distance"]["log10_evidence"] > 6

@@ -12,17 +12,11 @@ from vllm_verify.cli.check.tally import OFFLINE_NOTE, Tally
 from vllm_verify.cli.exits import CommandError, Exit, Interrupted
 from vllm_verify.cli.files import check_output, check_replaceable
 from vllm_verify.cli.interrupts import Interrupts
-from vllm_verify.cli.outcomes import (
-    Checked,
-    Outcome,
-    Validate,
-    check_on_server,
-    outcome_of,
-)
+from vllm_verify.cli.outcomes import Outcome, Validate, check_on_server, outcome_of
 from vllm_verify.cli.processes import Task, check_on_processes
 from vllm_verify.cli.progress import Progress
 from vllm_verify.cli.retrying import OwnJudge, Retrying
-from vllm_verify.cli.terminal import complain, discard_output, json_line
+from vllm_verify.cli.terminal import complain, discard_output
 from vllm_verify.policies.built_in import load_policy
 from vllm_verify.policies.chosen import as_choice, read_choice
 from vllm_verify.policies.policy import Policy
@@ -46,7 +40,7 @@ def run(
     reference. With `has_reference`, none that a record brings is believed."""
     offline = validate_offline if args.url is None else None
     given = {"draw": args.draw, "model": args.model, "sampler": args.sampler}
-    given["policy"] = _named_policy(args)
+    given["policy"] = named_policy(args)
     given["stages"] = [stage] if (stage := getattr(args, "stages", None)) else None
     found = find_records(args.files, args.request, kind, **given)
     records = (read() for read in found)
@@ -59,6 +53,8 @@ def run(
         raise CommandError("--policy is for Stage 2, so it needs --url.")
     if offline and args.similarity:
         raise CommandError("--similarity replays each answer, so it needs --url.")
+    if getattr(args, "defaults", None) and not recorded_policy:
+        raise CommandError("--defaults is for records that carry their own replay.")
     with ExitStack() as stack:
         report = _start_report(args, show_replay)
         if report:
@@ -67,7 +63,7 @@ def run(
         if offline:
             server, outcomes = None, (outcome_of(each, offline) for each in records)
         elif recorded_policy:
-            task = Task(recorded_policy, threshold, report is not None)
+            task = Task(recorded_policy, threshold, report is not None, args.defaults)
             server = "the recorded replays"
             outcomes = check_on_processes(found, task, args.processes)
         else:
@@ -78,13 +74,7 @@ def run(
             outcomes = check_on_server(
                 records, client, args.concurrency, options, threshold
             )
-        tally = Tally(
-            args.false_fraud_bound,
-            args.allowed_unverifiable,
-            server is None,
-            args.trusted,
-            args.precision or 16,
-        )
+        tally = Tally(args, server is None, is_fleet=recorded_policy is not None)
         stack.callback(tally.close)
         interrupts = Interrupts(stack)
 
@@ -106,7 +96,7 @@ def run(
         return tally.exit_status()
 
 
-def _named_policy(args: argparse.Namespace) -> Policy | None:
+def named_policy(args: argparse.Namespace) -> Policy | None:
     try:
         policy = load_policy(args.policy) if args.policy else None
         if policy and args.url:
@@ -131,12 +121,8 @@ def _list(
                 report.add(outcome)
             if index == 0 and tally.offline and not args.json:
                 progress.print(OFFLINE_NOTE, out)
-            if args.quiet and isinstance(outcome, Checked) and outcome.is_unremarkable:
-                continue
-            if args.json:
-                progress.print(json_line(listing.outcome_json(outcome)), out)
-            else:
-                progress.print(listing.outcome_line(outcome), out)
+            if line := listing.line_to_print(outcome, args):
+                progress.print(line, out)
 
 
 def _conclude(
@@ -147,16 +133,14 @@ def _conclude(
     out: TextIO,
 ) -> None:
     """Write the report and the summary. If one fails, the other is still written."""
+    tally.redraw_lines()
     if report:
         try:
             report.write(tally, args.files, server)
         except OSError as error:
             tally.failures.append(f"The report was not written: {error}.")
             complain(tally.failures[-1])
-    if args.json:
-        lines = [json_line(listing.summary_json(tally))]
-    else:
-        lines = list(listing.summary_lines(tally))
+    lines = listing.summary_to_print(tally, args)
     try:
         print(*lines, sep="\n", file=out, flush=True)
     except BrokenPipeError:

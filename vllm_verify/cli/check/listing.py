@@ -1,13 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """What `check` prints, as lines for people and as JSON for programs."""
 
+import argparse
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from vllm_verify.cli.check.tally import ExecutorTotals, Tally
 from vllm_verify.cli.outcomes import Checked, Outcome
-from vllm_verify.cli.terminal import table
+from vllm_verify.cli.terminal import json_line, table
 from vllm_verify.display.text import counted, printable
 from vllm_verify.evidence.ledger import Ledger, State
 from vllm_verify.result import ValidationResponse
@@ -15,6 +17,17 @@ from vllm_verify.verdicts import Draw, Verdict
 from vllm_verify.wire.request import Job
 
 _MAX_EXECUTOR_ROWS = 20
+_TEXT_COLUMNS = "executor", "error", "state"
+
+
+def line_to_print(outcome: Outcome, args: argparse.Namespace) -> str | None:
+    if args.quiet and isinstance(outcome, Checked) and outcome.is_unremarkable:
+        return None
+    return json_line(outcome_json(outcome)) if args.json else outcome_line(outcome)
+
+
+def summary_to_print(tally: Tally, args: argparse.Namespace) -> list[str]:
+    return [json_line(summary_json(tally))] if args.json else [*summary_lines(tally)]
 
 
 def verdict_text(result: ValidationResponse) -> str:
@@ -95,6 +108,27 @@ def error_text(ledger: Ledger) -> str:
     return "{:.2f} ({:.2f} to {:.2f})".format(*error) if error else "-"
 
 
+def fleet_text(totals: ExecutorTotals) -> str:
+    return "-" if totals.fleet_nats is None else f"{totals.fleet_nats:.2f}"
+
+
+def remarks(totals: ExecutorTotals) -> Iterator[str]:
+    """What its row of the table does not say."""
+    ledger, model = totals.ledger, totals.ledger.leading_model
+    if totals.off_seed.is_raised:
+        yield (
+            "it does not follow the seed. Speculative decoding and other runners do "
+            "that, and so does a forger."
+        )
+    explained = "seed" if totals.off_seed.is_raised else None
+    if model and model.accused_by not in (None, explained):
+        yield f"its error is {model.error_in_words}."
+    if ledger.reasons:
+        yield f"{unverifiable_text(ledger)}."
+    if totals.errors:
+        yield f"{counted(totals.errors, 'record')} could not be judged."
+
+
 def unverifiable_text(ledger: Ledger) -> str:
     reasons = Counter(ledger.reasons).most_common()
     answers = counted(ledger.unverifiable.answers, "answer")
@@ -121,6 +155,7 @@ def summary_lines(tally: Tally) -> Iterator[str]:
     executors = tally.by_executor()
     if any(
         totals.ledger.distance.answers
+        or totals.off_seed.answers
         or totals.ledger.state in (State.SUSPECT, State.UNVERIFIABLE)
         or totals.executor.known_by != "file"
         for totals in executors
@@ -141,38 +176,29 @@ def summary_lines(tally: Tally) -> Iterator[str]:
 def _executor_lines(
     executors: list[ExecutorTotals], has_similarity: bool
 ) -> Iterator[str]:
-    gonka = ["mean similarity"] * has_similarity
-    rows: list[list[object]] = [
-        [
-            "executor",
-            *Verdict,
-            "pooled",
-            *gonka,
-            "peak log10 evidence",
-            "error",
-            "state",
-        ]
-    ]
-    for totals in executors:
-        distance = totals.ledger.distance
-        rows.append(
-            [
-                totals.executor.name,
-                *(totals.verdicts[verdict] for verdict in Verdict),
-                distance.answers,
-                *[similarity_text(totals)] * has_similarity,
-                peak_text(totals.ledger),
-                error_text(totals.ledger),
-                flag_text(totals.ledger),
-            ]
-        )
-    yield from table(rows, "<>>>>>" + ">" * has_similarity + "<<")
-    for totals in executors:
-        name, model = printable(totals.executor.name), totals.ledger.leading_model
-        if model and model.accused_by:
-            yield f"{name}: its error is {model.error_in_words}."
-        if totals.ledger.reasons:
-            yield f"{name}: {unverifiable_text(totals.ledger)}."
+    columns: dict[str, Callable[[ExecutorTotals], object]] = {
+        "executor": lambda own: own.executor.name,
+        **{each: partial(_num_with, each) for each in Verdict},
+        "pooled": lambda own: own.ledger.distance.answers,
+        "mean similarity": similarity_text,
+        "peak log10 evidence": lambda own: peak_text(own.ledger),
+        "error": lambda own: error_text(own.ledger),
+        "fleet": fleet_text,
+        "state": lambda own: flag_text(own.ledger),
+    }
+    if not has_similarity:
+        del columns["mean similarity"]
+    if not any(own.fleet_nats for own in executors):
+        del columns["fleet"]
+    rows = [[cell(own) for cell in columns.values()] for own in executors]
+    align = "".join("<" if name in _TEXT_COLUMNS else ">" for name in columns)
+    yield from table([list(columns), *rows], align)
+    for own in executors:
+        yield from (printable(f"{own.executor.name}: {text}") for text in remarks(own))
+
+
+def _num_with(verdict: Verdict, totals: ExecutorTotals) -> int:
+    return totals.verdicts[verdict]
 
 
 def summary_json(tally: Tally) -> dict[str, Any]:
@@ -200,12 +226,15 @@ def _executor_json(totals: ExecutorTotals) -> dict[str, Any]:
         "known_by": totals.executor.known_by,
         "state": ledger.state,
         **{verdict: totals.verdicts[verdict] for verdict in Verdict},
+        "errors": totals.errors,
         "pooled": pooled,
         "repeated": totals.repeated,
         "log10_evidence": totals.log10_evidence_sum if pooled else None,
         "peak_log10_evidence": ledger.distance.log10_peak if pooled else None,
         **({} if mean is None else {"mean_gonka_similarity": mean}),
         **ledger.error_as_json(),
+        "fleet_nats": totals.fleet_nats,
+        "is_off_seed": totals.off_seed.is_raised,
         "resembles": ledger.resembles,
         "lineup": ledger.lineup_as_json(),
         "pool_is_fraud": ledger.evidence_convicts,

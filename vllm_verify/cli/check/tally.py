@@ -1,20 +1,24 @@
 # SPDX-License-Identifier: Apache-2.0
 """Counts verdicts, and keeps a ledger for each executor."""
 
+import argparse
 import sqlite3
 from collections import Counter
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
 from vllm_verify.cli.exits import Exit
 from vllm_verify.cli.outcomes import Checked, Outcome
 from vllm_verify.display.text import counted
-from vllm_verify.evidence.ledger import Ledger, State
-from vllm_verify.evidence.lines import hold_to_lines
+from vllm_verify.evidence.alarm import Alarm
+from vllm_verify.evidence.error_meter import ODDS
+from vllm_verify.evidence.fleet import bulk_nats, if_credible
+from vllm_verify.evidence.ledger import Ledger, State, name_in_ledger
+from vllm_verify.evidence.lines import draw_lines, hold_to_lines
 from vllm_verify.evidence.pool import counted_report, fraud_threshold
 from vllm_verify.evidence.trust import apply_trust, honest_nats
-from vllm_verify.result import ValidationResponse
+from vllm_verify.result import DistanceReport, ValidationResponse
 from vllm_verify.saved.executors import Executor
 from vllm_verify.verdicts import Draw, Reason, Verdict
 
@@ -37,7 +41,15 @@ class ExecutorTotals:
     number: int
     ledger: Ledger
     verdicts: Counter[Verdict] = field(default_factory=Counter)
+    errors: int = 0
+    """Its records that got no verdict."""
     has_bare_answers: bool = False
+    off_seed: Alarm = field(default_factory=Alarm.early)
+    """The evidence that it follows no seeded draw, where none was promised."""
+    reports: dict[str, DistanceReport] = field(default_factory=dict)
+    """The last for each of the ledger's models, to draw its lines from."""
+    fleet_nats: float | None = None
+    """On its leading model."""
     repeated: int = 0
     log10_evidence_sum: float = 0.0
     """For the JSON output. It decides nothing."""
@@ -52,17 +64,13 @@ class ExecutorTotals:
 
 class Tally:
     def __init__(
-        self,
-        false_fraud_bound: float,
-        allowed_unverifiable: float,
-        offline: bool,
-        trusted: Collection[str] = (),
-        precision: int = 16,
+        self, args: argparse.Namespace, offline: bool, is_fleet: bool = False
     ) -> None:
-        self.false_fraud_bound = false_fraud_bound
-        self.allowed_unverifiable = allowed_unverifiable
-        self.threshold = fraud_threshold(false_fraud_bound)
-        self.offline = offline
+        """In a fleet, whose records have their own replays, most nodes are honest."""
+        self.false_fraud_bound: float = args.false_fraud_bound
+        self.allowed_unverifiable: float = args.allowed_unverifiable
+        self.threshold = fraud_threshold(self.false_fraud_bound)
+        self.offline, self._is_fleet = offline, is_fleet
         self.verdicts: Counter[Verdict] = Counter()
         self.reasons: Counter[Reason] = Counter()
         self.errors = 0
@@ -76,12 +84,12 @@ class Tally:
         self.disputed = 0
         self.under_own_policy = 0
         self.has_similarity = False
-        self.trusted, self._precision = trusted, precision
+        self.trusted, self._precision = args.trusted, args.precision or 16
         self.uncompared: dict[str, tuple[int, str]] = {}
         """For each suspect, how many answers it was not compared with, and why."""
         self._totals: dict[Hashable, ExecutorTotals] = {}
         # A nameless database is a temporary file, so memory does not grow with it.
-        self._seen = sqlite3.connect("")
+        self._seen = sqlite3.connect("", check_same_thread=False)
         self._seen.execute(
             "CREATE TABLE seen (totals, alarm, seed, "
             "PRIMARY KEY (totals, alarm, seed)) WITHOUT ROWID"
@@ -95,16 +103,14 @@ class Tally:
             self.errors += 1
             if outcome.stops_run:
                 self.stop("of its last error")
+            if outcome.executor and outcome.executor.known_by != "file":
+                totals = self._totals_of(outcome.executor)
+                totals.errors += 1
+                totals.ledger.add_unjudged()
             return
         record, result = outcome.record, outcome.result
-        job, model = record.job, record.job.request.model or ""
-        trusted = [
-            own.ledger
-            for own in (self._totals.values() if self.trusted else ())
-            if own.executor.name in self.trusted
-        ]
-        errors = (own.models[model].error for own in trusted if model in own.models)
-        hold_to_lines(result, self._precision, honest_nats(errors))
+        job, model = record.job, name_in_ledger(record.job.request.model)
+        hold_to_lines(result, self._precision, self._trusted_nats(model))
         self.verdicts[result.verdict] += 1
         if result.reason:
             self.reasons[result.reason] += 1
@@ -122,12 +128,38 @@ class Tally:
             self.has_similarity = True
             totals.similarity_sum += outcome.similarity.value
             totals.num_similarities += 1
-        apply_trust(result, trusted, totals.executor.name in self.trusted)
+        apply_trust(
+            result, self._trusted_ledgers(), totals.executor.name in self.trusted
+        )
         self._note_uncompared(result)
         for index, choice in enumerate(result.choices or [result]):
             seed = job.request.of_choice(index, job.draw).base_seed
             self._pool(totals, choice, seed, model)
         totals.ledger.was_last_fraud = result.verdict is Verdict.FRAUD
+
+    def _trusted_ledgers(self) -> list[Ledger]:
+        totals = self._totals.values() if self.trusted else ()
+        return [own.ledger for own in totals if own.executor.name in self.trusted]
+
+    def _trusted_nats(self, model: str) -> float | None:
+        known = (own.models.get(model) for own in self._trusted_ledgers())
+        return honest_nats(record.error for record in known if record)
+
+    def redraw_lines(self) -> None:
+        """From all that is known by now, so that the order of the records is moot."""
+        everyone = self._totals.values()
+        for model in {model for own in everyone for model in own.reports}:
+            sellers = [own for own in everyone if model in own.reports]
+            voters = (own for own in sellers if not own.off_seed.is_raised)
+            records = (own.ledger.models[model] for own in voters)
+            bulk = bulk_nats(records) if self._is_fleet else None
+            trusted = self._trusted_nats(model)
+            for own in sellers:
+                report, record = own.reports[model], own.ledger.models[model]
+                honest = trusted or if_credible(bulk, report)
+                record.lines = draw_lines(report, self._precision, honest)
+                if record is own.ledger.leading_model:
+                    own.fleet_nats = bulk
 
     def _note_uncompared(self, result: ValidationResponse) -> None:
         for entry in result.lineup:
@@ -146,6 +178,17 @@ class Tally:
                 totals.log10_evidence_sum += report.log10_evidence
             else:
                 totals.repeated += 1
+        if (report := result.distance) and report.fit:
+            if result.draw is Draw.VLLM:
+                self._note_seed(totals, report)
+            reports = totals.reports | {model: _without_scores(report)}
+            totals.reports = {name: reports[name] for name in totals.ledger.models}
+
+    def _note_seed(self, totals: ExecutorTotals, report: DistanceReport) -> None:
+        fit, evidence = report.fit, report.log10_evidence_as_asked
+        if fit and fit.key and evidence is not None and "seed" in fit.errors:  # noqa: SIM102
+            if self._is_new(totals, fit.key, "off_seed"):
+                totals.off_seed.add(evidence, fraud_threshold(1 / ODDS))
 
     def stop(self, because: str, status: Exit | None = None) -> None:
         """With no status of its own, a stop counts as an error."""
@@ -191,7 +234,7 @@ class Tally:
         if count := self._num_not_ok():
             notes.append(
                 f"Too little was measured to clear {counted(count, 'executor')}. That "
-                "takes a few hundred tokens that are greedy or follow a seed."
+                "takes hundreds of tokens that are greedy or follow a seed."
             )
         if count := self.under_own_policy:
             notes.append(
@@ -246,3 +289,9 @@ class Tally:
             return self._seen.execute(query, row).rowcount == 1
         except sqlite3.OperationalError as error:  # Its name for a full disk.
             raise OSError(error) from None
+
+
+def _without_scores(report: DistanceReport) -> DistanceReport:
+    assert report.fit
+    fit = report.fit.model_copy(update={"errors": {}})
+    return report.model_copy(update={"positions": None, "fit": fit})
