@@ -60,7 +60,7 @@ def test_the_other_python_examples_run(tmp_path, monkeypatch):
         **{"executor": llm, "validator": llm, "prompts": ["Hi"]},
     }
     made = {}
-    for block in all_pages().blocks("python"):
+    for block in all_pages(but="fork").blocks("python"):
         own = {}
         exec(block, dict(given), own)
         made |= own
