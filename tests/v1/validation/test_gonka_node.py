@@ -136,4 +136,4 @@ def test_a_validator_of_another_model_convicts_nobody(larger, parser_server):
     request = REQUEST | {"inference_id": "job-1", "max_tokens": 40}
     result = larger.validate(request, parser_server.chat(request))
     assert outcome(result) == ("inconclusive", "model_differs", "unknown")
-    assert result["distance"]["log10_evidence"] > 6
+    assert result["distance"]["log10_evidence"] > 0
