@@ -62,9 +62,7 @@ def test_from_nothing_to_a_bundle(tiny_server, tmp_path):
         def state():
             return json.loads(run(states).stdout)["providers"][0]["state"]
 
-        assert (
-            "pip install ./vllm_audit" in install
-        )  # As a report prints it.
+        assert "pip install ./vllm_audit" in install  # As a report prints it.
         assert (done := run(install, "set -e\n")).returncode == 0, done
         assert not list(tmp_path.glob("audit-env/lib/*/*/torch"))
         with serving(serve):
