@@ -239,6 +239,17 @@ def test_the_report_leads_with_the_overbilled_answers(tmp_path):
     assert run("check", path).out.startswith("acme: suspect. The finding is repeated.")
 
 
+def test_a_fault_that_needs_no_reference_is_shown_and_repeated(tmp_path):
+    records = toy_records(range(8), 0.02, 24)
+    for each in records[2:]:
+        each["request"]["max_tokens"] = 100
+    with audited(tmp_path, records, Judge(ToyReference(), PRODUCTION)) as (db, _):
+        path = export(tmp_path, db)
+    lead = text_of(files_of(path)["report.html"].decode()).partition("All 8")[0]
+    assert lead.count("It was cut at 24 tokens") == lead.count("chatcmpl-") == 6
+    assert checked(path)["repeats"]
+
+
 @pytest.mark.parametrize("source", ["--reference", "--baseline"])
 def test_a_bundle_of_our_own_prompts_has_no_users_text(source, tmp_path):
     """The probe is the one that the page prints. Both references only chat."""

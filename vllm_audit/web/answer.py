@@ -53,12 +53,10 @@ def values_of(stored: StoredAnswer, asked_choice: str) -> dict[str, Any]:
 
 def _what_was_seen(reason: str, result: ValidationResponse | None) -> str:
     """Where a bad fit is excused, the reason names the excuse, which may not be so."""
-    if (
-        result
-        and result.verdict == "inconclusive"
-        and ". But " in (result.detail or "")
-    ):
-        report = result.distance
-        if report and report.verdict != "honest":
-            return "It fits the real model badly, which may have an innocent cause"
+    if result is None or result.findings or result.greedy or not result.distance:
+        return wording.of_reason(reason)
+    report = result.distance
+    fits_badly = report.verdict != "honest" or report.log10_evidence > 0
+    if fits_badly and report.fit and not report.counts:
+        return "It fits the real model badly, which may have an innocent cause"
     return wording.of_reason(reason)

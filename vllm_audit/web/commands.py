@@ -57,14 +57,17 @@ def to_probe(config: Config, summary: Summary) -> str | None:
         words += "--config", str(config.path)
     elif provider.api_key_env:
         words += "--provider-key-env", f"{name}={provider.api_key_env}"
+    shared = provider.models.get(model, model)
     if config.references:
-        shared = provider.models.get(model, model)
         words += _reference_options(config, shared)
         reference = _reference_for(config, shared)
         words += ["--policy", reference.policy] * (reference.policy != "production")
     for validator in config.validators if not config.path else ():
         words += "--validator", validator.url
-    words += ["--model", model] if model and "--model" not in words else []
+    if not config.references and model:
+        words += "--model", shared
+    elif model and model not in provider.models:  # --model would rename the reference.
+        words += "--provider-model", f"{name}={model}"
     if (file := config.db.removeprefix("sqlite:///")) != config.db:
         words += "--db", f"sqlite:///{Path(file).absolute()}"
     elif not config.path:  # libpq takes a password from $PGPASSWORD.

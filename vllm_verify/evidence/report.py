@@ -78,7 +78,9 @@ def failure_of(judgement: Judgement, counts: bool) -> CheckFailed | None:
         )
     if not counts and judgement.log10_evidence > 0:
         # No ledger will see it, so it must not pass in silence.
-        return CheckFailed(Reason.DISTANCE_SUSPECT, "It fits the model a little badly.")
+        return CheckFailed(
+            Reason.DISTANCE_SUSPECT, "There is slight evidence against it."
+        )
     return None
 
 
