@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.precisions.experts import recording
 from benchmarks.precisions.simulated import Runs
 from benchmarks.probe.recordings import CHEAT, HONEST, SMALLER, Recordings
-from benchmarks.probe.replayed import NoisyServers, Outcome, probe, replay
+from benchmarks.probe.replayed import NoisyServers, Outcome, compare, probe, replay
 from benchmarks.tables import print_table
 from tests.support.servers import Json
 
@@ -79,6 +79,22 @@ def of_noise(recordings: Recordings, runs: int) -> None:
     print_table(("Honest noise", *_HEADER), itertools.starmap(row, rows))
 
 
+def of_agreement(recordings: Recordings, runs: int) -> None:
+    def rows(*engines: str) -> Iterator[tuple]:
+        questions = recordings.questions
+        chats = {name: replay(questions, recordings.greedy(name)) for name in engines}
+        orders = (
+            random.Random(n).sample(questions, len(questions)) for n in range(runs)
+        )
+        found = [compare(chats, iter(order)) for order in orders]
+        for name in engines:
+            yield len(engines), name, *_cells(False, [own[name] for own in found])
+
+    honest = rows("reference", *HONEST)
+    mixed = rows("reference", HONEST[0], CHEAT, SMALLER)
+    print_table(("Providers", "Provider", *_HEADER), itertools.chain(honest, mixed))
+
+
 def of_peers(recordings: Recordings, _: int) -> None:
     from benchmarks.probe import peers
 
@@ -92,7 +108,12 @@ def of_peers(recordings: Recordings, _: int) -> None:
 
 
 def main() -> None:
-    tables = {"engines": of_engines, "noise": of_noise, "peers": of_peers}
+    tables = {
+        "engines": of_engines,
+        "noise": of_noise,
+        "agreement": of_agreement,
+        "peers": of_peers,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--table", choices=tables, action="append", help="Default: all."

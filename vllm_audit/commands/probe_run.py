@@ -22,6 +22,7 @@ from vllm_audit.probing import questions
 from vllm_audit.probing.agreement import CAVEAT, Agreement
 from vllm_audit.probing.buyer import Buyer, ProviderFailed
 from vllm_audit.probing.fault_requests import fault_requests
+from vllm_audit.probing.questions import AT_ONCE, TOKENS_BESIDE_PEERS
 from vllm_audit.probing.results import ProbeResult
 from vllm_audit.probing.stopping import is_known
 from vllm_audit.standing.error_picture import error_picture
@@ -34,8 +35,6 @@ from vllm_verify.verdicts import CheckFailed
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.shapes import Json
 
-_AT_ONCE = 4
-_TOKENS_BESIDE_PEERS = 12
 _MEND = "Mend that, and run the probe again."
 _GO_ON = "Run the probe again, which goes on from here, or give it a larger --budget."
 _BESIDE_PEERS = f"With no reference, they were compared with each other. {CAVEAT}"
@@ -169,7 +168,7 @@ class _Run:
     ) -> None:
         summaries = partial(self.service.summaries, [buyer.name])
         before = await summaries()
-        while requests := await questions.take(source, _AT_ONCE, self._room(buyer)):
+        while requests := await questions.take(source, AT_ONCE, self._room(buyer)):
             await self._ask(buyer, requests)
             are_checked = await until_checked(self.service, buyer.name)
             found = await summaries()
@@ -183,8 +182,8 @@ class _Run:
         """As many as the budget has room for."""
         costs = accumulate(request["max_tokens"] for request in self._fault_requests)
         count = bisect_right(list(costs), self._room(buyer))
-        for start in range(0, count, _AT_ONCE):
-            await buyer.try_all(self._fault_requests[:count][start : start + _AT_ONCE])
+        for start in range(0, count, AT_ONCE):
+            await buyer.try_all(self._fault_requests[:count][start : start + AT_ONCE])
 
     def _room(self, buyer: Buyer) -> int:
         return self.budget - buyer.output_tokens
@@ -205,17 +204,17 @@ class _Run:
 
         def room(buyer: Buyer) -> int:
             is_open = not buyer.problem and not agreement.is_known(buyer.name)
-            return is_open * self._room(buyer) // _TOKENS_BESIDE_PEERS
+            return is_open * self._room(buyer) // TOKENS_BESIDE_PEERS
 
         async def ask(requests: list[Json], buyer: Buyer) -> None:
             if own := requests[: max(room(buyer), 0)]:
                 answers[buyer.name] = await self._ask(buyer, own)
 
         while sum(room(buyer) > 0 for buyer in self.buyers.values()) > 1:
-            fresh = (make_question() for _ in range(_AT_ONCE))
+            fresh = (make_question() for _ in range(AT_ONCE))
             answers.clear()
             await self._for_each(
-                partial(ask, [questions.greedy(q, _TOKENS_BESIDE_PEERS) for q in fresh])
+                partial(ask, [questions.greedy(q, TOKENS_BESIDE_PEERS) for q in fresh])
             )
             for row in zip_longest(*answers.values()):
                 agreement.add(dict(zip(answers, row, strict=True)))

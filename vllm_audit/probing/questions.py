@@ -16,7 +16,7 @@ from vllm_verify.wire.shapes import Json
 AT_ONCE = 4
 # A chat reference answers this many prompts at a time, and the better half is used.
 _CANDIDATES, _CANDIDATE_TOKENS = 24, 12
-_SCORED_TOKENS = 48
+_SCORED_TOKENS, TOKENS_BESIDE_PEERS = 48, 12
 # Greedy tokens tell most, and sampled ones show how it samples.
 _TEMPERATURES = 0, 0, 0, 0.7
 
