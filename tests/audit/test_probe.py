@@ -4,6 +4,7 @@
 import asyncio
 import gzip
 import json
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -213,7 +214,9 @@ def test_nobody_is_the_odd_one_out(chats):
     assert {agreement.as_json(n)["state"] for n in agreement.names} == {"unchecked"}
 
 
-@pytest.mark.parametrize("source", ["--reference", "--baseline"])
+@pytest.mark.parametrize(
+    "source", ["--reference", pytest.param("--baseline", marks=pytest.mark.slow)]
+)
 def test_the_gateway_judges_by_spot_checks_and_says_so(run, toys, tmp_path, source):
     place = toys["ref"].url
     if source == "--baseline":
@@ -237,3 +240,20 @@ def test_the_gateway_judges_by_spot_checks_and_says_so(run, toys, tmp_path, sour
         honest = auditor.provider("f16")
     assert "are compared" in honest["why"] and honest["reasons"]["not_compared"]
     assert "secret" not in str(toys["ref"].requests)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
+def test_with_llama_cpp_as_the_reference(server, monkeypatch):
+    from tests.support.other_engines import serve_llama_cpp
+
+    monkeypatch.setenv("VLLM_API_KEY", server.key)
+    with serve_llama_cpp() as real, serve_llama_cpp("Q4_0") as copy:
+        vllm = {"url": f"{server.url}/v1", "api_key_env": "VLLM_API_KEY"}
+        result = vllm_audit.probe(
+            {"vllm": vllm, "copy": f"{copy.url}/v1"},
+            reference=f"{real.url}/v1",
+            logprobs=False,
+        )
+    assert states(result.providers) == {"vllm": "ok", "copy": "suspect"}
+    assert all(own["tokens_per_second"] for own in result.providers)

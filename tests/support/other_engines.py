@@ -2,6 +2,7 @@
 """Honest executors that are not vLLM, on SmolLM2-135M-Instruct's own weights."""
 
 import json
+import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -78,10 +79,14 @@ def serve_transformers() -> Iterator[Server]:
 
 
 @contextmanager
-def serve_llama_cpp() -> Iterator[Server]:
+def serve_llama_cpp(kind: str = "F32") -> Iterator[Server]:
     """Needs `llama-server` on the path; conda-forge's llama.cpp has it."""
     with tempfile.TemporaryDirectory() as folder:
-        save_gguf(SMALL_MODEL, path := Path(folder, "model.gguf"))
+        save_gguf(SMALL_MODEL, whole := Path(folder, "whole.gguf"))
+        path = Path(folder, "model.gguf")
+        subprocess.run(
+            ("llama-quantize", whole, path, kind), check=True, capture_output=True
+        )
         sizes = "--parallel", "8", "--ctx-size", "4096", "--threads", "1"
         command = "llama-server", "--model", str(path), "--offline", "--jinja", *sizes
         with running(command, {}, "/health") as server:

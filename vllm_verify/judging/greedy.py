@@ -21,6 +21,7 @@ from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.prompts import bare_differences
 from vllm_verify.judging.serving_faults import of_a_short_prompt, with_no_model
 from vllm_verify.judging.tokens import AnswerTokens
+from vllm_verify.policies.built_in import BUILT_IN
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references.chat import GreedyRendering, alignment
 from vllm_verify.references.chat.alignment import Step
@@ -194,7 +195,8 @@ class GreedyValidation:
         return is_exempt
 
     def _report(self, fit: Fit) -> DistanceReport:
-        fit.granted_nats = self.policy.noise.rms
+        if self.policy.name not in BUILT_IN:  # Those say only what is fraud.
+            fit.granted_nats = self.policy.noise.rms
         fit.reference_nats = self.rendering.own_nats
         return DistanceReport(log10_evidence=0, policy=self.policy.name, fit=fit)
 
