@@ -17,16 +17,14 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks.precisions.experts import recording
-from benchmarks.precisions.simulated import Runs
 from benchmarks.probe.recordings import CHEAT, HONEST, SMALLER, Recordings
-from benchmarks.probe.replayed import NoisyServers, Outcome, compare, probe, replay
+from benchmarks.probe.replayed import Outcome, compare, probe, replay, with_noise
 from benchmarks.tables import print_table
 from tests.support.servers import Json
 
 _GIVES = {False: "text", True: "logprobs"}
 _HEADER = "Gives", "`ok`", "`suspect`", "`unchecked`", "Median tokens", "Nine in ten"
-_NOISES = 0.35, 0.97
+_NOISES = (0.35, False, 16), (0.97, False, 16), (0.35, True, 16), (0.35, True, 8)
 
 
 @contextmanager
@@ -66,17 +64,22 @@ def of_engines(recordings: Recordings, runs: int) -> None:
 
 
 def of_noise(recordings: Recordings, runs: int) -> None:
-    recorded = recording(recordings.cache)
+    questions = recordings.questions
+    real = replay(questions, recordings.greedy("reference"))
 
-    def row(nats: float, logprobs: bool) -> tuple:
-        scaled, outcomes = Runs.at(recorded, nats), []
+    def row(noise: tuple[float, bool, int], logprobs: bool) -> tuple:
+        (nats, repeats, precision), outcomes = noise, []
         for seed in range(runs):
-            own = NoisyServers(scaled, np.random.default_rng(seed))
-            outcomes.append(asyncio.run(probe(own.reference, own.provider, logprobs)))
-        return nats, *_cells(logprobs, outcomes)
+            trusted, own = (
+                with_noise(real, nats, 2 * seed + n, repeats) for n in (0, 1)
+            )
+            with _asking(questions, seed):
+                outcomes.append(asyncio.run(probe(trusted, own, logprobs, precision)))
+        return *noise, *_cells(logprobs, outcomes)
 
     rows = itertools.product(_NOISES, _GIVES)
-    print_table(("Honest noise", *_HEADER), itertools.starmap(row, rows))
+    header = "Honest noise", "It repeats itself", "`--precision`", *_HEADER
+    print_table(header, itertools.starmap(row, rows))
 
 
 def of_agreement(recordings: Recordings, runs: int) -> None:

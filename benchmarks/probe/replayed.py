@@ -3,15 +3,18 @@
 
 import copy
 import json
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.precisions.simulated import Runs
+from benchmarks.probe.recordings import TOKENS
+from tests.support.cheats.noise import error_sizes, unit_errors
 from tests.support.servers import Json
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.config.settings import PROBE_BUDGET
@@ -31,11 +34,13 @@ from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.references.chat.live import ChatReference
 from vllm_verify.references.served.connection import Connection
 from vllm_verify.references.served.listing import ModelNames
+from vllm_verify.scores.gaps import log_sum
 from vllm_verify.verdicts import Draw
 from vllm_verify.wire.bare import read_bare_answer
 from vllm_verify.wire.routes import Route
 
 Chat = Callable[[Json], Json]
+_UNRECORDED_NATS = 0.25 * np.arange(1, 9)
 
 
 class Outcome(NamedTuple):
@@ -53,7 +58,9 @@ class _Client:
         return json.dumps(reply).encode()
 
 
-async def probe(trusted: Chat, provider: Chat, logprobs: bool) -> Outcome:
+async def probe(
+    trusted: Chat, provider: Chat, logprobs: bool, precision: int = 16
+) -> Outcome:
     client: Any = _Client(trusted)
     reference = ChatReference(Connection(client), ModelNames())
     judge, source = Judge(reference, PRODUCTION), aiter(ChatQuestions(reference))
@@ -70,7 +77,7 @@ async def probe(trusted: Chat, provider: Chat, logprobs: bool) -> Outcome:
             response = provider(request | {"logprobs": logprobs})
             spent += response["usage"]["completion_tokens"]
             answer = AuditedAnswer("acme", Route.CHAT, request, response, Draw.ANY)
-            hold_to_lines(result := await judge.validate(answer.body()))
+            hold_to_lines(result := await judge.validate(answer.body()), precision)
             summary.standing.add(answer, result, is_new)
         if is_known([], [before], [summary], spent):
             break
@@ -105,41 +112,40 @@ def replay(questions: list[Json], answers: list[Json]) -> Chat:
     return chat
 
 
-@dataclass
-class NoisyServers:
-    """Each prompt gets a passage of the recorded mixture of experts. The reference
-    gives one run of it when it is first asked, and another from then on."""
+def with_noise(chat: Chat, nats: float, seed: int, repeats: bool = False) -> Chat:
+    """Two such servers differ by `nats`. One that `repeats` has the same errors each
+    time that it is asked."""
+    calls = count()
 
-    runs: Runs
-    rng: np.random.Generator
-    _passages: dict[str, tuple[np.ndarray, tuple]] = field(default_factory=dict)
+    def noisy(request: Json) -> Json:
+        own = chat(request | {"logprobs": True, "max_tokens": TOKENS})
+        positions = own["choices"][0]["logprobs"]["content"]
+        prompt = zlib.crc32(str(request["messages"]).encode())
+        rng = np.random.default_rng((seed, prompt, 0 if repeats else next(calls)))
+        sizes = error_sizes(len(positions), nats, rng)
+        moved = map(partial(_moved, rng), positions, sizes)
+        return _reply(request, [*moved], own["usage"]["prompt_tokens"])
 
-    def reference(self, request: Json) -> Json:
-        return self._chat(request, int(str(request["messages"]) in self._passages))
+    return noisy
 
-    def provider(self, request: Json) -> Json:
-        return self._chat(request, 2)
 
-    def _chat(self, request: Json, role: int) -> Json:
-        if (prompt := str(request["messages"])) not in self._passages:
-            rows, roles = self.runs.any_answer(self.rng)
-            start = self.rng.integers(max(len(rows) - 12, 1))
-            self._passages[prompt] = rows[start:], roles
-        rows, roles = self._passages[prompt]
-        positions = []
-        for row in rows[: request["max_tokens"]]:
-            ids, logprobs = self.runs.ids[row], self.runs.honest[roles[role], row]
-            top = [
-                {"token": f" t{ids[column]}x", "logprob": float(logprobs[column])}
-                for column in np.argsort(-logprobs)[:5]
-            ]
-            positions.append(top[0] | {"top_logprobs": top})
-        return _reply(request, positions, 30)
+def _moved(rng: np.random.Generator, position: Json, size: float) -> Json:
+    """Tokens that were not recorded can come into the list too."""
+    texts = [entry["token"] for entry in position["top_logprobs"]]
+    logprobs = [entry["logprob"] for entry in position["top_logprobs"]]
+    texts += [f" other{n}x" for n in range(len(_UNRECORDED_NATS))]
+    logits = np.r_[logprobs, logprobs[-1] - _UNRECORDED_NATS]
+    logits += size * unit_errors(logits.shape, rng)
+    top = [
+        {"token": texts[n], "logprob": float(logits[n] - log_sum(logits))}
+        for n in np.argsort(-logits)[: len(logprobs)]
+    ]
+    return top[0] | {"top_logprobs": top}
 
 
 def _reply(request: Json, positions: list[Json], prompt_tokens: int) -> Json:
     positions = positions[: request["max_tokens"]]
-    text = "".join(own["token"] for own in positions).removesuffix("<|im_end|>")
+    text = "".join(own["token"] for own in positions).partition("<|im_end|>")[0]
     choice: Json = {"message": {"content": text}, "finish_reason": "length"}
     choice["logprobs"] = {"content": positions} if request.get("logprobs") else None
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": len(positions)}
