@@ -52,12 +52,12 @@ def test_from_nothing_to_a_bundle(tiny_server, tmp_path):
         hosting(tiny_server, "whole") as backup,
         hosting(tiny_server, "whole") as trusted,
     ):
-        acme.before = lambda own: own.update(allowed_token_ids=list(range(1000, 2000)))
         text = (ROOT / "docs/guides/buyer.md").read_text().replace(":8400", f":{port}")
         for name, own in {"acme": acme, "backup": backup, "trusted": trusted}.items():
             text = text.replace(f"https://{name}.example/v1", own.url)
         blocks = re.findall(r"```(?:bash|toml)\n(.*?)```", text, re.S)
-        install, serve, ask, states, config, serve_again, export, dismiss = blocks
+        install, compare, serve, ask, states, *acting = blocks
+        config, serve_again, export, dismiss = acting
 
         def state():
             return json.loads(run(states).stdout)["providers"][0]["state"]
@@ -65,6 +65,14 @@ def test_from_nothing_to_a_bundle(tiny_server, tmp_path):
         assert "pip install ./vllm_audit" in install  # As a report prints it.
         assert (done := run(install, "set -e\n")).returncode == 0, done
         assert not list(tmp_path.glob("audit-env/lib/*/*/torch"))
+        done = run(compare)
+        assert done.returncode in (0, 3) and "suspect" not in done.stdout, done
+        assert "backup" in (tmp_path / "report.html").read_text()
+
+        (tmp_path / "vllm-audit.db").unlink()
+        for own in acme, backup:
+            own.requests.clear()
+        acme.before = lambda own: own.update(allowed_token_ids=list(range(1000, 2000)))
         with serving(serve):
             assert state() == "unchecked" and "choices" in json.loads(run(ask).stdout)
             eventually(lambda: state() == "fraud", 600)

@@ -90,6 +90,8 @@ def _to_settle(record: ModelRecord, error: Estimate) -> str:
             "If you bought 8 bits, set `--precision 8`. If other hardware may be the "
             "cause, mark an honest provider on such hardware as `trusted`."
         )
+    elif not record.granted_nats:
+        steps.append("Proof takes a reference that scores prompts, such as stock vLLM.")
     else:
         steps.append(
             "For proof, serve the model that you think it runs, and name that with "
