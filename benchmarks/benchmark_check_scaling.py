@@ -104,7 +104,12 @@ def main() -> int:
     passed = True
     with tempfile.TemporaryDirectory() as folder:
         report = ["--report", f"{folder}/report.html", "--report-limit", "1000000"]
-        modes = {"none": [], "--report": report, "--url --report": server + report}
+        replay = ["--stages", "replay"]
+        modes = {
+            "none": replay,
+            "--report": replay + report,
+            "--url --report": server + report,
+        }
         paths = [Path(folder, f"{name}.jsonl") for name in ("small", "large")]
         for grown, shapes in sizes.items():
             for path, shape in zip(paths, shapes, strict=True):
