@@ -66,6 +66,7 @@ def test_the_printed_commands_give_the_same_verdict(policy, error, tmp_path):
         (command,) = commands_in(page)
         done = as_printed(command, tmp_path)
         assert done.status == 1 and "distance_exceeded" in done.out, done
+        assert f"`{policy.name}`" in done.out
 
         path = export(tmp_path, db)
         offline, _ = commands_in(files_of(path)["report.html"].decode())
@@ -74,7 +75,7 @@ def test_the_printed_commands_give_the_same_verdict(policy, error, tmp_path):
         assert run("check", path, "--policy", "production").status == 3
 
         if policy is NARROW:  # Only the reader can accept so narrow a policy.
-            for untrusting in (offline,):
+            for untrusting in command, offline, f"{offline} --url {url}":
                 done = as_printed(untrusting.replace("--trust-policy", ""), tmp_path)
                 assert done.status != 1 and "not a built-in one" in done.out, done
 

@@ -103,9 +103,6 @@ def make_parser() -> argparse.ArgumentParser:
     add = plain("check", text, shared.CHECK_EXITS)
     shared.add_check(add)
     shared.add_replays(add, os.cpu_count() or 1)
-    add.switch(
-        "--trust-policy", "Take a file's policy even if it is stricter than ours."
-    )
     shared.add_server(add, without)
 
     add = plain("calibrate", "Fit a policy to honest answers.")

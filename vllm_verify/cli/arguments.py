@@ -102,6 +102,7 @@ def add_check(add: Options) -> None:
     _add_options_of_both(add)
     add_request(add)
     add_ledger(add)
+    add.switch("--trust-policy", "Take a file's policy, even if stricter than ours.")
     add.switch("--similarity", "Also show Gonka's similarity beside each verdict.")
     text = "What Gonka's similarity must exceed"
     add.value("--similarity-threshold SCORE", text, _fraction, 0.9)

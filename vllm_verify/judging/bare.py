@@ -168,7 +168,7 @@ class BareValidation:
         )
         own = ValidationResponse(draw=self.result.draw)
         failure = await self.off_loop(distance.report, own, self._counts, texts)
-        seeded = distance._seeded if own.draw is Draw.VLLM else None
+        seeded = distance.seeded if own.draw is Draw.VLLM else None
         return Trial(hypotheses, (ids, reported), own, failure, seeded)
 
     async def _measure_after(self, other: Rendering) -> Trial:

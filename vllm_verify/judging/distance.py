@@ -72,7 +72,7 @@ class BareDistance:
                 f"`{causes}` could have changed every token, so none can be judged."
             )
             return CheckFailed(Reason.SETUP_DIFFERS, detail)
-        best, errors = self._seeded, self._errors()
+        best, errors = self.seeded, self._errors()
         report, failure = self._report(best, counts, texts)
         if best and best.scores.judge(hypotheses.policy).verdict is Verdict.HONEST:
             is_shown = "seed" not in errors or errors["seed"].is_followed
@@ -94,7 +94,7 @@ class BareDistance:
         return failure
 
     @cached_property
-    def _seeded(self) -> Seeded | None:
+    def seeded(self) -> Seeded | None:
         named = self.job.sampler
         if self.job.draw is not Draw.VLLM or not self.hypotheses.temperature:
             return None
@@ -225,7 +225,7 @@ class BareDistance:
             return not is_ours and logprobs.are_drawn_from(
                 ids, self.reported, tokens, None
             )
-        if not self._seeded or self._seeded.log10_evidence <= 0:
+        if not self.seeded or self.seeded.log10_evidence <= 0:
             return False
         return any(
             logprobs.are_drawn_from(ids, self.reported / scale, tokens, noise)
@@ -242,13 +242,13 @@ class BareDistance:
         if not hypotheses.temperature:
             candidates = hypotheses.asked if is_promised else hypotheses.lenient
             found["greedy"] = fit.of_greedy(candidates, hypotheses.tokens)
-        elif self._seeded:
+        elif self.seeded:
             is_stated = "temperature" in self.job.request.sampling
             is_replayed = self.job.reference is not None and (
                 is_stated or hypotheses.lists.is_filtered
             )
             measure = fit.of_replayed if is_replayed else fit.of_seeded
-            seeded = measure(hypotheses, self._seeded, is_promised)
+            seeded = measure(hypotheses, self.seeded, is_promised)
             # In text, one token more or less moves the seed's noise for all the rest.
             seeded.accuses = not hypotheses.num_doubtful
             found["promised" if is_promised else "seed"] = seeded
@@ -257,7 +257,7 @@ class BareDistance:
     def _fit(self, errors: dict[ErrorSource, Likelihoods]) -> Fit:
         job, hypotheses = self.job, self.hypotheses
         prompt = [hypotheses.rendering.prompt, *map(job.sent.get, PROMPT_FIELDS)]
-        seed = str(job.request.seed) if self._seeded else None
+        seed = str(job.request.seed) if self.seeded else None
         padding = None
         if hypotheses.rendering.end_ids:
             padding = fit.log10_evidence_of_padding(hypotheses, self.has_ended)

@@ -2,10 +2,14 @@
 """Reads saved `{request, response}` records, one at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from vllm_verify.policies.chosen import as_choice, read_choice
+from vllm_verify.policies.policy import Policy
+from vllm_verify.policies.stated import within_built_in
 from vllm_verify.saved.executors import Executor, find_executor
 from vllm_verify.saved.splitting import Piece, split_objects
 from vllm_verify.saved.text import Unreadable, check_inputs, display_name, open_text
@@ -48,6 +52,8 @@ class Record:
     body: dict[str, Any]
     """As the endpoint takes it."""
     job: Job
+    stated_policy: Policy | None = None
+    """The record's own, unless an option replaced it."""
 
 
 @dataclass(frozen=True)
@@ -144,10 +150,16 @@ def _read_record(
 ) -> Record | Failure:
     executor = partial(find_executor, fields.get("executor"), file=place.file)
     try:
-        job = kind.read(body := body_of(fields | options))
+        body, stated = body_of(fields | options), None
+        if "policy" in body.keys() - options:
+            with suppress(BadRequest):  # The judge refuses it, if it comes to be used.
+                stated = read_choice(body["policy"])
+        if stated and not options.get("trusts_policy"):
+            body["policy"] = as_choice(within_built_in(stated))
+        job = kind.read(body)
     except BadRequest as error:
         return Failure(place, str(error), executor=executor(None))
-    return Record(place, executor(job.public_key), body, job)
+    return Record(place, executor(job.public_key), body, job, stated)
 
 
 def body_of(fields: dict[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def run(
     reference. With `has_reference`, none that a record brings is believed."""
     offline = validate_offline if args.url is None else None
     given = {"draw": args.draw, "model": args.model, "sampler": args.sampler}
-    given["policy"] = named_policy(args)
+    given["policy"], given["trusts_policy"] = named_policy(args), args.trust_policy
     given["stages"] = [stage] if (stage := getattr(args, "stages", None)) else None
     found = find_records(args.files, args.request, kind, **given)
     records = (read() for read in found)

@@ -143,7 +143,7 @@ def similarity_text(totals: ExecutorTotals) -> str:
 
 
 def rule_text(tally: Tally) -> str:
-    fraud = f"Pooled evidence is fraud from {tally.threshold:+.2f}. "
+    fraud = f"Pooled (added up) evidence is fraud from {tally.threshold:+.2f}. "
     return (
         f"{'' if tally.offline else fraud}{100 * tally.allowed_unverifiable:g}% of "
         f"answers may be unverifiable. False-alarm bound: {tally.false_fraud_bound:g}."

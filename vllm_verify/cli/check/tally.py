@@ -18,6 +18,8 @@ from vllm_verify.evidence.ledger import Ledger, State, name_in_ledger
 from vllm_verify.evidence.lines import draw_lines, hold_to_lines
 from vllm_verify.evidence.pool import counted_report, fraud_threshold
 from vllm_verify.evidence.trust import apply_trust, honest_nats
+from vllm_verify.policies.policy import Policy
+from vllm_verify.policies.stated import describe
 from vllm_verify.result import DistanceReport, ValidationResponse
 from vllm_verify.saved.executors import Executor
 from vllm_verify.verdicts import Draw, Reason, Verdict
@@ -27,6 +29,7 @@ EXIT_FOR = {
     Verdict.FRAUD: Exit.FRAUD,
     Verdict.INCONCLUSIVE: Exit.INCONCLUSIVE,
 }
+_MOST_POLICIES = 8
 OFFLINE_NOTE = (
     "The model was not checked: Stage 2 was not run and the delivered text was not "
     "checked. Stage 1 shows only that the tokens follow from the reported logprobs."
@@ -82,7 +85,8 @@ class Tally:
         self.honest_without_text = 0
         self.honest_without_seed = 0
         self.disputed = 0
-        self.under_own_policy = 0
+        self.stated_policies: Counter[Policy] = Counter()
+        self._trusts_policy: bool = getattr(args, "trust_policy", False)
         self.has_similarity = False
         self.trusted, self._precision = args.trusted, args.precision or 16
         self.uncompared: dict[str, tuple[int, str]] = {}
@@ -123,7 +127,8 @@ class Tally:
         totals = self._totals_of(record.executor)
         totals.has_bare_answers |= job.draw is not Draw.CONTRACT
         totals.verdicts[result.verdict] += 1
-        self.under_own_policy += isinstance(job.policy, str | dict)
+        if record.stated_policy:
+            self.stated_policies[record.stated_policy] += 1
         if outcome.similarity and outcome.similarity.value is not None:
             self.has_similarity = True
             totals.similarity_sum += outcome.similarity.value
@@ -236,9 +241,10 @@ class Tally:
                 f"Too little was measured to clear {counted(count, 'executor')}. That "
                 "takes hundreds of tokens that are greedy or follow a seed."
             )
-        if count := self.under_own_policy:
+        for policy, count in self.stated_policies.most_common(_MOST_POLICIES):
             notes.append(
                 f"The record itself chose the policy for {counted(count, 'answer')}. "
+                f"{describe(policy, self._trusts_policy)} "
                 "If an executor may have written it, choose your own with --policy."
             )
         for name, (count, problem) in self.uncompared.items():
