@@ -33,7 +33,8 @@ _FAULTS = {
 }
 _WEATHER = {"name": "weather", "parameters": {"type": "object"}}
 _OTHER_FIELDS: tuple[Json, ...] = (
-    *({}, {}, {}, {}, {"n": 2}, {"stop": ["."]}, {"temperature": 1.4}),
+    *({}, {}, {}, {}, {"stop": ["."]}, {"temperature": 1.4}),
+    {"n": 2, "temperature": 0.7},
     {"presence_penalty": 0.8, "frequency_penalty": 0.4},
     {"repetition_penalty": 1.2},
     {"reasoning_effort": "none"},
