@@ -5,11 +5,14 @@ The replies have the shapes of the packages openrouter 1.3.277, together 3.7.0,
 fireworks-ai 1.2.49 and sglang 1.0.1.
 """
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support.scripted_models import (
     CHAT,
     EOS,
+    OTHER,
     SAID,
     THOUGHT,
     assert_fits,
@@ -47,6 +50,15 @@ def test_a_vendors_switch_is_rendered_as_the_provider_would(judging, judge, fiel
         server_of("v4").learn(thinking(False), SAID + EOS), {"content": SAID}
     )
     assert_fits(judging(server_of("v4"))(CHAT | {field: OFF[field]}, response))
+
+
+@pytest.mark.parametrize("field", ON)
+def test_a_provider_that_ignores_a_vendors_switch_is_no_fraud(judging, field):
+    server = replace(server_of("v3.2"), scripts=[])
+    response = reply(server.learn(CHAT, OTHER + EOS), {"content": OTHER})
+    result = judging(server)(CHAT | {field: ON[field]}, response)
+    assert result.reason == "setting_ignored" and f"`{field}`" in result.detail
+    assert result.distance.log10_evidence <= 0
 
 
 PREFIX = {"role": "user", "content": "Oslo?", "partial": True}
