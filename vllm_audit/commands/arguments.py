@@ -140,7 +140,7 @@ def _add_reference(add: Options) -> None:
     text = "Its name for the model, if not that of --model"
     add.value("--reference-model NAME", text)
     add.value("--reference-budget TOKENS", "The most to send it in a day", count)
-    add.value("--tokenizer MODEL", "A name or a folder. Needed if it has no /tokenize")
+    add.value("--tokenizer MODEL", "A name, folder or URL, if it has no /tokenize")
     text = "A server of a model that may be sold in its place"
     add.repeated("--suspect NAME=URL", text)
     add.value("--suspect-key-env VAR", "The variable that holds the key of those")
