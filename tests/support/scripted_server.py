@@ -25,6 +25,10 @@ MODEL = "scripted"
 _UNLISTED = -16.0
 
 
+async def _gateway_error(_: web.Request) -> web.Response:
+    return web.Response(status=502)
+
+
 @dataclass
 class ScriptedServer:
     tokenizer: Any
@@ -49,6 +53,8 @@ class ScriptedServer:
         app.router.add_get(f"{base}/models", self._reply)
         for route in self.routes:
             app.router.add_post(f"/{route}".replace("/v1", base), self._reply)
+        if "generate" not in self.routes:
+            app.router.add_post("/generate", _gateway_error)
         async with TestServer(app) as server, ClientSession() as http:
             yield Connection(Client(http, str(server.make_url(base)), {}))
 

@@ -32,20 +32,21 @@ async def find_scorer(
 ) -> Scorer:
     """`trial` begins with `start`, if the tokenizer has such a token."""
 
-    async def problem_with(dialect: Dialect) -> Unusable | None:
+    async def problem_with(dialect: Dialect) -> ReferenceFailed | None:
         batch = [trial, trial[:-1]] if dialect.takes_batches else [trial]
         try:
             await speaking(dialect).score(*map(ScoredPrompt, batch))
-        except Unusable as problem:
-            is_of_all = dialect.method is not Method.GENERATE  # Most lack that route.
+        except ReferenceFailed as problem:
             cause = problem.cause if isinstance(problem, Refused) else Cause.REFUSED
-            if is_of_all and cause is not Cause.REFUSED:
+            is_own = isinstance(problem, Unusable) and cause is Cause.REFUSED
+            # Most servers lack /generate, and each says so in its own way.
+            if not (is_own or dialect.method is Method.GENERATE):
                 raise  # No other dialect would help.
             return problem
         return None
 
     with_start = [replace(_DIALECTS[-1], start=start)] * (start is not None)
-    problems: dict[str, Unusable] = {}
+    problems: dict[str, ReferenceFailed] = {}
     for dialect in (best_first := [*_DIALECTS, *with_start]):
         if (problem := await problem_with(dialect)) is None:
             break
