@@ -123,7 +123,7 @@ def with_noise(chat: Chat, nats: float, seed: int, repeats: bool = False) -> Cha
         prompt = zlib.crc32(str(request["messages"]).encode())
         rng = np.random.default_rng((seed, prompt, 0 if repeats else next(calls)))
         sizes = error_sizes(len(positions), nats, rng)
-        moved = map(partial(_moved, rng), positions, sizes)
+        moved = map(partial(_moved, rng), positions[: request["max_tokens"]], sizes)
         return _reply(request, [*moved], own["usage"]["prompt_tokens"])
 
     return noisy
@@ -136,8 +136,9 @@ def _moved(rng: np.random.Generator, position: Json, size: float) -> Json:
     texts += [f" other{n}x" for n in range(len(_UNRECORDED_NATS))]
     logits = np.r_[logprobs, logprobs[-1] - _UNRECORDED_NATS]
     logits += size * unit_errors(logits.shape, rng)
+    logits -= log_sum(logits)
     top = [
-        {"token": texts[n], "logprob": float(logits[n] - log_sum(logits))}
+        {"token": texts[n], "logprob": float(logits[n])}
         for n in np.argsort(-logits)[: len(logprobs)]
     ]
     return top[0] | {"top_logprobs": top}

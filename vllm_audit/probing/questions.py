@@ -8,7 +8,7 @@ from itertools import count
 
 from vllm_verify.references.chat.baseline import Question, ask_for_baseline
 from vllm_verify.references.chat.live import ChatReference
-from vllm_verify.references.chat.selection import best_first, worth_of
+from vllm_verify.references.chat.selection import Pair, best_first, worth_of
 from vllm_verify.references.own_prompts import make_question
 from vllm_verify.wire.shapes import Json
 
@@ -45,7 +45,7 @@ async def of_baseline(
     questions: Iterable[Question], noise_nats: float
 ) -> AsyncIterator[Json]:
     for question in questions:
-        yield _shortened(question, noise_nats)
+        yield greedy(question.request, worth_of(question, noise_nats).max_tokens)
 
 
 class ChatQuestions:
@@ -53,7 +53,8 @@ class ChatQuestions:
 
     def __init__(self, reference: ChatReference) -> None:
         self._reference, self._adding = reference, asyncio.Lock()
-        self._chosen: list[Question] = []
+        self._chosen: list[Json] = []
+        self._used: set[Pair] = set()
 
     async def __aiter__(self) -> AsyncIterator[Json]:
         noise_nats = await self._reference.ready()
@@ -61,15 +62,14 @@ class ChatQuestions:
             async with self._adding:
                 if index == len(self._chosen):
                     await self._add(noise_nats)
-            yield _shortened(self._chosen[index], noise_nats)
+            yield self._chosen[index]
 
     async def _add(self, noise_nats: float) -> None:
         prompts = [(make_question(), _CANDIDATE_TOKENS) for _ in range(_CANDIDATES)]
         fresh, failure = await ask_for_baseline(self._reference, prompts)
         if failure and len(fresh) < _CANDIDATES // 2:
             raise failure
-        self._chosen += best_first(fresh, noise_nats, self._chosen)[: _CANDIDATES // 2]
-
-
-def _shortened(question: Question, noise_nats: float) -> Json:
-    return greedy(question.request, worth_of(question, noise_nats).max_tokens)
+        for question in best_first(fresh, noise_nats, self._used)[: _CANDIDATES // 2]:
+            worth = worth_of(question, noise_nats)
+            self._chosen.append(greedy(question.request, worth.max_tokens))
+            self._used |= worth.pairs

@@ -59,15 +59,14 @@ def worth_of(
 
 
 def best_first(
-    questions: Iterable[Question], noise_nats: float, earlier: Iterable[Question] = ()
+    questions: Iterable[Question], noise_nats: float, used: Set[Pair] = frozenset()
 ) -> list[Question]:
-    used = {pair for each in earlier for pair in worth_of(each, noise_nats).pairs}
     ranked = sorted(questions, key=lambda q: -worth_of(q, noise_nats).nats_a_token)
     rates = []
     for question in ranked:
         worth = worth_of(question, noise_nats, used)
         rates.append(worth.nats_a_token)
-        used |= worth.pairs
+        used = used | worth.pairs
     return [ranked[index] for index in np.argsort(-np.array(rates), kind="stable")]
 
 
