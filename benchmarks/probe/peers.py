@@ -5,6 +5,7 @@ Neither stops by itself, so each gets the smallest fixed size that has the power
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -29,7 +30,6 @@ from vllm_verify.evidence.error_meter import ODDS
 POWERS = 0.5, 0.9
 _VOCABULARY, _CHARACTERS = 49152, 200
 _DIFR_TRIALS, _EQUALITY_TRIALS = 100_000, 40
-_MOST_MARGIN = 10
 
 
 def tokens_of_difr(recordings: Recordings, honest: str, score: str) -> list[int | None]:
@@ -69,7 +69,7 @@ def _difr_scores(recordings: Recordings, engine: str, score: str) -> np.ndarray:
     )
     of_token = {
         "match rate": lambda own: not own.exact_match,
-        "margin": lambda own: min(own.margin, _MOST_MARGIN),
+        "margin": lambda own: own.margin if math.isfinite(own.margin) else 0,
     }[score]
     return np.array([sum(map(of_token, own)) for own in asyncio.run(verifying)])
 

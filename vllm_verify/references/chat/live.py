@@ -143,7 +143,8 @@ class ChatReference(Reference):
     async def _errors_when_asked_again(
         self, questions: list[Json], answers: list[GreedyAnswer]
     ) -> list[np.ndarray]:
-        again = await self._ask_each(questions)
+        # One at a time, since a server's noise may show only in another batch.
+        again = [await self._ask(question, _TRIAL_TOKENS) for question in questions]
         return list(map(soundness.errors_between, answers, again))
 
     async def _check_unchanged(self, first: _Examined) -> None:
