@@ -189,3 +189,11 @@ def test_a_format_2_policy_keeps_its_evidence():
     judged = judged_under(load_policy(str(FIXTURES / "policy/format-2.json")))
     evidence = [each.log10_evidence for each in judged]
     assert evidence == pytest.approx([-0.706058, 13.476632], abs=1e-6)
+
+
+def test_a_baseline_of_format_1_judges_as_it_did():
+    own = "--baseline=format-1.json.gz", "--model=HuggingFaceTB/SmolLM2-360M-Instruct"
+    folder = SAMPLES.with_name("baseline")
+    _, (*_, summary) = audit("check", "answers.jsonl.gz", *own, "--json", cwd=folder)
+    states = {each["executor"]: each["state"] for each in summary["executors"]}
+    assert states == {"acme": "ok", "bargain": "suspect"}
