@@ -22,7 +22,7 @@ from tests.audit.bundles import (
 )
 from tests.audit.test_audit_references import SAMPLING, record
 from tests.conftest import STORED_POLICY
-from tests.support.answers import artifact_of, ask, swap_token, tokens_of
+from tests.support.answers import EOS, artifact_of, ask, swap_token, tokens_of
 from tests.support.auditor import EVERY_ANSWER, Auditor
 from tests.support.front_ends import MODEL_NAME
 from tests.support.hosted import KEY, hosting
@@ -126,6 +126,11 @@ def test_tokens_are_shown_in_whole_characters(tiny_server):
     result = tiny_server.validate(request, response, draw="any", per_position=True)
     shown = result["distance"]["positions"]["text"]
     assert "".join(shown) == text and len(shown) > len(text.split()) + 4
+
+    ids = tiny_server.post("/tokenize", {"prompt": text}).json()["tokens"]
+    response["choices"][0]["token_ids"] = [*ids, EOS]
+    response["choices"][0]["message"]["content"] = text.replace("苹果", "梨")
+    assert tiny_server.validate(request, response, draw="any")["expected_text"] == text
 
 
 def forged(server, change):

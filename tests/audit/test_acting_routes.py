@@ -82,7 +82,15 @@ def test_requests_go_down_the_chain_and_are_then_refused(db_url, tmp_path):
             assert (shown["sent_to"], shown["history"]) == ("acme", [])
 
             convict(auditor, "acme", then="next")
-            assert answerer(auditor, api_key="app-secret", stream=True) == "next"
+            assert (
+                answerer(
+                    auditor,
+                    extra_headers={"Own": "app-secret"},
+                    api_key="app-secret",
+                    stream=True,
+                )
+                == "next"
+            )
             last = received["next"][-1]
             assert last["body"]["model"] == "n/x" and "seed" in last["body"]
             assert last["headers"]["Authorization"] == "Bearer next-secret"

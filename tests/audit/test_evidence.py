@@ -58,13 +58,13 @@ def test_the_printed_commands_give_the_same_verdict(policy, error, tmp_path):
     (record,) = toy_records([1], error, 400)
     with audited(tmp_path, [record], own) as (db, url):
         own.policy = PRODUCTION
-        with ledgers.site(db, validators=[{"url": url}]) as site:
+        with ledgers.site(db, validators=[{"url": url, "api_key_env": "KEY"}]) as site:
             answer = requests.get(f"{site.url}/answers").text.split("/answers/")[1][:32]
             page = requests.get(f"{site.url}/answers/{answer}").text
             saved = requests.get(f"{site.url}/answers/{answer}.json")
         (tmp_path / f"{answer}.json").write_bytes(saved.content)
         (command,) = commands_in(page)
-        done = as_printed(command, tmp_path)
+        done = as_printed(command, tmp_path, KEY="own")
         assert done.status == 1 and "distance_exceeded" in done.out, done
         assert f"`{policy.name}`" in done.out
 

@@ -201,7 +201,7 @@ def test_the_auditor_has_its_pages(troubled):
 def test_each_parameter_narrows_the_answers(troubled):
     auditor = troubled[0]
     values = {"verdict": "fraud", "since": "9000-01-01", "until": "2000-01-01"}
-    values |= {"provider": "steady", "before": "1"}
+    values |= {"provider": "steady", "before": "1", "after": "1"}
     for name in page("auditor").names("Parameter"):
         kept = listed(auditor, f"{name}={values.get(name, 'unheard-of')}")
         assert kept < listed(auditor), name

@@ -29,18 +29,18 @@ def to_check(config: Config, stored: StoredAnswer) -> str:
     row, sample, _ = stored
     assert sample
     words = ["vllm-audit", "check", f"{row.id}.json"]
-    validators = [each.url for each in config.validators]
-    is_local = config.references and not any(
-        url.startswith(row.validator or "?") for url in validators
-    )
-    if is_local and sample.draw != "contract":
+    own = (v for v in config.validators if v.url.startswith(row.validator or ""))
+    validator, key = next(own, None), ""
+    if config.references and not validator and sample.draw != "contract":
         words += _reference_options(config, sample.model or row.model_name)
-    elif address := row.validator or next(iter(validators), None):
+    elif address := validator.url if validator else row.validator:
         words += "--url", address
+        if validator and validator.api_key_env not in (None, "VLLM_API_KEY"):
+            key = f' --api-key "${validator.api_key_env}"'
     words += _precision(config, sample.provider)
     if needs_trust(saved_record(stored).get("policy")):
         words.append("--trust-policy")
-    return shlex.join(words)
+    return shlex.join(words) + key
 
 
 def to_probe(config: Config, summary: Summary) -> str | None:
