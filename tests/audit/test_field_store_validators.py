@@ -33,7 +33,7 @@ TROUBLES = (
     ("self_check_failed", lambda: excuse("self_check_failed"), "fails its self-check"),
     ("validator_error", lambda: excuse("validator_error"), "fails while it judges"),
     ("distance_unavailable", lambda: excuse("distance_unavailable"), "cannot run"),
-    ("reference_failed", lambda: excuse("reference_failed"), "The reference behind"),
+    ("reference_failed", lambda: excuse("reference_failed"), "no usable scores"),
 )
 
 
