@@ -179,6 +179,17 @@ def test_each_provider_gets_its_own_key_model_and_upstream(run, toys, monkeypatc
     assert status == 3 and out.count("a larger --budget") == 2
 
 
+def test_one_that_answers_only_some_requests_is_not_ok(toys):
+    def refuse_half(request, choice):
+        if len(str(request["messages"])) % 2:
+            raise web.HTTPInternalServerError()
+
+    toys["f16"].edit = refuse_half
+    result = vllm_audit.probe({"f16": toys["f16"].url}, reference=toys["ref"].url)
+    (own,) = result.providers
+    assert own["state"] == "unchecked" and "no answer to" in own["why"]
+
+
 def test_with_no_reference_from_a_notebook(toys, tmp_path):
     async def cell():
         names = "f16", "twin", ODD, "small"

@@ -35,6 +35,7 @@ from vllm_verify.verdicts import CheckFailed
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.shapes import Json
 
+_REPLY_SECONDS = 180
 _MEND = "Mend that, and run the probe again."
 _GO_ON = "Run the probe again, which goes on from here, or give it a larger --budget."
 _BESIDE_PEERS = f"With no reference, they were compared with each other. {CAVEAT}"
@@ -73,9 +74,8 @@ async def probe_providers(
     with TemporaryDirectory() as folder:
         if not (is_kept and config.can_judge):
             changes["db"] = f"sqlite:///{folder}/probe.db"
-        async with running(
-            config.model_copy(update=changes), is_one_run=True
-        ) as service:
+        config = config.model_copy(update=changes)
+        async with running(config, is_one_run=True) as service:
             total = budget * len(names)
             with tqdm(total=total, unit="token", disable=None, leave=False) as bar:
                 return await _Run(service, budget, bar).run(names, model)
@@ -96,12 +96,11 @@ class _Run:
         await service.local.require_ready()  # Before anything is bought.
         self.bar.set_description("Asking")
         gateway = await service.listen("127.0.0.1", 0, key)
+        headers = {"Authorization": f"Bearer {key}"}
         for name in names:
-            base, headers = (
-                f"{gateway}/{quote(name)}/v1",
-                {"Authorization": f"Bearer {key}"},
-            )
-            self.buyers[name] = Buyer(name, Client(service.http, base, headers))
+            base = f"{gateway}/{quote(name)}/v1"
+            client = Client(service.http, base, headers, _REPLY_SECONDS)
+            self.buyers[name] = Buyer(name, client)
         await self._for_each(partial(self._find_model, model))
         agreement = None
         if service.config.can_judge:
@@ -128,10 +127,8 @@ class _Run:
 
     async def _find_model(self, model: str | None, buyer: Buyer) -> None:
         """A provider sells the reference's model, whatever it calls that."""
-        names, known = (
-            self.service.config.providers[buyer.name].models,
-            self.service.local.models,
-        )
+        names = self.service.config.providers[buyer.name].models
+        known = self.service.local.models
         own = (name for name, shared in names.items() if shared in (model, "", *known))
         if chosen := next(own, model):
             buyer.model = chosen

@@ -16,6 +16,7 @@ from typing import Any
 from vllm_audit.checking.background import warn
 from vllm_verify.backoff import doubled
 from vllm_verify.client import Cause, Client, Trouble, retry
+from vllm_verify.evidence.ledger import COVERED
 from vllm_verify.verdicts import BadRequest, CheckFailed
 from vllm_verify.wire.bare import BareAnswer, read_bare_answer
 from vllm_verify.wire.routes import Route
@@ -46,6 +47,8 @@ class Buyer:
     _later_tokens: int = 0
     _later_seconds: float = 0.0
     _streams: bool = True
+    _asked: int = 0
+    _unanswered: int = 0
 
     async def list_models(self) -> list[str]:
         content = await self._send("/v1/models", None)
@@ -55,7 +58,7 @@ class Buyer:
         raise ProviderFailed("It lists no model. Name one with --model.")
 
     async def ask_all(self, requests: Sequence[Json]) -> list[BareAnswer | None]:
-        """Or it raises ProviderFailed, if all of them fail."""
+        """Or it raises ProviderFailed, if all of them fail, or many have by now."""
         found = await asyncio.gather(*map(self._try, requests))
         failures = [each for each in found if isinstance(each, ProviderFailed)]
         if failures and len(failures) == len(found):
@@ -63,7 +66,15 @@ class Buyer:
                 raise failures[0]
             self._streams = False
             return await self.ask_all(requests)
-        return [each if isinstance(each, BareAnswer) else None for each in found]
+        answers = [each if isinstance(each, BareAnswer) else None for each in found]
+        self._asked += len(answers)
+        self._unanswered += answers.count(None)
+        # Or a cheat would answer only where its own model is sure.
+        if self._unanswered > max(len(answers), (1 - COVERED) * self._asked):
+            raise ProviderFailed(
+                f"It gave no answer to {self._unanswered} of {self._asked} requests."
+            )
+        return answers
 
     async def try_all(self, requests: Sequence[Json]) -> None:
         """Any of them may be refused."""
