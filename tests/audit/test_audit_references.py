@@ -208,7 +208,7 @@ def test_import_and_probe(hosted, tmp_path):
     hosted.requests.clear()
     done = run(*probe, "--reference-model", "other")
     assert done.returncode == 2 and "/tokenize" in done.stderr
-    assert not any("max_tokens" in request for request in hosted.requests)
+    assert not any(request.get("stream") for request in hosted.requests)
 
 
 @pytest.mark.slow

@@ -49,6 +49,8 @@ class Hosted:
         reply = await asyncio.to_thread(
             self.server.send, http.method, http.path, data=json.dumps(request)
         )
+        if reply.ok and request.get("stream"):
+            return web.Response(body=reply.content, content_type="text/event-stream")
         content = reply.json()
         self.billed += content.get("usage", {}).get("prompt_tokens", 0)
         if reply.ok and isinstance(own := self.after(request, content), web.Response):

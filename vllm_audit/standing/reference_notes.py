@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from vllm_verify.result import GreedyComparison
 
 USED_UP = "The baseline is used up: this provider has been asked all of its questions."
-MAKE_ANOTHER = "Make a new one with `vllm-audit baseline`."
+MAKE_ANOTHER = "Make a new baseline from the reference, and give that in its place."
 _OF_A_SERVER = "The reference only chats, so only greedy answers are compared with it."
 _OF_A_BASELINE = "Only its answers to the baseline's questions are compared."
 

@@ -51,16 +51,20 @@ class AnyServer(Reference):
             await self.scoring.confirm(tolerance)
 
     async def _find(self) -> ServedReference | ChatReference:
+        if lack := await self._why_it_cannot_score():
+            try:
+                await self._chatting.ready()
+            except ReferenceFailed as failure:
+                raise ReferenceFailed(
+                    f"{failure.problem} It cannot score answers either: it {lack}"
+                ) from None
+            # The first try may have met an outage that has just ended.
+            self.why_only_chats = await self._why_it_cannot_score()
+        return self.chatting or self.scoring
+
+    async def _why_it_cannot_score(self) -> str | None:
         try:
-            await self.scoring.ready()
-            return self.scoring
+            await self.scoring.ready(at_once=True)
         except Unusable as failure:
-            lack = failure.problem
-        try:
-            await self._chatting.ready()
-        except ReferenceFailed as failure:
-            raise ReferenceFailed(
-                f"{failure.problem} It cannot score answers either: it {lack}"
-            ) from None
-        self.why_only_chats = lack
-        return self._chatting
+            return failure.problem
+        return None

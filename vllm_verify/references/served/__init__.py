@@ -3,6 +3,7 @@
 
 import asyncio
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -79,11 +80,12 @@ class ServedReference(Reference):
         found = self._capabilities
         return self.names.in_requests(found.model if found else None)
 
-    async def ready(self) -> Capabilities:
-        """Its CheckFailed says what the reference lacks."""
+    async def ready(self, at_once: bool = False) -> Capabilities:
+        """Its CheckFailed says what the reference lacks. Unless it is to try `at_once`,
+        a failure stands for a while."""
         async with self._examining:
             if self._capabilities is None or time.monotonic() >= self._due:
-                with self._examinations.trying():
+                with nullcontext() if at_once else self._examinations.trying():
                     found = self._capabilities or await self._discover()
                     await found.prompts.check()
                     await found.canary.examine()
