@@ -142,8 +142,12 @@ def test_an_ignored_temperature_is_named(ask):
 
 @pytest.fixture(scope="module")
 def market(server, tmp_path_factory):
-    """`server` runs 135M. All but the last two of these sell it as 360M."""
-    with serve(model=LARGER_MODEL) as real:
+    """`server` runs 135M. All but the last two of these sell it as 360M.
+
+    The validator's policy promises little noise. Under `production`, these few
+    answers do not name every cheat.
+    """
+    with serve(model=LARGER_MODEL, env={"VLLM_VALIDATION_POLICY": "default"}) as real:
         habits = {
             name: Habit(server) for name in ("plain", "warm", "fixed-seed", "endless")
         }
