@@ -3,7 +3,6 @@
 
 import pytest
 
-from tests.support import faults
 from tests.support.answers import EOS
 from tests.support.habits import NO_EVIDENCE, Habit, chat, watching
 from tests.support.servers import LARGER_MODEL, serve
@@ -69,7 +68,10 @@ OTHERS = {
     "rewords": ({}, choice(message={"content": "Buy now."})),
     "longer-prompt": ({}, with_prompt_of(3)),
     "ignores-temperature": ({"temperature": 1}, lambda _: None),
-    "cuts-the-prompt": (faults.CUT_FROM_THE_FRONT, lambda _: None),
+    "cuts-the-prompt": (
+        {"truncate_prompt_tokens": 10, "truncation_side": "left"},
+        lambda _: None,
+    ),
 }
 
 

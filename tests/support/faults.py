@@ -23,7 +23,6 @@ SERVER_ARGS = (
     *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
 )
-CUT_FROM_THE_FRONT = {"truncate_prompt_tokens": 31, "truncation_side": "left"}
 _SYSTEMS = (
     "You are a helpful assistant.",
     "You are a pirate. Speak like one, and keep it short.",
@@ -66,7 +65,7 @@ def without_reasoning(request: Json) -> Json:
 
 
 def cut_from_the_front(request: Json) -> Json:
-    return request | CUT_FROM_THE_FRONT
+    return request | {"truncate_prompt_tokens": 31, "truncation_side": "left"}
 
 
 def without_switch(request: Json) -> Json:

@@ -33,6 +33,7 @@ async def spell_out(scores: PositionScores, trial: Trial) -> None:
                 scores.expected[index] = text if is_whole(text) else BROKEN
 
 
+@np.errstate(all="ignore")
 def _other_picks(scores: PositionScores, trial: Trial) -> dict[int, int]:
     """By position."""
     is_other = np.array(scores.least_error, float) > 0
