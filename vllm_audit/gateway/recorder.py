@@ -5,7 +5,7 @@ import asyncio
 import secrets
 import uuid
 from collections import Counter
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -77,7 +77,9 @@ class Recorder:
             rate *= _SUSPICION_FACTOR
         return _random.random() < rate
 
-    async def take(self, sample: AuditedAnswer, size: int, billed: list[int]) -> None:
+    async def take(
+        self, sample: AuditedAnswer, size: int, billed: Sequence[int]
+    ) -> None:
         """Call it once the answer is complete. All are inspected, and some saved."""
         answer_id = uuid.uuid4().hex if self._is_drawn(sample.provider) else None
         if len(self._tasks) < _MOST_TASKS:
@@ -88,7 +90,11 @@ class Recorder:
             self._counts[sample.provider, ANSWERS] += 1
 
     async def _inspect(
-        self, sample: AuditedAnswer, size: int, billed: list[int], answer_id: str | None
+        self,
+        sample: AuditedAnswer,
+        size: int,
+        billed: Sequence[int],
+        answer_id: str | None,
     ) -> None:
         run, inspector = asyncio.get_running_loop().run_in_executor, self._inspector
         seen = await run(self._inspecting, inspect, sample, billed)

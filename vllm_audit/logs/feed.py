@@ -13,6 +13,7 @@ from vllm_audit.config.routers import upstream_named_in
 from vllm_audit.config.settings import Config
 from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.logs.litellm import NOT_GENERATED, PROVIDER_ERROR, Skipped, read_line
+from vllm_audit.standing.inspection import UNKNOWN_BILL
 from vllm_verify.saved.splitting import Piece, split_objects
 from vllm_verify.verdicts import BadRequest
 from vllm_verify.wire.document import decode_document
@@ -49,7 +50,8 @@ class LiteLLMFeed:
         if isinstance(found, AuditedAnswer):
             upstream = upstream_named_in(found.response)
             standing = recorder.names.of(found.provider, found.request, upstream)
-            await recorder.take(replace(found, provider=standing), len(piece.text), 0)
+            own = replace(found, provider=standing)
+            await recorder.take(own, len(piece.text), UNKNOWN_BILL)
         elif found.cause == PROVIDER_ERROR:
             recorder.skip(*found)
         elif found.cause != NOT_GENERATED:

@@ -21,13 +21,15 @@ from vllm_verify.wire.conversation import as_conversation
 from vllm_verify.wire.request import read_job
 from vllm_verify.wire.thinking import switch_in
 
+# It rules no fault out.
+UNKNOWN_BILL = 1, 0
 _MAY_BE_CUT = re.compile(r'reason"\s*:\s*"(?i:\w*(?:length|max|limit|window|truncat))')
 _MAY_REASON = re.compile(r'"(?:reasoning\w*|thinking)"\s*:\s*(?:"[^"]|[1-9])|think>')
 
 
-def inspect(answer: AuditedAnswer, billed: Sequence[int] = (1, 0)) -> list[Seen]:
+def inspect(answer: AuditedAnswer, billed: Sequence[int] = UNKNOWN_BILL) -> list[Seen]:
     """For each choice. Most answers plainly have no fault, and are not read. `billed`
-    has the tokens of the prompt and of the answer. By default it rules nothing out."""
+    has the tokens of the prompt and of the answer."""
     request, text = answer.request, answer.response
     sound: dict[str, Finding | None] = dict.fromkeys(("output_cap", "prompt_short"))
     words = _words_in_prompt(answer)

@@ -55,7 +55,9 @@ def test_the_whole_grid_is_honest(server, is_pinned):
     requests = stock_requests(f"grid {is_pinned}", 33, 8)
     responses = server.chat_all(requests)
     pin = {"profile": profile_of(server)} if is_pinned else {}
-    results = server.validate_all(requests, responses, draw="vllm", **pin)
+    # Under wider noise, another sampler may fit so few tokens as well.
+    pin |= {"draw": "vllm", "policy": "default"}
+    results = server.validate_all(requests, responses, **pin)
     for request, result in zip(requests, results, strict=True):
         assert outcome(result) == HONEST, (request, result["detail"])
         assert result["draw"] == "vllm" and result["text_checked"]
