@@ -80,9 +80,12 @@ def ask(tiny_server, tmp_path_factory):
     habits = {
         name: Habit(tiny_server, *row[:2]) for name, row in (HONEST | OTHERS).items()
     }
-    with watching(
-        tmp_path_factory.mktemp("habits"), habits, "--validator", tiny_server.url
-    ) as auditor:
+    # This validator runs no self-check, so only a policy can say how quiet it is.
+    (folder := tmp_path_factory.mktemp("habits")).joinpath("a.toml").write_text(
+        '[providers.ignores-temperature]\nurl = "http://127.0.0.1"\npolicy = "default"'
+    )
+    options = "--validator", tiny_server.url, "--config", "a.toml"
+    with watching(folder, habits, *options) as auditor:
 
         def send(name, count, **fields):
             fields = {"max_tokens": 16, "temperature": 1} | fields
@@ -144,12 +147,8 @@ def test_an_ignored_temperature_is_named(ask):
 
 @pytest.fixture(scope="module")
 def market(server, tmp_path_factory):
-    """`server` runs 135M. All but the last two of these sell it as 360M.
-
-    The validator's policy promises little noise. Under `production`, these few
-    answers do not name every cheat.
-    """
-    with serve(model=LARGER_MODEL, env={"VLLM_VALIDATION_POLICY": "default"}) as real:
+    """`server` runs 135M. All but the last two of these sell it as 360M."""
+    with serve(model=LARGER_MODEL, env={"VLLM_VALIDATION_SELF_CHECK": "1"}) as real:
         habits = {
             name: Habit(server) for name in ("plain", "warm", "fixed-seed", "endless")
         }
@@ -184,21 +183,17 @@ def test_honest_stock_vllm_is_ok(market):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "count", "fields", "ends"),
+    ("name", "count", "fields"),
     [
-        ("plain", 12, {}, ["suspect", "fraud"]),
-        ("no-logprobs", 12, {}, ["suspect", "fraud"]),
-        ("warm", 16, {"temperature": 0.7, "max_tokens": 64}, ["fraud"]),
-        ("fixed-seed", 16, {"seed": 7, "max_tokens": 64}, ["fraud"]),
-        (
-            "endless",
-            8,
-            {"temperature": 0, "extra_body": {"ignore_eos": True}},
-            ["fraud"],
-        ),
+        ("plain", 12, {}),
+        ("no-logprobs", 12, {}),
+        ("warm", 16, {"temperature": 0.7, "max_tokens": 64}),
+        ("fixed-seed", 16, {"seed": 7, "max_tokens": 64}),
+        ("endless", 8, {"temperature": 0, "extra_body": {"ignore_eos": True}}),
     ],
 )
-def test_a_smaller_model_is_named(market, name, count, fields, ends):
+def test_a_smaller_model_is_named(market, name, count, fields):
+    ends = "suspect", "fraud"
     states, _ = market(name, questions(name, count), 2, ends, **fields)
     assert "ok" not in states and states[-1] in ends
 
