@@ -154,6 +154,8 @@ class _Run:
         if not buyer.output_tokens:
             buyer.problem = USED_UP
             return
+        if any(own.state == "fraud" for own in await summaries()):
+            return
         await self._try_faults(buyer)
         await until_checked(self.service, buyer.name)
         # Those that the reference could not judge may have cost it its `ok`.

@@ -151,6 +151,7 @@ class Hypotheses:
             errors = rank_errors(lists, self.tokens, temperature, filters)
         return self._scores(candidates, errors, DrawAssumption(temperature))
 
+    @np.errstate(all="ignore")
     def seeded(self, named: str | None, usual: str) -> Seeded | None:
         """The way to draw that fits best, of that sampler or else of any."""
         margins = Margins(self.asked.lists, self.tokens, self.asked.filters)
