@@ -25,6 +25,7 @@ ODD = "<b>*q4|"
 
 @pytest.fixture
 def toys(tmp_path, monkeypatch, seeded_prompts):
+    monkeypatch.setenv("COLUMNS", "999")
     monkeypatch.chdir(tmp_path)
     errors = {"f16": 0.05, "twin": 0.03, ODD: 1.2, "small": 2.0}
     chats = {name: ToyChat(error, has_logprobs=False) for name, error in errors.items()}

@@ -146,7 +146,7 @@ TABLE: Table = {
         "two_choices_overbilled_signed": (signed(edited(TWO, {"response.usage.completion_tokens": 13})), "claims 7"),
     },
     "bill_differs": {
-        "two_choices_overbilled": (edited(TWO, {"response.usage.completion_tokens": 13}), "claims 7"),
+        "two_choices_overbilled": (edited(TWO, {"response.usage.completion_tokens": 13}), "Choice 0"),
         "response_overbilled": (edited(RESPONSE, {"response.usage.output_tokens": 4}), "claims 4"),
     },
     "finish_mismatch": {

@@ -181,8 +181,8 @@ def test_format_1_clears_honest_noise_and_convicts_another_seed(fields):
         ('"nats":1.08', '"nats":0', "noise.nats"),
         ('"on":"tail"', '"on":"tale"', "bets.2.on"),
         ('"format":2', '"format":3', "format.*1 or 2"),
-        ('"format":2', '"format":1', "noise.*not permitted"),
-        ('"format":2,', "", "noise.*not permitted"),
+        ('"format":2', '"format":1', "precision_bits.*not permitted"),
+        ('"format":2,', "", "precision_bits.*not permitted"),
         ("}]}", "", "Invalid JSON"),
     ],
 )
