@@ -53,7 +53,9 @@ _RULES = {
         "has. It may have cached them, or dropped them.",
         shown_from=2,
     ),
-    "setting_ignored": _Rule("{cause} That was seen in {rate} of its answers."),
+    "setting_ignored": _Rule(
+        "{cause} That was seen in {rate} of its answers.", shown_from=2
+    ),
     "other_answer": _Rule(
         "{rate} of its answers are to another question, as from a faulty cache.",
         shown_from=2,
