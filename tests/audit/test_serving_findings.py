@@ -155,7 +155,7 @@ def test_a_cap_is_told_from_other_cuts(limit, counts, found):
     ],
 )
 def test_reasoning_that_was_turned_off_is_seen(response, count):
-    found = findings_of(*[(QUESTION | {"reasoning_effort": "none"}, response)] * 2)
+    found = findings_of((QUESTION | {"reasoning_effort": "none"}, response))
     assert found == [("setting_ignored", 1, False)] * count
     assert findings_of((QUESTION, response)) == []
 

@@ -53,9 +53,7 @@ _RULES = {
         "has. It may have cached them, or dropped them.",
         shown_from=2,
     ),
-    "setting_ignored": _Rule(
-        "{cause} That was seen in {rate} of its answers.", shown_from=2
-    ),
+    "setting_ignored": _Rule("{cause} That was seen in {rate} of its answers."),
     "other_answer": _Rule(
         "{rate} of its answers are to another question, as from a faulty cache.",
         shown_from=2,
@@ -84,6 +82,7 @@ class _Cause(BaseModel):
     answers: float = 0.0
     size: float = 0.0
     is_providers: bool = False
+    may_be_chance: bool = False
 
 
 class Tally(BaseModel):
@@ -106,6 +105,7 @@ class Tally(BaseModel):
             own = causes.setdefault(finding.cause or "", _Cause())
             own.answers, own.size = own.answers + 1, own.size + finding.size
             own.is_providers = bool(finding.is_providers)
+            own.may_be_chance = finding.log10_evidence is not None
             if answer_id and answer_id not in self.examples:
                 self.examples = [answer_id, *self.examples][:MOST_EXAMPLES]
         self.causes = dict(sorted(causes.items(), key=lambda c: -c[1].answers))
@@ -135,7 +135,8 @@ class Tally(BaseModel):
         rule, causes = _RULES[kind], self._causes(kind).values()
         answers = sum(own.answers for own in causes)
         blamed = sum(own.answers for own in causes if own.is_providers)
-        is_shown = self._reaches(answers, rule.shown_from)
+        least = 2 if any(own.may_be_chance for own in causes) else 1
+        is_shown = self._reaches(answers, max(rule.shown_from, least))
         is_real = bool(rule.real_from and self._reaches(blamed, *rule.real_from))
         if kind == "tool_calls":
             is_shown |= self._reaches(blamed, 1)
