@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-# The fork's libraries. None needs torch or upstream vLLM: see docs/design/native-draw.md.
+# The fork's libraries. None needs torch or upstream vLLM: see docs/design/architecture.md.
 cmake_minimum_required(VERSION 3.26)
 project(vllm_exact_draw LANGUAGES CXX)
 

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A LiteLLM callback that sends each answer to `vllm-audit serve`.
 
-Copy it beside LiteLLM's config, as docs/reference/litellm.md says. It needs only what
+Copy it beside LiteLLM's config, as docs/reference/auditor.md says. It needs only what
 LiteLLM has. No request waits for it, and what the auditor cannot take is dropped.
 """
 

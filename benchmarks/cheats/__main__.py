@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Run every executor against Stage 2, and print the tables of docs/design/results.md.
+"""Run every executor against Stage 2, and print the tables.
 
 About an hour of one core. Logits and scores are kept in --cache, so a second run takes
 a minute. After a change to a score or a policy, delete the cache's subfolders.
@@ -39,7 +39,7 @@ def calibrated_on_bfloat16(recordings: Recordings, margin: float) -> Policy:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache", type=Path, default=Path("build/cheats"))
-    parser.add_argument("--plot", type=Path, default=Path("docs/design/detection.png"))
+    parser.add_argument("--plot", type=Path, default=Path("build/detection.png"))
     parser.add_argument(
         "--fitting-set",
         action="store_true",

@@ -4,22 +4,19 @@
 import argparse
 import re
 import shlex
-import shutil
 import tomllib
 from contextlib import suppress
 from functools import cache
 from unittest import mock
 
-import pytest
-
 from tests.release.user_docs import all_pages, code, page, quoted_in_source, some
-from tests.v1.validation.cli_runner import FIXTURES
+from tools.fork.project import ROOT
 from vllm import envs
 from vllm.entrypoints.cli import validate
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm_audit import commands
-from vllm_audit.config.settings import Config, load_config
+from vllm_audit.config.settings import Config, Provider, ReferenceSettings, load_config
 
 PROGRAMS = {"vllm validate": validate.main, "vllm-audit": commands.main}
 COMMAND = r"(vllm validate|vllm-audit) ([a-z]+)\b(.*)"
@@ -64,31 +61,12 @@ def test_commands_in_prose_have_their_flags():
         assert {*re.findall(FLAG, rest)} <= flags_of(f"{program} {name}").keys()
 
 
-CHECK = "vllm validate check", "vllm-audit check"
-CALIBRATE = "vllm validate calibrate", "vllm-audit calibrate"
-JUDGING = *(f"vllm-audit {n}" for n in ("serve", "work", "probe", "import")), CHECK[1]
-
-
-@pytest.mark.parametrize(
-    ("name", "heading", "takers"),
-    [
-        ("cli", "check", CHECK),
-        ("cli", "explain", ["vllm validate explain"]),
-        ("calibration", "Options", CALIBRATE),
-        ("probe", "Options", ["vllm-audit probe"]),
-        ("references", "Options", [*JUDGING, "vllm-audit validator", CALIBRATE[1]]),
-    ],
-)
-def test_tables_of_options(name, heading, takers):
-    for cell, default, *_ in page(name).section(heading).rows("Option"):
-        for flag, _, value in (span.partition(" ") for span in code(cell)):
-            for command in takers:
-                assert flag in flags_of(command), command
-            action = flags_of(takers[0])[flag]
-            if "|" in value:
-                assert set(value.split("|")) == set(action.choices), flag
-            if re.fullmatch(r"\d[\d.,e-]*", default):
-                assert action.default == float(default.replace(",", "")), flag
+def test_make_has_its_targets():
+    docs = all_pages()
+    lines = {*docs.spans("make .*"), *docs.blocks("bash", "")}
+    called = re.findall(r"\bmake((?: [a-z][a-z-]*)+)", "\n".join(lines))
+    targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M)
+    assert set(some(" ".join(called).split())) - set(targets) == set()
 
 
 def test_a_flag_named_alone_belongs_to_some_command():
@@ -97,14 +75,15 @@ def test_a_flag_named_alone_belongs_to_some_command():
     for program in PROGRAMS:
         for name in subcommands(program):
             known.update(flags_of(f"{program} {name}"))
-    # Left out: the flags of the build's tools, and those of one benchmark.
+    # Left out: the flags of the build's tools.
     docs = all_pages(but="building")
-    spans = docs.spans(r"([a-z]+ )?--[a-z].*") - {"--tasks 16 --seed 11"}
+    spans = docs.spans(r"([a-z]+ )?--[a-z].*")
     assert {flag for span in spans for flag in re.findall(FLAG, span)} - known == set()
 
 
 def test_variables_are_read():
     ours = quoted_in_source("vllm_audit", "vllm_verify", "tools/fork", "examples")
+    ours |= {*re.findall(r"VLLM_\w+", (ROOT / "tests/conftest.py").read_text())}
     shown = all_pages().find(r"\bVLLM_[A-Z_]+")
     assert shown - ours - envs.environment_variables.keys() == set()
 
@@ -121,9 +100,7 @@ def test_the_forks_variables_are_documented_with_their_defaults(monkeypatch):
         assert value == int(default[0]) if default else not value, name
 
 
-def test_example_configs_load(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(FIXTURES / "policy/format-2.json", "acme.json")
+def test_example_configs_load(tmp_path):
     for block in all_pages().blocks("toml"):
         (tmp_path / "a.toml").write_text(block)
         config = load_config(tmp_path / "a.toml", {})
@@ -133,15 +110,15 @@ def test_example_configs_load(tmp_path, monkeypatch):
 
 
 def test_tables_of_settings():
-    server = {"url": "http://127.0.0.1:8000"}
-    least = {"providers": {"a": server}, "references": [server]}
-    config = Config.model_validate(least).model_dump()
-    auditor, references = page("auditor"), page("references")
+    least = {"providers": {"a": {"url": "http://127.0.0.1:8000"}}}
+    config, auditor = Config.model_validate(least).model_dump(), page("auditor")
     assert auditor.names("Of a provider") <= config["providers"]["a"].keys()
-    assert references.names("Option", column=1) <= config["references"][0].keys()
     for cell, defaults, *_ in auditor.rows("Setting"):
-        names = [name for name in code(cell) if not name.endswith("…")]
-        assert set(names) <= config.keys()
-        if defaults:
-            found = ", ".join(str(config[name]).lower() for name in names)
-            assert found == defaults.strip("`"), cell
+        found = ", ".join(str(config[name]).lower() for name in code(cell))
+        assert found == defaults.strip("`"), cell
+
+
+def test_every_setting_is_documented():
+    shown = all_pages().find(r"\w+")
+    for settings in Config, Provider, ReferenceSettings:
+        assert settings.model_fields.keys() - shown == set()

@@ -10,7 +10,6 @@ import re
 import shutil
 from unittest import mock
 
-import anthropic
 import httpx
 import openai
 import pytest
@@ -49,13 +48,12 @@ def test_the_other_python_examples_run(tmp_path, monkeypatch):
         api_key="key",
         http_client=httpx.Client(transport=httpx.MockTransport(serve)),
     )
-    monkeypatch.setenv("OPENAI_API_KEY", "key")
     probed = mock.create_autospec(ProbeResult([], ""), providers=[])
     probe = mock.create_autospec(vllm_audit.probe, return_value=probed)
     monkeypatch.setattr(vllm_audit, "probe", probe)
     given = record | {
-        **{"anthropic": anthropic, "openai": openai, "OpenAI": openai.OpenAI},
-        **{"json": json, "SamplingParams": SamplingParams, "ACME_KEY": "key"},
+        **{"OpenAI": openai.OpenAI, "ACME_KEY": "key"},
+        **{"json": json, "SamplingParams": SamplingParams},
         **{"client": client, "model": "m", "messages": record["request"]["messages"]},
         **{"executor": llm, "validator": llm, "prompts": ["Hi"]},
     }
@@ -120,5 +118,6 @@ def test_go_entry_points_exist(go_names):
     go = page("go")
     shown = go.names("Function") | go.spans(r"[A-Z]\w*[a-z]\w*(\.[A-Z]\w+)?")
     shown |= go.find(r"detsample\.([A-Z]\w+)")
-    shown |= {f"Result.{field}" for field in go.find(r"\bresult\.([A-Z]\w+)")}
+    fields = go.section("Check an answer").find(r"\bresult\.([A-Z]\w+)")
+    shown |= {f"Result.{field}" for field in fields}
     assert shown - go_names == set()

@@ -55,7 +55,7 @@ def under(prefix, names):
 
 
 def test_the_table_of_reasons_is_the_products():
-    reasons = page("api").section("Reasons")
+    reasons = page("api").section("Look up a reason")
     shown = {
         name: tuple(code(header))
         for header in reasons.find(r"`\w+`, fault `\w+`")
@@ -67,7 +67,7 @@ def test_the_table_of_reasons_is_the_products():
 def test_reasons_on_other_pages_exist():
     contract = page("contract")
     shown = all_pages().find(r"[Tt]he reason\s+`(\w+)`")
-    shown |= contract.names("Check|What cannot be read", column=1)
+    shown |= contract.names("Check", column=1)
     assert shown - set(Reason) == set()
 
 
@@ -79,9 +79,8 @@ def fork_routes():
 
 
 def validate_routes():
-    shown = {
-        f"{route}/validate" for route in page("api").names("Route") if "/" in route
-    }
+    routes = page("api").sentence("Add `inference_id`")
+    shown = {f"{route}/validate" for route in routes if "/" in route}
     return shown | all_pages().find(r"/v1/[\w/]+/validate\b")
 
 
@@ -104,22 +103,21 @@ def test_the_light_validator_has_its_routes(tmp_path):
 
 
 def test_the_validate_body_and_its_statuses(fork_routes):
-    validating = page("api").section("Validating")
+    validating = page("api").section("Validate an answer")
     route = fork_routes["/v1/chat/completions/validate"]["post"]
     body = route["requestBody"]["content"]["application/json"]["schema"]["properties"]
     # The stored records are judged with all their fields, in test_stored_samples.py.
     taken = {*body, *read_lines("records.jsonl")[0]}
     assert validating.names("Field") - taken == set()
-    assert page("cli").section("Input").names("Field") - taken == set()
     statuses = {s for row in validating.rows("Status") for s in row[0].split(", ")}
     assert statuses == route["responses"].keys()
 
 
 def test_requests_have_their_fields():
-    shown = page("api").sentence("Add `inference_id`") | {"profile"}
+    shown = {"inference_id", "profile"}
     for request in ChatCompletionRequest, CompletionRequest, ResponsesRequest:
         assert shown <= request.model_fields.keys(), request
-    (example,) = page("api").section("Enforced tokens").blocks("json")
+    (example,) = page("api").section("Force an answer's tokens").blocks("json")
     chat = schema_paths(ChatCompletionRequest)
     named = set(re.findall(r'"([a-z_]+)":', example)) | {"logprobs_mode"}
     assert named - {path.rpartition(".")[2] for path in chat} == set()
@@ -127,12 +125,13 @@ def test_requests_have_their_fields():
 
 
 def test_a_result_has_its_fields():
-    validating = page("api").section("Validating")
+    validating = page("api").section("Validate an answer")
     shown = paths(validating.json_examples())
     shown |= validating.sentence("may also have")
     shown |= all_pages(but="python-api").spans(r"(distance|replay)\.\w+")
-    shown |= under("lineup", page("suspects").names("Field"))
-    shown |= under("findings", paths(page("without-artifacts").json_examples()))
+    shown |= under("distance.positions", validating.names("Score"))
+    entry = page("references").sentence("each entry of") - {"lineup"}
+    shown |= under("lineup", entry)
     assert shown - schema_paths(ValidationResponse) == set()
 
 
@@ -202,7 +201,7 @@ def test_each_parameter_narrows_the_answers(troubled):
     auditor = troubled[0]
     values = {"verdict": "fraud", "since": "9000-01-01", "until": "2000-01-01"}
     values |= {"provider": "steady", "before": "1", "after": "1"}
-    for name in page("auditor").names("Parameter"):
+    for name in page("auditor").sentence("You can filter"):
         kept = listed(auditor, f"{name}={values.get(name, 'unheard-of')}")
         assert kept < listed(auditor), name
 
@@ -214,16 +213,12 @@ def test_the_auditor_has_its_actions(troubled):
 
 
 def test_the_auditors_api_has_its_fields(troubled):
-    acting, suspects = page("acting"), page("suspects")
-    named, _ = suspects.json_examples()
+    acting, references = page("acting"), page("references")
+    named, _ = references.json_examples()
     shown = paths(page("auditor").json_examples()) | paths([named], "providers.")
-    shown |= under("providers", acting.names("In `/api/providers`"))
-    history = acting.sentence("lists each, with") - {"history", "/api/providers"}
+    shown |= under("providers", acting.sentence("say where") - {"/api/providers"})
+    history = acting.sentence("lists each earlier") - {"history", "/api/providers"}
     shown |= under("providers.history", history)
-    spent = page("references").sentence("each with") - {"references", "/api/providers"}
-    shown |= under("references", spent)
-    # Below these are the causes that one example happens to have.
-    shown = {path for path in shown if not re.search(r"\.(waiting|troubles)\.", path)}
     assert shown - paths(troubled[0].get("/api/providers").json()) == set()
 
 
@@ -249,10 +244,9 @@ def test_the_auditors_metrics(troubled):
 
 def test_states_causes_and_kinds_are_in_the_source():
     """Most take an outage or a cheat to see, and have tests of their own."""
-    auditor, bare = page("auditor"), page("without-artifacts")
-    shown = auditor.names("State|Cause") | page("cli").names("State")
-    shown |= page("findings").names("`kind`|Cause of `tool_calls`")
-    shown |= bare.names("`kind`|`token_source`")
-    skipped = page("agents").section("Routes").find(r"as `(\w+)`")
-    shown |= skipped | auditor.find(r"(?:skipped,|counted) (?:as|under) `(\w+_\w+)`")
+    findings = page("findings")
+    shown = page("buyer").names("State") | page("auditor").names("Cause")
+    shown |= findings.names("`kind`") | findings.sentence("The causes of")
+    shown |= page("references").sentence("tokens came from") - {"token_source"}
+    shown |= all_pages().find(r"skipped as `(\w+)`")
     assert shown - quoted_in_source("vllm_audit", "vllm_verify") == set()

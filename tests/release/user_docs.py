@@ -93,11 +93,7 @@ def _parse(path):
     return MarkdownIt().enable("table").parse(path.read_text())
 
 
-PAGES = [
-    ROOT / "README.md",
-    *sorted(ROOT.glob("docs/guides/*.md")),
-    *sorted(ROOT.glob("docs/reference/*.md")),
-]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def page(name):

@@ -19,7 +19,7 @@ from vllm_verify.scores.similarity import similarity_of
 from vllm_verify.wire.logprobs import LogprobTable
 
 AUDIT = sys.executable, "-m", "vllm_audit"
-GUIDE = Path(__file__).parents[2] / "docs/reference/gonka-node.md"
+GUIDE = Path(__file__).parents[2] / "docs/reference/go.md"
 GO_MAIN = """
 func main() {
     var pair struct{ Request, Response, Reference json.RawMessage }

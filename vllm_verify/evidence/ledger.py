@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """One executor's standing over all its answers: is it cheating, is its model the one
-that is sold, and can it be checked? docs/design/states.md says what each bound assumes.
+that is sold, and can it be checked? docs/design/statistics.md has the assumptions.
 
 Each suspect of a lineup takes its stake from `distance`, so they share one bound.
 """

@@ -2,7 +2,7 @@
 """Bets that an executor is nearer a suspect than the claimed model, and pools them.
 
 A bet is on the sign of a clipped score's mean, so it assumes no size of noise.
-docs/design/lineup.md says what it does assume.
+docs/design/statistics.md says what it does assume.
 """
 
 import math

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The two policies that need no file, and reading any other.
 
-docs/design/results.md has what the two catch.
+docs/design/statistics.md says what the two rest on.
 """
 
 import json

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Decodes a validation body, within the limits of docs/reference/limits.md."""
+"""Decodes a validation body, within the limits of docs/reference/contract.md."""
 
 import json
 import math

@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Our copy of stock vLLM's seeded noise. If a new release of vLLM fails here, it draws
-in another way: see "Which releases" in docs/reference/without-artifacts.md."""
+in another way: see the table of samplers in docs/reference/references.md."""
 
 import os
 import subprocess

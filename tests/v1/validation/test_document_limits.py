@@ -79,7 +79,7 @@ def test_too_many_positions():
 
 
 def measure(value):
-    """Depth, containers and values, as docs/reference/limits.md counts them."""
+    """Depth, containers and values, as docs/reference/contract.md counts them."""
     if not isinstance(value, list | dict):
         return 0, 0, 0
     children = list(value.values() if isinstance(value, dict) else value)

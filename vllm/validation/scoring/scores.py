@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Stage 2's scores: how far each reported position is from the validator's model.
 
-Pure functions over whole arrays. docs/design/stage2.md says what each score catches.
+Pure functions over whole arrays. docs/reference/api.md says what each score means.
 """
 
 import numpy as np

@@ -4,7 +4,7 @@ package jsondoc
 
 import "fmt"
 
-// The limits of docs/reference/limits.md.
+// The limits of docs/reference/contract.md.
 const (
 	MaxBytes      = 384 << 20
 	MaxDepth      = 128
