@@ -102,7 +102,7 @@ def test_a_providers_sampler_fixes_its_draw():
 
 @pytest.mark.skipif(not shutil.which("go"), reason="needs Go")
 def test_the_guides_go_calls_the_sidecar(records, sidecar, tmp_path):
-    (code,) = re.findall(r"```go\n(.*?)```", GUIDE.read_text(), re.DOTALL)
+    (code,) = re.findall(r"```go\n(var sidecar.*?)```", GUIDE.read_text(), re.DOTALL)
     imports = 'import ("bytes"; "encoding/json"; "fmt"; "net/http"; "os"; "time")'
     (tmp_path / "main.go").write_text(f"package main\n{imports}\n{code}{GO_MAIN}")
     subprocess.run(["go", "build", "-o", "judge", "main.go"], cwd=tmp_path, check=True)
