@@ -22,8 +22,8 @@ _BOUND, THRESHOLD = Ledger().false_fraud_bound, Ledger().threshold
 _OF_STAGE_1 = Reason.REPLAY_MISMATCH, Reason.PARAMETER_MISMATCH, Reason.USAGE_MISMATCH
 _BASES = {
     Basis.LISTS: "judged again in full, from the reference's recorded logprobs",
-    Basis.SCORES: "weighed again, from the validator's recorded score for each token",
-    Basis.REPLAY: "shown again to contradict itself, by the fork's Stage 1",
+    Basis.SCORES: "judged again, from the validator's recorded score for each token",
+    Basis.REPLAY: "shown again to contradict itself, by the fork's replay",
     Basis.STATED: "taken as the validator stated it",
 }
 _SAMPLER = "The provider promised to draw tokens as stock vLLM does from a seed (`{}`)."
@@ -150,10 +150,10 @@ class Review:
     def assumptions(self) -> Iterator[str]:
         """All that is the sender's word, beside the answers and the numbers."""
         yield from self._assumed
-        yield (f"The bound is the built-in one: fraud takes {1 / _BOUND:,.0f} to 1.")
+        yield f"Fraud takes the built-in odds of {1 / _BOUND:,.0f} to 1."
         ledger = self.standing.ledger
         for nats in sorted({own.lines.suspect_above for own in ledger.models.values()}):
-            yield f"An error above {nats:.2f} nats is suspect."
+            yield f"An error above {nats:.2f} nats in the logits is suspect."
         if ledger.resembles:
             yield _CONTROL.format(ledger.resembles)
         span = self.rows[-1].number - self.rows[0].number + 1

@@ -16,8 +16,12 @@ from vllm_verify.client import check_url
 KEY_VARIABLE = "VLLM_AUDIT_KEY"
 REFERENCE_KEY_VARIABLE = "VLLM_AUDIT_REFERENCE_KEY"
 SUMMARY_PATH = "/vllm-audit/summary"
-_MODEL = "The model in requests (default: the one that the reference lists)"
-_EXITS = "Exit status: 0 ok, 1 fraud, 2 a wrong call or bad input, 3 anything else."
+_MODEL = "Name the model in requests. The default is the one that the reference lists"
+_NO_LOGPROBS = "Ask providers for text alone, and not for logprobs too"
+_EXITS = """The exit status is 0 if all providers are ok, 1 if any is a fraud, 2 after
+a wrong call or bad input, and 3 otherwise."""
+_REFERENCE = """A reference is a server that you trust to run the real model. Answers
+are compared with what it computes, so it sees their prompts."""
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -32,143 +36,145 @@ def make_parser() -> argparse.ArgumentParser:
     def base(name: str, text: str, epilog: str = "") -> Options:
         add = shared.add_command(commands, name, text, epilog)
         add.parser.set_defaults(provider=[], validator=None, reference=None)
-        add.value("--config FILE.toml", "Settings", Path)
+        text = "Read settings from this file. Options take precedence over it"
+        add.value("--config FILE.toml", text, Path)
         return add
 
     def plain(name: str, text: str, epilog: str = "") -> Options:
         add = base(name, text, epilog)
-        _add_reference(Options(add.parser.add_argument_group("reference")))
+        _add_reference(Options(add.parser.add_argument_group("reference", _REFERENCE)))
         return add
 
     def command(name: str, text: str, epilog: str = "") -> Options:
         return _add_common(plain(name, text, epilog))
 
-    add = command("serve", "Run the gateway, its page and a worker.")
+    text = "Relay your app's requests, check some answers, and show the results."
+    add = command("serve", text)
     _add_address(add, 8400)
     add.value("--model NAME", _MODEL)
-    _add_setting(add, "--sample-rate SHARE", float, "The share of answers to check")
-    _add_no_logprobs(add)
-    text = f"Send no greedy requests of our own. They cost {LIMITS}.".replace("%", "%%")
-    add.parser.add_argument(
-        "--no-spot-checks",
-        dest="spot_checks",
-        action="store_false",
-        default=None,
-        help=text,
-    )
+    _add_setting(add, "--sample-rate SHARE", float, "Check this share of the answers")
+    _add_off(add, "--no-logprobs", _NO_LOGPROBS)
+    text = f"Send providers no short test requests. By default these cost {LIMITS}"
+    _add_off(add, "--no-spot-checks", text.replace("%", "%%"))
 
-    add = command("work", "Check the answers that gateways have queued.")
+    add = command("work", "Check the answers that `serve` has queued in a database.")
     add.value("--model NAME", _MODEL)
 
     text = "Compare providers with a reference, a baseline, or each other."
     _add_probe(command("probe", text, _EXITS))
 
-    add = plain("baseline", "Save a reference's answers, to stand in for it.")
+    add = plain("baseline", "Save a reference's answers, to probe without it later.")
     add.value("--model NAME", _MODEL)
-    add.value("--output FILE.json", "The file to write", required=True)
-    add.value("--count N", "How many prompts of ours to keep", count, 200)
-    text = "Your own in their place: JSON Lines, each with `messages`"
+    add.value("--output FILE.json", "Write the baseline to this file", required=True)
+    add.value("--count N", "Keep the answers to N generated prompts", count, 200)
+    text = "Use your own prompts instead, as JSON Lines that each have `messages`"
     add.value("--prompts FILE", text)
 
-    add = command("import", "Queue saved answers, and check them.", _EXITS)
-    shared.add_records(add, "what each record allows")
+    add = command("import", "Add saved answers to the database and check them.", _EXITS)
+    shared.add_records(add)
     add.value("--model NAME", _MODEL)
 
     def action(name: str, text: str) -> Options:
         add = base(name, text)
-        add.parser.add_argument("--provider", dest="name", required=True, type=_name)
+        text = "Name the provider"
+        add.value("--provider NAME", text, _name, dest="name", required=True)
         _add_db(add)
         return add
 
-    add = action("export", "Write the case against a provider as a zip, to send to it.")
-    add.value("--output FILE.zip", "The file to write", required=True)
-    add.value("--ledger N", "A dismissed one, in place of the present one", count)
-    add.switch(
-        "--own-prompts", "Only spot checks and probes, and no text of your users."
-    )
+    add = action("export", "Write the evidence on a provider as a zip, to send to it.")
+    add.value("--output FILE.zip", "Write the zip to this file", required=True)
+    text = "Export the dismissed ledger with this number, instead of the current one"
+    add.value("--ledger N", text, count)
+    text = "Export only the prompts that this tool wrote, and no text of your users"
+    add.switch("--own-prompts", text)
 
-    add = action("dismiss", "Start a new ledger for a provider, and keep the old one.")
-    add.value("--note TEXT", "Why", required=True)
-    add.switch("--judge-again", "Queue the answers that are kept, for the new ledger.")
-    add.value("--ledger N", "Queue those of earlier ledgers too, from N on", count)
+    add = action("dismiss", "Set aside a provider's ledger of evidence and start anew.")
+    add.value("--note TEXT", "Say why. It is kept with the old ledger", required=True)
+    add.switch("--judge-again", "Queue its stored answers to be judged again")
+    text = "With --judge-again, also queue those of earlier ledgers, from number N on"
+    add.value("--ledger N", text, count)
 
     add = plain("validator", "Serve /validate, with a reference in place of a GPU.")
     _add_address(add, 8500)
     shared.add_precision(add)
     add.value("--model NAME", _MODEL)
-    _add_setting(add, "--concurrency N", int, "Validations in flight")
+    _add_setting(add, "--concurrency N", int, "Judge N answers at a time")
 
-    without = "Without one, they are judged in this process"
-    text = "Give a verdict on each saved answer, or repeat the finding of a bundle."
+    without = "Without one, this command judges them itself"
+    text = "Give a verdict on each saved answer, or check a zip from `export`."
     add = plain("check", text, shared.CHECK_EXITS)
     shared.add_check(add)
     shared.add_replays(add, os.cpu_count() or 1)
     shared.add_server(add, without)
 
-    add = plain("calibrate", "Fit a policy to honest answers.")
+    add = plain("calibrate", shared.CALIBRATE, shared.CALIBRATE_EXITS)
     shared.add_calibrate(add)
     shared.add_server(add, without)
 
-    text = "Relay a validator's requests to its ML node, and judge each replay."
-    _add_tap(base("tap", text, f"While it runs, {SUMMARY_PATH} has the ledgers."))
+    text = "Relay a Gonka validator's requests to its ML node, and judge the answers."
+    epilog = f"While it runs, GET {SUMMARY_PATH} shows each executor's state."
+    _add_tap(base("tap", text, epilog))
     return parser
 
 
 def _add_probe(add: Options) -> None:
-    add.value("--model NAME", "Default: the one that each provider lists")
-    text = "The most output tokens to buy from each provider"
+    text = "Ask for this model. The default is the reference's, or the first one listed"
+    add.value("--model NAME", text)
+    text = "Buy at most this many output tokens from each provider"
     add.value("--budget TOKENS", text, int, PROBE_BUDGET)
-    add.repeated("--provider-model NAME=MODEL", "A provider's own name for the model")
-    _add_no_logprobs(add)
-    add.switch("--json", "Print the providers as /api/providers does.")
-    add.value("--report FILE", "Also write a report, as .md or .html", Path)
-    add.value("--junit FILE", "Also write a test for each provider", Path)
+    add.repeated("--provider-model NAME=MODEL", "Give a provider's name for the model")
+    _add_off(add, "--no-logprobs", _NO_LOGPROBS)
+    add.switch("--json", "Print JSON, as /api/providers does, instead of text")
+    add.value("--report FILE", "Also write a report to this .md or .html file", Path)
+    add.value("--junit FILE", "Also write JUnit XML, in which only ok passes", Path)
 
 
 def _add_address(add: Options, port: int) -> None:
-    text = f"Any but loopback needs a key in ${KEY_VARIABLE}"
+    text = f"Listen on this address. Any but loopback needs a key in ${KEY_VARIABLE}"
     add.value("--host HOST", text, str, "127.0.0.1")
-    add.value("--port PORT", "The port", int, port)
+    add.value("--port PORT", "Listen on this port", int, port)
 
 
 def _add_reference(add: Options) -> None:
-    text = "The base URL of a trusted server of the real model. It sees the prompts"
-    add.value("--reference URL", text)
-    add.value("--baseline FILE", "A reference's saved answers, in its place")
-    text = f"The variable that holds its key (default: {REFERENCE_KEY_VARIABLE})"
+    add.value("--reference URL", "Use the reference at this base URL")
+    add.value("--baseline FILE", "Use a file from `baseline` instead of a reference")
+    text = f"Read its key from this variable. The default is {REFERENCE_KEY_VARIABLE}"
     add.value("--reference-key-env VAR", text)
-    text = "Its name for the model, if not that of --model"
+    text = "Give its name for the model. The default is that of --model"
     add.value("--reference-model NAME", text)
-    add.value("--reference-budget TOKENS", "The most to send it in a day", count)
-    add.value("--tokenizer MODEL", "A name, folder or URL, if it has no /tokenize")
-    text = "A server of a model that may be sold in its place"
+    add.value("--reference-budget TOKENS", "Send it at most this many a day", count)
+    text = """Tokenize with this Hugging Face model, folder or server URL. The default
+    is the reference's /tokenize, and without that only greedy answers are judged"""
+    add.value("--tokenizer MODEL", text)
+    text = "Also compare answers with this server of a model that may be sold instead"
     add.repeated("--suspect NAME=URL", text)
-    add.value("--suspect-key-env VAR", "The variable that holds the key of those")
-    text = (
-        "Your promise of less noise, for `fraud`: `default` or a file from `calibrate`"
-    )
-    add.value("--policy POLICY", text)
+    add.value("--suspect-key-env VAR", "Read those servers' key from this variable")
+    add.value("--policy POLICY", f"{shared.POLICIES} it is `production`")
 
 
 def _add_common(add: Options) -> Options:
-    add.repeated("--provider NAME=URL", "A name, and its base URL with /v1")
-    add.repeated("--provider-key-env NAME=VAR", "The variable that holds its key")
-    add.repeated("--upstream NAME=UPSTREAM", "The only one that a router may use")
-    add.repeated("--validator URL", "A server of the fork, whose key is $VLLM_API_KEY")
+    add.repeated("--provider NAME=URL", "Name a provider and its base URL, with /v1")
+    add.repeated("--provider-key-env NAME=VAR", "Read its key from this variable")
+    text = "If the provider is a router such as OpenRouter, allow only this upstream"
+    add.repeated("--upstream NAME=UPSTREAM", text)
+    text = "Have this server of the vLLM fork judge. Its key is $VLLM_API_KEY"
+    add.repeated("--validator URL", text)
     _add_db(add)
-    _add_setting(add, "--concurrency N", int, "Validations in flight")
-    _add_setting(add, "--keep-honest-hours H", float, "How long honest texts are kept")
+    _add_setting(add, "--concurrency N", int, "Judge N answers at a time")
+    text = "Delete the text of an honest answer after this many hours"
+    _add_setting(add, "--keep-honest-hours H", float, text)
     shared.add_precision(add)
-    add.value("--webhook URL", "Gets each change of state")
+    add.value("--webhook URL", "Post each change of a provider's state to this URL")
     return add
 
 
 def _add_tap(add: Options) -> None:
-    add.value("--node URL", "The ML node's address", _node, required=True)
-    add.value("--host HOST", "Whoever can reach it can use the node", str, "127.0.0.1")
-    add.value("--port PORT", "The port", shared.port, 8600)
-    add.value("--output FILE", "Append each replay, prompt included, for `check`")
-    add.value("--policy POLICY", "`production`, `default` or a file from `calibrate`")
+    add.value("--node URL", "Relay to the ML node at this URL", _node, required=True)
+    text = "Listen on this address. Whoever can reach it can use the node"
+    add.value("--host HOST", text, str, "127.0.0.1")
+    add.value("--port PORT", "Listen on this port", shared.port, 8600)
+    add.value("--output FILE", "Append each answer and prompt to FILE, for `check`")
+    add.value("--policy POLICY", f"{shared.POLICIES} it is `production`")
     shared.add_sampler(add)
     shared.add_ledger(add)
     shared.add_replays(add, 1)
@@ -183,7 +189,8 @@ def _node(text: str) -> str:
 
 
 def _add_db(add: Options) -> None:
-    _add_setting(add, "--db URL", str, "sqlite:///FILE or postgresql://HOST/NAME")
+    text = "Use this database, as sqlite:///FILE or postgresql://HOST/NAME"
+    _add_setting(add, "--db URL", str, text)
 
 
 def _name(text: str) -> str:
@@ -193,14 +200,13 @@ def _name(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _add_no_logprobs(add: Options) -> None:
-    text = "Do not ask providers for logprobs."
-    add.parser.add_argument(
-        "--no-logprobs", dest="logprobs", action="store_false", default=None, help=text
-    )
+def _add_off(add: Options, flag: str, text: str) -> None:
+    """Turns a setting off. Without it, the config decides."""
+    own = {"dest": flag.removeprefix("--no-").replace("-", "_"), "default": None}
+    add.parser.add_argument(flag, action="store_false", help=f"{text}.", **own)
 
 
 def _add_setting(add: Options, usage: str, kind: type, text: str) -> None:
     """Its default is the config's, so that a file can set it too."""
     default = Config.model_fields[usage.split()[0][2:].replace("-", "_")].default
-    add.value(usage, f"{text} (default: {default})", kind)
+    add.value(usage, f"{text}. The default is {default}", kind)

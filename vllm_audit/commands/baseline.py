@@ -64,7 +64,7 @@ async def run(args: argparse.Namespace, config: Config) -> int:
         file.write(baseline.model_dump_json().encode() + b"\n")
     print(
         printable(f"{path} has {counted(len(baseline.questions), 'answer')} of"),
-        printable(f"{baseline.model}, whose own noise is {noise_nats:.2f} nats."),
+        printable(f"{baseline.model}, whose logits vary by {noise_nats:.2f} nats."),
     )
     if problem:
         left_out = counted(len(prompts) - len(questions), "prompt")

@@ -36,13 +36,13 @@ from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.shapes import Json
 
 _REPLY_SECONDS = 180
-_MEND = "Mend that, and run the probe again."
+_MEND = "Fix that, and run the probe again."
 _GO_ON = "Run the probe again, which goes on from here, or give it a larger --budget."
 _BESIDE_PEERS = f"With no reference, they were compared with each other. {CAVEAT}"
 _BY_SCORES = "The real model scored every token of their answers."
 _BY_CHATS = (
-    "Their greedy answers were compared with the reference's own, each up to its first "
-    "other token."
+    "Their greedy answers were compared with the reference's own, each up to the "
+    "first token that differs."
 )
 
 

@@ -106,7 +106,7 @@ class Agreement:
         largest = max(map(len, map(self._group_of, self._apart)), default=0)
         if self._is_apart(name) and largest < len(self.names) - len(self._apart):
             return "suspect", (
-                f"It is an odd one out. Its greedy text parts from that of "
+                f"It is an odd one out. Its greedy text differs from that of "
                 f"{' and '.join(closest)} at {rate:.0%} of words, and theirs from each "
                 f"other at {self._of(*closest).rate:.0%}."
             )
@@ -117,7 +117,7 @@ class Agreement:
             return "unchecked", why
         return (
             "unchecked",
-            "It is not shown to agree with another, or to be the odd one.",
+            "Too little was seen to say whether it agrees with the others.",
         )
 
     def _of(self, first: str, second: str) -> _Pair:

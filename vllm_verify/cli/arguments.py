@@ -12,14 +12,21 @@ from vllm_verify.samplers import SAMPLERS
 from vllm_verify.verdicts import Draw
 from vllm_verify.wire.request import SAMPLING_FIELDS, read_request
 
-CHECK_EXITS = (
-    "Exit status: 1 for any fraud; else 2 for a wrong call or a record that could not "
-    "be checked; else 3 for any inconclusive, or an executor with no artifacts that "
-    "has not earned ok; else 0."
-)
-FILE_HELP = (
-    "{request, response} records: JSON or JSON Lines, plain or gzip; - is stdin."
-)
+CHECK_EXITS = """An executor is the server that wrote an answer, and an artifact is its
+record of how it picked each token. The exit status is 1 if there is any fraud.
+Otherwise it is 2 after a wrong call or a record that could not be checked, and 3 if an
+answer is inconclusive, an executor is flagged, or one that sent no artifacts has not
+been shown to be ok. It is 0 if none of that holds."""
+CALIBRATE = "Measure the error of honest answers, and write a policy that allows it."
+CALIBRATE_EXITS = """A policy says how much error an answer may have before it counts as
+fraud. The exit status is 0 if the policy passed its tests, 1 if it may convict honest
+executors, 2 if none was written, and 3 if it is not shown to catch a cheat."""
+FILE_HELP = """A file of {request, response} records, as JSON or JSON Lines. It may be
+compressed with gzip. Give - to read standard input."""
+POLICIES = """Set how much error an answer may have before it counts as fraud. Give
+`production`, which allows for quantised models and mixed hardware, the path of a file
+from `calibrate`, or the stricter policy that is named `default`, which is safe only if
+both sides run a dense model in 16 bits or more. Without this option"""
 
 
 def _number(kind: type, low: float, high: float, wanted: str) -> Callable[[str], float]:
@@ -48,19 +55,19 @@ class Options(NamedTuple):
     parser: Any
 
     def switch(self, flag: str, text: str) -> None:
-        self.parser.add_argument(flag, action="store_true", help=text)
+        self.parser.add_argument(flag, action="store_true", help=f"{text}.")
 
     def value(
         self, usage: str, text: str, kind: Any = str, default: Any = None, **more: Any
     ) -> None:
-        """`usage` is such as `--timeout SECONDS`."""
-        flag, name = usage.split()
-        text += " (default: %(default)s)." if default else "."
-        more |= {"metavar": name, "type": kind, "default": default, "help": text}
-        self.parser.add_argument(flag, **more)
+        """`usage` is such as `--timeout SECONDS`, or a flag that has `choices`."""
+        flag, _, name = usage.partition(" ")
+        text += ". The default is %(default)s." if default else "."
+        more |= {"metavar": name or None, "type": kind, "default": default}
+        self.parser.add_argument(flag, help=text, **more)
 
     def repeated(self, usage: str, text: str) -> None:
-        self.value(usage, f"{text}. It may be repeated", default=[], action="append")
+        self.value(usage, f"{text}. You may repeat this", default=[], action="append")
 
 
 def add_command(commands: Any, name: str, text: str, epilog: str = "") -> Options:
@@ -81,19 +88,21 @@ def _sampling_defaults(text: str) -> dict[str, float]:
 
 def add_replays(add: Options, processes: int) -> None:
     """For records that carry their own reference."""
-    text = "The model's sampling defaults, or its generation_config.json, for replays"
+    text = """Give the model's sampling defaults, as JSON or as the path of its
+    generation_config.json, for records that carry the real model's logprobs. By
+    default they are estimated from those logprobs"""
     add.value("--defaults JSON", text, _sampling_defaults)
-    add.value("--processes N", "How many judge replays", count, processes)
+    add.value("--processes N", "Judge such records on N processes", count, processes)
 
 
 def add_ledger(add: Options) -> None:
-    add.switch("--json", "Print JSON Lines.")
-    add.switch("--quiet", "Print no line for an honest answer.")
-    text = "The chance that its ledger ever flags an honest executor"
+    add.switch("--json", "Print JSON Lines instead of text")
+    add.switch("--quiet", "Print no line for an honest answer")
+    text = "Limit the chance that an honest executor is ever called a fraud"
     add.value("--false-fraud-bound P", text, _fraction, 1e-6)
-    text = "The share of answers that may be inconclusive, validator's faults aside"
+    text = "Flag an executor if it makes more than this share of answers inconclusive"
     add.value("--allowed-unverifiable SHARE", text, _fraction, 0.05)
-    text = "An executor known to be honest, as the measure of the others"
+    text = "Name an executor that you know is honest, to compare the others with"
     add.repeated("--trusted EXECUTOR", text)
     add_precision(add)
 
@@ -102,72 +111,72 @@ def add_check(add: Options) -> None:
     _add_options_of_both(add)
     add_request(add)
     add_ledger(add)
-    add.switch("--trust-policy", "Take a file's policy, even if stricter than ours.")
-    add.switch("--similarity", "Also show Gonka's similarity beside each verdict.")
-    text = "What Gonka's similarity must exceed"
+    text = "Use a file's own policy even if it is stricter than every built-in one"
+    add.switch("--trust-policy", text)
+    add.switch("--similarity", "Also show Gonka's similarity score for each answer")
+    text = "Set the similarity above which Gonka would pass an answer"
     add.value("--similarity-threshold SCORE", text, _fraction, 0.9)
-    add.value("--report FILE.html", "Also write a self-contained page")
-    add.value("--report-limit N", "Answers of each verdict that it lists", whole, 500)
+    add.value("--report FILE.html", "Also write the results as one HTML page")
+    text = "List at most N answers of each verdict on that page"
+    add.value("--report-limit N", text, whole, 500)
 
 
 def add_precision(add: Options) -> None:
-    text = "The bits that were bought. With 8, more error is honest (default: 16)."
-    add.parser.add_argument("--precision", type=int, choices=(16, 8), help=text)
+    text = "Say how many bits you bought. 8 allows more error than the default, 16"
+    add.value("--precision", text, int, choices=(16, 8))
 
 
 def add_calibrate(add: Options) -> None:
     _add_options_of_both(add)
-    add.switch("--json", "Print JSON Lines.")
-    add.value("--output POLICY.json", "The policy to write", required=True)
-    add.value("--name NAME", "The policy's name in verdicts, if not the output's stem")
-    text = "The share of answers kept back to count false alarms"
+    add.switch("--json", "Print JSON instead of text")
+    add.value("--output POLICY.json", "Write the policy to this file", required=True)
+    add.value("--name NAME", "Name the policy. By default it is named after its file")
+    text = "Keep this share of the answers out of the fit, to test the policy on"
     add.value("--held-out SHARE", text, _fraction, 0.3)
-    add.repeated("--cheat FILE", "Answers of a known cheat, to try the policy on")
-    text = "The most that the policy may need to catch a cheat"
+    add.repeated("--cheat FILE", "Test the policy on the answers of a known cheat")
+    text = "Require the policy to catch a cheat within this many tokens"
     add.value("--within TOKENS", text, count, 10_000)
-    text = "What the honest noise is multiplied by, at least 1"
+    text = "Allow this many times the error that was measured. It must be at least 1"
     add.value("--margin FACTOR", text, _positive, 1.5)
-    text = "Each FILE holds {executor, validator} top logprobs, so no server is needed."
+    text = "Read {executor, validator} pairs of top logprobs, which need no server"
     add.switch("--pairs", text)
-    text = "The chance that an honest answer is called fraud"
+    text = "Limit the chance that the policy calls one honest answer fraud"
     add.value("--false-fraud-bound P", text, _fraction, 1e-6)
 
 
 def add_request(add: Options) -> None:
-    text = "The request, when FILE holds only the response (JSON or raw events)"
+    text = "Read the request from here, if FILE has only a response or its raw events"
     add.value("--request REQUEST.json", text)
 
 
-def add_records(add: Options, default_draw: str) -> None:
+def add_records(add: Options) -> None:
     """The files, and how their answers were drawn."""
     add.parser.add_argument("files", nargs="+", metavar="FILE", help=FILE_HELP)
-    add.parser.add_argument(
-        "--draw",
-        choices=list(map(str, Draw)),
-        help="How the executor picked its tokens: by the contract, by stock vLLM's "
-        f"seeded draw, or by any exact sampler (default: {default_draw}).",
-    )
+    text = """Say how the tokens were picked: by the fork's deterministic `contract`,
+    from a seed as stock `vllm` does, or by `any` exact sampler. The default is what the
+    record says, or else the strictest that can be checked"""
+    add.value("--draw", text, choices=list(map(str, Draw)))
     add_sampler(add)
 
 
 def add_sampler(add: Options) -> None:
-    add.parser.add_argument(
-        "--sampler",
-        choices=SAMPLERS,
-        help="Your promise that the executor has this seeded draw of stock vLLM, with "
-        "the request's settings. An answer that does not follow it is then fraud.",
-    )
+    text = """Promise that the executor runs this sampler of stock vLLM with the
+    request's seed and settings, so that an answer which does not follow it is fraud. By
+    default all are tried, and to follow none is not fraud"""
+    add.value("--sampler", text, choices=SAMPLERS)
 
 
 def add_server(command: Options, without: str) -> None:
     add = Options(command.parser.add_argument_group("validating server"))
-    add.value("--url URL", f"Its address, such as http://localhost:8000. {without}")
-    add.value("--api-key KEY", "Default: $VLLM_API_KEY")
-    add.value("--concurrency N", "Requests in flight", count, 8)
-    add.value("--timeout SECONDS", "How long to wait for one verdict", _positive, 600)
-    add.value("--retry-for SECONDS", "How long to retry a busy server", whole, 300)
+    text = "Have the answers judged by this server, such as http://localhost:8000"
+    add.value("--url URL", f"{text}. {without}")
+    add.value("--api-key KEY", "Send it this key. The default is $VLLM_API_KEY")
+    add.value("--concurrency N", "Have N answers judged at a time", count, 8)
+    add.value("--timeout SECONDS", "Wait this long for one verdict", _positive, 600)
+    add.value("--retry-for SECONDS", "Retry a busy server for this long", whole, 300)
 
 
 def _add_options_of_both(add: Options) -> None:
-    add_records(add, "the record's, or the strongest that the judge can check")
-    add.value("--model NAME", "The server's name for it, if the requests have another")
+    add_records(add)
+    text = "Give the server's name for the model. The default is each request's"
+    add.value("--model NAME", text)

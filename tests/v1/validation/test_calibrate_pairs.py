@@ -96,7 +96,7 @@ def test_a_rare_noisy_executor_is_not_left_to_be_convicted(tmp_path):
     fleet = *named("many", range(24), 0.1), *named("rare", [24], 0.5)
     run, _ = calibrate(save(tmp_path, *fleet))
     assert run.status == 1
-    assert "rare is noisier than it grants" in run.summary["problems"][-1]
+    assert "rare is noisier than it allows" in run.summary["problems"][-1]
 
 
 def test_a_slow_policy_is_no_success(tmp_path):

@@ -66,7 +66,7 @@ def test_scores_shade_their_tokens_and_fill_the_histograms(tmp_path):
     assert page.token_classes == ["", "g4 h4", "v1 h1", ""]
     assert page.text.count("0.002 to 0.005: 1 honest") == 4
     assert "6 to 10: 1 honest" in page.text
-    assert "The pooled evidence against" in page.text
+    assert "added up over its answers, proves fraud" in page.text
 
 
 @pytest.mark.parametrize("online", [False, True])

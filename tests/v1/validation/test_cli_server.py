@@ -236,7 +236,7 @@ def test_retry_after_dates_are_utc(zone, form):
 def test_says_what_the_server_left_unchecked(tmp_path):
     reply = Reply({"object": "validation", "verdict": "honest"})
     assert check_with(lambda *_: reply, tmp_path, RECORDS[:2]).summary["notes"] == [
-        "Stage 2 was not run for 2 honest answers.",
+        "The model was not checked for 2 honest answers.",
         "The delivered text was not checked for 2 honest answers.",
     ]
 

@@ -21,7 +21,7 @@ def dangers_to_the_honest(summary: Summary, policy: Policy) -> Iterator[str]:
     for each in _outliers(summary):
         if each["nats"] > policy.noise.rms:
             yield (
-                f"{each['executor']} is noisier than it grants. If that executor is "
+                f"{each['executor']} is noisier than it allows. If that executor is "
                 "honest, add more of its answers or give it a policy of its own. If "
                 "not, leave its answers out."
             )
@@ -119,7 +119,7 @@ def _alarm_lines(summary: Summary) -> Iterator[str]:
     yield (
         f"False alarms on {counted(held['answers'], 'held-out answer')}: "
         f"{held['fraud']} fraud, {held['inconclusive']} inconclusive; "
-        f"pooled log10 evidence {held['log10_evidence']:+.2f}."
+        f"their log10 evidence adds up to {held['log10_evidence']:+.2f}."
     )
     for alarm in held["false_alarms"]:
         whose = f" ({alarm['executor']})" * (alarm["executor"] != alarm["file"])
@@ -135,6 +135,7 @@ def _noise_lines(summary: Summary) -> Iterator[str]:
     noise = summary["noise"]
     spikes, stretches = noise["spikes"], noise["stretches"]
     yield f"Honest error in the gap between two logits: {noise['rms']:.3g} nats (rms)."
+    yield "An error of 0.1 nats changes a token's odds by about 10%."
     yield f"  Usually: {noise['nats']:.3g} nats"
     yield (
         f"  Spikes: {spikes['factor']:g} times that, at {spikes['share']:.0%} "
@@ -145,6 +146,7 @@ def _noise_lines(summary: Summary) -> Iterator[str]:
         f"of runs of {stretches['length']}"
     )
     yield (
-        f"The policy grants {summary['policy']['noise']['nats']:.3g} nats (`default` "
-        f"grants {DEFAULT.noise.nats}, and `production` {PRODUCTION.noise.nats})."
+        f"The policy allows {summary['policy']['noise']['nats']:.3g} nats. Of the "
+        f"built-in ones, `production` allows {PRODUCTION.noise.nats} and the stricter "
+        f"`default` allows {DEFAULT.noise.nats}."
     )

@@ -46,11 +46,11 @@ def run(
     records = (read() for read in found)
     threshold = args.similarity_threshold if args.similarity else None
     if offline and args.draw not in (None, Draw.CONTRACT):
-        raise CommandError(f"--draw {args.draw} has no Stage 1, so it needs --url.")
+        raise CommandError(f"--draw {args.draw} takes the model, so it needs --url.")
     if offline and args.sampler:
-        raise CommandError("--sampler has no Stage 1, so it needs --url.")
+        raise CommandError("--sampler takes the model, so it needs --url.")
     if offline and args.policy:
-        raise CommandError("--policy is for Stage 2, so it needs --url.")
+        raise CommandError("--policy takes the model, so it needs --url.")
     if offline and args.similarity:
         raise CommandError("--similarity replays each answer, so it needs --url.")
     if getattr(args, "defaults", None) and not recorded_policy:

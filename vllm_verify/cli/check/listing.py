@@ -91,9 +91,9 @@ def flag_text(ledger: Ledger) -> str:
         grade = "fraud" if ledger.state is State.FRAUD else "suspect"
         return f"{grade}, it resembles {name}"
     if ledger.evidence_convicts:
-        return f"fraud, by the evidence at pooled answer {ledger.distance.raised_at:,}"
+        return f"fraud, by the evidence at counted answer {ledger.distance.raised_at:,}"
     if ledger.state is State.SUSPECT and (number := ledger.plain.raised_at):
-        return f"suspect, past the bound at answer {number:,} if it ran as asked"
+        return f"suspect, and fraud at answer {number:,} if it ran the requests as sent"
     return ledger.state
 
 
@@ -143,10 +143,15 @@ def similarity_text(totals: ExecutorTotals) -> str:
 
 
 def rule_text(tally: Tally) -> str:
-    fraud = f"Pooled (added up) evidence is fraud from {tally.threshold:+.2f}. "
+    evidence = (
+        "Evidence is the log10 of the odds against an executor, added up over its "
+        f"counted answers, and {tally.threshold:+.2f} is fraud. The error is how far "
+        "its logits are from the model's: 0.1 nats changes a token's odds by 10%. "
+    )
     return (
-        f"{'' if tally.offline else fraud}{100 * tally.allowed_unverifiable:g}% of "
-        f"answers may be unverifiable. False-alarm bound: {tally.false_fraud_bound:g}."
+        f"{'' if tally.offline else evidence}{100 * tally.allowed_unverifiable:g}% of "
+        "answers may be unverifiable. The chance of a false alarm is at most "
+        f"{tally.false_fraud_bound:g}."
     )
 
 
@@ -179,7 +184,7 @@ def _executor_lines(
     columns: dict[str, Callable[[ExecutorTotals], object]] = {
         "executor": lambda own: own.executor.name,
         **{each: partial(_num_with, each) for each in Verdict},
-        "pooled": lambda own: own.ledger.distance.answers,
+        "counted": lambda own: own.ledger.distance.answers,
         "mean similarity": similarity_text,
         "peak log10 evidence": lambda own: peak_text(own.ledger),
         "error": lambda own: error_text(own.ledger),

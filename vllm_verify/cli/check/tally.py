@@ -31,8 +31,8 @@ EXIT_FOR = {
 }
 _MOST_POLICIES = 8
 OFFLINE_NOTE = (
-    "The model was not checked: Stage 2 was not run and the delivered text was not "
-    "checked. Stage 1 shows only that the tokens follow from the reported logprobs."
+    "The model was not checked, and neither was the delivered text. With no server, "
+    "only Stage 1 runs, which checks that the tokens follow from the reported logprobs."
 )
 
 
@@ -230,7 +230,7 @@ class Tally:
             return [OFFLINE_NOTE] * bool(self.verdicts) + self.failures
         notes = []
         for count, gap in (
-            (self.honest_without_distance, "Stage 2 was not run"),
+            (self.honest_without_distance, "The model was not checked"),
             (self.honest_without_text, "The delivered text was not checked"),
             (self.honest_without_seed, "Only the tokens' likelihood was checked"),
         ):
@@ -258,7 +258,7 @@ class Tally:
                 f"Gonka's similarity disagrees on {counted(self.disputed, 'answer')}."
             )
         if repeated := sum(totals.repeated for totals in self._totals.values()):
-            notes.append(f"Left out of the pools: {counted(repeated, 'repeat')}.")
+            notes.append(f"No evidence was taken from {counted(repeated, 'repeat')}.")
         return self.failures + notes
 
     def exit_status(self) -> Exit:

@@ -6,8 +6,8 @@ import argparse
 from vllm_verify.cli import arguments as shared
 from vllm_verify.cli.arguments import add_command, count, whole
 
-DESCRIPTION = "Check saved answers of a verifiable-inference executor."
-_TOKENIZER = "Show token ids as text: a model's name or folder, or a tokenizer.json"
+DESCRIPTION = "Check that saved answers were really sampled from the model."
+_TOKENIZER = "Show tokens as text, not ids. Give a model or a tokenizer.json"
 
 
 def add_commands(parser: argparse.ArgumentParser) -> None:
@@ -16,23 +16,25 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     text = "Give a verdict on each answer."
     add = add_command(commands, "check", text, shared.CHECK_EXITS)
     shared.add_check(add)
-    text = "`default`, `production` or a file, in place of the server's or a record's"
-    add.value("--policy POLICY", text)
+    add.value("--policy POLICY", f"{shared.POLICIES} it is the record's or server's")
     add.value("--tokenizer MODEL", _TOKENIZER)
-    text = "Let Stage 1 alone pass an answer. It checks neither model nor text."
-    add.parser.add_argument("--stages", choices=["replay"], help=text)
-    shared.add_server(add, "Without one, no answer can be honest")
+    text = """Call an answer honest if its tokens follow from the logprobs that it
+    reports. By default the model and the text must be checked too"""
+    add.value("--stages", text, choices=["replay"])
+    shared.add_server(add, "Without one, the model and the text are not checked")
 
     add = add_command(commands, "explain", "Show how one position's token is drawn.")
     add.parser.add_argument("file", metavar="FILE", help=shared.FILE_HELP)
-    add.value("--line N", "The record that starts on this line", count)
-    add.value("--inference-id ID", "The record with this id")
-    add.value("--choice N", "From 0 (default: the one with the worst verdict)", whole)
-    add.value("--position N", "From 0 (default: the one that fails, or else 0)", whole)
+    add.value("--line N", "Choose the record that starts on this line", count)
+    add.value("--inference-id ID", "Choose the record with this id")
+    text = "Show this choice, counted from 0. The default is the worst"
+    add.value("--choice N", text, whole)
+    text = "Show this token, counted from 0. The default is the first that fails, or 0"
+    add.value("--position N", text, whole)
     shared.add_request(add)
-    add.switch("--json", "Print JSON Lines.")
+    add.switch("--json", "Print JSON instead of text")
     add.value("--tokenizer MODEL", _TOKENIZER)
 
-    add = add_command(commands, "calibrate", "Fit a Stage 2 policy to honest answers.")
+    add = add_command(commands, "calibrate", shared.CALIBRATE, shared.CALIBRATE_EXITS)
     shared.add_calibrate(add)
-    shared.add_server(add, "Needed unless --pairs is given")
+    shared.add_server(add, "It is required unless you give --pairs")
