@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.measuring.masks import AnswerMasks
 from vllm.v1.deterministic.measuring.measurer import Measurer
+from vllm.v1.deterministic.measuring.memory import CHUNK_POSITIONS
 from vllm.v1.deterministic.params import GivenTokens, LogprobsQuery
 from vllm.v1.deterministic.step import Step
 
@@ -71,9 +72,13 @@ class Prefill:
         self._prompt = torch.arange(prefilled, dtype=torch.int32).to(device)
         self._hidden_states = torch.empty(length, 1, device=device)
 
-    def measure(self, logits_of: Callable[[int], torch.Tensor], slots: int = 1) -> Step:
+    def measure(
+        self,
+        logits_of: Callable[[int], torch.Tensor],
+        chunk_size: int = CHUNK_POSITIONS,
+    ) -> Step:
         """`logits_of` makes that many rows."""
-        measurer, rows = Measurer(slots), self._hidden_states
+        measurer, rows = Measurer(chunk_size), self._hidden_states
         measurer.add_request(0, self.params)
         step = Step(["a"], *np.array([[0], [0], [1], [1]]), np.arange(2))
         measurer.measure_prefills(

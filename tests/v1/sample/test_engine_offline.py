@@ -140,7 +140,7 @@ def test_a_prefill_holds_one_chunk_of_logits_at_a_time():
         return torch.zeros(len(hidden_states), 500)
 
     measurer, step = (
-        Measurer(1),
+        Measurer(CHUNK_POSITIONS),
         Step(["a"], *np.array([[0], [0], [1], [9]]), np.arange(2)),
     )
     measurer.add_request(0, params)

@@ -13,7 +13,6 @@ from tests.support.logit_cases import RULES, logit_rows, typical_logits
 from tests.support.measured import CASES, Prefill
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.deterministic.measuring import measurer as measurer_module
 from vllm.v1.deterministic.measuring.lists import measure_lists
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.measuring.measurer import Measurer
@@ -77,7 +76,7 @@ def test_the_filters_cut_where_a_sort_does(rule, dtype):
 
 def prefill(answers, logits):
     """Measure answers in one step, and count the calls to the output layer."""
-    measurer, calls = Measurer(len(answers)), []
+    measurer, calls = Measurer(64), []
     for slot, params in enumerate(answers):
         measurer.add_request(slot, params)
     slots = np.arange(len(answers))
@@ -114,14 +113,13 @@ def test_answers_that_share_a_rule_share_their_launches():
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_chunk_of_bfloat16_is_measured_as_each_row_in_float32(case, monkeypatch):
+def test_a_chunk_of_bfloat16_is_measured_as_each_row_in_float32(case):
     """With slabs, a prompt that is penalised in pieces, and rows that are padded."""
     logits = typical_logits(20, 515).bfloat16()
     padded = logits.clone()[:, :512]
     whole = Prefill(case, 20, 512).measure(lambda _: padded)
-    monkeypatch.setattr(measurer_module, "chunk_size", lambda _: 1)
     rows = iter(logits[:, :512].float().split(1))
-    each = Prefill(case, 20, 512).measure(lambda _: next(rows))
+    each = Prefill(case, 20, 512).measure(lambda _: next(rows), chunk_size=1)
     ours, theirs = (step.records.measurements["a"] for step in (whole, each))
     assert ours[:, 0].isfinite().any()
     torch.testing.assert_close(ours, theirs, equal_nan=True)

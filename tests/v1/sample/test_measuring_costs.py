@@ -41,6 +41,12 @@ def test_the_peak_is_within_what_the_profile_holds(case, more):
     assert logits.nbytes < peak <= PEAK_CHUNKS * logits.nbytes
 
 
+def test_only_a_cpu_has_chunks_that_its_allocator_reuses():
+    assert memory.chunk_size(1024, QWEN_VOCABULARY, DEVICE) == 256
+    on_cpu = memory.chunk_size(1024, QWEN_VOCABULARY, torch.device("cpu"))
+    assert 2**24 < on_cpu * QWEN_VOCABULARY * 4 < 2**25
+
+
 @pytest.fixture
 def kernel(monkeypatch):
     monkeypatch.setattr(sweep, "uses_kernel", lambda _: True)
@@ -66,7 +72,7 @@ def test_measuring_never_waits_for_the_device(case, kernel):
 def test_one_operator_and_the_kernel_read_the_vocabulary(case, kernel):
     prefill = Prefill(case, 256, QWEN_VOCABULARY, DEVICE, is_worst=False)
     with no_sync() as work:
-        prefill.measure(bfloat16_logits, slots=256)
+        prefill.measure(bfloat16_logits, chunk_size=256)
     wide = {
         name.split(".")[1]
         for name, shapes in work

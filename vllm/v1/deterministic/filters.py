@@ -12,11 +12,15 @@ from vllm.v1.sample.deterministic_utils import DrawRule
 # A power is several times slower where it underflows, and 2^-115 changes no sum.
 _LEAST_EXPONENT = -115
 
-# top_p's edge is found in a histogram of tempered nats below the best token, and then
-# among the best of its bin. A bin with more has an error of at most its own width.
-_BINS_A_NAT = 256
-_NUM_BINS = 32 * _BINS_A_NAT
+# top_p's edge is found in a histogram of the weights, and then among the best of its
+# bin. A bin with more has an error of at most its own width. Weights that share a bin
+# share their float32's leading bits, which gives 256 bins for each halving.
+_BIN_SHIFT = 15
+_NUM_BINS = 46 * 256
+_BITS_OF_ONE = 0x3F800000
 _RANKED_IN_BIN = 64
+# Stands in for infinity, which a zero cannot multiply.
+_FAR = 1e38
 
 
 def weights_(nats: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -24,6 +28,11 @@ def weights_(nats: torch.Tensor, temperature: float) -> torch.Tensor:
     # On a CPU, torch's exp can take several times as long as its exp2.
     bits = nats.mul_(math.log2(math.e) / temperature)
     return bits.clamp_(min=_LEAST_EXPONENT).exp2_()
+
+
+def is_at_least(values: torch.Tensor, least: torch.Tensor) -> torch.Tensor:
+    """As ones and zeros, since a mask of bools is several times slower on a CPU."""
+    return torch.ge(values, least, out=torch.empty_like(values))
 
 
 def set_logprob(logprobs: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -90,23 +99,24 @@ class FilterEdges:
     def _weights(self) -> torch.Tensor:
         weights = weights_(self._values - self._best, self._temperature)
         if self._has_min_p:
-            weights.masked_fill_(self._values < self._floor, 0)
+            weights.mul_(is_at_least(self._values, self._floor))
         return weights
 
     def _bin_at(self, top_p: float) -> tuple[torch.Tensor, torch.Tensor]:
-        """The best of the bin where top_p is reached, and the weight still wanted."""
-        bins, cumulative = self._histogram
-        wanted = top_p * cumulative[:, -1:]
-        found = torch.searchsorted(cumulative, wanted).clamp_(1, _NUM_BINS)
-        members = self._values.where(bins == found.to(bins.dtype), -math.inf)
-        wanted = wanted - cumulative.gather(1, found - 1)
-        return top(members, _RANKED_IN_BIN)[0], wanted.float()
+        """The best from the bin where top_p is reached, and the weight still wanted."""
+        wanted = top_p * self._cumulative[:, -1:]
+        found = torch.searchsorted(self._cumulative, wanted).clamp_(1, _NUM_BINS) - 1
+        above_bin = (_BITS_OF_ONE + 1 - (found << _BIN_SHIFT)).int().view(torch.float32)
+        is_taken = is_at_least(self._weights, above_bin)
+        ranked, _ = top(is_taken.mul_(-_FAR).add_(self._values), _RANKED_IN_BIN)
+        ranked.masked_fill_(ranked < -_FAR / 2, -math.inf)
+        return ranked, (wanted - self._cumulative.gather(1, found)).float()
 
     @cached_property
-    def _histogram(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each token's bin, from 1 on, and the weight in all bins up to each."""
-        bins = (self._best - self._values).mul_(_BINS_A_NAT / self._temperature)
-        bins = bins.clamp_(max=_NUM_BINS - 1).int().clamp_(0, _NUM_BINS - 1).add_(1)
+    def _cumulative(self) -> torch.Tensor:
+        """The weight in all the bins before each."""
+        bins = _BITS_OF_ONE - self._weights.view(torch.int32)
+        bins = bins.bitwise_right_shift_(_BIN_SHIFT).clamp_(0, _NUM_BINS - 1)
         masses = self._weights.new_zeros(len(bins), _NUM_BINS + 1)
-        masses.scatter_add_(1, bins, self._weights)
-        return bins, masses.cumsum(1, dtype=torch.float64)
+        masses[:, 1:].scatter_add_(1, bins, self._weights)
+        return masses.cumsum(1, dtype=torch.float64)

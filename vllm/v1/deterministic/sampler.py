@@ -17,6 +17,7 @@ from vllm.v1.deterministic.logprob_modes import LogprobModes
 from vllm.v1.deterministic.measuring.head import compute_logits
 from vllm.v1.deterministic.measuring.masks import GrammarOutputWithAnswers
 from vllm.v1.deterministic.measuring.measurer import Measurer
+from vllm.v1.deterministic.measuring.memory import chunk_size
 from vllm.v1.deterministic.measuring.sweep import compile_sweeps
 from vllm.v1.deterministic.step import Step
 from vllm.v1.deterministic.transport.records import RecordTensors
@@ -39,9 +40,9 @@ class DeterministicSamplerMixin(ABC, Base):
     def __init__(self, vllm_config: VllmConfig, **kwargs: Any) -> None:
         super().__init__(vllm_config, **kwargs)
         model, device = vllm_config.model_config, kwargs["device"]
-        num_slots = kwargs["max_num_reqs"]
+        num_slots, vocab_size = kwargs["max_num_reqs"], kwargs["vocab_size"]
         self.drawer = Drawer(num_slots)
-        self.measurer = Measurer(num_slots)
+        self.measurer = Measurer(chunk_size(num_slots, vocab_size, device))
         self.logprob_modes = LogprobModes(self.logprobs_mode, num_slots)
         self.needs_stock_draw = np.ones(num_slots, dtype=bool)
         self._takes_part = np.zeros(num_slots, dtype=bool)
@@ -49,8 +50,8 @@ class DeterministicSamplerMixin(ABC, Base):
         # Logits arrive in float32 if any processor has run.
         dtypes: set[Any] = {torch.float32, model.dtype}
         for dtype in dtypes:
-            run_self_test(kwargs["vocab_size"], device, dtype)
-            compile_sweeps(kwargs["vocab_size"], device, dtype)
+            run_self_test(vocab_size, device, dtype)
+            compile_sweeps(vocab_size, device, dtype)
 
     @property
     @abstractmethod

@@ -8,12 +8,15 @@ import torch
 import torch.nn.functional as F
 
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.deterministic.filters import FilterEdges, set_logprob
+from vllm.v1.deterministic.filters import FilterEdges, is_at_least, set_logprob
 from vllm.v1.deterministic.measuring.memory import slabs
 from vllm.v1.deterministic.measuring.sweep import below_best, left_out, weigh_rest
 from vllm.v1.deterministic.ranking import top
 from vllm.v1.sample.deterministic_utils import MAX_LISTED, DrawRule
 from vllm.v1.sample.measurements import EDGE_SLACK_NATS, EDGE_SLACK_TOP_P
+
+# A top_k up to this is found by the pass that ranks the head.
+_MOST_RANKED = 512
 
 
 def measure(
@@ -32,9 +35,10 @@ def measure(
     token_ids, listed_ids, is_repeat, in_tail = _upload(tokens, listed, logits.device)
 
     # A small top_k keeps nothing but the best tokens, and those tied with the last.
-    keeps_few = (rule.top_k or math.inf) <= MAX_LISTED
-    count = max(MAX_LISTED * (2 if keeps_few else 1), listed.shape[1] + 1)
-    ranked, ranked_ids = top(logits, count)
+    top_k = rule.top_k or math.inf
+    keeps_few, is_ranked = top_k <= MAX_LISTED, top_k <= _MOST_RANKED
+    count = MAX_LISTED + max(int(top_k), MAX_LISTED) if is_ranked else MAX_LISTED
+    ranked, ranked_ids = top(logits, max(count, listed.shape[1] + 1))
     # Until the end, values are nats relative to this.
     best = ranked[:, :1].float()
     ranked = ranked - best
@@ -42,7 +46,7 @@ def measure(
     distinct = at_listed.masked_fill(is_repeat, -math.inf)
 
     survivors = None
-    if keeps_few:
+    if is_ranked:
         edge, survivors = _cut(ranked, rule, ranked)
     elif rule.top_k or rule.top_p:
         cuts = [
@@ -71,7 +75,7 @@ def measure(
     for slab in slabs(logits, len(in_tail)):
         rows = in_tail[slab]
         interval[rows] = _place_in_tail(
-            logits[rows].float().sub_(best[rows]),
+            logits.index_select(0, rows).float().sub_(best[rows]),
             rule,
             token_ids[rows],
             listed_ids[rows],
@@ -131,36 +135,27 @@ def _place_in_tail(
     token_ids: torch.Tensor,
     listed_ids: torch.Tensor,
 ) -> torch.Tensor:
+    """The widest [low, high] that each token can span in the tail's CDF."""
     top_p, slack = float(rule.top_p or 1), EDGE_SLACK_TOP_P if rule.top_p else 0
     edges = FilterEdges(values, rule)
-    highest, lowest = edges.edge(top_p - slack), edges.edge(top_p + slack)
+    surely_kept = edges.edge(top_p - slack) + EDGE_SLACK_NATS
+    maybe_kept = edges.edge(top_p + slack) - EDGE_SLACK_NATS
     del edges  # It holds copies of the rows.
     unlisted = values.scatter_(1, listed_ids, -math.inf)
-    return _tail_interval(
-        (unlisted / float(rule.temperature)).softmax(1),
-        token_ids,
-        unlisted >= highest + EDGE_SLACK_NATS,
-        unlisted >= lowest - EDGE_SLACK_NATS,
-    )
-
-
-def _tail_interval(
-    weights: torch.Tensor,
-    token_ids: torch.Tensor,
-    surely_kept: torch.Tensor,
-    maybe_kept: torch.Tensor,
-) -> torch.Tensor:
-    """The widest [low, high] that the token can span in the tail's CDF."""
-    ids = torch.arange(weights.shape[1], device=weights.device)
-    before, after = ids < token_ids, ids > token_ids
+    weights = (unlisted / float(rule.temperature)).softmax(1)
     own = weights.gather(1, token_ids)
+    weights.scatter_(1, token_ids, 0)
+    ids = torch.arange(weights.shape[1], dtype=weights.dtype, device=weights.device)
+    is_after = is_at_least(ids.expand_as(weights), token_ids.to(ids.dtype))
 
-    def mass(members: torch.Tensor) -> torch.Tensor:
-        return weights.where(members, 0).sum(1, keepdim=True)
+    def before_and_after(edge: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        kept = is_at_least(unlisted, edge).mul_(weights)
+        after = kept * is_after
+        return kept.sub_(after).sum(1, keepdim=True), after.sum(1, keepdim=True)
 
-    least_before = mass(surely_kept & before)
-    most_through = mass(maybe_kept & before) + own
-    low = least_before / (least_before + own + mass(maybe_kept & after))
-    high = most_through / (most_through + mass(surely_kept & after))
-    possible = maybe_kept.gather(1, token_ids) & (own > 0)
+    least_before, least_after = before_and_after(surely_kept)
+    most_before, most_after = before_and_after(maybe_kept)
+    low = least_before / (least_before + own + most_after)
+    high = (most_before + own) / (most_before + own + least_after)
+    possible = (unlisted.gather(1, token_ids) >= maybe_kept) & (own > 0)
     return torch.cat((low, high), dim=1).masked_fill_(~possible, math.nan)

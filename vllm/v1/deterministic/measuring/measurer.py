@@ -10,7 +10,7 @@ import torch
 
 from vllm.sampling_params import SamplingParams
 from vllm.v1.deterministic.measuring.masks import AnswerMasks
-from vllm.v1.deterministic.measuring.memory import Reserve, chunk_size
+from vllm.v1.deterministic.measuring.memory import Reserve
 from vllm.v1.deterministic.measuring.shaping import (
     force_tokens,
     needs_float32,
@@ -31,10 +31,10 @@ LogitsFn = Callable[[torch.Tensor, np.ndarray], torch.Tensor]
 
 
 class Measurer:
-    def __init__(self, num_slots: int) -> None:
+    def __init__(self, chunk_size: int) -> None:
         self._answers: dict[int, GivenAnswer] = {}
-        self._chunk_size = chunk_size(num_slots)
-        self.reserve = Reserve(self._chunk_size)
+        self._chunk_size = chunk_size
+        self.reserve = Reserve(chunk_size)
 
     def add_request(self, slot: int, params: SamplingParams) -> bool:
         """Return whether the request is measured here."""

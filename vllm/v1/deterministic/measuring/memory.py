@@ -12,11 +12,15 @@ MAX_CHUNK_POSITIONS = 256
 _SLABS_A_CHUNK = 8
 PEAK_CHUNKS = 2
 # A CPU thread's slab stays in its cache, so only the first operator reads memory.
-_CACHED_LOGITS = 2**18
+_CACHED_LOGITS = 2**19
+# glibc maps a block of 32 MiB anew each time, and its page faults cost as much as all
+# of measuring. A smaller one is reused.
+_REUSED_LOGITS = 30 * 2**18
 
 
-def chunk_size(num_slots: int) -> int:
-    return min(max(num_slots, CHUNK_POSITIONS), MAX_CHUNK_POSITIONS)
+def chunk_size(num_slots: int, vocab_size: int, device: torch.device) -> int:
+    size = min(max(num_slots, CHUNK_POSITIONS), MAX_CHUNK_POSITIONS)
+    return min(size, _REUSED_LOGITS // vocab_size) if device.type == "cpu" else size
 
 
 def slab_size(logits: torch.Tensor) -> int:

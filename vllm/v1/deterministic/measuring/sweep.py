@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import torch
 
-from vllm.v1.deterministic.filters import weights_
+from vllm.v1.deterministic.filters import is_at_least, weights_
 from vllm.v1.deterministic.measuring.memory import slabs
 from vllm.v1.deterministic.measuring.sweep_kernel import launch_sweep
 from vllm.v1.sample.measurements import CROWD_NATS, NUM_CROWDS
@@ -71,8 +71,7 @@ def weigh_rest(
         kept = total if floor is None and temperature == 1 else torch.empty_like(best)
         for rows in slabs(logits):
             nats = below_best(logits[rows], best[rows])
-            # As floats, since a mask of bools is several times slower on a CPU.
-            is_kept = None if floor is None else nats.clone().ge_(floor[rows])
+            is_kept = None if floor is None else is_at_least(nats, floor[rows])
             nats.sub_(origin[rows])
             weights = weights_(nats if temperature == 1 else nats.clone(), 1)
             total[rows] = weights.sum(1, keepdim=True)
@@ -93,15 +92,13 @@ def compile_sweeps(vocab_size: int, device: torch.device, dtype: torch.dtype) ->
     """At start-up, or the first validation would hold up every other request."""
     logits = torch.zeros(1, vocab_size, dtype=dtype, device=device)
     zero = logits[:, :1].float()
-    count_rest(logits, zero, zero)
-    weigh_rest(logits, zero, zero)
+    if uses_kernel(logits):
+        count_rest(logits, zero, zero)
+        weigh_rest(logits, zero, zero)
 
 
 def _count_crowds(nats: torch.Tensor) -> torch.Tensor:
     # Masked tokens go to crowd 0, which is dropped.
     crowds = torch.rsub(nats, 1, alpha=1 / CROWD_NATS)
-    crowds = crowds.nan_to_num_(0, 0).clamp_(0, NUM_CROWDS).long()
-    counts = crowds.new_zeros(len(nats), NUM_CROWDS + 1)
-    return counts.scatter_add_(1, crowds, crowds.new_ones(1, 1).expand_as(crowds))[
-        :, 1:
-    ]
+    crowds = crowds.nan_to_num_(0, 0).clamp_(0, NUM_CROWDS).short()
+    return torch.stack([row.bincount(minlength=NUM_CROWDS + 1)[1:] for row in crowds])
