@@ -224,7 +224,7 @@ def read_job(body: Any, route: Route | None = None) -> Job:
     """Read a decoded request body of the endpoint, or raise BadRequest."""
     if not isinstance(body, dict) or "response" not in body:
         raise BadRequest("The body must be an object with `request` and `response`.")
-    refuse_misspelt(body, _OPTIONS)
+    refuse_misspelt(body, ("request", "response", *_OPTIONS))
     options, reference = read_fields(_BodyOptions, body), body.get("reference")
     if (options.signature is None) != (options.public_key is None):
         raise BadRequest("`signature` and `public_key` must be given together.")
