@@ -1,11 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The API process's CPU time for a validation, on a live server.
+"""The API process's CPU time for a validation. With a fast GPU it sets the pace.
 
-Unlike `benchmarks.host.validator`, this has a socket and an engine process, and its
-caches are as cold as they are between real requests. Needs Linux.
+One request comes at a time, so the caches are as cold as between real requests.
 """
 
-import argparse
 import json
 import random
 import time
@@ -24,12 +22,14 @@ from tests.support.servers import Json, Server
 from tests.support.traffic import chat_request
 
 # The API process's work does not depend on it, and the engine's only takes time.
-VOCABULARY = 8192
+_VOCABULARY = 8192
+_LENGTHS = 16, 448, 2048
 _ANSWERS: dict[str, Json] = {
-    "65 entries": {},
-    "40 entries": {"top_k": 40},
+    "temperature 1": {},
+    "top_k 40": {"top_k": 40},
     "bare": {"inference_id": None, "return_token_ids": True},
 }
+_SAMPLES_A_ROUND = 3
 
 
 def _loads_seconds(body: bytes) -> float:
@@ -38,7 +38,7 @@ def _loads_seconds(body: bytes) -> float:
     return time.thread_time() - start
 
 
-def live_row(server: Server, kind: str, length: int, rounds: int) -> list[str]:
+def row(server: Server, kind: str, length: int, rounds: int) -> list[str]:
     """Each ratio is a median, of ratios to the peer beside it."""
     request = chat_request(
         random.Random(0), temperature=1.0, max_tokens=length, ignore_eos=True
@@ -49,7 +49,7 @@ def live_row(server: Server, kind: str, length: int, rounds: int) -> list[str]:
     body, seconds = validation_body(request, response), cpu_timer(server)
     validate(), chat()
     samples = []
-    for _ in range(rounds):
+    for _ in range(rounds * _SAMPLES_A_ROUND):
         ours, peer, loads = seconds(validate)[0], seconds(chat)[0], _loads_seconds(body)
         samples.append((1e3 * ours, ours / loads, ours / peer, 1e3 * peer))
     figures = [f"{figure:.2f}" for figure in np.median(samples, 0)]
@@ -58,20 +58,10 @@ def live_row(server: Server, kind: str, length: int, rounds: int) -> list[str]:
     return [f"{length:,} tokens, {kind}", *figures]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[16, 448, 2048])
-    parser.add_argument("--rounds", type=int, default=15)
-    args = parser.parse_args()
-    with one_layer_server(VOCABULARY) as server:
-        rows = [
-            live_row(server, kind, length, args.rounds)
-            for length in args.lengths
-            for kind in _ANSWERS
-        ]
+def run(rounds: int) -> None:
     peers = "times `json.loads`", "times a one-token chat", "which is, ms"
-    print_table(("validating", "ms", *peers), rows)
-
-
-if __name__ == "__main__":
-    main()
+    with one_layer_server(_VOCABULARY) as server:
+        print_table(
+            ("validating", "ms", *peers),
+            (row(server, kind, n, rounds) for n in _LENGTHS for kind in _ANSWERS),
+        )

@@ -2,10 +2,9 @@
 """What validating costs beside generating, and what it does to another client's stream.
 
 Times are the CPU time of the server's processes. The engine has one thread, so on an
-idle machine they are also what a client waits. For a GPU, see tools/gpu_check.
+idle machine they are also what a client waits.
 """
 
-import argparse
 import json
 import random
 import threading
@@ -27,7 +26,6 @@ _TEMPLATE = (
 )
 _SERVER_ARGS = (
     *("--reasoning-parser", "olmo3", "--chat-template", _TEMPLATE),
-    *("--tool-call-parser", "hermes", "--enable-auto-tool-choice"),
     *("--max-num-batched-tokens", "512"),
     "--no-enable-prefix-caching",  # The prompt is computed, as on another node.
 )
@@ -44,23 +42,13 @@ _CASES: dict[str, Json] = {
     "temperature 0.7, top_k 20": _TOP_K,
     "top_p 0.9, repetition_penalty 1.1": {"top_p": 0.9, "repetition_penalty": 1.1},
     "a JSON schema": {**_TOP_K, "structured_outputs": {"json": _SCHEMA}},
-    "a tool grammar": {
-        **_TOP_K,
-        "tools": [
-            {
-                "type": "function",
-                "function": {"name": "note", "parameters": _SCHEMA, "strict": True},
-            }
-        ],
-        "tool_choice": "required",
-    },
     "a thinking budget": {
         **_TOP_K,
         "chat_template_kwargs": {"think": True},
         "thinking_token_budget": 64,
     },
 }
-_AT_ONCE = 4
+_LENGTH, _AT_ONCE = 128, 4
 
 Clock = Callable[[], float]
 
@@ -80,16 +68,16 @@ def validate(server: Server, request: Json, response: Json) -> None:
         raise RuntimeError(f"An honest answer did not pass: {result}")
 
 
-def cost_row(server: Server, name: str, length: int, rounds: int) -> tuple[str, ...]:
+def cost_row(server: Server, name: str, rounds: int) -> tuple[str, ...]:
     clock, seconds = cpu_clock(server), []
     warm_up = make_request(0, 2, _CASES[name])  # Compiles the grammar.
     validate(server, warm_up, server.chat(warm_up))
     for seed in range(rounds):
-        request, start = make_request(seed, length, _CASES[name]), clock()
+        request, start = make_request(seed, _LENGTH, _CASES[name]), clock()
         response, generated = server.chat(request), clock()
         validate(server, request, response)
         seconds.append((generated - start, clock() - generated))
-        if response["usage"]["completion_tokens"] != length:
+        if response["usage"]["completion_tokens"] != _LENGTH:
             raise RuntimeError(f"The answer with {name} ended early.")
     making, checking = np.median(seconds, axis=0)
     return name, f"{making:.1f}", f"{checking:.2f}", f"1/{making / checking:.1f}"
@@ -124,8 +112,8 @@ def gaps_beside(server: Server, work: Callable[[], object]) -> tuple[np.ndarray,
     return np.diff(arrivals), seconds
 
 
-def latency_rows(server: Server, length: int) -> list[tuple[str, ...]]:
-    request = make_request(0, length, _TOP_K)
+def latency_rows(server: Server) -> list[tuple[str, ...]]:
+    request = make_request(0, _LENGTH, _TOP_K)
     answer = server.chat(request)
     tokens = answer["prompt_token_ids"] + answer["choices"][0]["token_ids"]
 
@@ -152,21 +140,13 @@ def latency_rows(server: Server, length: int) -> list[tuple[str, ...]]:
     return rows
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--length", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
+def run(rounds: int) -> None:
     with serve(*_SERVER_ARGS) as server:
         print_table(
-            (f"{args.length} tokens", "generate, s", "validate, s", "ratio"),
-            (cost_row(server, name, args.length, args.rounds) for name in _CASES),
+            (f"{_LENGTH} tokens", "generate, s", "validate, s", "ratio"),
+            (cost_row(server, name, rounds) for name in _CASES),
         )
         print_table(
             ("a stream beside", "median gap, ms", "longest, ms", "they take, s"),
-            latency_rows(server, args.length),
+            latency_rows(server),
         )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,10 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What the largest bodies cost, beside a bare `json.loads` of the same bytes.
+"""Stage 1 of the longest answers, and refusing the largest bodies, with no server."""
 
-python -m benchmarks.documents [--tokens N ...]
-"""
-
-import argparse
 import json
 import multiprocessing
 import random
@@ -14,11 +10,15 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import numpy as np
+
+from benchmarks.tables import print_table
 from tests.support.documents import UNLISTED, honest_body, streamed
 from vllm.v1.sample.deterministic_utils import TAIL, DrawRule
 from vllm.v1.sample.exact_draw import draw_tokens
 from vllm.validation.cases import read_contract_request
 from vllm.validation.replay import validate_offline
+from vllm.validation.wire.positions import decode_packed
 from vllm_verify.wire import document
 
 _job: Callable[[], object]  # Forked children inherit it, so no body is copied.
@@ -53,14 +53,15 @@ def long_stream(tokens: int) -> bytes:
 def over_limit_bodies() -> Iterator[tuple[str, bytes]]:
     """Each is as long as is allowed. In the last two, the fault is at the very end."""
     size, too_deep = document.MAX_BODY_BYTES - 200, b"[" * (document.MAX_DEPTH + 1)
-    yield "[[],[],...", b"[" + b"[]," * (size // 3)
-    yield "[0,0,...", b"[" + b"0," * (size // 2)
+    yield "`[[],[],...`", b"[" + b"[]," * (size // 3)
+    yield "`[0,0,...`", b"[" + b"0," * (size // 2)
     yield "a string of brackets, then nesting", b'"' + b"[" * size + b'"' + too_deep
     yield "escapes, then nesting", b'"' + b'\\"' * (size // 2) + b'"' + too_deep
 
 
 def validate(body: bytes) -> None:
-    result = validate_offline(document.decode_document(body))
+    document.BodyMeter().add(body)
+    result = validate_offline(decode_packed(body))
     if result.verdict != "honest":
         raise RuntimeError(f"{result.detail} Is the native core built?")
 
@@ -80,28 +81,25 @@ def _run_job() -> tuple[float, float]:
     return time.process_time() - start, peak / 1024
 
 
-def report(name: str, job: Callable[[], object]) -> float:
+def row(name: str, job: Callable[[], object], rounds: int) -> tuple[str, ...]:
     global _job
-    _job = job
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        seconds, mebibytes = child.submit(_run_job).result()
-    print(f"  {name:36}{seconds:7.2f} s CPU {mebibytes:6.0f} MiB beyond the body")
-    return seconds
+    _job, samples = job, []
+    for _ in range(rounds):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            samples.append(child.submit(_run_job).result())
+    seconds, mebibytes = np.median(samples, 0)
+    return name, f"{seconds:.2f}", f"{mebibytes:.0f}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="*", default=[13_107, 131_072])
-    for tokens in parser.parse_args().tokens:
+def rows(rounds: int) -> Iterator[tuple[str, ...]]:
+    for tokens in 13_107, 131_072:
         body = long_stream(tokens)
-        print(f"{tokens} tokens, {len(body) / 2**20:.0f} MiB")
-        peer = report("json.loads", partial(json.loads, body))
-        ours = report("decode, digest and replay", partial(validate, body))
-        print(f"  {ours / peer:.1f} times json.loads")
-    print("Refusals")
+        name = f"{tokens:,} tokens, {len(body) / 2**20:.0f} MiB"
+        yield row(f"{name}: `json.loads`", partial(json.loads, body), rounds)
+        yield row(f"{name}: Stage 1", partial(validate, body), rounds)
     for name, body in over_limit_bodies():
-        report(name, partial(refuse, body))
+        yield row(f"refusing {name}", partial(refuse, body), rounds)
 
 
-if __name__ == "__main__":
-    main()
+def run(rounds: int) -> None:
+    print_table(("body", "CPU, s", "peak beyond the body, MiB"), rows(rounds))
