@@ -147,3 +147,23 @@ def test_nothing_delivered_is_lost_or_counted_twice(database, stand_in, tmp_path
     assert len(traffic.delivered) > 50 and traffic.delivered <= set(texts)
     assert len(texts) == len(set(texts)) == found["honest"] == found["answers"]
     assert numbers == list(range(1, len(texts) + 1))
+
+
+def test_the_app_is_served_while_the_process_that_judges_stands_still(watch):
+    auditor = watch()
+    auditor.get("/").raise_for_status()
+    _, second = auditor.processes()
+    second.suspend()
+    try:
+        assert post(auditor).json()["choices"]
+    finally:
+        second.resume()
+    assert auditor.checked("acme", 1)["honest"] == 1
+
+
+@pytest.mark.parametrize("killed", [0, 1])
+def test_neither_process_outlives_the_other(watch, killed):
+    auditor = watch()
+    auditor.processes()[killed].kill()
+    auditor.process.communicate(timeout=60)  # Both hold its output open.
+    assert auditor.process.returncode == (-9, 2)[killed]

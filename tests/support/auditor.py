@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import psutil
 import requests
 
 T = TypeVar("T")
@@ -55,6 +56,14 @@ class Auditor:
             page = next((line for line in lines if line.startswith("The ")), None)
             assert page, "vllm-audit did not start."
             self.url = page.split()[-1].rstrip("/")
+
+    def processes(self) -> list[psutil.Process]:
+        """The gateway first, and then the process that judges."""
+        first = psutil.Process(self.process.pid)
+        return [first, *first.children(recursive=True)]
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(each.cpu_times()[:4]) for each in self.processes())
 
     def kill(self) -> None:
         self.process.kill()

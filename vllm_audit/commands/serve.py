@@ -9,18 +9,17 @@ import signal
 from contextlib import AsyncExitStack
 from urllib.parse import quote
 
-from vllm_audit.checking.background import logger
 from vllm_audit.checking.local_validator import LocalValidator
 from vllm_audit.checking.references import served_suspects
 from vllm_audit.commands.arguments import KEY_VARIABLE
-from vllm_audit.commands.service import listen, running
+from vllm_audit.commands.second_process import second_process
+from vllm_audit.commands.service import listen, running, warn_of_references
 from vllm_audit.config.settings import Config, check_fallbacks, secret
 from vllm_audit.standing.spot_costs import LIMITS
 from vllm_audit.web.access import is_loopback
 from vllm_audit.web.validate_routes import validator_app
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.client import new_session
-from vllm_verify.display.text import printable
 
 # A stream takes two, and the usual soft limit is 1,024.
 _WANTED_FILES = 65536
@@ -28,13 +27,19 @@ _WANTED_FILES = 65536
 
 async def run(args: argparse.Namespace, config: Config) -> int:
     key, stop = _check(args, config), asyncio.Event()
-    for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
     raise_file_limit()
-    start = _start_validator if args.command == "validator" else _start_service
     async with AsyncExitStack() as stack:
-        local = await start(args, config, key, stack)
-        stack.callback(asyncio.create_task(_warn_of_references(local)).cancel)
+        if args.command == "serve":
+            ready = await _start_gateway(args, config, key, stack, stop)
+        elif args.command == "validator":
+            ready = await _start_validator(args, config, key, stack)
+        else:
+            service, ready = await stack.enter_async_context(running(config)), []
+            service.start(warn_of_references(service.local))
+        for number in signal.SIGINT, signal.SIGTERM:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        for line in ready:
+            print(line)
         await stop.wait()
     return 0
 
@@ -45,43 +50,38 @@ def raise_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
 
 
-async def _start_service(
-    args: argparse.Namespace, config: Config, key: str | None, stack: AsyncExitStack
-) -> LocalValidator:
-    service = await stack.enter_async_context(running(config))
-    if args.command == "serve":
-        address = await service.listen(args.host, args.port, key)
-        for name in config.providers:
-            print(f"Base URL for {name}: {address}/{quote(name)}/v1")
-        if config.spot_checks:
-            print(f"Spot checks are billed to you: {LIMITS}.")
-            print("--no-spot-checks turns them off.")
-        if not config.can_judge:
-            print("With no judge named, answers wait for `vllm-audit work`.")
-        print(f"The page: {address}/")
-    return service.local
+async def _start_gateway(
+    args: argparse.Namespace,
+    config: Config,
+    key: str | None,
+    stack: AsyncExitStack,
+    stop: asyncio.Event,
+) -> list[str]:
+    service = await stack.enter_async_context(running(config, has_worker=False))
+    service.db.close()  # No connection may cross a fork. It opens new ones.
+    pages = await service.stack.enter_async_context(second_process(config, stop.set))
+    address = await service.listen(args.host, args.port, key, pages)
+    lines = [f"Base URL for {n}: {address}/{quote(n)}/v1" for n in config.providers]
+    if config.spot_checks:
+        lines.append(f"Spot checks are billed to you: {LIMITS}.")
+        lines.append("--no-spot-checks turns them off.")
+    if not config.can_judge:
+        lines.append("With no judge named, answers wait for `vllm-audit work`.")
+    return [*lines, f"The page: {address}/"]
 
 
 async def _start_validator(
     args: argparse.Namespace, config: Config, key: str | None, stack: AsyncExitStack
-) -> LocalValidator:
+) -> list[str]:
     http = await stack.enter_async_context(new_session())
     suspects = served_suspects(http, config, None)
     local = LocalValidator(http, config.references, None, args.policy, suspects)
     app = validator_app(local, config, key)
     address = await listen(app, args.host, args.port, stack)
+    stack.callback(asyncio.create_task(warn_of_references(local)).cancel)
     if not config.references:
         print("With no --reference, each body must carry its own `reference`.")
-    print(f"The validator: {address}/")
-    return local
-
-
-async def _warn_of_references(local: LocalValidator) -> None:
-    """Now, and not when the first answer comes."""
-    for problem in await local.examine():
-        logger.warning("%s Answers will wait for it.", printable(problem))
-    for problem in local.limits + await local.examine_suspects():
-        logger.warning("%s", printable(problem))
+    return [f"The validator: {address}/"]
 
 
 def _check(args: argparse.Namespace, config: Config) -> str | None:

@@ -12,9 +12,10 @@ from typing import Any
 
 import aiohttp
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from vllm_audit.checking import pings
-from vllm_audit.checking.background import first_line, repeat, warn
+from vllm_audit.checking.background import first_line, logger, repeat, warn
 from vllm_audit.checking.lineups import ClientWithLineup
 from vllm_audit.checking.local_validator import LocalValidator
 from vllm_audit.checking.references import served_suspects
@@ -34,9 +35,8 @@ from vllm_audit.store.database import Database, DatabaseDown
 from vllm_audit.store.queue import Owner, Queue
 from vllm_audit.store.standings import summaries
 from vllm_audit.web.access import guard
-from vllm_audit.web.actions import Actions
-from vllm_audit.web.pages import Pages
 from vllm_verify.client import new_session
+from vllm_verify.display.text import printable
 
 _DRAIN_SECONDS = 10
 _SYNC_SECONDS = 0.5
@@ -63,8 +63,10 @@ class Service:
         found = await asyncio.to_thread(summaries, self.db, self.config.providers)
         return [each for each in found if split_standing(each.name)[0] in names]
 
-    async def listen(self, host: str, port: int, key: str | None) -> str:
-        """Start the gateway and the page, and return their address."""
+    async def listen(
+        self, host: str, port: int, key: str | None, pages: Handler | None = None
+    ) -> str:
+        """Start the gateway, and return its address. `pages` gets all other paths."""
         config, db, http = self.config, self.db, self.http
         pins = Pins(config, db, http, self.validators)
         self.recorder = recorder = Recorder(config, db, self.queue)
@@ -88,8 +90,8 @@ class Service:
         )
         app.router.add_route("*", "/{name:[^/]+}/v1/{route:.*}", gateway.relay)
         app.router.add_post("/logs/litellm", LiteLLMFeed(config, recorder).receive)
-        app.add_routes(Pages(config, db).routes())
-        app.add_routes(Actions(config, db).routes())
+        if pages:
+            app.router.add_route("*", "/{page:.*}", pages)
         return await listen(app, host, port, self.stack)
 
 
@@ -110,9 +112,19 @@ async def listen(
     return f"http://{name}:{runner.addresses[0][1]}"
 
 
+async def warn_of_references(local: LocalValidator) -> None:
+    """Now, and not when the first answer comes."""
+    for problem in await local.examine():
+        logger.warning("%s Answers will wait for it.", printable(problem))
+    for problem in local.limits + await local.examine_suspects():
+        logger.warning("%s", printable(problem))
+
+
 @asynccontextmanager
-async def running(config: Config, is_one_run: bool = False) -> AsyncIterator[Service]:
-    """With the worker started. That of one run touches only the run's own answers."""
+async def running(
+    config: Config, is_one_run: bool = False, has_worker: bool = True
+) -> AsyncIterator[Service]:
+    """The worker of one run touches only the run's own answers."""
     # Looking up a provider's host takes one of these, and must not wait behind those
     # that a locked database holds. They start only as they are needed.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
@@ -135,8 +147,9 @@ async def running(config: Config, is_one_run: bool = False) -> AsyncIterator[Ser
         queue = Queue(db, owner if is_one_run else None)
         worker = Worker(config, db, queue, http, validators)
         service = Service(config, db, queue, http, validators, worker, stack, local)
-        service.start(worker.run())
-        if worker.slots and not is_one_run:
+        if has_worker:
+            service.start(worker.run())
+        if has_worker and worker.slots and not is_one_run:
             ping = partial(pings.ping, config, db, http, validators, local.address)
             service.start(repeat(ping, pings.EVERY_SECONDS))
         yield service
