@@ -1,20 +1,31 @@
 # SPDX-License-Identifier: Apache-2.0
 """Storage keeps to its bounds, what is dropped is gone, and the counts agree."""
 
+import random
 import secrets
 import sqlite3
 from contextlib import closing
+from statistics import median
+from unittest.mock import Mock
+
+import pytest
+import sqlalchemy as sa
 
 from tests.audit.asking import FRAUD, post
 from tests.audit.troubled import rows
 from tests.support.auditor import eventually
+from tests.support.ledgers import scored, site
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.config.settings import Config
+from vllm_audit.standing.peers import Peers
+from vllm_audit.standing.provider import Standing
+from vllm_audit.store import listing
 from vllm_audit.store.database import Database
 from vllm_audit.store.doubted_validators import ValidatorId
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.retention import Retention
 from vllm_audit.store.standings import summaries
+from vllm_verify.evidence.error_meter import Estimate
 from vllm_verify.result import ValidationResponse
 
 INCONCLUSIVE = {"verdict": "inconclusive", "reason": "missing_evidence"}
@@ -118,3 +129,65 @@ def test_the_counts_agree_after_a_kill(watch, db_url):
         auditor.start()
         found = auditor.provider("acme")
         assert (found["answers"], found["pending"]) == (count, count)
+
+
+def statements_of(step):
+    run = []
+
+    def note(*args):
+        run.append(args[2])
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", note)
+    try:
+        step()
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", note)
+    return run
+
+
+def test_a_cached_step_runs_again_only_after_a_write(db_url, monkeypatch):
+    with site(db_url) as own, closing(Database(db_url)) as other:
+        own.add("acme", scored())
+        monkeypatch.setattr("vllm_audit.store.database.time", Mock(time=lambda: 0))
+        read = other.cached(lambda: summaries(other, ()))
+        assert read()[0].standing.checked == 1
+        # PostgreSQL counts the writes of its other databases too.
+        eventually(lambda: read() is read(), 5)
+        own.add("acme", scored())
+        assert read()[0].standing.checked == 2
+
+
+def test_retention_passes_over_the_providers_with_no_new_verdict(tmp_path):
+    with site(f"sqlite:///{tmp_path}/a.db") as own:
+        retention, counts = Retention(Config(keep_verdicts=1), own.db), []
+        for names in "ab", "cdefghij":
+            for name in names:
+                own.add(name, scored())
+            retention.apply()
+            counts.append(len(statements_of(retention.apply)))
+        assert counts[0] == counts[1]
+        own.add("a", scored())
+        retention.apply()
+        assert len(listing.find(own.db, listing.AnswerFilters("a")).rows) == 1
+
+
+def test_each_provider_is_looked_at_once_as_a_peer(tmp_path, monkeypatch):
+    looks, errors = [], Standing.honest_errors.fget
+    with site(f"sqlite:///{tmp_path}/a.db") as own:
+        for name in "abcde":
+            own.clear(name)
+        counting = property(lambda self: looks.append(1) or errors(self))
+        monkeypatch.setattr(Standing, "honest_errors", counting)
+        listed = [summary.as_json() for summary in summaries(own.db, ())]
+    assert len(looks) == 5 and all(p["errors"][0]["peers_error_nats"] for p in listed)
+
+
+@pytest.mark.parametrize("count", [2, 3, 6, 7])
+def test_the_median_of_the_peers_leaves_out_the_provider_itself(count):
+    sizes = {str(n): random.Random(n).randrange(4) / 4 for n in range(count)}
+    peers = Peers(
+        {n: Mock(honest_errors={"m": Estimate(x, 0, 2 * x)}) for n, x in sizes.items()}
+    )
+    for name in *sizes, "stranger":
+        middle = median(size for other, size in sizes.items() if other != name)
+        assert peers.median_error("m", name) == (middle, 0, 2 * middle)

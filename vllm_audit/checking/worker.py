@@ -68,8 +68,9 @@ class Worker:
             listing = partial(list_validators, self._db, self._validators.addresses)
             steps.append((partial(to_thread, listing), 60))
         if self._queue.owner_id is None:
+            announce = self._db.cached(partial(announce_changes, self._db))
             steps.append((partial(to_thread, self._retention.apply), 10))
-            steps.append((partial(to_thread, announce_changes, self._db), 2))
+            steps.append((partial(to_thread, announce), 2))
             steps.append((partial(to_thread, index_new_answers, self._db), 1))
         if self._config.webhook:
             steps.append((self._notify, _IDLE_SECONDS))

@@ -13,6 +13,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -81,6 +82,8 @@ def _main(config: Config, listener: socket.socket, key: str) -> None:
     logging.basicConfig(format="vllm-audit: %(message)s")
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The gateway drains first.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A thread that holds the database's lock must not wait long for the GIL.
+    sys.setswitchinterval(0.0005)
     threading.Thread(target=_end_with_gateway, daemon=True).start()
     asyncio.run(_serve(config, listener, key))
 

@@ -29,6 +29,7 @@ class Pins:
     ) -> None:
         self._providers, self._db = config.providers, db
         self._http, self._validators = http, validators
+        self._read_saved = db.cached(lambda: all_shared_profiles(db))
         self._shared: dict[Key, str | None] = {}
         self._unsaved: dict[Key, str | None] = {}
         self._refused: dict[Key, str | None] = {}
@@ -59,7 +60,7 @@ class Pins:
             await asyncio.to_thread(save_shared_profile, self._db, key, profile)
             if self._unsaved[key] == profile:
                 del self._unsaved[key]
-        saved = await asyncio.to_thread(all_shared_profiles, self._db)
+        saved = await asyncio.to_thread(self._read_saved)
         self._shared = saved | self._unsaved
 
     async def _review(self, key: Key, authorization: dict[str, str]) -> None:

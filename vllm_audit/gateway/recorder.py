@@ -39,6 +39,7 @@ class Recorder:
         self._threads = ThreadPoolExecutor(4)  # Its own, so that no page holds it up.
         self._counts: Counter[tuple[str, str]] = Counter()
         self._known: dict[str, Summary] = {}
+        self._summaries = db.cached(partial(summaries, db, ()))
         self.names = StandingNames(config.providers)
         self._inspector, self._inspecting = Inspector(db), ThreadPoolExecutor(1)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -160,10 +161,7 @@ class Recorder:
         counts, self._counts = self._counts, Counter()
         synced, self._next_sync = self._next_sync, asyncio.Event()
         try:
-            await asyncio.to_thread(self._add_counts, counts)
-            counts = Counter()
-            await asyncio.to_thread(self._inspector.write)
-            found = await asyncio.to_thread(summaries, self._db, ())
+            found = await asyncio.to_thread(self._write_and_read, counts)
             self._known, self._is_stalled = {each.name: each for each in found}, False
             self.names.update(found)
         except DatabaseDown:
@@ -181,10 +179,13 @@ class Recorder:
         except DatabaseDown:
             warn("Answers were lost with the database down", len(self._tasks))
 
-    def _add_counts(self, counts: Counter[tuple[str, str]]) -> None:
+    def _write_and_read(self, counts: Counter[tuple[str, str]]) -> list[Summary]:
         unjudged = {key: n for key, n in counts.items() if key[1] == _UNJUDGED and n}
         if others := {key: n for key, n in counts.items() if key[1] != _UNJUDGED}:
             with self._db.writing() as tx:
                 for (name, _), count in sorted(unjudged.items()):
                     add_unjudged(self._db, tx, name, count)
                 add_counts(self._db, tx, others)
+        counts.clear()  # Or a failure below would have them written again.
+        self._inspector.write()
+        return self._summaries()

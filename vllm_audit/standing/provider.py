@@ -152,12 +152,16 @@ class Standing(BaseModel):
         return self._judged()[0]
 
     @property
+    def explanation(self) -> advice.Advice:
+        return with_notes(self.greedy_uses.values(), *self._judged())
+
+    @property
     def why(self) -> str:
-        return with_notes(self.greedy_uses.values(), *self._judged())[0]
+        return self.explanation[0]
 
     @property
     def next_step(self) -> str:
-        return with_notes(self.greedy_uses.values(), *self._judged())[1]
+        return self.explanation[1]
 
     @property
     def models(self) -> dict[str, ModelRecord]:
@@ -178,6 +182,15 @@ class Standing(BaseModel):
             for name, record in reversed(self.models.items())
             if name in self.errors and (error := record.error)
         }
+
+    @property
+    def honest_errors(self) -> dict[str, Estimate]:
+        """Those of the models on which it is ok."""
+        ledger = self.ledger
+        cleared = (name for name, own in ledger.models.items() if ledger.is_ok(own))
+        names = {self.errors[name].model for name in cleared if name in self.errors}
+        errors = {} if ledger.is_accused else self.shared_errors
+        return {name: error for name, error in errors.items() if name in names}
 
     @property
     def tokens_needed(self) -> int:

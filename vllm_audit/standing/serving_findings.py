@@ -3,8 +3,7 @@
 cuts. They prove no fraud."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from statistics import median_low
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -183,7 +182,7 @@ class ServingFindings(BaseModel):
     def findings(self, is_accused: bool = False) -> Iterator[ProviderFinding]:
         for model, tallies in self.models.items():
             for kind, tally in tallies.items():
-                if found := tally.finding(kind, is_accused):
+                if tally.causes and (found := tally.finding(kind, is_accused)):
                     yield found._replace(model=model)
 
 
@@ -194,28 +193,6 @@ def scored_in(result: ValidationResponse) -> Seen:
     if (named := found.get("prompt_dropped")) and named.log10_evidence:
         pooled = named
     return {kind: found.get(kind) for kind in kinds} | {_POOLED: pooled}
-
-
-def with_peers(
-    finding: ProviderFinding, others: Iterable[Iterable[ServingFindings]]
-) -> ProviderFinding:
-    """`others` has each other provider's, of which the first that knows counts."""
-    kind, known = finding.kind, []
-    for other in others:
-        tallies = (own.models.get(finding.model or "", {}).get(kind) for own in other)
-        known += [tally.figures(kind) for tally in tallies if tally][:1]
-    if not known:
-        return finding
-    peers = {
-        "providers": len(known),
-        "size": median_low(each.size for each in known),
-        "rate": median_low(each.rate for each in known),
-        "causes": {
-            name: median_low(each.causes.get(name, 0) for each in known)
-            for name in finding.causes
-        },
-    }
-    return finding._replace(peers=peers)
 
 
 def _percent(share: float) -> str:

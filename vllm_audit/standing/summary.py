@@ -3,17 +3,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from vllm_audit.standing.advice import of_failing
 from vllm_audit.standing.billing_findings import ProviderFinding
+from vllm_audit.standing.peers import Peers
 from vllm_audit.standing.provider import Standing, StateName
-from vllm_audit.standing.serving_findings import with_peers
 from vllm_audit.standing.spot_costs import SpotCosts
 from vllm_audit.standing.validator_advice import NO_JUDGE, explain
 from vllm_audit.standing.validator_health import Health, Waiting, why_waiting
@@ -76,7 +73,7 @@ class Summary:
     validators: list[Health] = field(default_factory=list)
     actions: ActionsTaken = field(default_factory=ActionsTaken)
     spot_checks: SpotCosts = field(default_factory=SpotCosts)
-    everyone: Iterable["Summary"] = field(default=(), repr=False, compare=False)
+    peers: Peers = field(default_factory=lambda: Peers({}), compare=False)
     upstreams: list["Summary"] = field(default_factory=list)
     """If it is a router. Its own standing has only the answers of no upstream."""
 
@@ -137,40 +134,22 @@ class Summary:
         return None if is_stuck and not ledger.is_covered else standing.tokens_needed
 
     def peers_errors(self, model: str) -> dict[str, Estimate]:
-        """Those of the others that sell its model, and have been cleared on it."""
-        shared = self.standing.errors[model].model
-        return {
-            other.name: error
-            for other in self.everyone
-            if other is not self and (error := other.honest_errors.get(shared))
-        }
+        return self.peers.errors(self.standing.errors[model].model, self.name)
 
     def peers_error(self, model: str) -> Estimate | None:
-        errors = list(self.peers_errors(model).values())
-        return Estimate(*np.median(errors, 0).round(3).tolist()) if errors else None
+        return self.peers.median_error(self.standing.errors[model].model, self.name)
 
     @property
     def findings(self) -> list[ProviderFinding]:
-        """The standing's, with the same figures for its peers."""
-        others = [other.standing for other in self.everyone if other is not self]
-        peers = [(each.scored, each.passing) for each in others]
-        return [with_peers(finding, peers) for finding in self.standing.findings]
+        return [self.peers.beside(own, self.name) for own in self.standing.findings]
 
-    @cached_property
-    def honest_errors(self) -> dict[str, Estimate]:
-        standing, ledger = self.standing, self.standing.ledger
-        cleared = (name for name, own in ledger.models.items() if ledger.is_ok(own))
-        names = {standing.errors[n].model for n in cleared if n in standing.errors}
-        errors = {} if ledger.is_accused else standing.shared_errors
-        return {name: error for name, error in errors.items() if name in names}
-
-    @cached_property
+    @property
     def why(self) -> str:
-        return self._explanation()[0]
+        return self._explanation[0]
 
     @property
     def next_step(self) -> str:
-        return self._explanation()[1]
+        return self._explanation[1]
 
     def as_json(self) -> dict[str, Any]:
         standing, ledger = self.standing, self.standing.ledger
@@ -184,18 +163,24 @@ class Summary:
             "why": self.why,
             "next_step": self.next_step,
             **standing.verdicts,
-            "pending": self.pending,
-            "waiting": self.waiting,
-            "answers": self.answers,
-            "tokens_checked": standing.tokens,
-            "log10_evidence": ledger.distance.log10_total,
+            **self.counts(),
             "log10_bound": ledger.threshold,
-            "reasons": standing.reasons,
-            "skipped": self.skipped,
             "unjudged_share": round(ledger.unjudged_share, 3),
             "spot_checks": vars(self.spot_checks),
             "upstreams": [each.name for each in self.upstreams],
             **vars(self.actions),
+        }
+
+    def counts(self) -> dict[str, Any]:
+        """The part of the API that the metrics have too."""
+        return {
+            "pending": self.pending,
+            "waiting": self.waiting,
+            "answers": self.answers,
+            "tokens_checked": self.standing.tokens,
+            "log10_evidence": self.standing.ledger.distance.log10_total,
+            "reasons": self.standing.reasons,
+            "skipped": self.skipped,
         }
 
     def _errors_of(self, model: str) -> dict[str, Any]:
@@ -214,6 +199,7 @@ class Summary:
     def _is_in_doubt(self) -> bool:
         return bool(self.doubted) and self.standing.ledger.is_accused
 
+    @cached_property
     def _explanation(self) -> tuple[str, str]:
         if upstream := self.deciding_upstream:
             if upstream.state == "ok":
@@ -223,7 +209,7 @@ class Summary:
             return why, "Each upstream has a standing of its own. See that one's."
         if self._is_in_doubt:
             return _DOUBT.format(self.doubted[0]), _AFTER_DOUBT
-        why, step = own = self.standing.why, self.standing.next_step
+        why, step = own = self.standing.explanation
         hold_up = self._hold_up() or (_FAILING if self.is_failing else None)
         if self.state == "unchecked":
             return hold_up or self._nothing_to_check() or self._skipped() or own

@@ -1,11 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """Connects, migrates, and hides how the two databases differ."""
 
+import fcntl
+import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -13,6 +17,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from vllm_audit.store.schema import REVISION
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.optional import needing_extra
+
+T = TypeVar("T")
 
 DatabaseDown = sa.exc.DBAPIError, sa.exc.TimeoutError
 _MIGRATION_LOCK = 0x61756469
@@ -46,13 +52,33 @@ class Database:
             )
         if self.is_sqlite:
             sa.event.listen(self._engine, "connect", _set_up_sqlite)
-        # SQLite's own wait for a writer is a sleep.
-        self._one_writer: Any = threading.Lock() if self.is_sqlite else nullcontext()
+        self._watcher: sa.Connection | None = None
+        self._watching = threading.Lock()
         self._insert: Any = sqlite.insert if self.is_sqlite else postgresql.insert
         self._migrating, self._is_migrated = threading.Lock(), False
 
     def close(self) -> None:
+        with self._watching:
+            if self._watcher:
+                self._watcher.close()
+            self._watcher = None
         self._engine.dispose()
+
+    def cached(self, step: Callable[[], T]) -> Callable[[], T]:
+        """`step`, which runs again only once a process has written, or in a new
+        minute. So a loop costs next to nothing while nothing happens."""
+        latest = lru_cache(1)(lambda *_: step())
+        return lambda: latest(self._version(), time.time() // 60)
+
+    def _version(self) -> object:
+        if not self.is_sqlite:
+            with self.reading() as tx:
+                return tx.scalar(
+                    sa.text("SELECT CAST(txid_current_snapshot() AS text)")
+                )
+        with self._watching:  # Each connection has its own count of others' writes.
+            self._watcher = self._watcher or self._engine.connect()
+            return self._watcher.exec_driver_sql("PRAGMA data_version").scalar()
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
@@ -85,7 +111,7 @@ class Database:
         """SQLite's log holds deleted rows until this. False if it is in use now."""
         if not self.is_sqlite:
             return True
-        with self._one_writer, self._engine.connect() as connection:
+        with self._one_writer(), self._engine.connect() as connection:
             run = connection.exec_driver_sql
             run("PRAGMA busy_timeout=100")  # Writers wait while this waits for readers.
             try:
@@ -107,8 +133,19 @@ class Database:
         self._is_migrated = True
 
     @contextmanager
+    def _one_writer(self) -> Iterator[None]:
+        """SQLite's own wait is a sleep, in which a busy worker keeps going first."""
+        if not self.is_sqlite:
+            yield
+            return
+        path = f"{self._engine.url.database}-lock"
+        with open(path, "ab", 0, opener=partial(os.open, mode=0o600)) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    @contextmanager
     def _transaction(self) -> Iterator[sa.Connection]:
-        with self._one_writer, self._engine.begin() as connection:
+        with self._one_writer(), self._engine.begin() as connection:
             if self.is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection

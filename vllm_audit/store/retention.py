@@ -10,16 +10,7 @@ import sqlalchemy as sa
 from vllm_audit.config.settings import Config
 from vllm_audit.store.cases import hold_case
 from vllm_audit.store.database import Database
-from vllm_audit.store.schema import (
-    REFUSED,
-    answers,
-    contents,
-    counters,
-    notices,
-    providers,
-    seen,
-)
-from vllm_audit.store.standings import ANSWERS
+from vllm_audit.store.schema import REFUSED, answers, contents, notices, providers, seen
 from vllm_audit.store.verdicts import locked_standing
 from vllm_audit.store.webhook_outbox import GIVE_UP_SECONDS
 
@@ -36,6 +27,8 @@ class Retention:
     def __init__(self, config: Config, db: Database) -> None:
         self._config, self._db = config, db
         self._is_log_clean = False  # A killed process may have left it so.
+        self._settled: dict[str, int] = {}
+        """Each verdict changes its provider's row. Until then it needs no work."""
 
     def apply(self) -> bool:
         """To the whole database, which is for `serve` and `work` to do."""
@@ -43,14 +36,18 @@ class Retention:
         with self._db.writing() as tx:
             given_up = notices.c.created_at < now - GIVE_UP_SECONDS
             tx.execute(notices.delete().where(given_up))
-            counted = sa.select(counters.c.provider).filter_by(name=ANSWERS)
-            names = list(tx.scalars(counted.union(sa.select(providers.c.name))))
+        with self._db.reading() as tx:
+            rows = {row.name: hash(row) for row in tx.execute(sa.select(providers))}
+        names = [name for name in rows if rows[name] != self._settled.get(name)]
         for name in names:
             self._hold_case(name)
         is_old = contents.c.honest_at < now - 3600 * config.keep_honest_hours
         has_more = self._drop_texts(is_old)
         for name in names:
-            has_more |= self._trim_verdicts(name) | self._trim_evidence(name)
+            if self._trim_verdicts(name) | self._trim_evidence(name):
+                has_more = True
+            else:
+                self._settled[name] = rows[name]
         return self.drop_expired() | has_more
 
     def drop_expired(self) -> bool:

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.config.routers import split_standing
+from vllm_audit.standing.peers import Peers
 from vllm_audit.standing.provider import Standing
 from vllm_audit.standing.summary import Summary
 from vllm_audit.standing.validator_health import Health
@@ -26,6 +27,7 @@ from vllm_verify.result import ValidationResponse
 ANSWERS, _FAILING = "answers", "errors_since_an_answer"
 _ERROR = "provider_error"
 _HISTORY_POINTS = 120
+_last_read: dict[str, tuple[str, Standing]] = {}
 
 
 class Overview(NamedTuple):
@@ -63,21 +65,34 @@ def add_counts(
     return values
 
 
+def read_standings(tx: sa.Connection) -> dict[str, Standing]:
+    """Callers share them, and so must not change them."""
+    standings = {}
+    for name, text in tx.execute(sa.select(providers.c.name, providers.c.standing)):
+        if (known := _last_read.get(name)) is None or known[0] != text:
+            known = _last_read[name] = text, Standing.model_validate_json(text)
+        standings[name] = known[1]
+    return standings
+
+
 def overview(db: Database, configured: Iterable[str]) -> Overview:
     with db.reading() as tx:
         health, doubts = read_health(tx), DoubtedValidators(tx)
+        standings = read_standings(tx)
         found: dict[str, Summary] = {}
+        peers = Peers(standings)
 
         def of(name: str) -> Summary:
-            own = Summary(name, validators=health, everyone=found.values())
-            return found.setdefault(name, own)
+            if name not in found:
+                own = standings.get(name) or Standing()
+                found[name] = Summary(name, own, validators=health, peers=peers)
+            return found[name]
 
         for name in configured:
             of(name)
         for group in read_backlog(tx):
             of(group.provider).backlog.append(group)
-        for name, text in tx.execute(sa.select(providers.c.name, providers.c.standing)):
-            of(name).standing = standing = Standing.model_validate_json(text)
+        for name, standing in standings.items():
             of(name).doubted = [judge.address for judge in doubts.about(name, standing)]
         for name, counter, value in tx.execute(sa.select(counters)):
             if counter == ANSWERS:

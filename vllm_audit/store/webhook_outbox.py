@@ -14,6 +14,7 @@ from vllm_audit.standing.summary import Summary
 from vllm_audit.store.database import Database
 from vllm_audit.store.doubted_validators import DoubtedValidators
 from vllm_audit.store.schema import REFUSED, answers, notices, providers
+from vllm_audit.store.standings import read_standings
 from vllm_audit.store.verdicts import locked_standing
 
 RETRY_SECONDS = 15
@@ -51,8 +52,8 @@ def announce_changes(
 ) -> None:
     """Time changes a state too, and so does a verdict on another provider."""
     with db.reading() as tx:
-        doubts, rows = DoubtedValidators(tx), tx.execute(sa.select(providers)).all()
-    standings = {row.name: Standing.model_validate_json(row.standing) for row in rows}
+        doubts, standings = DoubtedValidators(tx), read_standings(tx)
+        rows = tx.execute(sa.select(providers.c.name, providers.c.notified)).all()
     for row in rows:
         state = _state(row.name, standings[row.name], doubts)
         is_wanted = names is None or split_standing(row.name)[0] in names

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from vllm_audit.standing.provider import StateName
+from vllm_audit.standing.summary import Summary
 from vllm_audit.store.standings import Overview
 
 _COUNTER, _GAUGE = CounterMetricFamily, GaugeMetricFamily
@@ -22,7 +23,13 @@ _OF_PROVIDERS = (
     (_COUNTER, "tokens_checked", "Tokens checked.", None, "tokens_checked"),
     (_GAUGE, "pending", "Answers that wait for a verdict.", None, "pending"),
     (_GAUGE, "waiting", "Those that a validator has failed.", "cause", "waiting"),
-    (_GAUGE, "log10_evidence", "The pooled evidence.", None, "log10_evidence"),
+    (
+        _GAUGE,
+        "log10_evidence",
+        "The evidence of all its answers.",
+        None,
+        "log10_evidence",
+    ),
 )
 _OF_VALIDATORS = (
     (_GAUGE, "up", "0 if its last try gave no verdict.", None, "up"),
@@ -45,14 +52,7 @@ class Metrics(Collector):
     references: list[dict[str, Any]]
 
     def collect(self) -> Iterator[Metric]:
-        providers = {
-            summary.name: summary.as_json()
-            | {
-                "states": {s: s == summary.state for s in get_args(StateName)},
-                "verdicts": summary.standing.verdicts,
-            }
-            for summary in self.overview.providers
-        }
+        providers = {own.name: _figures(own) for own in self.overview.providers}
         validators = {
             each["address"]: each | {"up": not each["trouble"]}
             for each in self.overview.validators
@@ -61,6 +61,11 @@ class Metrics(Collector):
         yield from _families("validator_", "validator", _OF_VALIDATORS, validators)
         references = {each["name"]: each for each in self.references}
         yield from _families("reference_", "reference", _OF_REFERENCES, references)
+
+
+def _figures(summary: Summary) -> dict[str, Any]:
+    states = {state: state == summary.state for state in get_args(StateName)}
+    return summary.counts() | {"states": states, "verdicts": summary.standing.verdicts}
 
 
 def _families(

@@ -9,6 +9,7 @@ interval is what those that have reached it leave.
 
 import math
 import time
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -94,14 +95,13 @@ class ErrorMeter(BaseModel):
 
     @property
     def low(self) -> float:
-        stakes = np.log([[1 - _STAKE_ON_SOME], [_STAKE_ON_SOME]])
-        wealth = np.logaddexp(*(stakes + [self.above, self.above_at_times]))
-        return float(SIZES[wealth >= _BOUND].max(initial=0))
+        return _low_end(tuple(self.above), tuple(self.above_at_times))
 
     @property
     def high(self) -> float:
-        is_ruled_out = self._below_at(time.time()) >= _BOUND
-        return float(SIZES[is_ruled_out].min(initial=math.inf))
+        left = _left_after(time.time() - self.added_at)
+        ruled_out = (i for i, own in enumerate(self.below) if own * left >= _BOUND)
+        return next((float(SIZES[index]) for index in ruled_out), math.inf)
 
     @property
     def estimate(self) -> Estimate | None:
@@ -129,10 +129,17 @@ class ErrorMeter(BaseModel):
         self.recent = (total - total.max()).round(2).tolist()
 
 
+@lru_cache(256)  # A state or a page asks for it dozens of times.
+def _low_end(above: tuple[float, ...], at_times: tuple[float, ...]) -> float:
+    stakes = np.log([[1 - _STAKE_ON_SOME], [_STAKE_ON_SOME]])
+    wealth = np.logaddexp(*(stakes + [above, at_times]))
+    return float(SIZES[wealth >= _BOUND].max(initial=0))
+
+
 def likeliest(log_likelihoods: np.ndarray | list[float]) -> float:
     """The mean of the sizes' logs, which unlike the peak lies between the steps."""
     weights = np.exp(log_likelihoods - np.max(log_likelihoods))
-    return float(np.exp(np.average(np.log(SIZES), weights=weights)))
+    return float(np.exp((np.log(SIZES) * weights).sum() / weights.sum()))
 
 
 def log_gains_above(
