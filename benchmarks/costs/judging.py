@@ -37,13 +37,12 @@ class Bench:
     asked: int = 0
 
     def cost(self, tokens: int, answers: int, stream: bool = False) -> Cost:
-        process = psutil.Process(self.auditor.process.pid)
         self.server.sent.clear()
-        before = sum(process.cpu_times()[:4])
+        before = self.auditor.cpu_seconds()
         for _ in range(answers):
             self._ask(tokens, stream)
-        self._wait_for_verdicts(process)
-        seconds = sum(process.cpu_times()[:4]) - before
+        self._wait_for_verdicts(self.auditor.processes()[-1])
+        seconds = self.auditor.cpu_seconds() - before
         start = time.process_time()
         for document in self.server.sent:
             json.loads(document)
@@ -51,7 +50,7 @@ class Bench:
 
     @property
     def peak_mib(self) -> float:
-        status = Path(f"/proc/{self.auditor.process.pid}/status").read_text()
+        status = Path(f"/proc/{self.auditor.processes()[-1].pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
     def _ask(self, tokens: int, stream: bool) -> None:
