@@ -26,7 +26,7 @@ _OF_PROVIDERS = (
     (
         _GAUGE,
         "log10_evidence",
-        "The evidence of all its answers.",
+        "The evidence so far.",
         None,
         "log10_evidence",
     ),
