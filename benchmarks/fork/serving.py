@@ -2,7 +2,8 @@
 """Streams with an `inference_id` beside stock ones, in the whole server's CPU time.
 
 A real model's layers cost both the same, and their noise hides a small difference. So
-each setting also runs on a model that has little but its vocabulary.
+each setting also runs on a model that has little but its vocabulary, where one server
+takes both kinds of request.
 """
 
 import random
@@ -61,14 +62,11 @@ def run(rounds: int) -> None:
                 for size in _BATCHES
             ),
         )
-    with (
-        one_layer_server(_VOCABULARY, env=NO_FLAG) as stock,
-        one_layer_server(_VOCABULARY) as ours,
-    ):
+    with one_layer_server(_VOCABULARY) as both:
         print_table(
             ("one layer", *_COLUMNS),
             (
-                (label(sampling), *cells(stock, ours, [sampling], size, rounds))
+                (label(sampling), *cells(both, both, [sampling], size, rounds))
                 for sampling in COMMON_SAMPLING
                 for size in _BATCHES
             ),

@@ -51,9 +51,9 @@ def as_drawn(logits: torch.Tensor, rule: DrawRule) -> torch.Tensor:
 
 
 class FilterEdges:
-    """Weighs [n, vocab] logprobs once, and answers for any top_p. All results are
-    [n, 1] logprobs, and a token is kept if it is at or above its row's edge. A row may
-    have any offset, which its results then share.
+    """Weighs [n, vocab] float32 logprobs once, and answers for any top_p. All results
+    are [n, 1] logprobs, and a token is kept if it is at or above its row's edge. A row
+    may have any offset, which its results then share.
 
     `ranked` is the best of each row, in order, if the caller has them already.
     """

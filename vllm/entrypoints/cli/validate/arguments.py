@@ -23,7 +23,8 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     add.value("--stages", text, choices=["replay"])
     shared.add_server(add, "Without one, the model and the text are not checked")
 
-    add = add_command(commands, "explain", "Show how one position's token is drawn.")
+    text = "Show how one token of an answer was drawn. It needs no model or server."
+    add = add_command(commands, "explain", text)
     add.parser.add_argument("file", metavar="FILE", help=shared.FILE_HELP)
     add.value("--line N", "Choose the record that starts on this line", count)
     add.value("--inference-id ID", "Choose the record with this id")

@@ -32,8 +32,8 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
     record = _select(args)
     if record.job.draw is not Draw.CONTRACT:
         raise CommandError(
-            f"{record.place}: An answer with no artifact has no draw to lay open. "
-            "Use `check --url ... --report`."
+            f"{record.place}: An answer with no artifact has no draw to show. "
+            "To see each token's score, run `check` with --url and --report."
         )
     vocabulary = TokenTexts(args.tokenizer) if args.tokenizer else None
     checked = outcome_of(record, validate_offline)
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace, out: TextIO) -> Exit:
     except CheckFailed:
         pass  # The verdict says why there is no position to show.
     else:
-        draw = draws.lay_open(_position(args.position, draws, result))
+        draw = draws.explain(_position(args.position, draws, result))
 
     if args.json:
         print(json_line(_as_json(checked, draws, draw, vocabulary)), file=out)

@@ -39,10 +39,10 @@ class ValidationMetrics:
             buckets=_SECONDS_BUCKETS,
         )
         self.positions = counter(
-            "vllm:validation_positions", "Positions that passed the model-free checks."
+            "vllm:validation_positions", "Positions whose tokens could be read."
         )
         self.tail_draws = counter(
-            "vllm:validation_tail_draws", "Those of them that were drawn in the tail."
+            "vllm:validation_tail_draws", "Positions that were drawn in the tail."
         )
         self.dropped = counter(
             "vllm:validation_dropped",

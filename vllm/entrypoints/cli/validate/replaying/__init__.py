@@ -1,2 +1,2 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Lays Stage 1 open, for `explain` and for the report of `check`."""
+"""Shows Stage 1's steps, for `explain` and for the report of `check`."""

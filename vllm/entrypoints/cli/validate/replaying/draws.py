@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Lays open the draws of an answer, with the functions that Stage 1 itself uses."""
+"""Explains the draws of an answer, with the functions that Stage 1 itself uses."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -74,7 +74,7 @@ class Replayer:
             greedy=rule.greedy,
         )
 
-    def lay_open(self, index: int) -> ExplainedDraw:
+    def explain(self, index: int) -> ExplainedDraw:
         token, logprobs = self.artifact.positions[index]
         seed, result = position_seed(self._base_seed, index), self.replay(index)
         draw = ExplainedDraw(
