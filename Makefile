@@ -14,8 +14,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .NOTPARALLEL:
 .PHONY: help setup demo demo-audit lint test test-all test-go test-upstream test-install \
-	gpu-check experiments evidence soak wheel check-wheel patches try-upstream \
-	move-upstream lock install-go
+	gpu-check scoreboard experiments evidence soak wheel check-wheel patches \
+	try-upstream move-upstream lock install-go
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-15s%s\n", $$1, $$2}' Makefile
@@ -62,6 +62,11 @@ test-install: setup ## Install from git and from a wheel, and run the demo on ea
 
 gpu-check: setup ## Check the fork on this machine's GPU
 	$(BIN)/python -m tools.gpu_check
+
+# With its dependencies, token-difr would bring the client of a hosted service.
+scoreboard: setup ## Audit real engines, beside token-difr and Gonka's checks
+	$(BIN)/pip install --quiet --no-deps token-difr==0.1.2
+	$(BIN)/python -m benchmarks.scoreboard $(ARGS)
 
 experiments: setup ## Rerun the experiments behind the design
 	$(BIN)/python -m benchmarks.experiments

@@ -23,7 +23,7 @@ def save_quantised(model: str, kind: str, folder: Path) -> None:
         weights = load_file(path)
         for name, weight in weights.items():
             # As in most quantised checkpoints, embeddings and norms are spared.
-            if name.endswith("_proj.weight"):
+            if name.endswith(("_proj.weight", "_linear.weight")):
                 weights[name] = _rounded(weight, gguf.GGMLQuantizationType[kind])
         save_file(weights, folder / path.name, {"format": "pt"})
 

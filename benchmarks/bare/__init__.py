@@ -1,2 +1,2 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Answers that carry no artifact: real engines write them, and a server checks them."""
+"""Answers that carry no artifact, judged with no server."""

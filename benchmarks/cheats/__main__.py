@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Run every executor against Stage 2, and print the tables.
+"""Run every executor against Stage 2, under each of the fork's policies.
 
 About an hour of one core. Logits and scores are kept in --cache, so a second run takes
 a minute. After a change to a score or a policy, delete the cache's subfolders.
@@ -8,7 +8,7 @@ a minute. After a change to a score or a policy, delete the cache's subfolders.
 import argparse
 from pathlib import Path
 
-from benchmarks.cheats import report, sequences
+from benchmarks.cheats import report
 from benchmarks.cheats.recordings import Recordings
 from benchmarks.cheats.trials import Fleet, Groups
 from tests.support.cheats.executors import Scene, as_drawn
@@ -39,7 +39,6 @@ def calibrated_on_bfloat16(recordings: Recordings, margin: float) -> Policy:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache", type=Path, default=Path("build/cheats"))
-    parser.add_argument("--plot", type=Path, default=Path("build/detection.png"))
     parser.add_argument(
         "--fitting-set",
         action="store_true",
@@ -71,28 +70,10 @@ def main() -> None:
     )
     for policy, groups in cheats.items():
         report.print_cheats(groups, policy)
-    report.plot(cheats, args.plot)
-
-    sequences.print_pools(
-        (name, policy, cheats[source][name])
-        for name, policy, source in (
-            ("int8", tight, DEFAULT),
-            ("int8", usual, DEFAULT),
-            ("int8", DEFAULT, DEFAULT),
-            ("int4", PRODUCTION, PRODUCTION),
-            ("int4, best forgery", PRODUCTION, PRODUCTION),
-            ("smaller model", PRODUCTION, PRODUCTION),
-            ("smaller model, best forgery", PRODUCTION, PRODUCTION),
-            ("0.7 of the temperature", PRODUCTION, PRODUCTION),
-            ("chosen tail token", DEFAULT, DEFAULT),
-        )
+    pooled = "int8", "int4, best forgery", "smaller model, best forgery"
+    report.print_pools(
+        (name, policy, cheats[policy][name]) for policy in cheats for name in pooled
     )
-    sequences.print_delays(
-        (policy, honest[policy], groups["smaller model, best forgery"])
-        for policy, groups in cheats.items()
-    )
-    for fleet in quiet, noisy:
-        sequences.print_drafts(fleet.policy, fleet.lenient_drafts())
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The tables and the plot of single answers."""
+"""The tables: honest answers, cheats in one answer, and cheats over many."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from benchmarks.cheats.trials import Groups
 from benchmarks.tables import print_table
@@ -20,13 +18,7 @@ from vllm_verify.verdicts import Verdict
 
 _VERDICTS = Verdict.HONEST, Verdict.INCONCLUSIVE, Verdict.FRAUD
 _LENGTHS = 16, 32, 64, 128, 256
-_PLOTTED = (
-    "another seed",
-    "smaller model, best forgery",
-    "int4, best forgery",
-    "0.7 of the temperature",
-    "chosen tail token",
-)
+_POOLED_LENGTH, _ORDERS = 128, 200
 
 
 def print_honest(rows: Iterable[tuple[str, Policy, Sequence[Scored]]]) -> None:
@@ -68,19 +60,23 @@ def print_cheats(groups: Groups, policy: Policy) -> None:
     )
 
 
-def plot(panels: Mapping[Policy, Groups], path: Path) -> None:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    all_axes = figure.subplots(1, len(panels), sharey=True)
-    for axes, (policy, groups) in zip(all_axes, panels.items(), strict=True):
-        for name in _PLOTTED:
-            needed = _tokens_to_convict(groups[name], policy)
-            lengths = np.arange(1, len(groups[name][0].mae) + 1)
-            axes.plot(lengths, 100 * (needed[:, None] <= lengths).mean(0), label=name)
-        axes.set(title=policy.name, xlabel="tokens")
-        axes.grid(alpha=0.3)
-    all_axes[0].set_ylabel("answers called fraud (%)")
-    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside right center")
-    figure.savefig(path, dpi=100)
+def print_pools(rows: Iterable[tuple[str, Policy, Sequence[ScoreArrays]]]) -> None:
+    """Each order of the answers uses each of them at most once."""
+
+    def row(name: str, policy: Policy, answers: Sequence[ScoreArrays]) -> list[object]:
+        long = (answer for answer in answers if len(answer.mae) >= _POOLED_LENGTH)
+        cut = (ScoreArrays(*(column[:_POOLED_LENGTH] for column in a)) for a in long)
+        evidence = [judge(answer, policy).log10_evidence for answer in cut]
+        orders = np.random.default_rng(0).permuted([evidence] * _ORDERS, axis=1)
+        reached = orders.cumsum(1) >= fraud_threshold(policy.false_fraud_bound)
+        needed = np.where(reached.any(1), reached.argmax(1) + 1, np.inf)
+        found = np.quantile(needed, (0.5, 0.95), method="higher") * _POOLED_LENGTH
+        never = f"not in {len(evidence) * _POOLED_LENGTH}"
+        cells = (f"{value:.0f}" if value < np.inf else never for value in found)
+        return [name, f"`{policy.name}`", *cells]
+
+    header = "pooled tokens to convict", "policy", "median", "95% of orders"
+    print_table(header, (row(*r) for r in rows))
 
 
 def _tokens_to_convict(answers: list[ScoreArrays], policy: Policy) -> np.ndarray:

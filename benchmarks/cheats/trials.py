@@ -18,9 +18,6 @@ from vllm_verify.scores.arrays import ScoreArrays
 Groups = dict[str, list[ScoreArrays]]
 Named = Iterable[tuple[str, Trial]]
 
-# Multiples of the noise that the policy grants.
-_TOLERANCES = (0.5, 1, 2, 4)
-
 
 @dataclass(frozen=True)
 class Fleet:
@@ -87,19 +84,6 @@ class Fleet:
             yield f"smaller model for the last {executors.SHORT_STRETCH}", ending
 
         return self._each("close copies", answer)
-
-    def lenient_drafts(self) -> dict[float, list[tuple[ScoreArrays, float]]]:
-        """By tolerance in nats: each answer's scores, and its share of drafts."""
-        tolerances = [0, *(t * self.policy.noise.nats for t in _TOLERANCES)]
-
-        def answer() -> Iterator[list[tuple[ScoreArrays, float]]]:
-            for recording in self.recordings.get("close copies"):
-                scene = Scene.of(recording, "smaller model", self.nats)
-                trials = executors.lenient_drafts(scene, tolerances)
-                yield [(trial.scores, share) for trial, share in trials]
-
-        answers = self.recordings.derived(f"drafts under {self.policy.name}", answer)
-        return {t: [answer[i] for answer in answers] for i, t in enumerate(tolerances)}
 
     def _each(self, kind: str, answer: Callable[[Recording], Named]) -> Groups:
         def scored() -> Iterator[tuple[str, ScoreArrays]]:

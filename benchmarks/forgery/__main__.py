@@ -17,6 +17,7 @@ import numpy as np
 
 from benchmarks.forgery import peers
 from benchmarks.forgery.texts import HONEST, Texts, recordings
+from benchmarks.scoreboard.peers import fails_the_tape
 from benchmarks.tables import print_table
 from tests.support.cheats.noise import RECORDED_NATS
 from tests.support.gonka_fleet import SAMPLING, Node, Text, replay_alone, without
@@ -103,7 +104,7 @@ def flags(day: Day, fleet: list[Day]) -> list[list[bool]]:
         for totals in ledgers(day, fleet, "v1-cuda")
     ]
     return [
-        [peers.fails_the_tape(answer.is_off) for answer in day],
+        [fails_the_tape(answer.is_off) for answer in day],
         [answer.fails_similarity for answer in day],
         [is_flagged(totals) for totals in ledgers(day, fleet, None)],
         *map(list, zip(*named, strict=True)),

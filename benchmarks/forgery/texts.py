@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from benchmarks.cheats.recordings import REAL_MODEL, cached
-from benchmarks.precisions import experts
-from benchmarks.precisions.prompts import prompts
+from benchmarks.forgery import experts
+from benchmarks.scoreboard.prompts import prompts
 from tests.support.cheats.models import Job, Model
 from tests.support.gonka_fleet import Text
 from tests.support.servers import SMALL_MODEL
@@ -36,7 +36,7 @@ def recordings(folder: Path) -> dict[str, Texts]:
 
 def _granite() -> Iterator[tuple[str, list[Text]]]:
     torch.manual_seed(0)
-    jobs, model = experts.make_jobs(), experts.Experts(fp8=False)
+    jobs, model = experts.make_jobs(), experts.Experts()
     tokens = experts.write(model, jobs)
     uses: dict[torch.nn.Module, list[torch.Tensor]] = {r: [] for r in model.routers()}
     with ExitStack() as hooks:

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The tokens that `probe` needs with a reference that only chats, and its false alarms.
 
-It needs llama.cpp on the path, as benchmarks.precisions does. The table `peers` also
+It needs llama.cpp on the path, as the scoreboard does. The table `peers` also
 needs `pip install --no-deps token-difr model-equality-testing`, and matplotlib.
 """
 
@@ -18,7 +18,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.probe.recordings import CHEAT, HONEST, SMALLER, Recordings
-from benchmarks.probe.replayed import Outcome, compare, probe, replay, with_noise
+from benchmarks.probe.replayed import Outcome, probe, replay, with_noise
 from benchmarks.tables import print_table
 from tests.support.servers import Json
 
@@ -82,22 +82,6 @@ def of_noise(recordings: Recordings, runs: int) -> None:
     print_table(header, itertools.starmap(row, rows))
 
 
-def of_agreement(recordings: Recordings, runs: int) -> None:
-    def rows(*engines: str) -> Iterator[tuple]:
-        questions = recordings.questions
-        chats = {name: replay(questions, recordings.greedy(name)) for name in engines}
-        orders = (
-            random.Random(n).sample(questions, len(questions)) for n in range(runs)
-        )
-        found = [compare(chats, iter(order)) for order in orders]
-        for name in engines:
-            yield len(engines), name, *_cells(False, [own[name] for own in found])
-
-    honest = rows("reference", *HONEST)
-    mixed = rows("reference", HONEST[0], CHEAT, SMALLER)
-    print_table(("Providers", "Provider", *_HEADER), itertools.chain(honest, mixed))
-
-
 def of_peers(recordings: Recordings, _: int) -> None:
     from benchmarks.probe import peers
 
@@ -111,17 +95,12 @@ def of_peers(recordings: Recordings, _: int) -> None:
 
 
 def main() -> None:
-    tables = {
-        "engines": of_engines,
-        "noise": of_noise,
-        "agreement": of_agreement,
-        "peers": of_peers,
-    }
+    tables = {"engines": of_engines, "noise": of_noise, "peers": of_peers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--table", choices=tables, action="append", help="Default: all."
     )
-    parser.add_argument("--cache", type=Path, default=Path("build/precisions"))
+    parser.add_argument("--cache", type=Path, default=Path("build/scoreboard"))
     parser.add_argument("--runs", type=int, default=100, help="For each row.")
     args = parser.parse_args()
     args.cache.mkdir(parents=True, exist_ok=True)

@@ -4,18 +4,14 @@
 Neither stops by itself, so each gets the smallest fixed size that has the power.
 """
 
-import asyncio
 import math
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 from model_equality_testing.algorithm import run_two_sample_test
 from model_equality_testing.distribution import CompletionSample
 from model_equality_testing.pvalue import two_sample_permutation_pvalue
 from model_equality_testing.utils import pad_to_length, tokenize_unicode
-from token_difr import TokenSequence, verify_outputs_fireworks
 
 from benchmarks.probe.recordings import (
     CHEAT,
@@ -25,6 +21,7 @@ from benchmarks.probe.recordings import (
     Recordings,
     text_of,
 )
+from benchmarks.scoreboard.peers import difr_metrics
 from vllm_verify.evidence.error_meter import ODDS
 
 POWERS = 0.5, 0.9
@@ -48,30 +45,13 @@ def tokens_of_difr(recordings: Recordings, honest: str, score: str) -> list[int 
 
 
 def _difr_scores(recordings: Recordings, engine: str, score: str) -> np.ndarray:
-    """For each answer. Its client for Fireworks gets the reference's recorded lists."""
-    scored = recordings.scored(engine)
-    lists = {tuple(prompt + tokens): rows for prompt, tokens, rows in scored}
-
-    async def create(prompt: list[int], **_: Any) -> Any:
-        rows = [
-            {"top_logprobs": [own | {"token_id": int(i)} for i, own in row.items()]}
-            for row in (row or {} for row in lists[tuple(prompt)])
-        ]
-        choice = SimpleNamespace(logprobs=SimpleNamespace(content=rows))
-        return SimpleNamespace(choices=[choice])
-
-    verifying = verify_outputs_fireworks(
-        [TokenSequence(prompt, tokens) for prompt, tokens, _ in scored],
-        _VOCABULARY,
-        **{"temperature": 0, "top_k": 50, "top_p": 0.95, "seed": 42, "verbose": False},
-        client=SimpleNamespace(completions=SimpleNamespace(create=create)),
-        model="sold",
-    )
+    """For each answer."""
+    found = (difr_metrics(*own, _VOCABULARY) for own in recordings.scored(engine))
     of_token = {
         "match rate": lambda own: not own.exact_match,
         "margin": lambda own: own.margin if math.isfinite(own.margin) else 0,
     }[score]
-    return np.array([sum(map(of_token, own)) for own in asyncio.run(verifying)])
+    return np.array([sum(map(of_token, own)) for own in found])
 
 
 def tokens_of_equality_test(recordings: Recordings) -> list[int | None]:

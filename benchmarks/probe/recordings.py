@@ -7,14 +7,19 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 from benchmarks.cheats.recordings import cached
-from benchmarks.precisions.engines import ENGINES, REFERENCE, SOLD
-from tests.support.servers import Json, Server
+from benchmarks.scoreboard.engines import Engine, LlamaCpp, Vllm, prefill
+from tests.support.cheats.models import tokenizer
+from tests.support.servers import LARGER_MODEL as SOLD
+from tests.support.servers import SMALL_MODEL, Json, Server
 from vllm_verify.references.own_prompts import make_prompt
 
 HONEST, CHEAT, SMALLER = ("llama-f16", "llama-q8_0"), "llama-q4_0", "llama-135m"
+_ENGINES: dict[str, Engine] = {
+    "reference": Vllm(SOLD, "bfloat16"),
+    **{f"llama-{k.lower()}": LlamaCpp(SOLD, k) for k in ("F16", "Q8_0", "Q4_0")},
+    SMALLER: LlamaCpp(SMALL_MODEL, "F16"),
+}
 PROMPTS, TOKENS = 240, 24
 SAMPLED_PROMPTS, SAMPLES = 10, 32
 
@@ -45,20 +50,15 @@ class Recordings:
         ask = partial(self._ask, engine, questions, fields)
         return cached(self.cache, f"sampled answers of {engine}", ask)
 
-    def scored(self, engine: str) -> list[tuple[list[int], list[int], list[Json]]]:
-        """For each greedy text: the prompt, its tokens, and the reference's lists."""
+    def scored(self, engine: str) -> list[tuple[list[int], list[dict[int, float]]]]:
+        """For each greedy text: its tokens, and the reference's lists."""
 
-        def score() -> Iterator[tuple[list[int], list[int], list[Json]]]:
-            tokenizer = AutoTokenizer.from_pretrained(SOLD)
+        def score() -> Iterator[tuple[list[int], list[dict[int, float]]]]:
             texts = [text_of(answer) for answer in self.greedy(engine)]
             with self._serving("reference") as server:
                 for question, text in zip(self.questions, texts, strict=True):
-                    body = question | {"model": SOLD}
-                    prompt = server.post("/tokenize", body).json()["tokens"]
-                    tokens = tokenizer.encode(text, add_special_tokens=False)
-                    request = {"prompt": prompt + tokens, "prompt_logprobs": 5}
-                    (choice,) = server.chat(request | {"max_tokens": 1})["choices"]
-                    yield prompt, tokens, choice["prompt_logprobs"]
+                    if tokens := tokenizer().encode(text, add_special_tokens=False):
+                        yield tokens, prefill(server, question["messages"], tokens, 5)
 
         return cached(self.cache, f"scores of {engine}", score)
 
@@ -68,7 +68,7 @@ class Recordings:
             return server.chat_all([question | own for question in questions], 16)
 
     def _serving(self, engine: str) -> AbstractContextManager[Server]:
-        return ENGINES.get(engine, REFERENCE).serve(self.cache)
+        return _ENGINES[engine].serve(SOLD, self.cache)
 
 
 def text_of(answer: Json) -> str:

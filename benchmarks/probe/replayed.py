@@ -4,11 +4,10 @@
 import copy
 import json
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,14 +17,7 @@ from tests.support.cheats.noise import error_sizes, unit_errors
 from tests.support.servers import Json
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.config.settings import PROBE_BUDGET
-from vllm_audit.probing.agreement import Agreement
-from vllm_audit.probing.questions import (
-    AT_ONCE,
-    TOKENS_BESIDE_PEERS,
-    ChatQuestions,
-    greedy,
-    take,
-)
+from vllm_audit.probing.questions import AT_ONCE, ChatQuestions, take
 from vllm_audit.probing.stopping import is_known
 from vllm_audit.standing.summary import Summary
 from vllm_verify.evidence.lines import hold_to_lines
@@ -36,7 +28,6 @@ from vllm_verify.references.served.connection import Connection
 from vllm_verify.references.served.listing import ModelNames
 from vllm_verify.scores.gaps import log_sum
 from vllm_verify.verdicts import Draw
-from vllm_verify.wire.bare import read_bare_answer
 from vllm_verify.wire.routes import Route
 
 Chat = Callable[[Json], Json]
@@ -82,22 +73,6 @@ async def probe(
         if is_known([], [before], [summary], spent):
             break
     return Outcome(summary.standing.state, spent)
-
-
-def compare(chats: dict[str, Chat], questions: Iterator[Json]) -> dict[str, Outcome]:
-    """With no reference."""
-    agreement, spent = Agreement([*chats]), Counter[str]()
-
-    def is_open(name: str) -> bool:
-        has_room = spent[name] + AT_ONCE * TOKENS_BESIDE_PEERS <= PROBE_BUDGET
-        return has_room and not agreement.is_known(name)
-
-    while len(names := [*filter(is_open, chats)]) > 1:
-        for question in islice(questions, AT_ONCE):
-            request = greedy(question, TOKENS_BESIDE_PEERS)
-            agreement.add({n: read_bare_answer(chats[n](request)) for n in names})
-            spent.update(dict.fromkeys(names, TOKENS_BESIDE_PEERS))
-    return {n: Outcome(agreement.as_json(n)["state"], spent[n]) for n in chats}
 
 
 def replay(questions: list[Json], answers: list[Json]) -> Chat:

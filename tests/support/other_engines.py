@@ -1,81 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Honest executors that are not vLLM, on SmolLM2-135M-Instruct's own weights."""
+"""llama.cpp, as an honest executor that is not vLLM."""
 
 import json
 import subprocess
-import sys
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoTokenizer
 
 from tests.support.servers import SMALL_MODEL, Server, running
-from tests.support.traffic import Json
-
-_SAMPLING = "temperature", "top_k", "top_p", "min_p"
-
-
-def generate_with_transformers(
-    requests: Sequence[Json], model_name: str = SMALL_MODEL, **defaults: Any
-) -> list[Json]:
-    """Text only. What a request leaves out is `defaults`' or `generate`'s own."""
-    tokenizer = AutoTokenizer.from_pretrained(model_name, padding_side="left")
-    model: Any = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
-    alike: dict[tuple, list[int]] = defaultdict(list)
-    for index, request in enumerate(requests):
-        sampling = [(name, request[name]) for name in _SAMPLING if name in request]
-        alike[("max_new_tokens", request["max_tokens"]), *sampling].append(index)
-
-    responses = {}
-    torch.manual_seed(0)
-    for options, indexes in alike.items():
-        prompts: Any = tokenizer.apply_chat_template(
-            [requests[index]["messages"] for index in indexes],
-            add_generation_prompt=True,
-            padding=True,
-            return_tensors="pt",
-        )
-        values = defaults | dict(options)
-        rows = model.generate(
-            **prompts, **values, do_sample=values.get("temperature") != 0
-        )
-        answers = rows[:, prompts["input_ids"].shape[1] :].tolist()
-        lengths = prompts["attention_mask"].sum(1).tolist()
-        for index, tokens, length in zip(indexes, answers, lengths, strict=True):
-            responses[index] = _as_completion(tokenizer, tokens, length)
-    return [responses[index] for index in range(len(requests))]
-
-
-def _as_completion(tokenizer: Any, tokens: list[int], prompt_length: int) -> Json:
-    stops = tokenizer.eos_token_id in tokens
-    count = tokens.index(tokenizer.eos_token_id) + 1 if stops else len(tokens)
-    text = tokenizer.decode(tokens[:count], skip_special_tokens=True)
-    choice = {
-        "message": {"role": "assistant", "content": text},
-        "finish_reason": "stop" if stops else "length",
-    }
-    usage = {"prompt_tokens": prompt_length, "completion_tokens": count}
-    return {"choices": [choice], "usage": usage}
-
-
-@contextmanager
-def serve_transformers() -> Iterator[Server]:
-    """Transformers' own server. Needs its `serving` extra."""
-    command = (
-        sys.executable,
-        "-m",
-        "transformers.cli.transformers",
-        "serve",
-        SMALL_MODEL,
-    )
-    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
-    with running([*command, "--dtype", "bfloat16"], quiet, "/health") as server:
-        yield server
 
 
 @contextmanager
@@ -94,11 +33,13 @@ def serve_llama_cpp(kind: str = "F32") -> Iterator[Server]:
 
 
 def save_gguf(name: str, path: Path) -> None:
+    """For SmolLM2 and Granite's mixtures of experts."""
     import gguf
 
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config = AutoConfig.from_pretrained(name)
+    is_granite = config.model_type == "granitemoe"
+    writer = gguf.GGUFWriter(path, config.model_type)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -107,12 +48,19 @@ def save_gguf(name: str, path: Path) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    if is_granite:
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
 
     ids, special = range(len(tokenizer)), tokenizer.added_tokens_decoder
     kinds = gguf.TokenType.NORMAL, gguf.TokenType.CONTROL
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre("refact" if is_granite else "smollm")
     writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
     writer.add_token_types([kinds[token in special] for token in ids])
     writer.add_token_merges([" ".join(pair) for pair in merges])
@@ -121,13 +69,25 @@ def save_gguf(name: str, path: Path) -> None:
     writer.add_add_bos_token(False)
     writer.add_chat_template(tokenizer.chat_template)
 
+    def add(name: str, weight: torch.Tensor) -> None:
+        if weight.ndim == 1 or "gate_inp" in name:  # It wants these in float32.
+            writer.add_tensor(name, weight.float().numpy())
+        else:
+            bits = weight.bfloat16().contiguous().view(torch.int16).numpy()
+            writer.add_tensor(name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
+    head_size = config.hidden_size // config.num_attention_heads
+    for key, weight in load_file(hf_hub_download(name, "model.safetensors")).items():
+        if key.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring rows, and Transformers a head's halves.
-            halves = weight.view(-1, 2, config.head_dim // 2, config.hidden_size)
+            halves = weight.view(-1, 2, head_size // 2, config.hidden_size)
             weight = halves.transpose(1, 2).reshape_as(weight)
-        writer.add_tensor(names.get_name(name, (".weight",)), weight.detach().numpy())
+        if key.endswith("input_linear.weight"):
+            for part, half in zip(("gate", "up"), weight.chunk(2, 1), strict=True):
+                add(f"blk.{key.split('.')[2]}.ffn_{part}_exps.weight", half)
+        else:
+            add(names[key.removesuffix(".weight")] + ".weight", weight)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -101,23 +101,6 @@ def every_forgery(scene: Scene, policy: Policy) -> dict[str, Trial]:
     return {**trials, "best forgery": Trial(job, best, scene.real)}
 
 
-def lenient_drafts(
-    scene: Scene, tolerances: Sequence[float]
-) -> list[tuple[Trial, float]]:
-    """Keep a small model's token whenever an error of so many nats explains it, and
-    otherwise give the true draw. Each trial comes with the share that was kept."""
-    drafts, true = scene.forged(scene.tokens()), scene.job.draw(scene.real)
-    in_tail = np.nan_to_num(drafts.scores.least_tail_error)
-    errors = np.maximum(drafts.scores.least_error, in_tail)
-    results = []
-    for tolerance in tolerances:
-        keeps = errors <= tolerance
-        options = zip(keeps, drafts.positions, true, strict=True)
-        positions = [draft if keep else draw for keep, draft, draw in options]
-        results.append((Trial(scene.job, positions, scene.real), keeps.mean()))
-    return results
-
-
 def other_seed(scene: Scene) -> Trial:
     """Resell the real model's answer to the same prompt under another id."""
     return scene.forged(scene.tokens(inference_id="sold-before"))

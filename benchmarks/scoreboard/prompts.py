@@ -2,6 +2,7 @@
 """What the app asks. No setting of the judge was chosen on these."""
 
 import random
+from itertools import cycle
 
 _TASKS = """\
 My sourdough starter smells of nail polish. What should I change?
@@ -69,21 +70,21 @@ What happens between typing a web address and seeing the page?
 Coach me through asking for a pay rise.
 Why do some trees lose their leaves while others keep them?
 """.splitlines()
-_FRAMES = (
-    "{}",
-    "{} Assume that I am a beginner.",
-    "A colleague sent me this, and I am stuck: {}",
-    "{} Be concrete, and keep a friendly tone.",
-    "I am in a hurry. {}",
-    "{} Start with the most important point.",
+_SYSTEM_TURNS = (
+    "You are a patient tutor. Use short sentences.",
+    "You answer for a help desk. Greet the customer first.",
+    "Be blunt, and skip all pleasantries.",
+    "You write for a newspaper. Open with a headline.",
+    "Reply as a cheerful ship's cook would.",
 )
 
 
 def prompts() -> list[str]:
-    """All differ, and every task comes up before any comes up again."""
-    rng = random.Random(0)
+    return random.Random(0).sample(_TASKS, len(_TASKS))
+
+
+def chats() -> list[list[dict[str, str]]]:
     return [
-        frame.format(task)
-        for frame in _FRAMES
-        for task in rng.sample(_TASKS, len(_TASKS))
+        [{"role": "system", "content": system}, {"role": "user", "content": task}]
+        for system, task in zip(cycle(_SYSTEM_TURNS), prompts())
     ]

@@ -1,2 +1,0 @@
-# SPDX-License-Identifier: Apache-2.0
-"""Agents' traffic through the gateway, from the real clients to stock vLLM."""
