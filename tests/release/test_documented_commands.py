@@ -48,7 +48,7 @@ def flags_of(command):
 def test_whole_command_lines_parse():
     text = "".join(all_pages().blocks("bash", "console", "")).replace("\\\n", " ")
     for program, name, rest in some(re.findall(COMMAND, text)):
-        words = shlex.split(rest, comments=True)
+        words = shlex.split(rest.partition(" | ")[0], comments=True)
         parser_of(program).parse_args([name, *words])
         # The parser would also take the start of a longer flag.
         flags = {word for word in words if word.startswith("--")}
