@@ -10,10 +10,8 @@ from contextlib import redirect_stdout
 from functools import partial
 from typing import Any, TextIO
 
-from vllm_audit.checking.background import first_line
 from vllm_audit.commands.arguments import REFERENCE_KEY_VARIABLE, make_parser
 from vllm_audit.config.settings import Config, load_config, secret
-from vllm_audit.store.database import DatabaseDown
 from vllm_verify.cli import run_command
 from vllm_verify.cli.exits import CommandError
 
@@ -43,6 +41,10 @@ def _run(args: argparse.Namespace, out: TextIO) -> int:
     config = _config(args)
     if args.command in ("check", "calibrate"):
         return importlib.import_module(f"{__name__}.saved").run(args, config, out)
+    # Late, or `--help` and each process that `check` starts would load SQLAlchemy.
+    from vllm_audit.checking.background import first_line
+    from vllm_audit.store.database import DatabaseDown
+
     name = _MODULES.get(args.command, args.command)
     run = importlib.import_module(f"{__name__}.{name}").run
     try:

@@ -8,14 +8,11 @@ from typing import TextIO
 import aiohttp
 
 from vllm_audit.bundle.archive import is_zip
-from vllm_audit.checking.background import logger
-from vllm_audit.checking.local_validator import LocalValidator
-from vllm_audit.checking.references import served_suspects
-from vllm_audit.commands.bundles import check_bundle
 from vllm_audit.config.settings import Config
 from vllm_verify.cli import calibrate, check
 from vllm_verify.cli.exits import CommandError
-from vllm_verify.display.text import printable
+from vllm_verify.cli.terminal import complain
+from vllm_verify.client import ValidatorClient
 from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.wire.bare_jobs import BareJob
 from vllm_verify.wire.request import Job
@@ -28,7 +25,11 @@ def run(args: argparse.Namespace, config: Config, out: TextIO) -> int:
     if args.url and config.suspects:
         raise CommandError("A --url has its own suspects. Give --suspect to it.")
 
-    async def own_judge(http: aiohttp.ClientSession) -> LocalValidator:
+    async def own_judge(http: aiohttp.ClientSession) -> ValidatorClient:
+        # These and the bundle's load SQLAlchemy, which other checks do without.
+        from vllm_audit.checking.local_validator import LocalValidator
+        from vllm_audit.checking.references import served_suspects
+
         suspects = served_suspects(http, config, None)
         local = LocalValidator(http, config.references, None, args.policy, suspects)
         await local.require_ready()
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace, config: Config, out: TextIO) -> int:
                 f"A policy is fitted to scored answers. {local.limits[0]}"
             )
         for limit in local.limits:
-            logger.warning("%s", printable(limit))
+            complain(limit, "vllm-audit")
         return local
 
     kind = Job if args.url else BareJob
@@ -51,5 +52,7 @@ def run(args: argparse.Namespace, config: Config, out: TextIO) -> int:
     )
     live = check_live if is_live else None
     if any(map(is_zip, args.files)):
+        from vllm_audit.commands.bundles import check_bundle
+
         return check_bundle(args, out, live)
     return live() if live else run_check(recorded_policy=PRODUCTION)
