@@ -145,7 +145,7 @@ def test_a_baseline_of_ones_own_prompts(run, toys, tmp_path):
     ):
         (tmp_path / "p.jsonl").write_text(text + bad)
         status, _, errors = run(*saving, "--prompts=p.jsonl")
-        assert status == 2 and "p.jsonl, line 4" in errors and cause in errors
+        assert status == 2 and "p.jsonl:4: " in errors and cause in errors
 
 
 @pytest.mark.parametrize(

@@ -23,12 +23,12 @@ from vllm_verify.references.chat.greedy_answer import MAX_TOKENS
 from vllm_verify.references.chat.requests import question_of
 from vllm_verify.references.chat.selection import best_first
 from vllm_verify.references.own_prompts import make_question
-from vllm_verify.saved.splitting import split_objects
-from vllm_verify.saved.text import check_inputs, open_text
+from vllm_verify.saved.records import Failure, Place, read_objects
+from vllm_verify.saved.text import check_inputs
 from vllm_verify.verdicts import BadRequest, CheckFailed, Draw
 from vllm_verify.wire.canonical import hash_value
-from vllm_verify.wire.document import decode_document
 from vllm_verify.wire.request import read_request
+from vllm_verify.wire.shapes import Json
 
 _TOKENS, _CANDIDATES_FOR_EACH = 24, 2
 
@@ -79,30 +79,22 @@ def _fresh(count: int) -> list[Prompt]:
 
 def _read(path: str) -> list[Prompt]:
     prompts: dict[str, Prompt] = {}
-    with open_text(path) as (file, _):
-        for line, text, problem in split_objects(file):
-            try:
-                if problem:
-                    raise BadRequest(problem)
-                question, limit = _prompt_of(text)
-            except (BadRequest, UnicodeError) as error:
-                cause = "It is not UTF-8." if isinstance(error, UnicodeError) else error
-                raise CommandError(f"{path}, line {line}: {cause}") from None
-            prompts[hash_value(question)] = question, limit
-            if len(prompts) > MAX_QUESTIONS:
-                raise CommandError(f"{path} has more than {MAX_QUESTIONS:,} prompts.")
-    if not prompts:
-        raise CommandError(f"{path} has no prompts.")
+    for found in read_objects([path], _prompt_of):
+        if isinstance(found, Failure):
+            raise CommandError(f"{found.place}: {found.detail}")
+        prompts[hash_value(found[0])] = found
+        if len(prompts) > MAX_QUESTIONS:
+            raise CommandError(f"{path} has more than {MAX_QUESTIONS:,} prompts.")
     return list(prompts.values())
 
 
-def _prompt_of(text: str) -> Prompt:
-    request = decode_document(text.encode())
+def _prompt_of(place: Place, request: Json) -> Prompt:
+    try:
+        json.dumps(request, ensure_ascii=False).encode()
+    except UnicodeError:
+        raise BadRequest("It has half of a character, such as a cut emoji.") from None
     match request:
         case {"messages": [{"role": str()}, *_]}:
-            json.dumps(
-                request, ensure_ascii=False
-            ).encode()  # Half an emoji fails here.
             limit = read_request(request, Draw.ANY).max_tokens or _TOKENS
             return question_of(request), min(limit, MAX_TOKENS)
     raise BadRequest("It must have `messages`, as a chat request does.")

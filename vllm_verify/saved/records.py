@@ -120,12 +120,10 @@ def unread(
 
 
 def read_objects(
-    paths: Sequence[str],
-    read: Callable[[Place, dict[str, Any]], T],
-    decode: Decode = decode_metered,
+    paths: Sequence[str], read: Callable[[Place, dict[str, Any]], T]
 ) -> Iterator[T | Failure]:
     """What `read` makes of each JSON object. It may raise BadRequest."""
-    return (_read_piece(place, piece, read, decode) for place, piece in _pieces(paths))
+    return (_read_piece(*found, read, decode_metered) for found in _pieces(paths))
 
 
 def _pieces(paths: Sequence[str]) -> Iterator[tuple[Place, Piece]]:
