@@ -10,7 +10,7 @@ from tqdm import tqdm
 from vllm_audit.checking.references import chat_reference
 from vllm_audit.config.settings import Config
 from vllm_verify.cli.exits import CommandError, Exit
-from vllm_verify.cli.files import check_output, check_replaceable, replacing
+from vllm_verify.cli.files import check_output, replacing
 from vllm_verify.client import new_session
 from vllm_verify.display.text import counted, printable
 from vllm_verify.references.chat.baseline import (
@@ -39,7 +39,7 @@ async def run(args: argparse.Namespace, config: Config) -> int:
     if args.count > MAX_QUESTIONS:
         raise CommandError(f"--count may be at most {MAX_QUESTIONS:,}.")
     check_inputs(inputs := [args.prompts] if args.prompts else [])
-    check_replaceable(path := check_output(args.output, inputs))
+    path = check_output(args.output, inputs)
     prompts = _read(args.prompts) if args.prompts else _fresh(args.count)
     async with new_session() as http:
         settings = config.references[0]

@@ -8,14 +8,14 @@ from vllm_audit.commands.probe_run import probe_providers
 from vllm_audit.config.settings import Config
 from vllm_audit.probing.results import ProbeResult, template_for
 from vllm_verify.cli.exits import CommandError, Exit
-from vllm_verify.cli.files import check_output, check_replaceable, replacing
+from vllm_verify.cli.files import check_output, replacing
 from vllm_verify.display.text import printable
 
 
 async def run(args: argparse.Namespace, config: Config) -> int:
     inputs = [each.baseline for each in config.references if each.baseline]
     for path in filter(None, (args.report, args.junit)):  # Before anything is bought.
-        check_replaceable(check_output(str(path), inputs))
+        check_output(str(path), inputs)
     if args.report:
         template_for(args.report)
     names = [text.partition("=")[0] for text in args.provider] or config.providers

@@ -20,16 +20,13 @@ def check_output(output: str, inputs: Sequence[str]) -> Path:
         raise CommandError(f"Cannot write {output}: its folder does not exist.")
     if path.is_dir():
         raise CommandError(f"Cannot write {output}: it is a folder.")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    if path.exists() and not os.access(path, os.W_OK):
         raise CommandError(f"Cannot write {output}: permission denied.")
+    if not _is_special(path) and not os.access(path.resolve().parent, os.W_OK):
+        raise CommandError(f"Cannot write {output}: its folder is not writable.")
     if path.exists() and any(p != STDIN and path.samefile(p) for p in inputs):
         raise CommandError(f"Cannot write {output}: it is one of the inputs.")
     return path
-
-
-def check_replaceable(path: Path) -> None:
-    if not _is_special(path) and not os.access(path.resolve().parent, os.W_OK):
-        raise CommandError(f"Cannot write {path}: its folder is not writable.")
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from vllm_verify.cli.check import listing
 from vllm_verify.cli.check.report import Report, ShowReplay
 from vllm_verify.cli.check.tally import OFFLINE_NOTE, Tally
 from vllm_verify.cli.exits import CommandError, Exit, Interrupted
-from vllm_verify.cli.files import check_output, check_replaceable
+from vllm_verify.cli.files import check_output
 from vllm_verify.cli.interrupts import Interrupts
 from vllm_verify.cli.outcomes import Outcome, Validate, check_on_server, outcome_of
 from vllm_verify.cli.processes import Task, check_on_processes
@@ -158,6 +158,4 @@ def _start_report(args: argparse.Namespace, show: ShowReplay | None) -> Report |
     # `--report *.jsonl` must not overwrite the first log.
     if not args.report.lower().endswith((".html", ".htm")):
         raise CommandError(f"--report needs a name that ends in .html: {args.report}")
-    path = check_output(args.report, args.files)
-    check_replaceable(path)
-    return Report(path, args.report_limit, show)
+    return Report(check_output(args.report, args.files), args.report_limit, show)
