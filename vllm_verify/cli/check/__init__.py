@@ -47,12 +47,9 @@ def run(
     threshold = args.similarity_threshold if args.similarity else None
     if offline and args.draw not in (None, Draw.CONTRACT):
         raise CommandError(f"--draw {args.draw} takes the model, so it needs --url.")
-    if offline and args.sampler:
-        raise CommandError("--sampler takes the model, so it needs --url.")
-    if offline and args.policy:
-        raise CommandError("--policy takes the model, so it needs --url.")
-    if offline and args.similarity:
-        raise CommandError("--similarity replays each answer, so it needs --url.")
+    for name in "sampler", "policy", "similarity":
+        if offline and getattr(args, name):
+            raise CommandError(f"--{name} takes the model, so it needs --url.")
     if getattr(args, "defaults", None) and not recorded_policy:
         raise CommandError("--defaults is for records that carry their own replay.")
     with ExitStack() as stack:

@@ -3,8 +3,7 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 from vllm_verify.cli.check.tally import ExecutorTotals, Tally
@@ -18,6 +17,7 @@ from vllm_verify.wire.request import Job
 
 _MAX_EXECUTOR_ROWS = 20
 _TEXT_COLUMNS = "executor", "error", "state"
+_OPTIONAL_COLUMNS = "mean similarity", "fleet"
 
 
 def line_to_print(outcome: Outcome, args: argparse.Namespace) -> str | None:
@@ -166,7 +166,7 @@ def summary_lines(tally: Tally) -> Iterator[str]:
         for totals in executors
     ):
         shown = executors[: max(_MAX_EXECUTOR_ROWS, tally.num_flagged())]
-        yield from _executor_lines(shown, tally.has_similarity)
+        yield from _executor_lines(shown)
         if len(executors) > len(shown):
             yield f"... and {len(executors) - len(shown):,} more, which --json lists."
         yield rule_text(tally)
@@ -178,32 +178,26 @@ def summary_lines(tally: Tally) -> Iterator[str]:
     yield ", ".join(counts) + "."
 
 
-def _executor_lines(
-    executors: list[ExecutorTotals], has_similarity: bool
-) -> Iterator[str]:
-    columns: dict[str, Callable[[ExecutorTotals], object]] = {
-        "executor": lambda own: own.executor.name,
-        **{each: partial(_num_with, each) for each in Verdict},
-        "counted": lambda own: own.ledger.distance.answers,
-        "mean similarity": similarity_text,
-        "peak log10 evidence": lambda own: peak_text(own.ledger),
-        "error": lambda own: error_text(own.ledger),
-        "fleet": fleet_text,
-        "state": lambda own: flag_text(own.ledger),
-    }
-    if not has_similarity:
-        del columns["mean similarity"]
-    if not any(own.fleet_nats for own in executors):
-        del columns["fleet"]
-    rows = [[cell(own) for cell in columns.values()] for own in executors]
-    align = "".join("<" if name in _TEXT_COLUMNS else ">" for name in columns)
-    yield from table([list(columns), *rows], align)
+def _executor_lines(executors: list[ExecutorTotals]) -> Iterator[str]:
+    rows: list[dict[str, object]] = [
+        {
+            "executor": own.executor.name,
+            **{verdict: own.verdicts[verdict] for verdict in Verdict},
+            "counted": own.ledger.distance.answers,
+            "mean similarity": similarity_text(own),
+            "peak log10 evidence": peak_text(own.ledger),
+            "error": error_text(own.ledger),
+            "fleet": fleet_text(own),
+            "state": flag_text(own.ledger),
+        }
+        for own in executors
+    ]
+    unused = [n for n in _OPTIONAL_COLUMNS if all(row[n] == "-" for row in rows)]
+    names = [name for name in rows[0] if name not in unused]
+    align = "".join("<" if name in _TEXT_COLUMNS else ">" for name in names)
+    yield from table([names, *([row[name] for name in names] for row in rows)], align)
     for own in executors:
         yield from (printable(f"{own.executor.name}: {text}") for text in remarks(own))
-
-
-def _num_with(verdict: Verdict, totals: ExecutorTotals) -> int:
-    return totals.verdicts[verdict]
 
 
 def summary_json(tally: Tally) -> dict[str, Any]:

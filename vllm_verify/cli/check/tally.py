@@ -87,7 +87,6 @@ class Tally:
         self.disputed = 0
         self.stated_policies: Counter[Policy] = Counter()
         self._trusts_policy: bool = getattr(args, "trust_policy", False)
-        self.has_similarity = False
         self.trusted, self._precision = args.trusted, args.precision or 16
         self.uncompared: dict[str, tuple[int, str]] = {}
         """For each suspect, how many answers it was not compared with, and why."""
@@ -130,13 +129,15 @@ class Tally:
         if record.stated_policy:
             self.stated_policies[record.stated_policy] += 1
         if outcome.similarity and outcome.similarity.value is not None:
-            self.has_similarity = True
             totals.similarity_sum += outcome.similarity.value
             totals.num_similarities += 1
         apply_trust(
             result, self._trusted_ledgers(), totals.executor.name in self.trusted
         )
-        self._note_uncompared(result)
+        for entry in result.lineup:
+            if entry.problem:
+                count, _ = self.uncompared.get(entry.name, (0, ""))
+                self.uncompared[entry.name] = count + 1, entry.problem
         for index, choice in enumerate(result.choices or [result]):
             seed = job.request.of_choice(index, job.draw).base_seed
             self._pool(totals, choice, seed, model)
@@ -165,12 +166,6 @@ class Tally:
                 record.lines = draw_lines(report, self._precision, honest)
                 if record is own.ledger.leading_model:
                     own.fleet_nats = bulk
-
-    def _note_uncompared(self, result: ValidationResponse) -> None:
-        for entry in result.lineup:
-            if entry.problem:
-                count, _ = self.uncompared.get(entry.name, (0, ""))
-                self.uncompared[entry.name] = count + 1, entry.problem
 
     def _pool(
         self, totals: ExecutorTotals, result: ValidationResponse, seed: str, model: str
