@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from msgspec import Meta, Struct, ValidationError, convert
 
 from vllm_verify.saved.executors import Executor, find_executor
 from vllm_verify.saved.records import Failure, Place
@@ -14,14 +14,14 @@ from vllm_verify.scores.errors import logprob_errors
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR
 
 
-class _Entry(BaseModel):
+class _Entry(Struct, gc=False):
     token: str | int
     logprob: float
 
 
-class _Position(BaseModel):
+class _Position(Struct, gc=False):
     token: str | int
-    top_logprobs: list[_Entry] = Field(max_length=1024)
+    top_logprobs: Annotated[list[_Entry], Meta(max_length=1024)]
 
     def listed(self) -> dict[str | int, float]:
         return {
@@ -29,22 +29,19 @@ class _Position(BaseModel):
         }
 
 
+class _Recorded(Struct):
+    executor: Annotated[list[_Position], Meta(min_length=1)]
+    validator: Annotated[list[_Position], Meta(min_length=1)]
+    executor_name: str | int | None = None
+    temperature: Annotated[float, Meta(gt=0, le=2)] = 1
+    """What the logprobs were divided by, if they are processed ones."""
+
+
 def _content(side: Any) -> Any:
     match side:
         case {"choices": [{"logprobs": {"content": content}}]}:
             return content
     return side
-
-
-_Side = Annotated[list[_Position], BeforeValidator(_content), Field(min_length=1)]
-
-
-class _Recorded(BaseModel):
-    executor: _Side
-    validator: _Side
-    executor_name: str | int | None = None
-    temperature: float = Field(default=1, gt=0, le=2)
-    """What the logprobs were divided by, if they are processed ones."""
 
 
 class Pair(NamedTuple):
@@ -57,11 +54,10 @@ class Pair(NamedTuple):
 @np.errstate(all="ignore")
 def read_pair(place: Place, fields: dict[str, Any]) -> Pair | Failure:
     try:
-        recorded = _Recorded.model_validate(fields)
+        sides = {name: _content(value) for name, value in fields.items()}
+        recorded = convert(sides, _Recorded, strict=False)
     except ValidationError as error:
-        problem = error.errors()[0]
-        path = ".".join(map(str, problem["loc"])) or "the record"
-        return Failure(place, f"`{path}`: {problem['msg']}.")
+        return Failure(place, f"{error}.".replace("`$.", "`"))
     # After another token the two have other contexts, and so nothing to compare.
     both = zip(recorded.executor, recorded.validator, strict=False)
     shared = list(takewhile(lambda pair: pair[0].token == pair[1].token, both))
