@@ -5,7 +5,6 @@ import math
 import re
 import shutil
 import textwrap
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -15,6 +14,7 @@ from markupsafe import Markup
 
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.cli.files import replacing
+from vllm_verify.cli.terminal import table
 from vllm_verify.display.html import templates_in
 from vllm_verify.display.text import printable
 from vllm_verify.wire.shapes import Json
@@ -47,7 +47,7 @@ class ProbeResult:
     def __repr__(self) -> str:
         """The last column wraps where the terminal is narrow."""
         rows = [HEADER, *self._rows()]
-        starts = _aligned([[*row[:-1], "|"] for row in rows], "  ")
+        starts = list(table([[*row[:-1], "|"] for row in rows], "<" * len(HEADER)))
         indent = len(starts[0]) - 1
         width = max(shutil.get_terminal_size((999, 0)).columns - indent, _LEAST_WIDTH)
         return "\n".join(
@@ -95,7 +95,7 @@ class ProbeResult:
     def _bars(self) -> list[Markup]:
         """For Markdown, in which most readers drop an SVG."""
         rows = [
-            [printable(own["name"]), _bar(error["error_nats"], error["lines"])]
+            [own["name"], _bar(error["error_nats"], error["lines"])]
             for own in self.providers
             for error in own["errors"][:1]
             if error["error_nats"]
@@ -103,7 +103,7 @@ class ProbeResult:
         scale = [" "] * (_BAR_WIDTH + 1)
         for nats in 0, 0.1, 0.25, 0.5, 1, 2, 3:
             scale[_column(nats) : _column(nats) + len(f"{nats}")] = f"{nats}"
-        lines = _aligned([*rows, ["nats", "".join(scale)]], "  ") if rows else []
+        lines = table([*rows, ["nats", "".join(scale)]], "<<") if rows else []
         return list(map(Markup, lines))
 
 
@@ -123,11 +123,6 @@ def _cells(own: Json) -> list[str]:
         own["error_in_words"]
         or ("it failed" if own.get("problem") else "not measured"),
     ]
-
-
-def _aligned(rows: Sequence[Sequence[str]], gap: str) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [gap.join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _markdown(text: str) -> Markup:
