@@ -15,7 +15,7 @@ from vllm_audit.bundle import archive, selection
 from vllm_audit.bundle.answer import Basis, BundledAnswer, Json, Repeated, reading
 from vllm_audit.bundle.archive import BadBundle, Manifest
 from vllm_audit.bundle.pooling import OwnSum
-from vllm_audit.bundle.report import Report
+from vllm_audit.bundle.report import exhibit_of, render
 from vllm_audit.bundle.review import Review
 from vllm_audit.store.cases import LedgerChange
 from vllm_audit.store.database import Database
@@ -58,7 +58,7 @@ def export(
                 "first, with the command on its page."
             )
         answers = _in_a_ledger_of_their_own(_read(db, ids, ledger), alone)
-    review, report, room = Review({}, True), Report(file_name), _MOST_LISTED_BYTES
+    review, exhibits, room = Review({}, True), [], _MOST_LISTED_BYTES
     with ExitStack() as stack:
         lists = [stack.enter_context(tempfile.TemporaryFile()) for _ in archive.LISTS]
         for answer in answers:
@@ -66,7 +66,7 @@ def export(
             if (size := sum(map(len, answer.lines()))) <= room:
                 room -= size
                 review.add(answer, _repeated(answer, review))
-                report.add(answer)
+                exhibits.append(exhibit_of(answer))
                 for file, line in zip(lists, answer.lines(), strict=True):
                     file.write(line)
         if not review.rows:
@@ -90,7 +90,8 @@ def export(
             answers=len(review.rows),
         )
         texts = {n: json.dumps(p, indent=2) + "\n" for n, p in review.policies.items()}
-        texts[archive.REPORT] = report.html(manifest, review, ledger.standing)
+        page = render(file_name, manifest, review, ledger.standing, exhibits)
+        texts[archive.REPORT] = page
         files: dict[str, Any] = {n: io.BytesIO(t.encode()) for n, t in texts.items()}
         files |= zip(archive.LISTS, lists, strict=True)
         fingerprint = archive.write_archive(target, manifest, files)

@@ -4,7 +4,6 @@ prompt, and only single tokens of the answers to a user."""
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +27,6 @@ _templates = templates_in(Path(__file__).parent / "templates")
 class Exhibit(NamedTuple):
     """What is shown of an answer."""
 
-    id: str
     time: str
     request_ids: list[str]
     model: str
@@ -46,65 +44,56 @@ class Exhibit(NamedTuple):
         return is_proof(self.result), bool(self.kinds & kinds), is_faulty
 
 
-@dataclass
-class Report:
-    file_name: str
-    exhibits: list[Exhibit] = field(default_factory=list)
+def exhibit_of(answer: BundledAnswer) -> Exhibit:
+    record, result = answer.record, answer.result
+    choices = choices_of(result)
+    reports = [each.distance for each in choices if each.distance]
+    scores = [each.positions for each in reports if each.positions]
+    return Exhibit(
+        time=record["time"],
+        request_ids=record["request_ids"],
+        model=as_text(record["request"].get("model")),
+        result=result.model_copy(update={"distance": None, "choices": None}),
+        kinds={finding.kind for each in choices for finding in each.findings},
+        bill=bill_of(result, Transcript.of(answer.sample)),
+        tokens=sum(len(each.text) for each in scores),
+        others=[token for each in scores for token in other_tokens(each)],
+        evidence=max((each.log10_evidence for each in reports), default=0),
+    )
 
-    def add(self, answer: BundledAnswer) -> None:
-        record, result, choices = (
-            answer.record,
-            answer.result,
-            choices_of(answer.result),
-        )
-        reports = [each.distance for each in choices if each.distance]
-        scores = [each.positions for each in reports if each.positions]
-        others = [token for each in scores for token in other_tokens(each)]
-        self.exhibits.append(
-            Exhibit(
-                *(record["id"], record["time"], record["request_ids"]),
-                model=as_text(record["request"].get("model")),
-                result=result.model_copy(update={"distance": None, "choices": None}),
-                kinds={finding.kind for each in choices for finding in each.findings},
-                bill=bill_of(result, Transcript.of(answer.sample)),
-                tokens=sum(len(each.text) for each in scores),
-                others=others,
-                evidence=max((each.log10_evidence for each in reports), default=0),
-            )
-        )
 
-    def html(self, case: Manifest, review: Review, standing: Standing) -> str:
-        real = [finding for finding in standing.findings if finding.is_real]
-        # An overcharge for the prompt has another name in one answer.
-        kinds = {finding.kind.removesuffix("_billing") for finding in real}
-        faulty = [each for each in self.exhibits if any(each.faults(kinds))]
-        leading = sorted(
-            faulty or self.exhibits,
-            key=lambda each: (each.faults(kinds), each.evidence),
-            reverse=True,
-        )
-        return _templates.get_template("report.html").render(
-            case=case,
-            review=review,
-            standing=standing,
-            real=real,
-            exhibits=self.exhibits,
-            faulty=leading[:_MOST_LEADING],
-            is_of_model=standing.ledger.is_accused,
-            picture=error_picture(Summary(case.provider, standing)),
-            commands=list(self._commands(review)),
-        )
+def render(
+    name: str, case: Manifest, review: Review, standing: Standing, shown: list[Exhibit]
+) -> str:
+    """`name` is that of the zip."""
+    real = [finding for finding in standing.findings if finding.is_real]
+    # An overcharge for the prompt has another name in one answer.
+    kinds = {finding.kind.removesuffix("_billing") for finding in real}
+    faulty = [each for each in shown if any(each.faults(kinds))] or list(shown)
+    faulty.sort(key=lambda each: (each.faults(kinds), each.evidence), reverse=True)
+    return _templates.get_template("report.html").render(
+        case=case,
+        review=review,
+        standing=standing,
+        real=real,
+        exhibits=shown,
+        faulty=faulty[:_MOST_LEADING],
+        is_of_model=standing.ledger.is_accused,
+        picture=error_picture(Summary(case.provider, standing)),
+        commands=list(_commands(name, review)),
+    )
 
-    def _commands(self, review: Review) -> Iterator[str]:
-        """Offline, and then with the reader's own servers."""
-        check = f"vllm-audit check {shlex.quote(self.file_name)}"
-        if any(map(needs_trust, review.policies.values())):
-            check += " --trust-policy"
-        yield check
-        if any(row.is_contract for row in review.rows):
-            yield f'{check} --url "$SERVER" --model "$MODEL"'
-            return
-        check += ' --reference "$SERVER" --reference-model "$MODEL"'
-        if suspect := review.standing.ledger.resembles:
-            check += f' --suspect {shlex.quote(suspect)}="$OTHER_SERVER"'
-        yield check
+
+def _commands(name: str, review: Review) -> Iterator[str]:
+    """Offline, and then with the reader's own servers."""
+    check = f"vllm-audit check {shlex.quote(name)}"
+    if any(map(needs_trust, review.policies.values())):
+        check += " --trust-policy"
+    yield check
+    if any(row.is_contract for row in review.rows):
+        yield f'{check} --url "$SERVER" --model "$MODEL"'
+        return
+    check += ' --reference "$SERVER" --reference-model "$MODEL"'
+    if suspect := review.standing.ledger.resembles:
+        check += f' --suspect {shlex.quote(suspect)}="$OTHER_SERVER"'
+    yield check
