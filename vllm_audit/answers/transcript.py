@@ -4,15 +4,19 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
+
+import orjson
 
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_verify.verdicts import BadRequest, CheckFailed
 from vllm_verify.wire.conversation import as_conversation
+from vllm_verify.wire.document import decode_metered
 from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.message import Message
 from vllm_verify.wire.shapes import Json
-from vllm_verify.wire.stored import unwrap
+from vllm_verify.wire.stored import Reshaped, unwrap
 
 # Not SVG, which is a document.
 _INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
@@ -48,11 +52,13 @@ class Transcript(NamedTuple):
 
     @classmethod
     def of(cls, sample: AuditedAnswer) -> "Transcript":
-        request, answers = as_conversation(
-            sample.request, sample.response, sample.route
-        )
+        response, chunks = sample.response, []
+        with suppress(CheckFailed, BadRequest):
+            decoded = unwrap(response, scan := FieldScan(), sample.route, _decode)
+            response, chunks = Reshaped(decoded, scan), _chunks(decoded)
+        request, answers = as_conversation(sample.request, response, sample.route)
         tools, turns = map(_tool, request["tools"]), _turns(request["messages"])
-        own = cls(list(tools), list(turns), list(map(_reply, answers)), _chunks(sample))
+        own = cls(list(tools), list(turns), list(map(_reply, answers)), chunks)
         for index, reply in enumerate(own.replies):
             said = (p.get("message") or p.get("delta") for p in own.pieces(index))
             if refusal := "".join(as_text(m.get("refusal")) for m in objects([*said])):
@@ -99,15 +105,18 @@ def as_text(value: Any) -> str:
         return "(nested too deeply to show)"
 
 
-def _chunks(sample: AuditedAnswer) -> list[Json]:
+def _decode(data: bytes) -> Any:
+    """What is only shown needs none of the judge's care for odd JSON."""
     try:
-        chunks = unwrap(sample.response, FieldScan(), sample.route)
-    except (CheckFailed, BadRequest):
-        return []
-    # An event of /v1/responses or /v1/messages may hold the response.
-    return objects(
-        [c.get("response") or c.get("message") or c for c in objects(chunks)]
-    )
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        return decode_metered(data)
+
+
+def _chunks(response: Any) -> list[Json]:
+    """An event of /v1/responses or /v1/messages may hold the response."""
+    chunks = objects(response)
+    return objects([c.get("response") or c.get("message") or c for c in chunks])
 
 
 def _tool(tool: Json) -> Tool:

@@ -2,7 +2,7 @@
 """A provider's case: the unbroken run of verdicts over which its evidence rose.
 
 Each of them may be `honest` by itself, so their texts are kept as evidence from when
-the run passes 100 to 1. That is what lets a bundle repeat a pooled finding.
+the run passes 100 to 1. A bundle can then add up the same evidence again.
 """
 
 from typing import Any
@@ -10,10 +10,14 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import BaseModel, field_serializer
 
+from vllm_audit.store.database import update_row
 from vllm_audit.store.schema import answers, contents, providers
 from vllm_verify.evidence.ledger import SUSPECT_LOG10_EVIDENCE, Ledger, State
 
 UNCONTROLLED = "uncontrolled"
+_CASE = sa.select(providers.c.case_from, providers.c.case_to).filter_by(
+    name=sa.bindparam("name")
+)
 
 
 class LedgerChange(BaseModel):
@@ -43,9 +47,7 @@ def log10_totals(ledger: Ledger) -> dict[str, float]:
 
 def note_case(tx: sa.Connection, name: str, number: int, entry: LedgerChange) -> None:
     """Call it with each verdict, under the provider's lock."""
-    own = providers.c.name == name
-    query = sa.select(providers.c.case_from, providers.c.case_to).where(own)
-    first, last = known = tuple(tx.execute(query).one())
+    first, last = known = tuple(tx.execute(_CASE, {"name": name}).one())
     before, after = (max(log10_totals(x).values()) for x in (entry.before, entry.after))
     if entry.before.state is State.FRAUD:
         # The texts from before 100 to 1 may be gone, so later ones make up for them.
@@ -60,14 +62,13 @@ def note_case(tx: sa.Connection, name: str, number: int, entry: LedgerChange) ->
         if after >= SUSPECT_LOG10_EVIDENCE:
             last = number
     if (first, last) != known:
-        tx.execute(providers.update().where(own).values(case_from=first, case_to=last))
+        update_row(tx, providers, name, case_from=first, case_to=last)
 
 
 def hold_case(tx: sa.Connection, name: str, is_wanted: bool) -> None:
     """Make the honest answers of the case evidence, by giving them a size. Those of a
     case that is over lose theirs."""
-    query = sa.select(providers.c.case_from, providers.c.case_to).filter_by(name=name)
-    first, last = tx.execute(query).one()
+    first, last = tx.execute(_CASE, {"name": name}).one()
     is_in_case = answers.c.number.between(first, last) if is_wanted and last else None
     own = answers.update().filter_by(provider=name)
     held = sa.select(answers.c.id, answers.c.verdict, answers.c.number).where(
@@ -84,8 +85,5 @@ def hold_case(tx: sa.Connection, name: str, is_wanted: bool) -> None:
             is_in_case, kept.exists()
         )
         tx.execute(new.values(size=kept.scalar_subquery()))
-    if ids := tx.scalars(over).all():
-        tx.execute(
-            own.where(answers.c.id == sa.bindparam("own")).values(size=None),
-            [{"own": each} for each in ids],
-        )
+    for answer_id in tx.scalars(over).all():
+        update_row(tx, answers, answer_id, size=None)

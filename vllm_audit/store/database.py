@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -104,8 +104,14 @@ class Database:
 
     def insert_new(self, tx: sa.Connection, table: sa.Table, row: dict) -> bool:
         """False if a row has its key already."""
-        statement = self._insert(table).values(row).on_conflict_do_nothing()
-        return tx.execute(statement.returning(*table.primary_key)).first() is not None
+        return tx.execute(_inserting(self._insert, table), row).first() is not None
+
+    def locked_row(self, tx: sa.Connection, table: sa.Table, **first: Any) -> Any:
+        """The row with the key of `first`, which is inserted if there is none."""
+        key = {f"key_{column.name}": first[column.name] for column in table.primary_key}
+        while (row := tx.execute(_locking(table), key).first()) is None:
+            self.insert_new(tx, table, first)
+        return row
 
     def empty_log(self) -> bool:
         """SQLite's log holds deleted rows until this. False if it is in use now."""
@@ -149,6 +155,31 @@ class Database:
             if self.is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
+
+
+def update_row(tx: sa.Connection, table: sa.Table, *key: object, **values: Any) -> None:
+    names = (f"key_{column.name}" for column in table.primary_key)
+    tx.execute(_updating(table), values | dict(zip(names, key, strict=True)))
+
+
+# To build a statement takes longer than to run it.
+@cache
+def _inserting(insert: Any, table: sa.Table) -> Any:
+    return insert(table).on_conflict_do_nothing().returning(*table.primary_key)
+
+
+@cache
+def _locking(table: sa.Table) -> sa.Select:
+    return table.select().where(*_has_key(table)).with_for_update()
+
+
+@cache
+def _updating(table: sa.Table) -> sa.Update:
+    return table.update().where(*_has_key(table))
+
+
+def _has_key(table: sa.Table) -> list[sa.ColumnElement[bool]]:
+    return [c == sa.bindparam(f"key_{c.name}") for c in table.primary_key]
 
 
 def _set_up_sqlite(connection: Any, _: Any) -> None:

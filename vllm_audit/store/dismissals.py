@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from vllm_audit.config.settings import Config
 from vllm_audit.standing.provider import Standing
 from vllm_audit.standing.summary import Summary
-from vllm_audit.store.database import Database
+from vllm_audit.store.database import Database, update_row
 from vllm_audit.store.doubted_validators import DoubtedValidators
 from vllm_audit.store.rejudging import Requeued, requeue
 from vllm_audit.store.schema import dismissals, judgements, providers
@@ -92,7 +92,7 @@ def dismiss(
         _close(tx, name, ledger, note, requeued)
         new = Standing(earlier=old.last_number)
         afresh = {"standing": new.model_dump_json(), "case_from": None, "case_to": None}
-        tx.execute(providers.update().filter_by(name=name).values(afresh))
+        update_row(tx, providers, name, **afresh)
         announce(tx, name, new, ledger.state, None)
     return ledger, requeued
 

@@ -12,7 +12,12 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from vllm_audit.standing.provider import Standing
+from vllm_audit.store.database import update_row
 from vllm_audit.store.schema import judgements
+
+_OPINIONS = sa.select(*(c for c in judgements.c if c.name != "standing")).order_by(
+    judgements.c.provider
+)
 
 
 class ValidatorId(NamedTuple):
@@ -39,18 +44,11 @@ class Opinion(StrEnum):
         return cls.CLEARS if standing.state == "ok" or before == cls.CLEARS else None
 
 
-def update_judgement(name: str, judge: ValidatorId) -> sa.Update:
-    return judgements.update().filter_by(
-        provider=name, validator=judge.address, profile=judge.profile
-    )
-
-
 class DoubtedValidators:
     def __init__(self, tx: sa.Connection) -> None:
-        query = sa.select(*(c for c in judgements.c if c.name != "standing"))
         self._of_provider = defaultdict(list)
         accused, has_cleared = defaultdict[ValidatorId, list[str]](list), set()
-        for row in tx.execute(query.order_by(judgements.c.provider)):
+        for row in tx.execute(_OPINIONS):
             judge = ValidatorId(row.validator, row.profile)
             self._of_provider[row.provider].append((judge, row))
             if row.opinion == Opinion.CLEARS:
@@ -71,8 +69,7 @@ class DoubtedValidators:
         for name, own in self._of_provider.items():
             for judge, row in own:
                 if row.opinion == Opinion.CONVICTS and judge not in self.doubted:
-                    confirmed = {"opinion": Opinion.CONVICTED}
-                    tx.execute(update_judgement(name, judge).values(confirmed))
+                    update_row(tx, judgements, name, *judge, opinion=Opinion.CONVICTED)
 
     def about(self, provider: str, standing: Standing) -> list[ValidatorId]:
         """The doubted validators whose evidence is in this standing, unless the

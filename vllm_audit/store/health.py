@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from vllm_audit.standing.validator_advice import cause_of_reference
 from vllm_audit.standing.validator_health import Health
-from vllm_audit.store.database import Database
+from vllm_audit.store.database import Database, update_row
 from vllm_audit.store.schema import validators
 from vllm_verify.verdicts import Reason
 
@@ -74,9 +74,11 @@ def read_health(tx: sa.Connection) -> list[Health]:
 
 @contextmanager
 def _changing(db: Database, tx: sa.Connection, address: str) -> Iterator[Health]:
-    first = {"address": address, "health": Health(address=address).model_dump_json()}
-    db.insert_new(tx, validators, first)
-    own = validators.c.address == address
-    query = sa.select(validators.c.health).where(own).with_for_update()
-    yield (health := Health.model_validate_json(tx.execute(query).scalar_one()))
-    tx.execute(validators.update().where(own).values(health=health.model_dump_json()))
+    row = db.locked_row(
+        tx,
+        validators,
+        address=address,
+        health=Health(address=address).model_dump_json(),
+    )
+    yield (health := Health.model_validate_json(row.health))
+    update_row(tx, validators, address, health=health.model_dump_json())

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from vllm_audit.config.settings import Config
 from vllm_audit.store.cases import hold_case
-from vllm_audit.store.database import Database
+from vllm_audit.store.database import Database, update_row
 from vllm_audit.store.schema import REFUSED, answers, contents, notices, providers, seen
 from vllm_audit.store.verdicts import locked_standing
 from vllm_audit.store.webhook_outbox import GIVE_UP_SECONDS
@@ -76,11 +76,10 @@ class Retention:
             return self._delete_contents(tx, due) == _BATCH
 
     def _trim_verdicts(self, name: str) -> bool:
-        own = providers.c.name == name
         with self._db.writing() as tx:
             number = locked_standing(self._db, tx, name).last_number
             last = number - self._config.keep_verdicts
-            done = tx.execute(sa.select(providers.c.trimmed_to).where(own)).scalar_one()
+            done = self._db.locked_row(tx, providers, name=name).trimmed_to
             if (end := min(last, done + _BATCH)) <= done:
                 return False
             old = (
@@ -93,7 +92,7 @@ class Retention:
             tx.execute(
                 seen.delete().filter_by(provider=name).where(seen.c.number <= end)
             )
-            tx.execute(providers.update().where(own).values(trimmed_to=end))
+            update_row(tx, providers, name, trimmed_to=end)
         return end < last
 
     def _trim_evidence(self, name: str) -> bool:

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.answers.transcript import Transcript, as_text
-from vllm_audit.store.database import Database
+from vllm_audit.store.database import Database, update_row
 from vllm_audit.store.schema import answers, contents, search
 from vllm_verify.display.text import printable
 from vllm_verify.evidence.ledger import name_in_ledger
@@ -19,6 +19,15 @@ from vllm_verify.evidence.ledger import name_in_ledger
 _MOST_CHARACTERS, _LONGEST_WORD, _PREVIEW = 16_000, 2_000, 160
 _BATCH = 50
 IS_UNREAD = search.c.words.is_(None)
+_UNREAD = (
+    sa.select(search.c.id)
+    .where(IS_UNREAD)
+    .order_by(search.c.created_at.desc())
+    .limit(_BATCH)
+)
+_STORED = sa.select(contents.c.sample, answers.c.model_name).where(
+    contents.c.id == sa.bindparam("id"), answers.c.id == contents.c.id
+)
 
 
 def words_of(text: str) -> list[str]:
@@ -32,31 +41,28 @@ def listed_name(model: object) -> str:
 
 def index_new_answers(db: Database) -> bool:
     """Whether there may be more to read."""
-    unread = (
-        sa.select(search.c.id).where(IS_UNREAD).order_by(search.c.created_at.desc())
-    )
     with db.reading() as tx:
-        ids = tx.scalars(unread.limit(_BATCH)).all()
+        ids = tx.scalars(_UNREAD).all()
     for answer_id in ids:
         with db.reading() as tx:
-            packed = tx.scalar(sa.select(contents.c.sample).filter_by(id=answer_id))
-        if packed:
-            _keep_words(db, answer_id, AuditedAnswer.unpack(packed))
+            stored = tx.execute(_STORED, {"id": answer_id}).first()
+        if stored:
+            _keep_words(db, answer_id, *stored)
     return len(ids) == _BATCH
 
 
-def _keep_words(db: Database, answer_id: str, sample: AuditedAnswer) -> None:
-    transcript = Transcript.of(sample)
+def _keep_words(db: Database, answer_id: str, packed: bytes, model: str | None) -> None:
+    transcript = Transcript.of(sample := AuditedAnswer.unpack(packed))
     words = words_of(" ".join(_texts(sample, transcript)))
     row = {
         "words": " ".join(word[:_LONGEST_WORD] for word in words)[:_MOST_CHARACTERS],
         "preview": printable(" ".join(transcript.question[:_PREVIEW].split())),
     }
-    # An earlier release did not store it.
-    unnamed = answers.update().filter_by(id=answer_id, model_name=None)
     with db.writing() as tx:
-        tx.execute(search.update().filter_by(id=answer_id).values(row))
-        tx.execute(unnamed.values(model_name=listed_name(sample.request.get("model"))))
+        update_row(tx, search, answer_id, **row)
+        if model is None:  # An earlier release did not store it.
+            model = listed_name(sample.request.get("model"))
+            update_row(tx, answers, answer_id, model_name=model)
 
 
 def _texts(sample: AuditedAnswer, transcript: Transcript) -> Iterator[str]:

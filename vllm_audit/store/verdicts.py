@@ -10,13 +10,8 @@ import sqlalchemy as sa
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.standing.provider import Standing
 from vllm_audit.store.cases import LedgerChange, note_case
-from vllm_audit.store.database import Database
-from vllm_audit.store.doubted_validators import (
-    DoubtedValidators,
-    Opinion,
-    ValidatorId,
-    update_judgement,
-)
+from vllm_audit.store.database import Database, update_row
+from vllm_audit.store.doubted_validators import DoubtedValidators, Opinion, ValidatorId
 from vllm_audit.store.schema import judgements, providers, seen
 from vllm_verify.result import ValidationResponse
 
@@ -28,19 +23,14 @@ _MOST_UNJUDGED = 1000
 
 def locked_standing(db: Database, tx: sa.Connection, name: str) -> Standing:
     """A provider's verdicts and notices take this lock first."""
-    first = {"name": name, "standing": "{}", "notified": Standing().state}
-    db.insert_new(tx, providers, first)
-    query = sa.select(providers.c.standing).where(providers.c.name == name)
-    return Standing.model_validate_json(
-        tx.execute(query.with_for_update()).scalar_one()
-    )
+    row = db.locked_row(tx, providers, name=name, standing="{}", notified="unchecked")
+    return Standing.model_validate_json(row.standing)
 
 
 @contextmanager
 def changing_standing(db: Database, tx: sa.Connection, name: str) -> Iterator[Standing]:
     yield (standing := locked_standing(db, tx, name))
-    stored = providers.update().where(providers.c.name == name)
-    tx.execute(stored.values(standing=standing.model_dump_json()))
+    update_row(tx, providers, name, standing=standing.model_dump_json())
 
 
 def add_unjudged(db: Database, tx: sa.Connection, name: str, count: int) -> None:
@@ -68,12 +58,12 @@ def add_verdict(
     name, doubts = sample.provider, DoubtedValidators(tx)
     doubts.confirm_convictions(tx)
     replaced = [] if judge in doubts.doubted else doubts.about(name, before)
-    standing = before.model_copy(deep=True)
+    standing = _copy(before)
     with _judgement(db, tx, name, judge) as (own, was_set_aside):
         if replaced and not own.checked:  # Or a repeated prompt could never count.
             tx.execute(seen.delete().where(seen.c.provider == name))
         new_keys: list[bytes] = []
-        repeats, own_before = set[str](), own.model_copy(deep=True)
+        repeats, start = set[str](), _copy(own if replaced else before)
 
         def is_new(key: bytes) -> bool:
             if answer := is_pooled and _is_unseen(db, tx, name, key, before):
@@ -87,19 +77,17 @@ def add_verdict(
 
     is_left_out = was_set_aside and judge in doubts.doubted
     if standing.ledger.contradictions:  # Exact proof needs no weights.
-        replaced, is_left_out = [], False
+        replaced, is_left_out, start = [], False, _copy(before)
     if replaced or is_left_out:
         tallies = {field: getattr(standing, field) for field in _TALLIES}
         standing = (own if replaced else before).model_copy(update=tallies)
     for other in replaced:
-        tx.execute(update_judgement(name, other).values(is_set_aside=True))
+        update_row(tx, judgements, name, *other, is_set_aside=True)
     if was_set_aside and not is_left_out:
-        tx.execute(update_judgement(name, judge).values(is_set_aside=False))
-    stored = providers.update().where(providers.c.name == name)
-    tx.execute(stored.values(standing=standing.model_dump_json()))
+        update_row(tx, judgements, name, *judge, is_set_aside=False)
+    update_row(tx, providers, name, standing=standing.model_dump_json())
     if replaced:
-        tx.execute(stored.values(case_from=None, case_to=None))
-    start = own_before if replaced else before.model_copy(deep=True)
+        update_row(tx, providers, name, case_from=None, case_to=None)
     if not is_left_out:  # Another policy may have set the evidence aside.
         start.policies.follow(sample.policy, result, start.ledger)
     entry = LedgerChange(
@@ -115,15 +103,15 @@ def _judgement(
     db: Database, tx: sa.Connection, name: str, judge: ValidatorId
 ) -> Iterator[tuple[Standing, bool]]:
     key = {"provider": name, "validator": judge.address, "profile": judge.profile}
-    db.insert_new(tx, judgements, key | {"standing": "{}", "is_set_aside": False})
-    row = tx.execute(sa.select(judgements).filter_by(**key)).one()
+    row = db.locked_row(tx, judgements, **key, standing="{}", is_set_aside=False)
     yield (own := Standing.model_validate_json(row.standing)), row.is_set_aside
-    opinion = Opinion.of(own, row.opinion)
-    tx.execute(
-        update_judgement(name, judge).values(
-            standing=own.model_dump_json(), opinion=opinion
-        )
-    )
+    text, opinion = own.model_dump_json(), Opinion.of(own, row.opinion)
+    update_row(tx, judgements, name, *judge, standing=text, opinion=opinion)
+
+
+def _copy(standing: Standing) -> Standing:
+    """Far quicker than a deep copy."""
+    return Standing.model_validate_json(standing.model_dump_json())
 
 
 def _is_unseen(
@@ -135,7 +123,7 @@ def _is_unseen(
     if db.insert_new(tx, seen, {"key": own, **last}):
         return True
     # What keeps coming is never forgotten.
-    tx.execute(seen.update().where(seen.c.key == own).values(last))
+    update_row(tx, seen, own, **last)
     return False
 
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from vllm_audit.config.routers import split_standing
 from vllm_audit.standing.provider import Standing
 from vllm_audit.standing.summary import Summary
-from vllm_audit.store.database import Database
+from vllm_audit.store.database import Database, update_row
 from vllm_audit.store.doubted_validators import DoubtedValidators
 from vllm_audit.store.schema import REFUSED, answers, notices, providers
 from vllm_audit.store.standings import read_standings
@@ -25,11 +25,10 @@ def announce(
     tx: sa.Connection, name: str, standing: Standing, before: str, owner: str | None
 ) -> None:
     """Make a notice if the state is not that of the last one, or else `before`."""
-    own = providers.c.name == name
     state = _state(name, standing, DoubtedValidators(tx))
-    notified = tx.scalar(sa.select(providers.c.notified).where(own))
+    notified = tx.scalar(sa.select(providers.c.notified).filter_by(name=name))
     if state != notified:
-        tx.execute(providers.update().where(own).values(notified=state))
+        update_row(tx, providers, name, notified=state)
     if state == (previous := notified or before):
         return
     last = sa.select(answers.c.id).filter_by(provider=name, number=standing.last_number)
@@ -77,8 +76,7 @@ def claim_notice(db: Database, owner: str | None = None) -> tuple[str, str] | No
     with db.writing() as tx:
         if (row := tx.execute(oldest).first()) is None or row.due_at > now:
             return None
-        own = notices.update().where(notices.c.id == row.id)
-        tx.execute(own.values(due_at=now + RETRY_SECONDS))
+        update_row(tx, notices, row.id, due_at=now + RETRY_SECONDS)
     return row.id, row.body
 
 

@@ -3,6 +3,8 @@
 
 import bisect
 from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import count, repeat
 from typing import Any, NamedTuple
 
 # A value's shade is the number of steps that it has reached.
@@ -41,23 +43,26 @@ class Shown(NamedTuple):
 
 
 def by_scores(scores: Mapping[str, list[Any]]) -> Iterator[Token]:
-    columns = {
-        name: values for name, values in scores.items() if name in _MEANINGS and values
-    }
-    for index, (text, *values) in enumerate(
-        zip(scores["text"], *columns.values(), strict=False)
-    ):
-        row = dict(zip(columns, values, strict=True))
-        shades = {
-            letter: bisect.bisect(SCORE_STEPS, row.get(name) or 0)
-            for name, letter in SHADED_SCORES.items()
-        }
-        if chance := row.get("rarity"):
-            shades["g"] = bisect.bisect(_CHANCE_STEPS, 1 / chance)
-        shades["h"] = max(shades.values())
-        notes = (f"{_MEANINGS[n]}: {value:.3g}" for n, value in row.items() if value)
-        yield Token(
-            text,
-            " ".join(f"{letter}{shade}" for letter, shade in shades.items() if shade),
-            "\n".join([f"token {index + 1}", *notes]),
-        )
+    """Column by column, since an answer may have 100,000 tokens."""
+    columns = {n: values for n, values in scores.items() if n in _MEANINGS and values}
+    notes = (
+        [f"\n{_MEANINGS[name]}: {value:.3g}" if value else "" for value in values]
+        for name, values in columns.items()
+    )
+    places = (f"token {number}" for number in count(1))
+    tooltips = map("".join, zip(places, *notes, strict=False))
+    shaded = (columns.get(name) or repeat(None) for name in ("rarity", *SHADED_SCORES))
+    return map(Token, scores["text"], map(_classes, *shaded), tooltips)
+
+
+def _classes(chance: float | None, *scores: float | None) -> str:
+    shades = [bisect.bisect(SCORE_STEPS, score or 0) for score in scores]
+    if chance:
+        shades[0] = bisect.bisect(_CHANCE_STEPS, 1 / chance)
+    return _spelled(*shades, max(shades))
+
+
+@cache
+def _spelled(*shades: int) -> str:
+    pairs = zip([*SHADED_SCORES.values(), "h"], shades, strict=True)
+    return " ".join(f"{letter}{shade}" for letter, shade in pairs if shade)

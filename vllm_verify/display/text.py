@@ -3,16 +3,20 @@
 
 import re
 from datetime import UTC, datetime
+from functools import cache
 
 # Controls, line separators, marks that reorder text, and lone surrogates.
-_UNSAFE = re.compile(
-    r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-)
+_UNSAFE = r"\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
 
 
 def printable(text: str, keep: str = "") -> str:
     """Spell out unsafe characters as escapes, except those in `keep`."""
-    return _UNSAFE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
+    return _unsafe(keep).sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+@cache
+def _unsafe(keep: str) -> re.Pattern[str]:
+    return re.compile(f"[{_UNSAFE}]" + "".join(f"(?<!{re.escape(c)})" for c in keep))
 
 
 def when(seconds: float) -> str:
