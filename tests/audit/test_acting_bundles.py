@@ -165,7 +165,7 @@ def test_a_lineup_is_repeated_from_the_suspects_numbers(kind, tmp_path):
         done = judge(
             tmp_path, records, "--validator", url, "--db", db, "--draw", "vllm"
         )
-    assert "nearer to the suspect int4" in done.out and " 0 fraud" in done.out
+    assert "nearer to int4" in done.out and " 0 fraud" in done.out
     drop_old_texts(db)
     found = checked(path := export(tmp_path, db))
     assert found["resembles"] == "int4"

@@ -61,7 +61,7 @@ def test_ok_waits_until_the_suspect_is_ruled_out(suspect, tmp_path, judge):
         post(auditor, "First", max_tokens=32, seed=1, **fields)
         found = auditor.checked("acme", 1)
         assert (found["honest"], found["state"]) == (1, "unchecked")
-        assert "could not be compared with the suspect copy" in found["why"]
+        assert "could not be compared with the model copy" in found["why"]
 
         suspect.before = lambda request: None
         for seed in range(2, 6):
@@ -151,9 +151,7 @@ def test_import_takes_recorded_suspects_and_a_trusted_provider(stored, tmp_path)
         done = subprocess.run(
             [*COMMAND, *own], cwd=tmp_path, capture_output=True, text=True
         )
-    assert "acme: fraud. Its answers are nearer to the suspect int4" in done.stdout, (
-        done
-    )
+    assert "acme: fraud. Its answers are nearer to int4" in done.stdout, done
     assert re.search("own: (ok|unchecked)", done.stdout)
 
 

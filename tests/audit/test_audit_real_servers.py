@@ -184,7 +184,7 @@ def test_it_installs_alone_and_audits(source, stand_in, tmp_path):
     with Auditor(tmp_path, *options, command=[home / "bin/vllm-audit"]) as auditor:
         post(auditor)
         assert auditor.checked("acme", 1)["honest"] == 1
-        assert "checked for a swap to have shown" in auditor.get("/").text
+        assert "checked to tell which model" in auditor.get("/").text
 
         async def compressed(_):
             headers = {"Content-Encoding": "br"}

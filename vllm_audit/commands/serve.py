@@ -66,7 +66,9 @@ async def _start_gateway(
         lines.append(f"Spot checks are billed to you: {LIMITS}.")
         lines.append("--no-spot-checks turns them off.")
     if not config.can_judge:
-        lines.append("With no judge named, answers wait for `vllm-audit work`.")
+        lines.append(
+            "With no --reference or --validator, answers wait for `vllm-audit work`."
+        )
     return [*lines, f"The page: {address}/"]
 
 
@@ -107,5 +109,5 @@ def _listening_key(args: argparse.Namespace, *variables: str) -> str | None:
     if variable := next(filter(os.environ.get, variables), None):
         return secret(variable)
     if not is_loopback(args.host):
-        raise CommandError(f"Off loopback, everything needs a key. Set {KEY_VARIABLE}.")
+        raise CommandError(f"Set {KEY_VARIABLE}: any --host but loopback needs a key.")
     return None

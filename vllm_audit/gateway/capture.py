@@ -46,15 +46,15 @@ def _draw(plan: Plan, reply: ReplyFilter) -> Draw:
 
 def _refused(plan: Plan) -> str | None:
     if plan.required or plan.provider.profile:
-        return "It refused a request for the draw or the profile that it is held to."
+        return "It refused a request for the `draw` or `profile` that you have set."
     return None
 
 
 def _left_out(plan: Plan, reply: ReplyFilter) -> str | None:
     sent, route = plan.outgoing.sent, plan.outgoing.route
     if AddedField.ARTIFACT in plan.required and not reply.has_artifact:
-        return "It left out the artifact that it is held to."
+        return "It left out the artifact, which your `draw` setting asks for."
     owes_tokens = plan.provider.draw == "vllm" and shows_tokens(sent, route)
     if owes_tokens and not reply.has_tokens:
-        return "It left out the tokens that it is held to."
+        return "It left out the tokens, which your `draw` setting asks for."
     return None

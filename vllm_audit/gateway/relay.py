@@ -29,7 +29,7 @@ from vllm_verify.optional import how_to_install
 
 MAX_REQUEST_BYTES = 64 * 2**20
 _BLOCKED = (
-    "The provider {} is blocked, because the evidence against it has passed the bound. "
+    "The provider {} is blocked, because the auditor has strong evidence against it. "
     "The auditor's page has that evidence, and `vllm-audit dismiss` lifts the block."
 )
 

@@ -11,8 +11,8 @@ from vllm_verify.evidence.model_record import ModelRecord
 
 Advice = tuple[str, str]
 _SHOW = "Stop sending it work, and send it the evidence."
-_PROBE = "Probe it, since greedy prompts tell most."
-_RESEMBLES = "Its answers are nearer to the suspect {} than to the model that it sells."
+_PROBE = "Probe it: answers at temperature 0 tell the most."
+_RESEMBLES = "Its answers are nearer to {} than to the model that it sells."
 _MEASURED_BY = {
     "promised": "the tokens that its seed fixes",
     "seed": "the tokens that its seed fixes",
@@ -50,8 +50,8 @@ def of_fraud(ledger: Ledger) -> Advice:
         deed = _RESEMBLES.format(ledger.resembles)
     return (
         (
-            f"{deed} An honest provider would ever be "
-            "accused like this with a chance of at most "
+            f"{deed} The chance that an honest provider is ever accused like this "
+            "is at most "
             f"1 in {1 / ledger.false_fraud_bound:,.0f}."
         ),
         _SHOW,
@@ -65,9 +65,11 @@ def of_suspect(ledger: Ledger) -> Advice:
         if record.accused_by and (error := record.error):
             return (
                 (
-                    f"By {_MEASURED_BY[record.accused_by]}, its error is "
-                    f"{record.error_in_words}. It is at least {error.low:.2f}, and "
-                    f"{record.lines.suspect_above:.2f} is the most that is honest here."
+                    "It differs from the real model. "
+                    f"Measured on {_MEASURED_BY[record.accused_by]}, "
+                    f"its error is {record.error_in_words}. It is at least "
+                    f"{error.low:.2f}, and an honest server's is at most "
+                    f"{record.lines.suspect_above:.2f} here."
                 ),
                 _to_settle(record, error),
             )
@@ -77,7 +79,7 @@ def of_suspect(ledger: Ledger) -> Advice:
                 "Its answers to plain requests are far from the model's. Only another "
                 "prompt or temperature than the request's could excuse that."
             ),
-            "Ask for its chat template, and whether it honours `temperature`.",
+            "Ask for its chat template, and whether it follows `temperature`.",
         )
     return "There is evidence against it, but no proof yet.", _PROBE
 
@@ -103,20 +105,20 @@ def _to_settle(record: ModelRecord, error: Estimate) -> str:
 def _of_likeness(name: str, likeness: Likeness) -> Advice:
     if not likeness.is_named:
         return (
-            f"Its answers lean toward the suspect {name}, but that may be chance.",
+            f"Its answers lean toward {name}, but that may be chance.",
             "Keep sending requests.",
         )
     named = _RESEMBLES.format(name)
     if likeness.control != "sound":
         return (
-            f"{named} No control shows yet that an honest provider's would not be.",
+            f"{named} It is not known yet whether an honest provider's would be too.",
             "Add a provider that you know to be honest, with `trusted = true`.",
         )
     return (
         f"{named} Too few of them could prove it.",
         (
             "Keep sending requests. If this lasts, its prompts may differ, or the two "
-            "models are within the policy's noise: calibrate a policy."
+            "models are too alike for this policy: run `vllm-audit calibrate`."
         ),
     )
 
@@ -142,7 +144,7 @@ def of_unjudged(ledger: Ledger, reasons: dict[str, int]) -> Advice:
         return "Its error has not been measured yet.", "Keep sending requests."
     if reasons:
         return (
-            "Too many recent answers could not be judged, and not by its own fault.",
+            "Too many recent answers could not be judged, through no fault of its own.",
             f"Open one with the reason `{max(reasons, key=reasons.__getitem__)}`.",
         )
     return (
@@ -161,7 +163,7 @@ def of_failing(record: ModelRecord) -> Advice | None:
     error, is_tried = record.error, tried >= _AMPLE_ANSWERS
     if is_tried and error and error.estimate > record.lines.ok_below / 2:
         why = (
-            f"It is failing to earn `ok`. After {counted(tried, 'answer')} its error "
+            f"It has not reached `ok`. After {counted(tried, 'answer')} its error "
             f"is about {error.estimate:.2f} nats and may be {error.high:.2f}, where "
             f"`ok` allows {record.lines.ok_below:.2f}."
         )
@@ -169,8 +171,8 @@ def of_failing(record: ModelRecord) -> Advice | None:
     if record.answers_without_gain >= _FUTILE_ANSWERS or (is_tried and not error):
         return (
             (
-                "It is failing to earn `ok`: its latest answers do not vouch for it. "
-                "Only new greedy answers can, or those that follow a seed."
+                "It has not reached `ok`: its latest answers cannot show which model it "
+                "runs. That takes new ones at temperature 0, or that follow a seed."
             ),
             "Probe it, or leave spot checks on.",
         )
@@ -182,14 +184,14 @@ def of_unchecked(ledger: Ledger, record: ModelRecord | None, needed: int) -> Adv
     for name in ledger.open_suspects(record) if record else ():
         if problem := ledger.lineup[name].problem:
             return (
-                f"It could not be compared with the suspect {name}. {problem}",
-                "Mend that suspect, or take it out of the settings.",
+                f"It could not be compared with the model {name}. {problem}",
+                "Fix that model's server, or take it out of `--suspect` or the config.",
             )
         if record and record.cleared_by:
-            return f"The suspect {name} is not ruled out yet.", more
+            return f"It is not ruled out yet that it runs {name}.", more
     if failing := record and of_failing(record):
         return failing
-    return "Too few recent tokens have been checked for a swap to have shown.", more
+    return "Too few recent tokens have been checked to tell which model it runs.", more
 
 
 def of_ok(record: ModelRecord) -> Advice:
@@ -197,7 +199,7 @@ def of_ok(record: ModelRecord) -> Advice:
     assert source
     return (
         (
-            f"By {_MEASURED_BY[source]}, in "
+            f"It fits the real model. Measured on {_MEASURED_BY[source]} in "
             f"{counted(record.meters[source].answers, 'answer')}, its error is under "
             f"{record.meters[source].high:.2f} nats, and `ok` allows "
             f"{record.lines.ok_below:.2f}."

@@ -206,7 +206,7 @@ class Summary:
                 fine = "Each upstream that it has used lately is ok."
                 return _FAILING if self.is_failing else (fine, upstream.next_step)
             why = f"Its upstream {upstream.name} is `{upstream.state}`."
-            return why, "Each upstream has a standing of its own. See that one's."
+            return why, "Each upstream is judged apart. See that one's page."
         if self._is_in_doubt:
             return _DOUBT.format(self.doubted[0]), _AFTER_DOUBT
         why, step = own = self.standing.explanation

@@ -22,22 +22,23 @@ VERDICTS = {
 TERMS = {
     "artifact": "A record of how each token was picked. A provider that runs the "
     "verifiable fork of vLLM sends one with each answer.",
+    "baseline": "A file of the real model's answers, which stands in for a reference.",
     "checkpoint": "One published set of a model's weights.",
-    "control": "A provider that you know to be honest. It shows that honest answers "
-    "are not taken for a suspect's.",
-    "error_size": "How far its numbers are from the real model's, in nats. The dot is "
-    "the estimate, and the bar the range that it may lie in. Some is normal. Once the "
-    "whole bar is past the line for suspect, it has fewer bits or another model. Fraud "
-    "takes proof that it is past the other line too.",
+    "error_size": "How far its token probabilities are from the real model's. An "
+    "error of 0.1 changes a token's odds by about 10%, and some is normal. The dot is "
+    "the estimate, and the bar is the range that it may lie in. Once the whole bar is "
+    "past the first line, the provider is suspect. Fraud takes proof that it is past "
+    "the second line too.",
     "gateway": "This auditor, as it stands between your app and your providers.",
     "greedy": "Always taking the likeliest token, which temperature 0 asks for.",
-    "ledger": "The running total of the evidence on one provider.",
     "logprobs": "The probabilities that a provider reports for its tokens. They can be "
     "compared with the real model's.",
-    "nat": "A unit for the gap between two log probabilities. An error of 0.1 nats "
-    "changes a token's odds by about 10%.",
-    "policy": "How much rounding noise the validator takes as honest. Other hardware "
-    "gives slightly other numbers, so calibrate it before you accuse anyone.",
+    "nat": "The unit of the error, which is how far a provider's token probabilities "
+    "are from the real model's. An error of 0.1 nats changes a token's odds by about "
+    "10%. It is a difference of natural logarithms.",
+    "policy": "How much rounding noise is taken to be honest. The one named production "
+    "allows for other hardware, and a reference uses it unless you choose another. "
+    "The one named default is stricter, and suits 16-bit weights on like hardware.",
     "profile": "A fingerprint of a server's software and settings. Pinning one holds a "
     "provider to exactly those.",
     "quantised": "Stored with fewer bits for each weight. That is cheaper to run, and "
@@ -45,13 +46,15 @@ TERMS = {
     "reference": "A server that you trust to run the real model.",
     "seed": "A number that fixes a model's random choices, so that they can be "
     "repeated and checked.",
-    "suspect": "A cheaper model that you have listed, because a provider might run it "
-    "in place of the real one.",
+    "spot check": "A short request at temperature 0 that the gateway sends by itself. "
+    "It is billed to you.",
     "temperature": "How freely a model picks among likely tokens. A colder one keeps "
     "to the likeliest.",
     "template": "The rule that turns a conversation into the text that a model reads.",
     "token": "A word, or a piece of one. A model writes one at a time, and is checked "
     "and billed by them.",
+    "upstream": "One of the providers to which a router, such as OpenRouter, passes "
+    "your requests.",
     "validator": "What runs the real model on a provider's answer, to see whether the "
     "model would have written it.",
     "verdict": "What one answer was found to be: honest, fraud or inconclusive.",

@@ -16,7 +16,7 @@ _LABELS = {
     "fraud": "answers failed",
     "replaced": "swapped",
     "suspect": "in doubt",
-    "uncleared": "not cleared",
+    "uncleared": "not shown to fit",
     "unchecked": "too little checked",
     "ok": "fits",
 }

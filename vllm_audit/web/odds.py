@@ -55,12 +55,12 @@ def of_state(summary: Summary) -> Sureness:
         case "ok":
             return Sureness(
                 "Fairly sure.",
-                "Tokens that cannot be faked rule out a much larger error than honest "
-                f"servers have, by {ODDS:,} to 1. A very close copy could pass.",
+                f"The odds are {ODDS:,} to 1 that its error is not much larger than an "
+                "honest server's. A very close copy of the model could pass.",
             )
     if (needed := summary.tokens_needed) is None:
         return Sureness(
-            "Not sure.", "It is failing to earn `ok`, though nothing accuses it."
+            "Not sure.", "There is no evidence against it, but too little for it."
         )
     tokens = counted(needed, "more token")
     return Sureness("Not sure yet.", f"It takes about {tokens} to tell.")
@@ -71,11 +71,11 @@ def _short_of_proof(summary: Summary) -> str:
     if summary.doubted and ledger.is_accused:
         return "The validator that found the evidence may itself be wrong."
     if ledger.resembles:
-        return "It is nearer to a suspect, but honest hardware is not ruled out."
+        return "It is nearer to a cheaper model, but its hardware may be the cause."
     if any(record.accused_by for record in ledger.models.values()):
         return (
-            f"Its error is past the line, by {ODDS:,} to 1. Other hardware or settings "
-            "could be the cause."
+            f"The odds are {ODDS:,} to 1 that its error is larger than an honest "
+            "server's. Other hardware or settings could be the cause."
         )
     if (evidence := ledger.distance.log10_total) >= SUSPECT_LOG10_EVIDENCE:
         proof = f"Proof takes one in {number(ledger.threshold)}."

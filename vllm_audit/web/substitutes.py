@@ -8,7 +8,7 @@ from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.evidence.lineup import Likeness
 from vllm_verify.result import Resemblance
 
-_NO_CONTROL = "That is no proof without a sound control."
+_NO_CONTROL = "That is no proof until a `trusted` provider has passed the same test."
 
 
 class Line(NamedTuple):

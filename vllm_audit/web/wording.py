@@ -33,16 +33,16 @@ REASONS = {
     "missing_evidence": "The record of how it was written is missing",
     "malformed_evidence": "The record of how it was written is damaged",
     "unknown_contract": "The record of how it was written is of an unknown version",
-    "unbounded_support": "Its record is too old a kind for these settings",
+    "unbounded_support": "Its record's version is too old for these settings",
     "token_not_allowed": "It breaks the format that was asked for",
-    "offers_less": "The provider gave less to check than it is held to",
+    "offers_less": "The provider gave less to check than your settings ask of it",
     "greedy_needs_distance": "It was not compared with the real model",
     "distance_unavailable": "The validator could not run the model",
     "limit_exceeded": "It is beyond what the validator can score",
     "validator_error": "The validator failed",
     "self_check_failed": "The validator failed its own test",
     "profile_differs": "The validator has other settings than were pinned",
-    "reference_failed": "The trusted server gave nothing usable",
+    "reference_failed": "The reference gave nothing usable",
     "not_compared": "The reference could be compared with only a part of it, or none",
     "bad_signature": "Its signature does not match",
     "incomplete_stream": "Part of the answer is missing",
@@ -70,8 +70,8 @@ FAULTS = {
 }
 DRAWS = {
     "contract": "Each token was replayed from the provider's artifact.",
-    "vllm": "The tokens were held to what the seed gives in stock vLLM.",
-    "any": "The tokens were weighed by how likely the real model finds them.",
+    "vllm": "The tokens were compared with what the seed gives in stock vLLM.",
+    "any": "The tokens were judged by how likely the real model finds them.",
 }
 _UNITS = {"day": 86400, "hour": 3600, "minute": 60}
 

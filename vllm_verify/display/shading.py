@@ -19,7 +19,7 @@ _MEANINGS = {
     "total_variation": "the share of probability that is misplaced",
     "support_error": "the share of probability that its list leaves out",
     "tail_gap": "how far it is from the pick among unlisted tokens",
-    "overclaim": "nats by which it is less likely than claimed",
+    "overclaim": "how much its logprob is overstated",
     "uncertainty": "the chance that two draws differ here",
 }
 # With no seed, a token is shaded in place of its draw gap: one in so many is as rare.

@@ -155,7 +155,7 @@ def test_a_weak_honest_says_what_it_did_not_check(site, page, look):
 def test_waiting_expired_and_missing_answers(site, page, look):
     url = f"{site.url}/answers/"
     page.goto(url + site.add("acme", None))
-    assert "It waits to be checked." in look("answer-waiting")
+    assert "It is waiting to be checked." in look("answer-waiting")
     expect(page.get_by_label("Live")).to_be_visible()
 
     expired = site.add("acme", scored(), "A secret")

@@ -179,7 +179,7 @@ def test_it_names_the_substitute(site, page, look, control, claim):
     text = look(f"provider-lineup-{control}")
     assert "int4 resembles it" in text and "<i>small ruled out" in text
     assert "gone not compared · It cannot be reached." in text
-    assert ("no proof without a sound control" in text) == (control == "none")
+    assert ("has passed the same test" in text) == (control == "none")
     page.goto(f"{site.url}/answers/{answer_id}")
     text = look(f"answer-lineup-{control}")
     assert "It passed, but is nearer to a cheaper model." in text
@@ -212,9 +212,9 @@ def test_an_error_stands_beside_the_others_and_over_time(site, page, look):
     text = look("overview-errors")
     assert answers(page)[0] == "bargain may be cheating."
     assert "error 0.60 (" in text and text.count("in doubt") == 1
-    assert "that are ok have 0.1" in page.inner_text('[data-key="bargain"]')
+    assert "that are ok is 0.1" in page.inner_text('[data-key="bargain"]')
     follow(page.get_by_text("More on"))
-    assert "past the line" in look("provider-errors")
+    assert "too large" in look("provider-errors")
     names = page.locator(".bars .name").all_inner_texts()
     assert [names[0], *names[-2:]] == ["peer-0", "peer-9", "bargain"]
     marks = [mark.bounding_box()["x"] for mark in page.locator(".mark").all()]

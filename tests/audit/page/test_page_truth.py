@@ -176,10 +176,10 @@ def test_a_swap_leads_with_its_error_and_a_step_that_settles_it(site):
     assert "--suspect NAME=URL" in text and "--precision" not in text
     assert html.count('class="error-picture"') == 2
     own = text_of(html.partition('data-key="acme"')[2])
-    assert "By its greedy tokens, in 8 answers" in own and "Other providers" not in own
+    assert "on its greedy tokens in 8 answers" in own and "usual error" not in own
 
     text = text_of(html := requests.get(f"{site.url}/providers/bargain").text)
-    assert text.index("past the line") < text.index("Its models")
+    assert text.index("too large") < text.index("Its models")
     assert "Evidence of cheating" not in text and 'class="honest"' not in html
 
 
@@ -202,7 +202,7 @@ def test_no_estimate_is_given_that_will_not_come_true(site):
     assert (found["state"], found["tokens_needed"]) == ("unchecked", None)
     text = read(site)
     assert (
-        "failing to earn ok" in text and "Probe it" in text and "more token" not in text
+        "has not reached ok" in text and "Probe it" in text and "more token" not in text
     )
 
 
