@@ -5,7 +5,8 @@ import re
 
 from vllm_audit.gateway.reply_filter import ReplyFilter
 
-_EVENT_END = re.compile(rb"\n\n|\n\r\n|\r\r")
+# The first is several times as quick, and few streams have a carriage return.
+_USUAL_END, _ANY_END = re.compile(rb"\n\n"), re.compile(rb"\n\n|\n\r\n|\r\r")
 _DATA = re.compile(rb"(?<![^\r\n])(?:\xef\xbb\xbf)?data: ?([^\r\n]*)(?:\r\n|[\r\n])?")
 # Blank lines and comments, which keep a connection alive.
 _IDLE_LINES = re.compile(rb"(?:(?::[^\r\n]{0,1024})?[\r\n])++")
@@ -13,7 +14,7 @@ _IDLE_LINES = re.compile(rb"(?:(?::[^\r\n]{0,1024})?[\r\n])++")
 
 class EventFilter:
     def __init__(self, reply_filter: ReplyFilter) -> None:
-        self._filter = reply_filter
+        self._filter, self._end = reply_filter, _USUAL_END
         self.unread = bytearray()
         self.ending = b""
         """The event that tells the app that it has everything. It is held back."""
@@ -23,10 +24,12 @@ class EventFilter:
         buffer, ready, start = self.unread, [], 0
         searched = max(len(buffer) - 2, 0)
         buffer += data
+        if b"\r" in data:
+            self._end = _ANY_END
         while not self.ending and start < len(buffer):
             if end := _IDLE_LINES.match(buffer, start):
                 ready.append(bytes(buffer[start : end.end()]))
-            elif end := _EVENT_END.search(buffer, max(start, searched)):
+            elif end := self._end.search(buffer, max(start, searched)):
                 ready.append(self._rewritten(bytes(buffer[start : end.end()])))
             else:
                 break
