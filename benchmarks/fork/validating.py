@@ -3,6 +3,7 @@
 CPU time. The model is nearly all vocabulary, so its layers hide neither's cost."""
 
 import random
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -56,7 +57,7 @@ def rows(server: Server, rounds: int) -> list[tuple[str, ...]]:
     ids = responses[1]["prompt_token_ids"] + responses[1]["choices"][0]["token_ids"]
     work = {f"`prompt_logprobs: {n}`": partial(_score, server, ids, n) for n in _WIDTHS}
     validations = map(partial(honest_validation, server), requests, responses)
-    every = [*work.values(), *validations]
+    every: list[Callable[[], object]] = [*work.values(), *validations]
 
     seconds = cpu_timer(server)
     # The first round compiles.

@@ -13,6 +13,7 @@ from tests.support.logit_cases import RULES, logit_rows, typical_logits
 from tests.support.measured import CASES, Prefill
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.deterministic.measuring import measure as measure_module
 from vllm.v1.deterministic.measuring.lists import measure_lists
 from vllm.v1.deterministic.measuring.measure import measure
 from vllm.v1.deterministic.measuring.measurer import Measurer
@@ -22,10 +23,17 @@ from vllm.v1.deterministic.params import GivenTokens, draw_rule_of
 from vllm.v1.deterministic.ranking import top
 from vllm.v1.deterministic.step import Step
 from vllm.v1.request import Request
+from vllm.v1.sample.deterministic_utils import DrawRule
 from vllm.v1.sample.measurements import Measurements
 from vllm.v1.worker.cpu.sampler import CPUThinkingBudgetState
 
 VOCABULARY = 5003
+TOP_P_RULES = [
+    DrawRule("0.01", "0.9512345678"),
+    DrawRule("1.0", "5e-324"),
+    DrawRule("1.0", "0.9012345678", None, "0.0013"),
+    DrawRule("1.0", "0.9012345678", 300),
+]
 
 
 @pytest.mark.parametrize("count", [1, 64, 300, 2 * VOCABULARY])
@@ -58,8 +66,10 @@ def by_sorting(logits, rule, listed):
 
 @pytest.mark.filterwarnings("ignore:divide by zero")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("rule", RULES, ids=str)
-def test_the_filters_cut_where_a_sort_does(rule, dtype):
+@pytest.mark.parametrize("rule", [*RULES, *TOP_P_RULES], ids=str)
+@pytest.mark.parametrize("as_a_cpu", [True, False])
+def test_the_filters_cut_where_a_sort_does(rule, dtype, as_a_cpu, monkeypatch):
+    monkeypatch.setattr(measure_module, "sorts_candidates", lambda _: as_a_cpu)
     rows = logit_rows(VOCABULARY)
     del rows["huge"], rows["signed zeros"]  # Thousands tie for the best there.
     logits = torch.stack(list(rows.values())).to(dtype)
@@ -72,6 +82,22 @@ def test_the_filters_cut_where_a_sort_does(rule, dtype):
         if name == "coarse ties" and (rule.for_scoring().top_k or math.inf) <= 64:
             ours, expected = ours[:2], expected[:2]  # Such a list has no tail.
         np.testing.assert_allclose(ours, expected, 1e-5, 1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("top_p", ["0.01", "0.8123456789", "0.9912345678"])
+def test_a_cpu_and_a_gpu_place_a_token_in_the_tail_alike(top_p, monkeypatch):
+    rows = logit_rows(VOCABULARY)
+    rows["all masked"] = torch.full_like(rows["flat"], -math.inf)
+    rows["one NaN"] = rows["flat"].index_fill(0, torch.tensor(7), math.nan)
+    logits = torch.stack(list(rows.values()))
+    ids = logits.topk(4).indices.numpy()
+    arguments = logits, DrawRule("1.5", top_p), ids[:, 3], ids[:, :3]
+    by_cpu = measure(*arguments)
+    monkeypatch.setattr(measure_module, "sorts_candidates", lambda _: False)
+    by_gpu = measure(*arguments)
+    assert np.isfinite(Measurements.unpack(by_cpu.numpy()).tail_low).any()
+    assert by_cpu[-2:, 0].isnan().all()
+    torch.testing.assert_close(by_cpu[:-2], by_gpu[:-2], equal_nan=True)
 
 
 def prefill(answers, logits):

@@ -17,7 +17,7 @@ from tests.support.logit_cases import typical_logits
 from tests.support.measured import CASES, Prefill, peak_bytes
 from tests.support.no_sync import DEVICE, Unlaunched, no_sync
 from tests.support.servers import GPU_RUNNER
-from vllm.v1.deterministic.measuring import memory, sweep, sweep_kernel
+from vllm.v1.deterministic.measuring import measure, memory, sweep, sweep_kernel
 from vllm.v1.deterministic.measuring.memory import CHUNK_POSITIONS, PEAK_CHUNKS
 from vllm.v1.sample.measurements import NUM_CROWDS
 
@@ -32,7 +32,9 @@ QWEN_VOCABULARY = 151_936
         ("contract, top_p 0.95", {"top_k": VOCABULARY - 1}),
     ],
 )
-def test_the_peak_is_within_what_the_profile_holds(case, more):
+def test_the_peak_is_within_what_the_profile_holds(case, more, monkeypatch):
+    # A GPU's way holds more.
+    monkeypatch.setattr(measure, "sorts_candidates", lambda _: False)
     logits = typical_logits(1, VOCABULARY).expand(CHUNK_POSITIONS, -1)
     assert memory.slab_size(logits) == memory.slab_size(logits.to(DEVICE))
     # The second chunk shows that the first has been freed.

@@ -11,6 +11,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.deterministic.filters import FilterEdges, is_at_least, set_logprob
 from vllm.v1.deterministic.measuring.memory import slabs
 from vllm.v1.deterministic.measuring.sweep import below_best, left_out, weigh_rest
+from vllm.v1.deterministic.measuring.top_p import cut_at_top_p, sorts_candidates
 from vllm.v1.deterministic.ranking import top
 from vllm.v1.sample.deterministic_utils import MAX_LISTED, DrawRule
 from vllm.v1.sample.measurements import EDGE_SLACK_NATS, EDGE_SLACK_TOP_P
@@ -45,10 +46,12 @@ def measure(
     at_listed = logits.gather(1, listed_ids) - best
     distinct = at_listed.masked_fill(is_repeat, -math.inf)
 
-    survivors = None
+    survivors = edges = None
+    top_p = float(rule.top_p or 1)
+    sorts = top_p < 1 and not rule.top_k and sorts_candidates(logits)
     if is_ranked:
         edge, survivors = _cut(ranked, rule, ranked)
-    elif rule.top_k or rule.top_p:
+    elif rule.top_k or (top_p < 1 and not sorts):
         cuts = [
             _cut(below_best(logits[s], best[s]), rule, ranked[s]) for s in slabs(logits)
         ]
@@ -63,22 +66,27 @@ def measure(
             rest, _ = weigh_rest(logits, best, ceiling)
             tail = set_logprob(_kept(unlisted[:, : 2 * MAX_LISTED], edge), temperature)
         else:
-            floor = edge if rule.top_k or rule.top_p or rule.min_p else None
+            has_edge = survivors is not None or rule.min_p
+            floor = edge if has_edge else None
             rest, tail = weigh_rest(logits, best, ceiling, temperature, floor)
+        if survivors is None:
+            kept = torch.cat((_kept(distinct, edge), tail), 1)
+            survivors = set_logprob(kept, temperature)
+        if sorts:
+            top_ps = top_p, *_with_slack(rule)
+            edges, tail = cut_at_top_p(
+                logits, distinct, best, edge, survivors, temperature, top_ps
+            )
+            edge = edges[:, :1]
     total = set_logprob(torch.cat((distinct, rest), 1), 1)
-    if survivors is None:
-        survivors = set_logprob(
-            torch.cat((_kept(distinct, edge), tail), 1), temperature
-        )
 
     interval = best.new_full((len(tokens), 2), math.nan)
     for slab in slabs(logits, len(in_tail)):
         rows = in_tail[slab]
+        values = logits.index_select(0, rows).float().sub_(best[rows])
+        outer = _outer_edges(values, rule) if edges is None else edges[rows, 1:]
         interval[rows] = _place_in_tail(
-            logits.index_select(0, rows).float().sub_(best[rows]),
-            rule,
-            token_ids[rows],
-            listed_ids[rows],
+            values, temperature, outer, token_ids[rows], listed_ids[rows]
         )
 
     head, head_ids = ranked[:, :MAX_LISTED], ranked_ids[:, :MAX_LISTED]
@@ -129,20 +137,28 @@ def _kept(values: torch.Tensor, edge: torch.Tensor) -> torch.Tensor:
     return values.masked_fill(values < edge, -math.inf)
 
 
+def _with_slack(rule: DrawRule) -> tuple[float, float]:
+    top_p, slack = float(rule.top_p or 1), EDGE_SLACK_TOP_P if rule.top_p else 0
+    return top_p - slack, top_p + slack
+
+
+def _outer_edges(values: torch.Tensor, rule: DrawRule) -> torch.Tensor:
+    """[n, 2] The highest and the lowest edge that noise in top_p's sum could give."""
+    return torch.cat(list(map(FilterEdges(values, rule).edge, _with_slack(rule))), 1)
+
+
 def _place_in_tail(
     values: torch.Tensor,
-    rule: DrawRule,
+    temperature: float,
+    outer_edges: torch.Tensor,
     token_ids: torch.Tensor,
     listed_ids: torch.Tensor,
 ) -> torch.Tensor:
     """The widest [low, high] that each token can span in the tail's CDF."""
-    top_p, slack = float(rule.top_p or 1), EDGE_SLACK_TOP_P if rule.top_p else 0
-    edges = FilterEdges(values, rule)
-    surely_kept = edges.edge(top_p - slack) + EDGE_SLACK_NATS
-    maybe_kept = edges.edge(top_p + slack) - EDGE_SLACK_NATS
-    del edges  # It holds copies of the rows.
+    surely_kept = outer_edges[:, :1] + EDGE_SLACK_NATS
+    maybe_kept = outer_edges[:, 1:] - EDGE_SLACK_NATS
     unlisted = values.scatter_(1, listed_ids, -math.inf)
-    weights = (unlisted / float(rule.temperature)).softmax(1)
+    weights = (unlisted / temperature).softmax(1)
     own = weights.gather(1, token_ids)
     weights.scatter_(1, token_ids, 0)
     ids = torch.arange(weights.shape[1], dtype=weights.dtype, device=weights.device)
