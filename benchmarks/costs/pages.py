@@ -27,7 +27,7 @@ from vllm_audit.store import listing, schema
 from vllm_audit.store.database import Database
 from vllm_verify.wire.shapes import Json
 
-_IDLE_SECONDS, _LEAST_SECONDS = 30, 0.5
+_IDLE_SECONDS, _LEAST_SECONDS, _UNNOTICED_SECONDS = 30, 0.5, 0.1
 # Ten times the input may cost this much more.
 _LINEAR = 12
 _OF_PROVIDERS = {"`/api/providers`": "/api/providers", "The overview": "/"}
@@ -93,14 +93,17 @@ def _of_many_providers(url: str) -> Iterator[Row]:
     yield Row("Idle, with 200 providers", f"{share:.1%} of a core", "2%", share <= 0.02)
 
 
-async def _longest_delay(base: str, work: Callable[[], object]) -> float:
-    """Of any piece of the streams that run meanwhile, with their first and last."""
-    task, gaps = asyncio.create_task(asyncio.to_thread(work)), list[float]()
+async def _longest_delays(base: str, work: Callable[[], object]) -> tuple[float, float]:
+    """In the streams that run meanwhile: of any token, and of the end, which waits
+    until a sampled answer is stored."""
+    task, tokens, ends = asyncio.create_task(asyncio.to_thread(work)), [0.0], [0.0]
     async with aiohttp.ClientSession() as http:
         while not task.done():
-            gaps += (b - a for a, b in pairwise(await stream(http, base, 25)))
+            *gaps, end = (b - a for a, b in pairwise(await stream(http, base, 25)))
+            tokens += gaps
+            ends.append(end)
     await task
-    return max(gaps) - PACE_SECONDS
+    return max(tokens) - PACE_SECONDS, max(ends) - PACE_SECONDS
 
 
 def _of_a_long_answer(url: str, apps_url: str) -> Iterator[Row]:
@@ -119,24 +122,30 @@ def _of_a_long_answer(url: str, apps_url: str) -> Iterator[Row]:
             path = "/long/v1/chat/completions"
             requests.post(auditor.url + path, json=body, timeout=600).raise_for_status()
 
-        def delay(work: Callable[[], object]) -> float:
-            return asyncio.run(_longest_delay(f"{auditor.url}/app/v1", work))
+        def delays(work: Callable[[], object]) -> tuple[float, float]:
+            return asyncio.run(_longest_delays(f"{auditor.url}/app/v1", work))
 
         ask(3_200)
         eventually(judged)
-        quiet = delay(partial(time.sleep, 3))
-        ask(32_000)
-        judging = delay(lambda: eventually(lambda: len(judged()) == 2, 600))
+        quiet = delays(partial(time.sleep, 3))
+        found = {
+            "is relayed and stored": delays(partial(ask, 32_000)),
+            "is judged": delays(partial(eventually, lambda: judged()[1:], 600)),
+        }
         long, short = (f"/answers/{each}" for each in judged())
-        loading = delay(lambda: [auditor.get(long) for _ in range(3)])
+        found["has its page loaded"] = delays(lambda: [*map(auditor.get, [long] * 3)])
+        eventually(lambda: not auditor.provider("app")["pending"])
         few, many = _seconds(auditor, short), _seconds(auditor, long)
     yield _growth("The page of an answer, from 3,200 to 32,000 tokens", few, many)
-    for job, seconds in ("its page loads", loading), ("it is judged", judging):
+    for job, own in found.items():
+        token, end = (
+            f"{a * 1e3:.0f} ms ({b * 1e3:.0f})" for a, b in zip(own, quiet, strict=True)
+        )
         yield Row(
-            f"The longest delay in an app's stream while {job}",
-            f"{seconds * 1e3:.0f} ms, and {quiet * 1e3:.0f} ms with no such work",
-            "0.1 s more",
-            seconds <= quiet + 0.1,
+            f"An app's longest delay while that answer {job} (and with no such answer)",
+            f"A token {token}, a stream's end {end}",
+            f"{_UNNOTICED_SECONDS * 1e3:.0f} ms more",
+            max(own) <= max(quiet) + _UNNOTICED_SECONDS,
         )
 
 
