@@ -18,6 +18,9 @@ from aiohttp import web
 from tests.audit.asking import decoded, post
 from tests.audit.field import field_of_providers
 from tests.support.auditor import EVERY_ANSWER, Auditor
+from vllm_audit.gateway.added_fields import AddedField, ProviderRequest
+from vllm_audit.gateway.reply_filter import ReplyFilter
+from vllm_verify.wire.routes import Route
 
 pytestmark = pytest.mark.xdist_group("gateway app")
 
@@ -298,3 +301,23 @@ def test_a_locked_database_does_not_hold_the_app(stand_in, tmp_path):
             for stream in False, True, False:
                 assert decoded(post(auditor, stream=stream, options={"timeout": 15}))
         assert auditor.checked("acme", 3)["honest"] == 3
+
+
+@pytest.mark.parametrize("added", [(), ("logprobs",), ("token_ids", "artifact")])
+@pytest.mark.parametrize("odd", ["0", "NaN", '"\\ud800"', "1e999", "1" * 30])
+def test_a_long_answer_is_stripped_as_a_short_one_is(added, odd, monkeypatch):
+    bulk = dict.fromkeys(("logprobs", "token_ids", "artifact"), [1] * 10_000)
+    choice = {"message": {"content": "é"}, "finish_reason": "stop", **bulk}
+    body = json.dumps({"choices": [choice] * 2, "usage": {"completion_tokens": 7}})
+    body = f'{body[:-1]}, "odd": {odd}}}'.encode()
+
+    def filtered():
+        own = ReplyFilter(ProviderRequest({}, Route.CHAT, {*map(AddedField, added)}))
+        return own.stripped(body), (own.has_artifact, own.has_tokens, own.billed)
+
+    long = filtered()
+    monkeypatch.setattr("vllm_audit.gateway.reply_filter._LONG_BYTES", len(body))
+    assert long == filtered() and long[1] == (True, True, [0, 7])
+    assert json.loads(long[0])["choices"][1].get("token_ids") == (
+        None if "token_ids" in added else bulk["token_ids"]
+    )

@@ -5,7 +5,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import orjson
+from msgspec import Raw
 
 from vllm_audit.config.routers import upstream_named_in
 from vllm_audit.gateway.added_fields import AddedField, ProviderRequest
@@ -20,6 +22,7 @@ _FIELDS_OF = {
 }
 _BILLED = ("prompt_tokens", "input_tokens"), ("completion_tokens", "output_tokens")
 _TOKENS = "token_ids", "response_token_ids", "logprobs"
+_LONG_BYTES = 2**14
 _LAST_EVENTS = "response.completed", "response.incomplete"
 # Where any route has its output, and what only labels it there.
 _OUTPUTS = {"choices", "output", "output_text", "delta", "text", "item", "part"}
@@ -53,7 +56,8 @@ class ReplyFilter:
         """JSON for the app, or None if it is to get none. What cannot be read passes
         as it is, and counts as output."""
         try:
-            value, encode = _decode(data)
+            is_long = len(data) > _LONG_BYTES
+            value, encode = _decode(self._hollowed(data) if is_long else data)
             if type(value) is dict:
                 self._is_changed = False
                 if not self._strip(value):
@@ -63,6 +67,25 @@ class ReplyFilter:
             pass
         self._has_output |= bool(data.strip())
         return data
+
+    def _hollowed(self, data: bytes) -> bytes:
+        """With `true` for each long field of a choice that is about to be stripped. To
+        build a long answer's logprobs would hold up every other stream."""
+        try:
+            answer = msgspec.json.decode(data, type=dict[str, Raw])
+            choices = msgspec.json.decode(answer["choices"], type=list[dict[str, Raw]])
+        except (ValueError, KeyError, RecursionError):
+            return data
+        for choice in choices:
+            for name in choice:
+                if self._is_added(name) and len(choice[name]) > _LONG_BYTES:
+                    choice[name] = Raw(b"true")
+        return msgspec.json.encode({**answer, "choices": choices})
+
+    def _is_added(self, name: str) -> bool:
+        return name.endswith(self._endings) or (
+            self._added_logprobs and name == "logprobs"
+        )
 
     def _strip(self, answer: Json) -> bool:
         """False if none of it is the app's."""

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.standing.validator_health import Waiting
 from vllm_audit.store.backlog import model_key, read_backlog
-from vllm_audit.store.database import Database
+from vllm_audit.store.database import Database, update_row
 from vllm_audit.store.doubted_validators import ValidatorId
 from vllm_audit.store.health import FailedTry, note_verdict
 from vllm_audit.store.schema import REFUSED, answers, contents, search
@@ -117,13 +117,13 @@ class Queue:
                 number = add_counts(self._db, tx, {counter: 1})[counter]
                 row = {"verdict": REFUSED, "validator": refusal.address}
                 result = ValidationResponse(detail=refusal.detail)
-                self._keep(tx, lease, result, None, number=number, **row)
+                self._keep(tx, lease, result, _pack(result), None, number=number, **row)
 
     def conclude(
         self, lease: Lease, result: ValidationResponse, judge: ValidatorId
     ) -> None:
         """One transaction, so an answer counts once, whoever else has checked it."""
-        db, sample = self._db, lease.sample
+        db, sample, packed = self._db, lease.sample, _pack(result)  # Before the lock.
         with db.writing() as tx:
             before = locked_standing(db, tx, sample.provider)
             leaving = _waiting(lease.id).values(due_at=None)
@@ -135,7 +135,7 @@ class Queue:
                 db, tx, before, sample, result, judge, not row.is_unpooled, lease.id
             )
             self._keep(
-                *(tx, lease, result, entry.model_dump_json()),
+                *(tx, lease, result, packed, entry.model_dump_json()),
                 number=standing.last_number,
                 verdict=result.verdict,
                 reason=result.reason,
@@ -150,10 +150,10 @@ class Queue:
         tx: sa.Connection,
         lease: Lease,
         result: ValidationResponse,
+        packed: bytes,
         entry: str | None,
         **row: Any,
     ) -> None:
-        packed = zlib.compress(result.model_dump_json(exclude_unset=True).encode(), 1)
         content: dict[str, Any] = {"result": packed, "entry": entry}
         row |= {"trouble": None, "owner": None, "model": None, "size": None}
         # Nothing is held against an answer that a reference could not follow.
@@ -164,7 +164,11 @@ class Queue:
             if self._owner:
                 content["drop_at"] = now + self._owner.keep_honest_seconds
         tx.execute(answers.update().where(answers.c.id == lease.id).values(row))
-        tx.execute(contents.update().where(contents.c.id == lease.id).values(content))
+        update_row(tx, contents, lease.id, **content)
+
+
+def _pack(result: ValidationResponse) -> bytes:
+    return zlib.compress(result.model_dump_json(exclude_unset=True).encode(), 1)
 
 
 def _waiting(answer_id: str) -> sa.Update:

@@ -11,6 +11,8 @@ _UNSAFE = r"\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800
 
 def printable(text: str, keep: str = "") -> str:
     """Spell out unsafe characters as escapes, except those in `keep`."""
+    if text.isprintable():
+        return text
     return _unsafe(keep).sub(lambda found: ascii(found[0])[1:-1], text)
 
 
