@@ -68,8 +68,8 @@ def of_suspect(ledger: Ledger) -> Advice:
                     "It differs from the real model. "
                     f"Measured on {_MEASURED_BY[record.accused_by]}, "
                     f"its error is {record.error_in_words}. It is at least "
-                    f"{error.low:.2f}, and an honest server's is at most "
-                    f"{record.lines.suspect_above:.2f} here."
+                    f"{error.low:.2f}, and more than "
+                    f"{record.lines.suspect_above:.2f} is suspect here."
                 ),
                 _to_settle(record, error),
             )
@@ -171,8 +171,8 @@ def of_failing(record: ModelRecord) -> Advice | None:
     if record.answers_without_gain >= _FUTILE_ANSWERS or (is_tried and not error):
         return (
             (
-                "It has not reached `ok`: its latest answers cannot show which model it "
-                "runs. That takes new ones at temperature 0, or that follow a seed."
+                "It has not reached `ok`: its latest answers cannot show which model "
+                "it runs. That takes new ones at temperature 0, or that follow a seed."
             ),
             "Probe it, or leave spot checks on.",
         )
@@ -199,7 +199,7 @@ def of_ok(record: ModelRecord) -> Advice:
     assert source
     return (
         (
-            f"It fits the real model. Measured on {_MEASURED_BY[source]} in "
+            f"Measured on {_MEASURED_BY[source]} in "
             f"{counted(record.meters[source].answers, 'answer')}, its error is under "
             f"{record.meters[source].high:.2f} nats, and `ok` allows "
             f"{record.lines.ok_below:.2f}."

@@ -27,8 +27,8 @@ TERMS = {
     "error_size": "How far its token probabilities are from the real model's. An "
     "error of 0.1 changes a token's odds by about 10%, and some is normal. The dot is "
     "the estimate, and the bar is the range that it may lie in. Once the whole bar is "
-    "past the first line, the provider is suspect. Fraud takes proof that it is past "
-    "the second line too.",
+    "past the amber line, the provider is suspect. Fraud takes proof that it is past "
+    "the red line too.",
     "gateway": "This auditor, as it stands between your app and your providers.",
     "greedy": "Always taking the likeliest token, which temperature 0 asks for.",
     "logprobs": "The probabilities that a provider reports for its tokens. They can be "

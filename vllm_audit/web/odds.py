@@ -55,8 +55,8 @@ def of_state(summary: Summary) -> Sureness:
         case "ok":
             return Sureness(
                 "Fairly sure.",
-                f"The odds are {ODDS:,} to 1 that its error is not much larger than an "
-                "honest server's. A very close copy of the model could pass.",
+                f"The evidence is {ODDS:,} to 1 that its error is not much larger than "
+                "an honest server's. A very close copy of the model could pass.",
             )
     if (needed := summary.tokens_needed) is None:
         return Sureness(
@@ -74,8 +74,8 @@ def _short_of_proof(summary: Summary) -> str:
         return "It is nearer to a cheaper model, but its hardware may be the cause."
     if any(record.accused_by for record in ledger.models.values()):
         return (
-            f"The odds are {ODDS:,} to 1 that its error is larger than an honest "
-            "server's. Other hardware or settings could be the cause."
+            f"The evidence is {ODDS:,} to 1 that its error is larger than an "
+            "honest server's. Other hardware or settings could be the cause."
         )
     if (evidence := ledger.distance.log10_total) >= SUSPECT_LOG10_EVIDENCE:
         proof = f"Proof takes one in {number(ledger.threshold)}."
