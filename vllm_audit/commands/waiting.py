@@ -21,9 +21,10 @@ _UNAVAILABLE = *OUTAGES, Cause.NOT_A_VALIDATOR
 async def until_checked(service: Service, provider: str | None = None) -> bool:
     """Wait for the run's own answers, or for those of one provider. False if the
     validators keep failing some."""
+    read_backlog = service.db.cached(service.queue.backlog)
     while backlog := [
         group
-        for group in await asyncio.to_thread(service.queue.backlog)
+        for group in await asyncio.to_thread(read_backlog)
         if provider in (None, split_standing(group.provider)[0])
     ]:
         since = service.worker.failing_since
