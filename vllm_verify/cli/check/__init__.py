@@ -46,10 +46,10 @@ def run(
     records = (read() for read in found)
     threshold = args.similarity_threshold if args.similarity else None
     if offline and args.draw not in (None, Draw.CONTRACT):
-        raise CommandError(f"--draw {args.draw} takes the model, so it needs --url.")
+        raise CommandError(f"--draw {args.draw} needs --url, to check the model.")
     for name in "sampler", "policy", "similarity":
         if offline and getattr(args, name):
-            raise CommandError(f"--{name} takes the model, so it needs --url.")
+            raise CommandError(f"--{name} needs --url, to check the model.")
     if getattr(args, "defaults", None) and not recorded_policy:
         raise CommandError("--defaults is for records that carry their own replay.")
     with ExitStack() as stack:
