@@ -184,7 +184,8 @@ def _recorded_replays() -> Iterator[Row]:
 
 def _stored_answers() -> Iterator[Row]:
     def record(url: str, seed: int) -> Json:
-        request = {"model": MODEL, "seed": seed, "max_tokens": 64, "logprobs": True}
+        request: Json = {"model": MODEL, "seed": seed, "max_tokens": 64}
+        request["logprobs"] = True
         request["messages"] = [{"role": "user", "content": f"Job {seed}" + "!" * seed}]
         reply = requests.post(url + _ROUTE, json=request, timeout=60)
         return {"executor": "acme", "request": request, "response": reply.json()}
