@@ -18,6 +18,7 @@ from aiohttp import web
 from tests.audit.asking import decoded, post
 from tests.audit.field import field_of_providers
 from tests.support.auditor import EVERY_ANSWER, Auditor
+from vllm_audit.answers.bulk import without_logprobs
 from vllm_audit.gateway.added_fields import AddedField, ProviderRequest
 from vllm_audit.gateway.reply_filter import ReplyFilter
 from vllm_verify.wire.routes import Route
@@ -321,3 +322,13 @@ def test_a_long_answer_is_stripped_as_a_short_one_is(added, odd, monkeypatch):
     assert json.loads(long[0])["choices"][1].get("token_ids") == (
         None if "token_ids" in added else bulk["token_ids"]
     )
+
+
+@pytest.mark.parametrize("form", ["{}", "data: 1\n\ndata: {}\n\ndata: [DONE]\n\n"])
+def test_only_the_logprobs_of_a_choice_are_left_unread(form):
+    def text(logprobs, number="0.5"):
+        said = f'"delta":{{"content":"é\ud800","logprobs":{number}}}'
+        return form.format(f'{{"choices":[{{{said},"logprobs":{logprobs}}}]}}')
+
+    assert without_logprobs(text("[1]")) == text("null")
+    assert without_logprobs(odd := text("[1]", "NaN")) == odd

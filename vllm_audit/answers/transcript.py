@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-import orjson
-
 from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.answers.bulk import without_logprobs
 from vllm_verify.verdicts import BadRequest, CheckFailed
 from vllm_verify.wire.conversation import as_conversation
-from vllm_verify.wire.document import decode_metered
 from vllm_verify.wire.fields import FieldScan
 from vllm_verify.wire.message import Message
 from vllm_verify.wire.shapes import Json
@@ -52,9 +50,9 @@ class Transcript(NamedTuple):
 
     @classmethod
     def of(cls, sample: AuditedAnswer) -> "Transcript":
-        response, chunks = sample.response, []
+        response, chunks = without_logprobs(sample.response), []
         with suppress(CheckFailed, BadRequest):
-            decoded = unwrap(response, scan := FieldScan(), sample.route, _decode)
+            decoded = unwrap(response, scan := FieldScan(), sample.route)
             response, chunks = Reshaped(decoded, scan), _chunks(decoded)
         request, answers = as_conversation(sample.request, response, sample.route)
         tools, turns = map(_tool, request["tools"]), _turns(request["messages"])
@@ -103,14 +101,6 @@ def as_text(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
     except RecursionError:
         return "(nested too deeply to show)"
-
-
-def _decode(data: bytes) -> Any:
-    """What is only shown needs none of the judge's care for odd JSON."""
-    try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError:
-        return decode_metered(data)
 
 
 def _chunks(response: Any) -> list[Json]:

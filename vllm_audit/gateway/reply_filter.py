@@ -2,13 +2,12 @@
 """Notes what a reply shows, and strips from it what the gateway asked for."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
-import msgspec
 import orjson
-from msgspec import Raw
 
+from vllm_audit.answers.bulk import replaced
 from vllm_audit.config.routers import upstream_named_in
 from vllm_audit.gateway.added_fields import AddedField, ProviderRequest
 from vllm_verify.wire.fields import MOVED
@@ -57,7 +56,8 @@ class ReplyFilter:
         as it is, and counts as output."""
         try:
             is_long = len(data) > _LONG_BYTES
-            value, encode = _decode(self._hollowed(data) if is_long else data)
+            light = replaced(data, self._is_bulk, b"true") if is_long else data
+            value, encode = _decode(light)
             if type(value) is dict:
                 self._is_changed = False
                 if not self._strip(value):
@@ -68,24 +68,11 @@ class ReplyFilter:
         self._has_output |= bool(data.strip())
         return data
 
-    def _hollowed(self, data: bytes) -> bytes:
-        """With `true` for each long field of a choice that is about to be stripped. To
-        build a long answer's logprobs would hold up every other stream."""
-        try:
-            answer = msgspec.json.decode(data, type=dict[str, Raw])
-            choices = msgspec.json.decode(answer["choices"], type=list[dict[str, Raw]])
-        except (ValueError, KeyError, RecursionError):
-            return data
-        for choice in choices:
-            for name in choice:
-                if self._is_added(name) and len(choice[name]) > _LONG_BYTES:
-                    choice[name] = Raw(b"true")
-        return msgspec.json.encode({**answer, "choices": choices})
-
-    def _is_added(self, name: str) -> bool:
-        return name.endswith(self._endings) or (
-            self._added_logprobs and name == "logprobs"
-        )
+    def _is_bulk(self, name: str, field: Sized) -> bool:
+        """To build a long answer's logprobs, only to strip them, would hold up every
+        other stream."""
+        is_added = self._added_logprobs and name == "logprobs"
+        return (is_added or name.endswith(self._endings)) and len(field) > _LONG_BYTES
 
     def _strip(self, answer: Json) -> bool:
         """False if none of it is the app's."""

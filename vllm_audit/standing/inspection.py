@@ -4,8 +4,10 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.answers.bulk import without_logprobs
 from vllm_audit.standing.serving_findings import Seen
 from vllm_verify.choices import jobs_of
 from vllm_verify.judging.constraints import Constraints
@@ -41,6 +43,8 @@ def inspect(answer: AuditedAnswer, billed: Sequence[int] = UNKNOWN_BILL) -> list
         may_reason = "setting_ignored" in sound and _MAY_REASON.search(text)
         if not (may_be_capped or may_reason or is_far_short(billed[0], words)):
             return [sound]
+    if billed[1]:  # Otherwise only its logprobs may tell its length.
+        answer = replace(answer, response=without_logprobs(text))
     with suppress(BadRequest, CheckFailed):  # The validator reports those.
         return [sound | seen for seen in _read(answer, words)]
     return []
