@@ -163,3 +163,9 @@ def test_a_fallback_must_be_another_provider(name, tmp_path, capsys):
     (path := tmp_path / "a.toml").write_text(settings)
     assert main(["serve", "--config", str(path)]) == 2
     assert "`providers.acme.fallback` is wrong" in capsys.readouterr().err
+
+
+def test_a_long_request_to_a_wrong_path_is_not_found(watch):
+    url = f"{watch().url}/v1/chat/completions"
+    for _ in range(5):
+        assert requests.post(url, data=b" " * 2**23, timeout=60).status_code == 404

@@ -226,7 +226,6 @@ class Standing(BaseModel):
             **self.ledger.error_as_json(),
             "match_rate": next((r.match_rate for r in models if r.greedy_tokens), None),
             "tokens_needed": self.tokens_needed,
-            "findings": [finding._asdict() for finding in self.findings],
             "sampler": next(filter(None, samplers), None),
             "token_sources": {
                 source: round(count / (total or 1), 3)

@@ -9,7 +9,6 @@ import sqlalchemy as sa
 
 from vllm_audit.config.settings import Config
 from vllm_audit.standing.provider import Standing
-from vllm_audit.standing.summary import Summary
 from vllm_audit.store.database import Database, update_row
 from vllm_audit.store.doubted_validators import DoubtedValidators
 from vllm_audit.store.rejudging import Requeued, requeue
@@ -45,10 +44,7 @@ def read_ledger(
     present = tx.execute(closed).scalar_one() + 1
     if number in (None, present):
         standing = Standing.model_validate_json(row.standing)
-        doubted = [
-            judge.address for judge in DoubtedValidators(tx).about(name, standing)
-        ]
-        own = Summary(name, standing, doubted=doubted)
+        own = DoubtedValidators(tx).summary(name, standing)
         return NumberedLedger(
             present, standing, own.state, own.why, row.case_from, row.case_to
         )

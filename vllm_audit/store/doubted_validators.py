@@ -12,6 +12,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from vllm_audit.standing.provider import Standing
+from vllm_audit.standing.summary import Summary
 from vllm_audit.store.database import update_row
 from vllm_audit.store.schema import judgements
 
@@ -70,6 +71,10 @@ class DoubtedValidators:
             for judge, row in own:
                 if row.opinion == Opinion.CONVICTS and judge not in self.doubted:
                     update_row(tx, judgements, name, *judge, opinion=Opinion.CONVICTED)
+
+    def summary(self, provider: str, standing: Standing) -> Summary:
+        doubted = [judge.address for judge in self.about(provider, standing)]
+        return Summary(provider, standing, doubted=doubted)
 
     def about(self, provider: str, standing: Standing) -> list[ValidatorId]:
         """The doubted validators whose evidence is in this standing, unless the

@@ -84,16 +84,14 @@ def overview(db: Database, configured: Iterable[str]) -> Overview:
 
         def of(name: str) -> Summary:
             if name not in found:
-                own = standings.get(name) or Standing()
-                found[name] = Summary(name, own, validators=health, peers=peers)
+                found[name] = doubts.summary(name, standings.get(name) or Standing())
+                found[name].validators, found[name].peers = health, peers
             return found[name]
 
-        for name in configured:
+        for name in *configured, *standings:
             of(name)
         for group in read_backlog(tx):
             of(group.provider).backlog.append(group)
-        for name, standing in standings.items():
-            of(name).doubted = [judge.address for judge in doubts.about(name, standing)]
         for name, counter, value in tx.execute(sa.select(counters)):
             if counter == ANSWERS:
                 of(name).answers = value

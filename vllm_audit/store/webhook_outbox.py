@@ -10,7 +10,6 @@ import sqlalchemy as sa
 
 from vllm_audit.config.routers import split_standing
 from vllm_audit.standing.provider import Standing
-from vllm_audit.standing.summary import Summary
 from vllm_audit.store.database import Database, update_row
 from vllm_audit.store.doubted_validators import DoubtedValidators
 from vllm_audit.store.schema import REFUSED, answers, notices, providers
@@ -25,7 +24,7 @@ def announce(
     tx: sa.Connection, name: str, standing: Standing, before: str, owner: str | None
 ) -> None:
     """Make a notice if the state is not that of the last one, or else `before`."""
-    state = _state(name, standing, DoubtedValidators(tx))
+    state = DoubtedValidators(tx).summary(name, standing).state
     notified = tx.scalar(sa.select(providers.c.notified).filter_by(name=name))
     if state != notified:
         update_row(tx, providers, name, notified=state)
@@ -54,7 +53,7 @@ def announce_changes(
         doubts, standings = DoubtedValidators(tx), read_standings(tx)
         rows = tx.execute(sa.select(providers.c.name, providers.c.notified)).all()
     for row in rows:
-        state = _state(row.name, standings[row.name], doubts)
+        state = doubts.summary(row.name, standings[row.name]).state
         is_wanted = names is None or split_standing(row.name)[0] in names
         if state != row.notified and is_wanted:
             with db.writing() as tx:
@@ -83,8 +82,3 @@ def claim_notice(db: Database, owner: str | None = None) -> tuple[str, str] | No
 def finish_notice(db: Database, notice_id: str) -> None:
     with db.writing() as tx:
         tx.execute(notices.delete().where(notices.c.id == notice_id))
-
-
-def _state(name: str, standing: Standing, doubts: DoubtedValidators) -> str:
-    doubted = [judge.address for judge in doubts.about(name, standing)]
-    return Summary(name, standing, doubted=doubted).state
