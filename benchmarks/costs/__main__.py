@@ -6,7 +6,7 @@ from importlib import import_module
 
 from benchmarks.tables import print_table
 
-_PARTS = "judging", "references", "gateway", "commands"
+_PARTS = "judging", "references", "gateway", "pages", "commands"
 
 
 def main() -> None:
