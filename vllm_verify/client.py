@@ -8,7 +8,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from enum import StrEnum, auto
@@ -25,6 +25,8 @@ from vllm_verify.wire.encoding import encode_body
 from vllm_verify.wire.routes import Route
 
 T = TypeVar("T")
+Filter = Callable[[AsyncIterator[bytes]], AsyncIterator[bytes]]
+"""It sees a reply's bytes as they arrive, and gives those to keep."""
 _CONNECT_SECONDS = 10
 # How a base URL ends: /v1, /v4, or DeepInfra's /v1/openai.
 _VERSIONED = re.compile(r"/v\d+(alpha|beta)?\d*(/openai)?$")
@@ -162,6 +164,7 @@ class Client:
         data: bytes | None = None,
         most_bytes: float = math.inf,
         on_progress: Callable[[int], None] | None = None,
+        through: Filter | None = None,
     ) -> bytes:
         """POST `data`, or else GET. Any status but 200 raises Trouble."""
         timeout = aiohttp.ClientTimeout(self._timeout, sock_connect=_CONNECT_SECONDS)
@@ -176,7 +179,7 @@ class Client:
                 timeout=timeout,
                 allow_redirects=False,
             ) as reply:
-                content = await read_body(reply, most_bytes, on_progress)
+                content = await read_body(reply, most_bytes, on_progress, through)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             problem = getattr(error, "os_error", "it does not answer")
             message = f"Cannot reach {self.address}: {problem}."
@@ -196,14 +199,17 @@ async def read_body(
     reply: aiohttp.ClientResponse,
     most_bytes: float,
     on_progress: Callable[[int], None] | None = None,
+    through: Filter | None = None,
 ) -> bytes:
     """It stops once it has that many. `on_progress` gets the bytes so far."""
-    content = bytearray()
-    while len(content) < most_bytes and not reply.content.at_eof():
-        content += await reply.content.readany()
+    content, chunks = io.BytesIO(), reply.content.iter_any()
+    async for chunk in through(chunks) if through else chunks:
+        content.write(chunk)
         if on_progress:
-            on_progress(len(content))
-    return bytes(content)
+            on_progress(content.tell())
+        if content.tell() >= most_bytes:
+            break
+    return content.getvalue()
 
 
 def retry_after(headers: Mapping[str, str]) -> float:

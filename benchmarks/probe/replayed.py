@@ -44,7 +44,7 @@ class _Client:
     chat: Chat
     address = "replayed"
 
-    async def send(self, path: str, data: bytes | None, most_bytes: int) -> bytes:
+    async def send(self, path: str, data: bytes | None, *_: Any, **__: Any) -> bytes:
         reply = self.chat(json.loads(data)) if data else {"data": [{"id": "sold"}]}
         return json.dumps(reply).encode()
 

@@ -148,6 +148,36 @@ def test_a_service_as_the_reference_of_a_sentencepiece_model(
     assert judge(CHAT, swapped(server, CHAT, "</s>")).verdict == "fraud"
 
 
+@pytest.mark.parametrize(
+    ("kind", "routes", "field"),
+    [("sglang", SGLANG, "input_ids"), ("fireworks", ONLY_COMPLETIONS, "prompt")],
+)
+def test_a_service_sends_no_rows_of_a_long_prompt(
+    judging, sentencepiece, kind, routes, field
+):
+    own = local(sentencepiece)
+    server = replace(templated(own._own), kind=kind, routes=routes)
+    judge = judging(server, tokenizer=None if "tokenize" in routes else own)
+    chat = CHAT | {"messages": [{"role": "user", "content": "Oslo? " * 300}]}
+    response = reply(script := server.learn(chat, f"{SAID}</s>"), TEXT)
+    server.rows_sent = 0
+    assert_fits(judge(chat, response))
+    assert server.rows_sent < len(script[0]) / 5
+    assert judge(chat, swapped(server, chat, "</s>")).verdict == "fraud"
+
+    def change_one_token(request):
+        if (
+            isinstance(batch := request.get(field), list)
+            and len(tokens := batch[0]) > 600
+        ):
+            tokens[9] += 1
+
+    server.edit = change_one_token
+    assert (
+        "another token than it was sent, at position 9" in judge(chat, response).detail
+    )
+
+
 def test_an_id_that_sglang_refuses_does_not_stop_the_check(judging):
     server = replace(server_of("smollm"), kind="sglang", routes=SGLANG)
     response = swapped(server, CHAT)

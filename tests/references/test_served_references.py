@@ -60,7 +60,7 @@ class Bench:
         self.hosted, self.run, self.count = hosted, portal.call, DayCount()
         client = Client(http, hosted.url, {"Authorization": f"Bearer {KEY}"}, timeout)
         connection = Connection(client, budget, self.count)
-        self.reference = ServedReference(connection, **options)
+        self.reference, self.chat = ServedReference(connection, **options), CHAT
 
     def ready(self):
         return self.run(self.reference.ready)
@@ -70,7 +70,7 @@ class Bench:
         return self.run(self.reference.render, case, request)
 
     def score(self, answer=ANSWER):
-        rendering = self.render()
+        rendering = self.render(self.chat)
         if isinstance(answer, str):
             answer = self.run(rendering.vocabulary.encode, answer)
         return self.run(rendering.score, answer, np.empty((len(answer), 0), int))
@@ -95,11 +95,11 @@ def bench(front_ends, monkeypatch):
         http = portal.call(session)
         stack.callback(portal.call, http.close)
 
-        def start(kind, **options):
+        def start(kind, *flags, **options):
             if kind != "whole":
                 own = tokenizer_at(front_ends.engine.model_config.tokenizer)
                 options = {"model": MODEL_NAME, "tokenizer": own} | options
-            hosted = stack.enter_context(hosting(front_ends(), kind))
+            hosted = stack.enter_context(hosting(front_ends(*flags), kind))
             return Bench(hosted, portal, http, **options)
 
         yield start
@@ -221,6 +221,79 @@ def test_parts_of_characters_are_scored(bench):
     exact, by_text = (bench(kind).score("猫が 🦊 é") for kind in ("ids", "mixed"))
     assert by_text.token == pytest.approx(exact.token, abs=FLOAT_NOISE)
     assert ((by_text.ids == exact.ids) | (by_text.ids == -1)).all()
+
+
+LONG_CHAT = {"messages": [{"role": "user", "content": "Oslo or Bergen? " * 30}]}
+
+
+def call_all_prompts_long(monkeypatch):
+    for module in served, served.scorer:
+        monkeypatch.setattr(module, "LONG_PROMPT", 1)
+
+
+def assert_same(lists, expected):
+    assert lists.token == pytest.approx(expected.token, abs=FLOAT_NOISE)
+    assert (lists.ids == expected.ids).mean() > 0.99
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_long_prompts_rows_are_dropped_and_its_tokens_still_checked(
+    bench, monkeypatch, kind
+):
+    own = bench(kind)
+    own.chat = LONG_CHAT
+    expected = own.score()
+    call_all_prompts_long(monkeypatch)
+    assert_same(own.score(), expected)
+
+    def with_one_changed(prompt):
+        if len(prompt) < 150:  # The canary
+            return prompt
+        if isinstance(prompt, str):
+            return prompt.replace(" or ", " and ", 1)
+        return [*prompt[:9], 40_000, *prompt[10:]]
+
+    change = on_prompts(with_one_changed)["before"]
+    own.hosted.before = lambda request: "max_tokens" in request and change(request)
+    assert "another token" in own.failure()
+
+
+def test_vllm_with_scale_out_sends_only_the_answers_rows(bench, monkeypatch):
+    own, rows = bench("whole", "--enable-scale-out"), []
+    own.chat = LONG_CHAT
+    expected = own.score()
+    call_all_prompts_long(monkeypatch)
+    own.hosted.after = lambda _, reply: rows.append(reply.get("prompt_logprobs"))
+    for _ in "computed", "cached":
+        assert_same(own.score(), expected)
+        assert sum(map(bool, rows[-2])) == len(expected) < len(rows[-2]) / 4
+
+    def with_one_changed(request):
+        if len(request.get("token_ids", ())) > 100:
+            request["token_ids"][9] += 1
+
+    own.hosted.before = with_one_changed
+    assert "another token" in own.failure()
+
+
+@pytest.mark.parametrize("how", ["ignores the start", "restarts without the flag"])
+def test_a_server_that_cannot_skip_rows_is_asked_for_all(
+    bench, front_ends, monkeypatch, caplog, how
+):
+    own = bench("whole", "--enable-scale-out")
+    caplog.set_level("WARNING", "vllm_verify")
+    expected = own.score()
+    call_all_prompts_long(monkeypatch)
+    if how == "ignores the start":
+        own.hosted.before = lambda request: request.get("sampling_params", {}).pop(
+            "prompt_logprob_start", None
+        )
+    else:
+        own.score()
+        own.hosted.server = front_ends()
+        assert "403" in own.failure()
+    assert_same(own.score(), expected)
+    assert "--enable-scale-out" in caplog.text
 
 
 def scored(reply):

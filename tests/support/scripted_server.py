@@ -38,6 +38,8 @@ class ScriptedServer:
     routes: tuple[str, ...] = ("tokenize", "detokenize", "v1/completions")
     scripts: list[tuple[list[int], list[int]]] = field(default_factory=list)
     """Prompts, each with its answer."""
+    rows_sent: int = 0
+    edit: Callable[[Json], Any] = lambda request: None
 
     def learn(self, fields: Json, written: str) -> tuple[list[int], list[int]]:
         prompt = self.render(fields)
@@ -61,6 +63,7 @@ class ScriptedServer:
     async def _reply(self, http: web.Request) -> web.Response:
         name = "chat" if "/chat/" in http.path else http.path.rpartition("/")[2]
         request = await http.json() if http.can_read_body else {}
+        self.edit(request)
         try:
             return web.json_response(getattr(self, f"_{name}")(request))
         except Exception as error:
@@ -83,13 +86,16 @@ class ScriptedServer:
         logprobs = [-0.02, *(-8 - rank / 4 for rank in range(19))]
         return dict(zip(listed[:width], logprobs, strict=False))
 
-    def _along(self, tokens: list[int], width: int) -> list[tuple[int, Any, Any]]:
+    def _along(
+        self, tokens: list[int], width: int, start: int = 0
+    ) -> list[tuple[int, Any, Any]]:
         """Each token with its logprob and its list. The first has neither."""
         scored: list[tuple[int, Any, Any]] = [(tokens[0], None, None)]
         for place, token in enumerate(tokens[1:], 1):
             own = self._row(tokens[:place], 20).get(token, _UNLISTED)
             scored.append((token, own, self._row(tokens[:place], width)))
-        return scored
+        self.rows_sent += len(scored[start:])
+        return scored[start:]
 
     def _text(self, tokens: list[int], skips: bool = False) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=skips)
@@ -121,8 +127,10 @@ class ScriptedServer:
 
     def _generate(self, body: Json) -> list[Json]:
         results = []
-        for tokens in body["input_ids"]:
-            scored = self._along(tokens, body["top_logprobs_num"])
+        batch, starts = body["input_ids"], body["logprob_start_len"]
+        for tokens, start in zip(batch, starts or [0] * len(batch), strict=True):
+            scored = self._along(tokens, body["top_logprobs_num"], start)
+            scored[0] = tokens[start], None, None
             info = {
                 "input_token_logprobs": [[own, t, None] for t, own, _ in scored],
                 "input_top_logprobs": [
@@ -131,6 +139,8 @@ class ScriptedServer:
                 ],
             }
             results.append({"text": "", "meta_info": info})
+            if body.get("return_prompt_token_ids"):
+                results[-1]["prompt_token_ids"] = tokens
         return results
 
     def _completions(self, body: Json) -> Json:
@@ -154,10 +164,13 @@ class ScriptedServer:
         elif self.kind == "fireworks" and body.get("logprobs") is True:
             if (width := body["top_logprobs"]) > 5:
                 raise ValueError("`top_logprobs` may be at most 5.")
+            start = max(len(tokens) - body.get("echo_last", len(tokens)), 0)
+            if body.get("return_token_ids"):
+                choice["prompt_token_ids"] = tokens
             content = [
                 self._entry(token, own or 0)
                 | {"top_logprobs": row and [self._entry(*e) for e in row.items()]}
-                for token, own, row in self._along(tokens, width)
+                for token, own, row in self._along(tokens, width, start)
             ]
             choice["logprobs"] = {"content": content}
         elif body.get("echo"):

@@ -53,7 +53,7 @@ class ToyChat:
         usage = {"prompt_tokens": len(str(request["messages"])) // 4}
         return {"choices": [choice], "usage": usage | {"completion_tokens": count}}
 
-    async def send(self, path: str, data: bytes | None, most_bytes: int) -> bytes:
+    async def send(self, path: str, data: bytes | None, *_: Any, **__: Any) -> bytes:
         """In place of a Client."""
         reply = self.answer(json.loads(data)) if data else {"data": [{"id": MODEL}]}
         return json.dumps(reply).encode()

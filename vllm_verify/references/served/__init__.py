@@ -30,7 +30,7 @@ from vllm_verify.references.served.connection import (
 )
 from vllm_verify.references.served.listing import ModelNames, ServedModel
 from vllm_verify.references.served.remote_tokenizer import SAMPLE, RemoteTokenizer
-from vllm_verify.references.served.scorer import ScoredPrompt, Scorer
+from vllm_verify.references.served.scorer import LONG_PROMPT, ScoredPrompt, Scorer
 from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
@@ -171,7 +171,10 @@ class ServedReference(Reference):
         assert self._capabilities is not None
         scorer, control = self._capabilities.scorer, self._capabilities.canary
         try:
-            rows, control_rows = await scorer.score(passage, control.passage)
+            skips = passage.start > LONG_PROMPT and await control.can_skip()
+            rows, control_rows = await scorer.score(
+                passage, control.passage, skips=skips
+            )
             control.compare(control_rows)
         except NotServed:
             raise

@@ -1,12 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
 """A fixed text whose scores show that a reference is sound, and still the same."""
 
+import logging
+
 import numpy as np
 
 from vllm_verify.references import is_whole
-from vllm_verify.references.served.connection import ReferenceFailed, Unusable
-from vllm_verify.references.served.scorer import ScoredPrompt, Scorer
+from vllm_verify.references.served.connection import (
+    NotServed,
+    ReferenceFailed,
+    Unusable,
+)
+from vllm_verify.references.served.scorer import Method, ScoredPrompt, Scorer
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR, LogprobTable
+
+logger = logging.getLogger(__name__)
 
 # It is odd on purpose: models differ most where they are unsure.
 TEXT = (
@@ -16,6 +24,10 @@ TEXT = (
 _CONTINUED_AT = 4, 7, 11, 16
 # How far below the top of the list a greedy token may be, by noise or a penalty.
 _NEAR_TOP = 1.0
+_SENDS_EVERY_ROW = (
+    "The reference sends logprobs for every token of a long prompt, which is slow. If "
+    "it runs vLLM, start it with --enable-scale-out, and only the answer's are fetched."
+)
 
 
 class Canary:
@@ -25,6 +37,8 @@ class Canary:
         self.passage = ScoredPrompt(tokens)
         self._first: LogprobTable | None = None
         self._drift = 0.0
+        self._can_skip: bool | None = None
+        self._has_advised = False
 
     async def examine(self) -> None:
         """The first time that it passes, its scores are kept for `compare`."""
@@ -45,7 +59,30 @@ class Canary:
                 "does not give raw logprobs: they change with `temperature`."
             )
         await self._check_continuations(rows)
-        self._first = self._first or rows
+        self._first, self._can_skip = self._first or rows, None
+
+    async def can_skip(self) -> bool:
+        """Whether the server can leave out a prompt's rows, and give the same others.
+        It is tried again after each examination, since a restart may change it."""
+        assert self._first is not None
+        if (method := self._scorer.dialect.method) is Method.ECHO:
+            return False
+        if self._can_skip is None:
+            half = self.passage._replace(start=len(self.passage.tokens) // 2)
+            expected = LogprobTable(*(each[half.start - 1 :] for each in self._first))
+            try:
+                (rows,) = await self._scorer.score(half, skips=True)
+                self._can_skip = _error(expected, rows) <= self._tolerance
+            except NotServed:
+                raise
+            except ReferenceFailed:
+                self._can_skip = False
+        if method is Method.PROMPT_LOGPROBS and not (
+            self._can_skip or self._has_advised
+        ):
+            self._has_advised = True
+            logger.warning(_SENDS_EVERY_ROW)
+        return self._can_skip
 
     def compare(self, rows: LogprobTable) -> None:
         assert self._first is not None

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from vllm_verify.client import Cause, Client, Trouble, retry
+from vllm_verify.client import Cause, Client, Filter, Trouble, retry
 from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason
 
 T = TypeVar("T")
@@ -82,7 +82,14 @@ class Connection:
         """For the routes that cost nothing. With no body, it is a GET."""
         return decode(await self._send(path, body, _MOST_BYTES), kind, path)
 
-    async def buy(self, path: str, body: Any, tokens: int, most_bytes: int) -> bytes:
+    async def buy(
+        self,
+        path: str,
+        body: Any,
+        tokens: int,
+        most_bytes: int,
+        through: Filter | None = None,
+    ) -> bytes:
         # Counted first, so that calls at the same time cannot overspend together.
         total = await self._count(tokens)
         if self._budget is not None and total > self._budget:
@@ -92,12 +99,14 @@ class Connection:
                 f"more would pass its daily budget of {self._budget:,}."
             )
         try:
-            return await self._send(path, body, most_bytes)
+            return await self._send(path, body, most_bytes, through)
         except (Refused, NotServed):
             await self._count(-tokens)
             raise
 
-    async def _send(self, path: str, body: Any, most_bytes: int) -> bytes:
+    async def _send(
+        self, path: str, body: Any, most_bytes: int, through: Filter | None = None
+    ) -> bytes:
         try:
             data = body and msgspec.json.encode(body)
         except UnicodeEncodeError:
@@ -108,7 +117,7 @@ class Connection:
                 if wait > _LONGEST_SLEEP:
                     raise NotServed(f"is busy, and asks for {wait:.0f} s more.")
                 await asyncio.sleep(wait)
-            return await self._client.send(path, data, most_bytes)
+            return await self._client.send(path, data, most_bytes, through=through)
 
         async with self._in_flight:
             return await retry(send_when_allowed, partial(self._pause_after, path))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -18,6 +18,7 @@ from vllm_verify.references.served.connection import (
     Refused,
     Unusable,
 )
+from vllm_verify.references.served.replies import TokenId
 from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import LARGEST_VOCABULARY
 from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
@@ -35,7 +36,7 @@ _LONGEST_PIECE = 256
 
 
 class _Tokens(msgspec.Struct):
-    tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=LARGEST_VOCABULARY)]]
+    tokens: list[TokenId]
     max_model_len: int | None = None
 
 

@@ -1,19 +1,27 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reads the logprobs of a prompt out of a reply, and trusts none of it."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import itertools
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from vllm_verify.references.served.connection import Unusable, decode
+from vllm_verify.scores.lists import LARGEST_VOCABULARY
 from vllm_verify.wire.logprobs import LogprobTable
 from vllm_verify.wire.routes import Route
 
 # bfloat16 rounds a logprob by less than this.
 _ROUNDING = 0.02
 _PATH = Route.COMPLETIONS
+_Row = tuple[Iterable[int], Iterable[Any]]
+"""Its ids, and their logprobs."""
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=LARGEST_VOCABULARY)]
 
 
 class _PromptLogprob(msgspec.Struct, gc=False):
@@ -31,7 +39,7 @@ class Echo(msgspec.Struct):
 
 
 class _Entry(msgspec.Struct, gc=False):
-    token_id: int
+    token_id: TokenId
     logprob: float | None = None
     top_logprobs: list["_Entry"] | None = None
 
@@ -46,6 +54,7 @@ class Generated(msgspec.Struct):
     """By SGLang's own route."""
 
     meta_info: _MetaInfo
+    prompt_token_ids: list[int] = []
 
 
 class Choice(msgspec.Struct):
@@ -53,6 +62,7 @@ class Choice(msgspec.Struct):
     text: str | None = None
     prompt_logprobs: list[msgspec.Raw] | None = None
     logprobs: Echo | None = None
+    prompt_token_ids: list[int] | None = None
 
 
 class _Usage(msgspec.Struct):
@@ -68,11 +78,11 @@ class Reply(msgspec.Struct):
     """Together has a prompt's logprobs here."""
 
 
-class Read(NamedTuple):
+class NamedRows(NamedTuple):
     """A table as the reply has it, where an id is the place of a name in `names`."""
 
     rows: LogprobTable
-    names: list[Any]
+    names: list[str]
 
 
 def read_reply(content: bytes, prompts: int) -> Reply:
@@ -88,25 +98,32 @@ def read_reply(content: bytes, prompts: int) -> Reply:
 
 def read_prompt_logprobs(
     choice: Choice, tokens: Sequence[int], start: int, width: int
-) -> Read:
+) -> LogprobTable:
     """Of the tokens from `start` on."""
-    if choice.prompt_logprobs is None:
+    if (raws := choice.prompt_logprobs) is None:
         raise Unusable("gave no `prompt_logprobs`.")
-    _check_length(len(choice.prompt_logprobs), len(tokens))
-    decoder = msgspec.json.Decoder(dict[int, _PromptLogprob])
+    _check_length(len(raws), len(tokens))
 
-    def rows() -> Iterator[dict[int, float]]:
-        # The prompt's too: they show that it is the prompt that was sent.
-        for place, raw in enumerate((choice.prompt_logprobs or ())[1:], 1):
-            if tokens[place] not in (row := decoder.decode(raw)):
+    def rows(kind: Any, first: int, end: int) -> Iterable[dict[int, Any]]:
+        decode_row = msgspec.json.Decoder(dict[TokenId, kind]).decode
+        for place in range(first, end):
+            if tokens[place] not in (row := decode_row(raws[place])):
                 raise other_token(place)
-            if place >= start:
-                yield {token: entry.logprob for token, entry in row.items()}
+            yield row
 
-    return _tabulate(rows(), tokens[start:], None, width)
+    def entries() -> Iterable[_Row]:
+        for _ in rows(msgspec.Raw, 1, start):  # They show which prompt it scored.
+            pass
+        logprob = attrgetter("logprob")
+        for row in rows(_PromptLogprob, start, len(tokens)):
+            yield row, map(logprob, row.values())
+
+    return _tabulate(entries(), tokens[start:], None, width)
 
 
-def read_entries(choice: Choice, tokens: Sequence[int], start: int, width: int) -> Read:
+def read_entries(
+    choice: Choice, tokens: Sequence[int], start: int, width: int
+) -> LogprobTable:
     """Of an echo whose entries have a `token_id`, as Fireworks gives it."""
     if choice.logprobs is None or (content := choice.logprobs.content) is None:
         raise Unusable("gave no `logprobs.content` for `echo`.")
@@ -114,33 +131,35 @@ def read_entries(choice: Choice, tokens: Sequence[int], start: int, width: int) 
     check_ids([entry.token_id for entry in entries], tokens)
     scored = entries[start : len(tokens)]
     rows = ({t.token_id: t.logprob for t in e.top_logprobs or ()} for e in scored)
-    own = np.array([entry.logprob for entry in scored], float)
-    return _tabulate(rows, tokens[start:], own, width)
+    own = [entry.logprob for entry in scored]
+    return _tabulate(((r, r.values()) for r in rows), tokens[start:], own, width)
 
 
 def read_generated(
     generated: Generated, tokens: Sequence[int], start: int, width: int
-) -> Read:
+) -> LogprobTable:
     info = generated.meta_info
     check_ids([token for _, token, _ in info.input_token_logprobs], tokens)
     _check_length(len(info.input_top_logprobs), len(tokens))
-    decoder = msgspec.json.Decoder(list[tuple[float, int, Any]])
+    decoder = msgspec.json.Decoder(list[tuple[float, TokenId, Any]])
     lists = map(decoder.decode, info.input_top_logprobs[start:])
     rows = ({token: logprob for logprob, token, _ in each} for each in lists)
     own = [entry[0] for entry in info.input_token_logprobs[start : len(tokens)]]
-    return _tabulate(rows, tokens[start:], np.array(own, float), width)
+    return _tabulate(((r, r.values()) for r in rows), tokens[start:], own, width)
 
 
-def read_echo(echo: Echo, count: int, start: int, width: int) -> Read:
+def read_echo(echo: Echo, count: int, start: int, width: int) -> NamedRows:
     """Of the tokens from `start` up to `count`. A generated one may follow."""
     if not isinstance(lists := echo.top_logprobs, list):
         raise Unusable("gave a prompt's logprobs with no lists of likely tokens.")
     for column in echo.tokens, echo.token_logprobs, lists:
         _check_length(len(column) - (len(column) == count + 1), count)
-    decoder = msgspec.json.Decoder(dict[str, float])
-    rows = map(decoder.decode, lists[start:count])
-    own = np.array(echo.token_logprobs[start:count], float)
-    return _tabulate(rows, echo.tokens[start:count], own, width)
+    places = defaultdict[str, int](itertools.count().__next__)
+    own = [places[name] for name in echo.tokens[start:count]]
+    rows = map(msgspec.json.Decoder(dict[str, float]).decode, lists[start:count])
+    entries = ((map(places.__getitem__, row), row.values()) for row in rows)
+    table = _tabulate(entries, own, echo.token_logprobs[start:count], width)
+    return NamedRows(table, list(places))
 
 
 def check_ids(scored: Sequence[float], sent: Sequence[int]) -> None:
@@ -162,36 +181,38 @@ def _check_length(given: int, sent: int) -> None:
 
 
 def _tabulate(
-    entries: Iterator[dict[Any, Any]],
-    own_names: Sequence[Any],
-    own_logprobs: np.ndarray | None,
+    entries: Iterable[_Row],
+    tokens: Sequence[int],
+    own_logprobs: Sequence[float | None] | None,
     width: int,
-) -> Read:
-    rows = LogprobTable.empty(len(own_names), width + 1)
-    places: dict[Any, int] = {}
+) -> LogprobTable:
+    ids, logprobs, ends = array("q"), array("d"), [0]
     try:
-        for at, row in enumerate(entries):
-            if not 0 < len(row) <= width + 1:
-                raise Unusable(
-                    f"lists {len(row)} entries where {width} were asked for."
-                )
-            rows.ids[at, : len(row)] = [places.setdefault(n, len(places)) for n in row]
-            rows.logprobs[at, : len(row)] = list(row.values())
-            rows.token[at] = row.get(own_names[at], np.nan)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        for row_ids, row_logprobs in entries:
+            ids.fromlist([*row_ids])
+            logprobs.fromlist([*row_logprobs])
+            ends.append(len(ids))
+    except (msgspec.DecodeError, UnicodeDecodeError, TypeError) as error:
         raise Unusable(f"gave logprobs that are unreadable: {error}.") from None
+    counts, own = np.diff(ends), np.array(tokens, int)
+    if len(wrong := counts[(counts < 1) | (counts > width + 1)]):
+        raise Unusable(f"lists {wrong[0]} entries where {width} were asked for.")
+    rows = LogprobTable.empty(len(own), width + 1)
+    is_entry = np.arange(width + 1) < counts[:, None]
+    rows.ids[is_entry], rows.logprobs[is_entry] = ids, logprobs
+    is_own = rows.ids == own[:, None]
+    rows.token[is_own.any(1)] = rows.logprobs[is_own]
     if own_logprobs is not None:
+        token = np.array(own_logprobs, float)
         # Tokens with one text share an entry. SGLang keeps the least likely, so such a
         # list may lack any of the likeliest, and is left out.
-        counts = (rows.ids >= 0).sum(1)
         is_merged = counts < min(width, np.median(counts))
         rows.ids[is_merged], rows.logprobs[is_merged] = -1, -np.inf
-        if (rows.token < own_logprobs - _ROUNDING)[~is_merged].any():
+        if (rows.token < token - _ROUNDING)[~is_merged].any():
             raise Unusable("gave one token two logprobs.")
-        rows = rows._replace(token=own_logprobs)
+        rows = rows._replace(token=token)
     _check_numbers(rows)
-    own = np.array([places.get(name, -2) for name in own_names], int)
-    return Read(_in_order(rows, own, width), list(places))
+    return _in_order(rows, own, width)
 
 
 def _check_numbers(rows: LogprobTable) -> None:

@@ -5,6 +5,7 @@ from asyncio import to_thread
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +13,17 @@ import numpy as np
 from vllm_verify.references import is_whole
 from vllm_verify.references.served import replies
 from vllm_verify.references.served.connection import Connection, Unusable, decode
-from vllm_verify.references.served.replies import Choice, Generated, Read, Reply
+from vllm_verify.references.served.prompt_rows import without_prompt_rows
+from vllm_verify.references.served.replies import Choice, Generated, NamedRows, Reply
 from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import LARGEST_VOCABULARY
 from vllm_verify.wire.logprobs import ID_PREFIX, LogprobTable
 from vllm_verify.wire.routes import Route
 
 _BYTES_AN_ENTRY = 1024
+# The rows of a shorter prompt are not worth the trouble of leaving them out.
+LONG_PROMPT = 512
+_VLLM_TOKENS_ROUTE = "/inference/v1/generate"
 
 
 class Method(StrEnum):
@@ -67,6 +72,17 @@ class ScoredPrompt(NamedTuple):
     start: int = 1
     """The first that is scored."""
 
+    @property
+    def needed(self) -> int:
+        """The tokens that are scored, and the one before them."""
+        return len(self.tokens) - self.start + 1
+
+    def last(self, count: int, whole: list[int] | None) -> "ScoredPrompt":
+        """For a reply that has only so many rows, and says that it ran `whole`."""
+        replies.check_ids(whole or [], self.tokens)
+        skipped = max(len(self.tokens) - count, 0)
+        return ScoredPrompt(self.tokens[skipped:], self.start - skipped)
+
 
 class Scorer:
     def __init__(
@@ -82,19 +98,30 @@ class Scorer:
         return dict(self._identities)
 
     async def score(
-        self, *passages: ScoredPrompt, temperature: float = 1
+        self, *passages: ScoredPrompt, temperature: float = 1, skips: bool = False
     ) -> list[LogprobTable]:
         """In one request where it can be, so that one replica scores them all. A row
-        has the likeliest tokens, in order and with none left out between them."""
-        if len(passages) > 1 and not self.dialect.takes_batches:
-            return [(await self.score(p, temperature=temperature))[0] for p in passages]
-        options = {"temperature": temperature, "top_p": 1}
-        if self.dialect.method is Method.GENERATE:
-            return await self._generate(passages, options)
+        has the likeliest tokens, in order and with none left out between them.
+        With `skips`, the server is asked to leave out the rows before each `start`."""
+        method, options = self.dialect.method, {"temperature": temperature, "top_p": 1}
+        is_by_tokens_route = skips and method is Method.PROMPT_LOGPROBS
+        if len(passages) > 1 and (is_by_tokens_route or not self.dialect.takes_batches):
+            score = partial(self.score, temperature=temperature)
+            return [(await score(p, skips=skips and p.start > 1))[0] for p in passages]
+        if is_by_tokens_route:
+            return [await self._by_tokens_route(passages[0], options)]
+        if method is Method.GENERATE:
+            return await self._generate(passages, options, skips)
         options |= self.dialect.fields
-        reply = await self._complete([passage.tokens for passage in passages], options)
-        pairs = zip(reply.choices, passages, strict=True)
-        scored = [await self._read(choice, passage) for choice, passage in pairs]
+        if skips:
+            del options["echo"]
+            last = max(passage.needed for passage in passages)
+            options |= {"echo_last": last, "return_token_ids": True}
+        reply = await self._complete(passages, options)
+        scored = [
+            await self._read(own, p.last(last, own.prompt_token_ids) if skips else p)
+            for own, p in zip(reply.choices, passages, strict=True)
+        ]
         # Only now, because reading names the cause better. A server may hide a token.
         sent = sum(len(passage.tokens) for passage in passages)
         if reply.usage and reply.usage.prompt_tokens not in (None, 0, sent):
@@ -104,7 +131,7 @@ class Scorer:
 
     async def next_text(self, tokens: list[int]) -> str:
         """That of the token which it generates at temperature 0."""
-        reply = await self._complete([tokens], {"temperature": 0})
+        reply = await self._complete([ScoredPrompt(tokens)], {"temperature": 0})
         return reply.choices[0].text or ""
 
     async def sendable(self, tokens: list[int]) -> int:
@@ -123,21 +150,49 @@ class Scorer:
             tokens = tokens[: min(shared, len(tokens) - 1)]
         return len(tokens)
 
-    async def _complete(self, batch: list[list[int]], options: dict[str, Any]) -> Reply:
-        dialect, prompts = self.dialect, list[Any](batch)
+    async def _complete(
+        self, passages: Sequence[ScoredPrompt], options: dict[str, Any]
+    ) -> Reply:
+        dialect, prompts = self.dialect, list[Any](each.tokens for each in passages)
         if not dialect.takes_ids:
             skipped = dialect.start is not None
-            prompts = [await self.tokenizer.decode(each[skipped:]) for each in batch]
+            prompts = [await self.tokenizer.decode(each[skipped:]) for each in prompts]
             options |= {"add_special_tokens": False} if dialect.takes_extras else {}
         prompt = prompts if len(prompts) > 1 else prompts[0]
         body = {"model": self._model, "prompt": prompt, "max_tokens": 1, **options}
-        content = await self._buy(Route.COMPLETIONS, body, batch)
-        reply = await to_thread(replies.read_reply, content, len(batch))
+        content = await self._buy(Route.COMPLETIONS, body, passages)
+        reply = await to_thread(replies.read_reply, content, len(passages))
         self._identities[Route.COMPLETIONS] = reply.model, reply.system_fingerprint
         return reply
 
+    async def _by_tokens_route(
+        self, passage: ScoredPrompt, sampling: dict[str, Any]
+    ) -> LogprobTable:
+        """vLLM has `prompt_logprob_start` only here, and this only with
+        --enable-scale-out."""
+        skipped = passage.start - 1
+        sampling |= self.dialect.fields | {"max_tokens": 1, "detokenize": False}
+        sampling |= {
+            "prompt_logprob_start": skipped,
+            "skip_reading_prefix_cache": False,
+        }
+        body = {
+            "model": self._model,
+            "token_ids": passage.tokens,
+            "sampling_params": sampling,
+            "return_token_ids": True,
+        }
+        content = await self._buy(_VLLM_TOKENS_ROUTE, body, [passage])
+        reply = await to_thread(decode, content, Choice, _VLLM_TOKENS_ROUTE)
+        reply.prompt_logprobs = rows = (reply.prompt_logprobs or [])[skipped:]
+        # A release that ignores the start has no true rows for what it has cached.
+        if not rows or bytes(rows[0]) != b"null":
+            raise Unusable("ignores `prompt_logprob_start`.")
+        own = passage.last(passage.needed, reply.prompt_token_ids)
+        return await self._read(reply, own)
+
     async def _generate(
-        self, passages: Sequence[ScoredPrompt], sampling: dict[str, Any]
+        self, passages: Sequence[ScoredPrompt], sampling: dict[str, Any], skips: bool
     ) -> list[LogprobTable]:
         if ":" in self._model:  # The route would score the model without it.
             raise Unusable("may take the end of the model's name for an adapter.")
@@ -150,25 +205,35 @@ class Scorer:
             "logprob_start_len": 0,
             "top_logprobs_num": width,
         }
-        content = await self._buy(Method.GENERATE, body, batch)
+        if skips:
+            body["logprob_start_len"] = [passage.start - 1 for passage in passages]
+            body["return_prompt_token_ids"] = True
+        content = await self._buy(Method.GENERATE, body, passages)
         results = await to_thread(decode, content, list[Generated], Method.GENERATE)
         if len(results) != len(passages):
             raise Unusable("did not give one result for each prompt.")
         self._identities[Method.GENERATE] = results[0].meta_info.weight_version
-        return [
-            _by_id(await to_thread(replies.read_generated, result, *passage, width))
-            for result, passage in zip(results, passages, strict=True)
-        ]
+        tables = []
+        for result, own in zip(results, passages, strict=True):
+            own = own.last(own.needed, result.prompt_token_ids) if skips else own
+            tables.append(await to_thread(replies.read_generated, result, *own, width))
+        return tables
 
-    async def _buy(self, path: str, body: Any, batch: list[list[int]]) -> bytes:
-        count = sum(map(len, batch))
+    async def _buy(
+        self, path: str, body: Any, passages: Sequence[ScoredPrompt]
+    ) -> bytes:
+        count = sum(len(passage.tokens) for passage in passages)
         most_bytes = 2**16 + count * (self.dialect.width + 2) * _BYTES_AN_ENTRY
-        return await self._connection.buy(path, body, count, most_bytes)
+        longest, through = max(passages, key=lambda passage: passage.start), None
+        if longest.start > LONG_PROMPT and path == Route.COMPLETIONS:
+            kept = 1 + max(passage.needed for passage in passages)  # It generates one.
+            through = partial(without_prompt_rows, longest.tokens, kept)
+        return await self._connection.buy(path, body, count, most_bytes, through)
 
     async def _read(self, choice: Choice, passage: ScoredPrompt) -> LogprobTable:
         (tokens, start), width = passage, self.dialect.width
         if reader := _READERS_OF_IDS.get(self.dialect.method):
-            return _by_id(await to_thread(reader, choice, *passage, width))
+            return await to_thread(reader, choice, *passage, width)
         if (echo := choice.logprobs) is None:
             raise Unusable("gave no `logprobs` for `echo`.")
         names = echo.tokens
@@ -201,11 +266,7 @@ def _id_in(name: str) -> int:
     return int(digits) if is_id else -1
 
 
-def _by_id(read: Read) -> LogprobTable:
-    return _with_ids(read, read.names)
-
-
-def _with_ids(read: Read, ids: list[int]) -> LogprobTable:
+def _with_ids(read: NamedRows, ids: list[int]) -> LogprobTable:
     """It leaves an entry with no id to the tail, and so all less likely ones too."""
     if not all(-1 <= token < LARGEST_VOCABULARY for token in ids):
         raise Unusable("lists a token that no model has.")
