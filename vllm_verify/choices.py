@@ -124,7 +124,8 @@ def join_results(
 def _count_the_bill_once(results: list[ValidationResponse]) -> None:
     """The choices have one bill, so each has found the same excess in its share."""
     seen = set[str]()
-    for result in results:
+    # A choice that was not sampled counts for nothing, so another must have the bill.
+    for result in sorted(results, key=lambda own: own.reason is Reason.NOT_SAMPLED):
         for each in result.findings:
             if each.kind == "billing":
                 detail = f"For all choices it billed {each.size:,} more than it gave."
@@ -139,7 +140,11 @@ def _count_the_bill_once(results: list[ValidationResponse]) -> None:
 def worst_of(results: list[ValidationResponse]) -> int:
     """The index of the first of the gravest."""
     ranks = [
-        (result.verdict is not Verdict.FRAUD, _GRAVEST_FIRST.index(result.fault))
+        (
+            result.verdict is not Verdict.FRAUD,
+            _GRAVEST_FIRST.index(result.fault),
+            result.reason is Reason.NOT_SAMPLED,
+        )
         for result in results
     ]
     return ranks.index(min(ranks))

@@ -67,6 +67,7 @@ class Reason(StrEnum):
     PROFILE_DIFFERS = "profile_differs", _VALIDATOR
     REFERENCE_FAILED = "reference_failed", _VALIDATOR
     NOT_COMPARED = "not_compared", _VALIDATOR
+    NOT_SAMPLED = "not_sampled", _VALIDATOR
 
     BAD_SIGNATURE = "bad_signature", _UNKNOWN
     INCOMPLETE_STREAM = "incomplete_stream", _UNKNOWN

@@ -22,7 +22,8 @@ from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.built_in import DEFAULT
 from vllm_verify.references import served
 from vllm_verify.references.served import ServedReference, backoff
-from vllm_verify.references.served.connection import Connection, DayCount
+from vllm_verify.references.served.budget import Budget
+from vllm_verify.references.served.connection import Connection
 from vllm_verify.references.served.local_tokenizer import LocalTokenizer
 from vllm_verify.references.served.scorer import Method
 from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason, UnknownModel
@@ -57,9 +58,10 @@ class Bench:
     """A reference behind a stand-in, with its coroutines as plain calls."""
 
     def __init__(self, hosted, portal, http, budget=None, timeout=60, **options):
-        self.hosted, self.run, self.count = hosted, portal.call, DayCount()
+        self.hosted, self.run = hosted, portal.call
         client = Client(http, hosted.url, {"Authorization": f"Bearer {KEY}"}, timeout)
-        connection = Connection(client, budget, self.count)
+        connection = Connection(client, Budget(budget))
+        self.count = connection.budget.add
         self.reference, self.chat = ServedReference(connection, **options), CHAT
 
     def ready(self):

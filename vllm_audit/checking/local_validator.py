@@ -2,21 +2,25 @@
 """Judges in this process, against the configured references."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 
-from vllm_audit.checking.references import problem_with, reference_of, tolerance_of
+from vllm_audit.checking.budgets import is_left_out
+from vllm_audit.checking.references import (
+    judge_of,
+    problem_with,
+    read_policy,
+    tolerance_of,
+)
 from vllm_audit.config.settings import ReferenceSettings
 from vllm_audit.store.database import Database
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.client import Cause, Trouble
 from vllm_verify.judging.greedy import NO_LINEUP
 from vllm_verify.judging.judge import Judge
-from vllm_verify.judging.lineup_control import ControlledJudge
-from vllm_verify.policies.built_in import PRODUCTION, load_policy
+from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.policies.chosen import read_choice
-from vllm_verify.policies.policy import Policy
 from vllm_verify.references.any_server import AnyServer
 from vllm_verify.references.chat.baseline import BaselineReference
 from vllm_verify.references.chat.live import ChatReference
@@ -25,6 +29,8 @@ from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason, UnknownModel
 from vllm_verify.wire.routes import Route
 
+T = TypeVar("T")
+_ANOTHER_MAY_SCORE = Reason.REFERENCE_FAILED, Reason.LIMIT_EXCEEDED
 _ONLY_CHATS = (
     "The reference {} only chats. So only spot checks and other greedy answers are "
     "judged, each up to its first other token. It {}"
@@ -49,26 +55,19 @@ class LocalValidator:
         """With no reference, it judges by `policy` the records that carry their own.
         With no `db`, tokens are counted only while the process lasts."""
         self.address = ", ".join(each.name for each in settings) or "no server"
-        self._servers: list[AnyServer] = []
-        self._baselines: list[BaselineReference] = []
-        self._judges: list[Judge] = []
         self.suspects = suspects
-        for each in settings:
-            own = read_policy(each.policy)
-            if isinstance(reference := reference_of(http, each, own, db), AnyServer):
-                self._servers.append(reference)
-                self._judges.append(ControlledJudge(reference, own, suspects))
-            else:
-                self._baselines.append(reference)
-                self._judges.append(Judge(reference, own, suspects))
-        if not settings:
-            own = read_policy(policy or PRODUCTION.name)
-            self._judges.append(Judge(None, own, suspects))
+        self._judges = [judge_of(http, each, db, suspects) for each in settings] or [
+            Judge(None, read_policy(policy or PRODUCTION.name), suspects)
+        ]
+
+    def _references(self, kind: type[T]) -> list[T]:
+        references = (judge.reference for judge in self._judges)
+        return [each for each in references if isinstance(each, kind)]
 
     async def judge(
         self, body: dict[str, Any], route: Route | None = None
     ) -> ValidationResponse:
-        """By the first reference that has the model, and works."""
+        """By the first reference that has the model, works, and has room for it."""
         failed, unknown = [], []
         for judge in self._judges:
             try:
@@ -82,7 +81,7 @@ class LocalValidator:
                 and _is_adverse(result)
             ):
                 result = await _confirmed(result, judge.reference, body)
-            if result.reason is not Reason.REFERENCE_FAILED:
+            if result.reason not in _ANOTHER_MAY_SCORE and not is_left_out(result):
                 return result
             failed.append(result)
         if not failed:
@@ -105,24 +104,26 @@ class LocalValidator:
     @property
     def models(self) -> list[str]:
         """Those that are known by now."""
-        names = [each.model for each in self._servers]
-        names += [each.model for each in self._baselines]
-        return sorted(set(filter(None, names)))
+        known = *self._references(AnyServer), *self._references(BaselineReference)
+        return sorted({each.model for each in known if each.model})
 
     def baseline_for(self, model: str | None) -> BaselineReference | None:
-        return next((own for own in self._baselines if own.model == model), None)
+        baselines = self._references(BaselineReference)
+        return next((own for own in baselines if own.model == model), None)
 
     def chatting_for(self, model: str | None) -> ChatReference | None:
         """That model's reference, if it has been found only to chat."""
-        return next((own.chatting for own in self._servers if own.model == model), None)
+        servers = self._references(AnyServer)
+        return next((own.chatting for own in servers if own.model == model), None)
 
     @property
     def limits(self) -> list[str]:
         """What each reference cannot check, as far as that is known by now."""
-        chatting = (own for own in self._servers if own.why_only_chats)
+        chatting = (own for own in self._references(AnyServer) if own.why_only_chats)
+        baselines = self._references(BaselineReference)
         return [
             *(_ONLY_CHATS.format(own.address, own.why_only_chats) for own in chatting),
-            *(_OF_A_BASELINE.format(own.baseline) for own in self._baselines),
+            *(_OF_A_BASELINE.format(own.baseline) for own in baselines),
         ]
 
     async def require_ready(self) -> None:
@@ -132,7 +133,7 @@ class LocalValidator:
     async def examine(self) -> list[str]:
         """What each reference lacks, if anything."""
         problems = []
-        for reference in self._servers:
+        for reference in self._references(AnyServer):
             try:
                 await reference.ready()
             except CheckFailed as failure:
@@ -140,7 +141,9 @@ class LocalValidator:
         return problems
 
     async def examine_suspects(self) -> list[str]:
-        scoring = [own.scoring for own in self._servers if not own.chatting]
+        scoring = [
+            own.scoring for own in self._references(AnyServer) if not own.chatting
+        ]
         if self.suspects and self._judges[0].reference and not scoring:
             return [NO_LINEUP]
         return [
@@ -170,10 +173,3 @@ async def _confirmed(
         await reference.confirm(tolerance)
         return result
     return failed
-
-
-def read_policy(name: str) -> Policy:
-    try:
-        return load_policy(name)
-    except ValueError as error:
-        raise CommandError(str(error)) from None

@@ -1,26 +1,27 @@
 # SPDX-License-Identifier: Apache-2.0
 """The servers that score answers, from their settings: references and suspects."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
 import aiohttp
 
+from vllm_audit.checking.budgets import PacedBudget, StoredBudget
 from vllm_audit.config.settings import Config, ReferenceSettings, ScorerSettings
-from vllm_audit.store.database import Database, DatabaseDown
-from vllm_audit.store.reference_budget import add_tokens
+from vllm_audit.store.database import Database
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.client import Client, check_url
+from vllm_verify.judging.judge import Judge
+from vllm_verify.judging.lineup_control import ControlledJudge
 from vllm_verify.optional import needing_extra
-from vllm_verify.policies.built_in import PRODUCTION
+from vllm_verify.policies.built_in import PRODUCTION, load_policy
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references.any_server import AnyServer
 from vllm_verify.references.chat.baseline import Baseline, BaselineReference
 from vllm_verify.references.chat.live import ChatReference
 from vllm_verify.references.served import ServedReference, canary
-from vllm_verify.references.served.connection import Connection, NotServed
+from vllm_verify.references.served.budget import Budget
+from vllm_verify.references.served.connection import Connection
 from vllm_verify.references.served.listing import ModelNames
 from vllm_verify.references.served.local_tokenizer import LocalTokenizer
 from vllm_verify.references.served.remote_tokenizer import SAMPLE
@@ -35,16 +36,26 @@ from vllm_verify.verdicts import CheckFailed
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 0.02, 0.3
 
 
-def reference_of(
+def judge_of(
     http: aiohttp.ClientSession,
     settings: ReferenceSettings,
-    policy: Policy,
     db: Database | None,
-) -> AnyServer | BaselineReference:
+    suspects: Sequence[SuspectModel],
+) -> Judge:
+    policy = read_policy(settings.policy)
     if settings.baseline:
-        return BaselineReference(Baseline.load(settings.baseline), _names(settings))
+        saved = BaselineReference(Baseline.load(settings.baseline), _names(settings))
+        return Judge(saved, policy, suspects)
     scoring = served_reference(http, settings, policy, db)
-    return AnyServer(scoring, chat_reference(http, settings, db))
+    server = AnyServer(scoring, chat_reference(http, settings, db))
+    return ControlledJudge(server, policy, suspects)
+
+
+def read_policy(name: str) -> Policy:
+    try:
+        return load_policy(name)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
 
 
 def chat_reference(
@@ -61,8 +72,11 @@ def _connection(
     http: aiohttp.ClientSession, settings: ScorerSettings, db: Database | None
 ) -> Connection:
     client = Client(http, settings.url, settings.authorization, settings.timeout)
-    count = partial(_count, db, settings.name) if db else None
-    return Connection(client, settings.daily_budget, count)
+    if db is None:
+        return Connection(client, Budget(settings.daily_budget))
+    # A suspect scores whatever the reference has scored.
+    kind = PacedBudget if isinstance(settings, ReferenceSettings) else StoredBudget
+    return Connection(client, kind(db, settings.name, settings.daily_budget))
 
 
 def served_reference(
@@ -96,13 +110,6 @@ def _tokenizer(
 
 def tolerance_of(policy: Policy) -> float:
     return min(max(policy.noise.nats, _LEAST_TOLERANCE), _MOST_TOLERANCE)
-
-
-async def _count(db: Database, name: str, tokens: int) -> int:
-    try:
-        return await asyncio.to_thread(add_tokens, db, name, tokens)
-    except DatabaseDown:
-        raise NotServed("is sent nothing while its tokens cannot be counted.") from None
 
 
 def served_suspects(

@@ -11,6 +11,7 @@ from vllm_audit.store.doubted_validators import ValidatorId
 from vllm_audit.store.health import FailedTry
 from vllm_verify.backoff import Backoff
 from vllm_verify.client import Cause, Trouble, ValidatorClient
+from vllm_verify.references.served.backoff import GIVEN_UP
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason
 
@@ -56,6 +57,8 @@ class ValidatorBackoff:
         self._rest.pauses = 0
         if result.reason in _MAY_PASS:
             cause = str(result.reason)
+            if GIVEN_UP in (result.detail or ""):
+                cause = Cause.REFUSED
             return FailedTry(self.validator.address, cause, result.detail or cause)
         return result
 

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm_audit.answers.audited import AuditedAnswer
+from vllm_audit.checking.budgets import is_left_out
 from vllm_audit.checking.validator_backoff import ValidatorBackoff
 from vllm_audit.store.doubted_validators import ValidatorId
 from vllm_audit.store.health import FailedTry
 from vllm_verify.client import Cause, ValidatorClient
 from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Reason
 
 
 class Attempt(NamedTuple):
@@ -49,7 +51,7 @@ class Validators:
                 resting.append(earlier)
             elif isinstance(found := await backoff.validate(sample), FailedTry):
                 failures.append(found)
-            elif found.fault == "validator":
+            elif found.fault == "validator" and not _is_sampled(found):
                 # Another may have the profile, or more context.
                 excuses.append((found, await backoff.identity()))
             else:
@@ -62,6 +64,11 @@ class Validators:
     async def profiles(self) -> set[str]:
         asked = (backoff.validator.profile() for backoff in self._backoffs)
         return set(filter(None, await asyncio.gather(*asked)))
+
+
+def _is_sampled(result: ValidationResponse) -> bool:
+    """Whether some choices were scored, and the others left out on purpose."""
+    return result.reason is Reason.NOT_SAMPLED and not is_left_out(result)
 
 
 def _how_final(failure: FailedTry) -> int:

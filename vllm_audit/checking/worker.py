@@ -5,6 +5,7 @@ import asyncio
 import time
 from asyncio import to_thread
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ import aiohttp
 
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.checking.background import repeat, warn
+from vllm_audit.checking.budgets import is_left_out, sampling
 from vllm_audit.checking.validators import Attempt, Validators
 from vllm_audit.config.routers import split_standing
 from vllm_audit.config.settings import Config, Provider
@@ -33,6 +35,7 @@ from vllm_verify.client import Cause
 from vllm_verify.evidence.ledger import name_in_ledger
 from vllm_verify.evidence.lines import hold_to_lines
 from vllm_verify.evidence.trust import apply_trust, honest_nats
+from vllm_verify.references.served.backoff import GIVEN_UP
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason
 
@@ -54,16 +57,14 @@ class Worker:
         self._config, self._db, self._queue = config, db, queue
         self._http, self._validators = http, validators
         self._retention = Retention(config, db)
-        self._notifying = asyncio.Lock()
+        self._claiming, self._notifying = asyncio.Lock(), asyncio.Lock()
+        self._retries = 0
         self.slots = config.concurrency if validators.addresses else 0
         self.failing_since: float | None = None
 
     async def run(self) -> None:
-        steps: list[tuple[Callable[[], Awaitable[Any]], float]] = []
-        idle = _IDLE_SECONDS_OF_A_RUN if self._queue.owner_id else _IDLE_SECONDS
-        for slot in range(self.slots):
-            # Answers that time out again and again can fill only half of the slots.
-            steps.append((partial(self._check_one, slot % 2 == 0), idle))
+        steps: list[tuple[Callable[[], Awaitable[Any]], float]]
+        steps = [(self._check_next, _IDLE_SECONDS)] * self.slots
         if self.slots:
             listing = partial(list_validators, self._db, self._validators.addresses)
             steps.append((partial(to_thread, listing), 60))
@@ -84,12 +85,25 @@ class Worker:
         while await to_thread(self._retention.drop_expired):
             pass
 
-    async def _check_one(self, takes_retries: bool) -> bool:
-        queue = self._queue
+    async def _check_next(self) -> bool:
+        idle = _IDLE_SECONDS_OF_A_RUN if self._queue.owner_id else _IDLE_SECONDS
+        async with self._claiming:  # So one slot polls, and the others sleep.
+            while (lease := await self._claim()) is None:
+                await asyncio.sleep(idle)
+            self._retries += (is_retry := lease.attempts > 0)
+        try:
+            return await self._check(lease)
+        finally:
+            self._retries -= is_retry
+
+    async def _claim(self) -> Lease | None:
         if self._validators.are_resting:
-            return False
-        if (lease := await to_thread(queue.claim, takes_retries)) is None:
-            return False
+            return None
+        # Answers that time out again and again can fill only half of the slots.
+        return await to_thread(self._queue.claim, 2 * self._retries < self.slots)
+
+    async def _check(self, lease: Lease) -> bool:
+        queue = self._queue
         if provider := self._settings_for(lease.sample):
             # It may have been queued under another.
             lease = lease._replace(sample=replace(lease.sample, policy=provider.policy))
@@ -98,14 +112,21 @@ class Worker:
             warn(f"The validator {address} gave no verdict ({cause})", detail)
         if failures:
             await to_thread(note_failed_tries, self._db, failures)
-        if verdict:
+        if verdict and is_left_out(verdict[0]):
+            await to_thread(queue.leave_out, lease)
+        elif verdict:
             result, validator = verdict
             result = _offering_less(result, lease.sample.lapse)
             await self._hold_to_what_is_honest(lease.sample, result)
             await to_thread(queue.conclude, lease, result, validator)
             self.failing_since = None
         elif obstacle and obstacle.cause == Cause.REFUSED:
-            await to_thread(queue.refuse, lease, obstacle)
+            cause = (
+                "reference_failed"
+                if GIVEN_UP in obstacle.detail
+                else "validator_refused"
+            )
+            await to_thread(queue.refuse, lease, obstacle, cause)
         elif obstacle:
             self.failing_since = self.failing_since or time.monotonic()
             wait = doubled(1, lease.attempts, _LONGEST_WAIT_SECONDS)
@@ -136,7 +157,9 @@ class Worker:
 
         renewing = asyncio.create_task(repeat(renew, 0))
         try:
-            return await self._validators.validate(lease.sample)
+            # A run has been told which answers to judge.
+            with nullcontext() if self._queue.owner_id else sampling(lease.id):
+                return await self._validators.validate(lease.sample)
         finally:
             renewing.cancel()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm_audit import __version__
 from vllm_audit.config.routers import check_standing_name
-from vllm_audit.config.settings import PROBE_BUDGET, Config
+from vllm_audit.config.settings import DAILY_BUDGET, PROBE_BUDGET, Config
 from vllm_audit.standing.spot_costs import LIMITS
 from vllm_verify.cli import arguments as shared
 from vllm_verify.cli.arguments import Options, count
@@ -142,7 +142,9 @@ def _add_reference(add: Options) -> None:
     add.value("--reference-key-env VAR", text)
     text = "Give its name for the model. The default is that of --model"
     add.value("--reference-model NAME", text)
-    add.value("--reference-budget TOKENS", "Send it at most this many a day", count)
+    text = f"""Send it at most this many a day. The default is {DAILY_BUDGET:,} for
+    `serve` and `work`, and no limit for other commands"""
+    add.value("--reference-budget TOKENS", text, count)
     text = """Tokenize with this Hugging Face model, folder or server URL. The default
     is the reference's /tokenize, and without that only greedy answers are judged"""
     add.value("--tokenizer MODEL", text)

@@ -21,7 +21,7 @@ from vllm_audit.bundle.archive import (
 from vllm_audit.bundle.checking import read_policies, review_archive
 from vllm_audit.bundle.review import THRESHOLD, Review
 from vllm_audit.bundle.stage_1 import replay_artifacts
-from vllm_audit.checking.local_validator import read_policy
+from vllm_audit.checking.references import read_policy
 from vllm_verify.cli.exits import CommandError, Exit
 from vllm_verify.cli.terminal import json_line
 from vllm_verify.display.text import counted, printable

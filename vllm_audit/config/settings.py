@@ -26,6 +26,7 @@ from vllm_verify.samplers import SAMPLERS
 from vllm_verify.verdicts import Draw
 
 PROBE_BUDGET = 1000
+DAILY_BUDGET = 5_000_000
 
 
 def _base_address(text: str) -> str:
@@ -127,6 +128,7 @@ class ScorerSettings(Endpoint):
     """The reference's name for it, if that is another."""
     tokenizer: str | None = None
     daily_budget: int | None = Field(default=None, ge=1)
+    """None is DAILY_BUDGET for a reference of `serve` or `work`, and else no limit."""
     timeout: float = Field(default=300, gt=0, le=1e6)
 
     @property
@@ -182,6 +184,17 @@ class Config(_Strict):
     def path(self) -> Path | None:
         """Of the file that it was read from."""
         return self._path
+
+    def with_budgets(self) -> Self:
+        """For a service, which would otherwise spend for as long as it runs."""
+        budget = {"daily_budget": DAILY_BUDGET}
+        references = [
+            each.model_copy(update=budget)
+            if each.url and not each.daily_budget
+            else each
+            for each in self.references
+        ]
+        return self.model_copy(update={"references": references})
 
     @property
     def can_judge(self) -> bool:

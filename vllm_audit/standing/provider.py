@@ -62,6 +62,8 @@ class Standing(BaseModel):
         """`is_new` says whether this provider has had a key before, and keeps it."""
         self.policies.follow(answer.policy, result, self.ledger)
         for index, choice in enumerate(result.choices or [result]):
+            if choice.reason is Reason.NOT_SAMPLED:  # As an answer that is not picked.
+                continue
             self._add_choice(answer, index, choice, cache(is_new))
             if choice.distance or choice.findings:
                 is_fresh = is_new(answer.question(index) + b"findings")

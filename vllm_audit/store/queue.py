@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Answers that wait for a verdict. A worker leases one, so a crash only delays it."""
 
+import math
 import time
 import zlib
 from typing import Any, NamedTuple
@@ -22,6 +23,18 @@ from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason
 
 LEASE_SECONDS = 12
+# Nothing is held against an answer for these.
+_HARMLESS = Reason.NOT_COMPARED, Reason.NOT_SAMPLED
+
+# To build a statement takes longer than to run it. An update sets its other parameters.
+_ID = sa.bindparam("answer")
+_UPDATE_WAITING = answers.update().where(
+    answers.c.id == _ID, answers.c.due_at.is_not(None)
+)
+_TAKE = _UPDATE_WAITING.returning(
+    answers.c.attempts, answers.c.size, answers.c.is_unpooled
+)
+_READ_SAMPLE = sa.select(contents.c.sample).where(contents.c.id == _ID)
 
 
 class Lease(NamedTuple):
@@ -41,6 +54,16 @@ class Queue:
     def __init__(self, db: Database, owner: Owner | None = None) -> None:
         self._db, self._owner = db, owner
         self.owner_id = owner.id if owner else None
+        own = answers.c.due_at >= 0, answers.c.owner == owner.id if owner else sa.true()
+        soonest = sa.select(answers.c.due_at).where(*own).order_by(answers.c.due_at)
+        self._soonest = soonest.limit(1)
+        self._next_due = db.cached(self._read_next_due)
+        self._oldest = (
+            self._soonest.with_only_columns(answers.c.id)
+            .where(answers.c.due_at <= sa.bindparam("now"))
+            .with_for_update(skip_locked=True)
+        )
+        self._oldest_untried = self._oldest.where(answers.c.attempts == 0)
 
     def put(
         self, answer_id: str, sample: AuditedAnswer, is_example: bool = False
@@ -66,7 +89,10 @@ class Queue:
                 add_counts(self._db, tx, {(sample.provider, ANSWERS): 1})
             elif self._owner:  # An earlier run has left it waiting.
                 afresh = {"due_at": now, "attempts": 0, "trouble": None}
-                tx.execute(_waiting(answer_id).values(owner=self.owner_id, **afresh))
+                tx.execute(
+                    _UPDATE_WAITING,
+                    {"answer": answer_id, "owner": self.owner_id, **afresh},
+                )
         return is_new
 
     def backlog(self) -> list[Waiting]:
@@ -75,67 +101,82 @@ class Queue:
 
     def claim(self, takes_retries: bool = True) -> Lease | None:
         """Answers that have not failed go first, so that no bad one holds them up."""
-        now = time.time()
-        oldest = (
-            sa.select(answers.c.id)
-            .where(answers.c.due_at <= now)
-            .order_by(answers.c.due_at)
-            .limit(1)
-            .with_for_update(skip_locked=True)
-        )
-        if self._owner:
-            oldest = oldest.where(answers.c.owner == self.owner_id)
+        if self._next_due() > (now := time.time()):
+            return None
         with self._db.writing() as tx:
-            answer_id = tx.scalar(oldest.where(answers.c.attempts == 0))
+            answer_id = tx.scalar(self._oldest_untried, {"now": now})
             if answer_id is None and takes_retries:
-                answer_id = tx.scalar(oldest)
+                answer_id = tx.scalar(self._oldest, {"now": now})
             if answer_id is None:
                 return None
-            taking = _waiting(answer_id).values(due_at=now + LEASE_SECONDS)
-            attempts = tx.execute(taking.returning(answers.c.attempts)).scalar_one()
-            query = sa.select(contents.c.sample).where(contents.c.id == answer_id)
-            packed = tx.execute(query).scalar_one()
-        return Lease(answer_id, attempts, AuditedAnswer.unpack(packed))
+            own = {"answer": answer_id}
+            row = tx.execute(_TAKE, own | {"due_at": now + LEASE_SECONDS}).one()
+            packed = tx.execute(_READ_SAMPLE, own).scalar_one()
+        return Lease(answer_id, row.attempts, AuditedAnswer.unpack(packed))
+
+    def _read_next_due(self) -> float:
+        with self._db.reading() as tx:
+            return tx.scalar(self._soonest) or math.inf
 
     def renew(self, lease: Lease) -> None:
-        same_try = _waiting(lease.id).where(answers.c.attempts == lease.attempts)
+        same_try = _UPDATE_WAITING.where(answers.c.attempts == lease.attempts)
+        values = {"answer": lease.id, "due_at": time.time() + LEASE_SECONDS}
         with self._db.writing() as tx:
-            tx.execute(same_try.values(due_at=time.time() + LEASE_SECONDS))
+            tx.execute(same_try, values)
 
     def postpone(self, lease: Lease, seconds: float, trouble: str) -> None:
         values = {"due_at": time.time() + seconds, "attempts": lease.attempts + 1}
         with self._db.writing() as tx:
-            tx.execute(_waiting(lease.id).values(trouble=trouble, **values))
+            tx.execute(
+                _UPDATE_WAITING, values | {"answer": lease.id, "trouble": trouble}
+            )
 
-    def refuse(self, lease: Lease, refusal: FailedTry) -> None:
-        """No validator takes its request. It leaves the queue, and is kept."""
-        counter = lease.sample.provider, "validator_refused"
+    def leave_out(self, lease: Lease) -> None:
+        """It is counted, and is otherwise like an answer that was never picked."""
+        waiting = answers.c.id == lease.id, answers.c.due_at.is_not(None)
+        with self._db.writing() as tx:
+            if tx.execute(answers.delete().where(*waiting)).rowcount:
+                add_counts(self._db, tx, {(lease.sample.provider, "over_budget"): 1})
+                # Retention deletes it, and clears SQLite's log of it.
+                update_row(tx, contents, lease.id, drop_at=0)
+
+    def refuse(self, lease: Lease, refusal: FailedTry, cause: str) -> None:
+        """No validator will judge it. It leaves the queue, and is kept."""
+        counter = lease.sample.provider, cause
         with self._db.writing() as tx:
             locked_standing(self._db, tx, lease.sample.provider)
-            if tx.execute(_waiting(lease.id).values(due_at=None)).rowcount:
+            if row := _take_out(tx, lease):
                 add_unjudged(self._db, tx, lease.sample.provider, 1)
                 number = add_counts(self._db, tx, {counter: 1})[counter]
-                row = {"verdict": REFUSED, "validator": refusal.address}
-                result = ValidationResponse(detail=refusal.detail)
-                self._keep(tx, lease, result, _pack(result), None, number=number, **row)
+                self._keep(
+                    *(
+                        tx,
+                        lease,
+                        _pack(ValidationResponse(detail=refusal.detail)),
+                        None,
+                    ),
+                    size=row.size or 0,
+                    number=number,
+                    verdict=REFUSED,
+                    validator=refusal.address,
+                )
 
     def conclude(
         self, lease: Lease, result: ValidationResponse, judge: ValidatorId
     ) -> None:
         """One transaction, so an answer counts once, whoever else has checked it."""
         db, sample, packed = self._db, lease.sample, _pack(result)  # Before the lock.
+        is_harmless = result.verdict == "honest" or result.reason in _HARMLESS
         with db.writing() as tx:
             before = locked_standing(db, tx, sample.provider)
-            leaving = _waiting(lease.id).values(due_at=None)
-            if not (
-                row := tx.execute(leaving.returning(answers.c.is_unpooled)).first()
-            ):
+            if not (row := _take_out(tx, lease)):
                 return
             standing, entry = add_verdict(
                 db, tx, before, sample, result, judge, not row.is_unpooled, lease.id
             )
             self._keep(
-                *(tx, lease, result, packed, entry.model_dump_json()),
+                *(tx, lease, packed, entry.model_dump_json()),
+                size=None if is_harmless else row.size or 0,
                 number=standing.last_number,
                 verdict=result.verdict,
                 reason=result.reason,
@@ -149,21 +190,21 @@ class Queue:
         self,
         tx: sa.Connection,
         lease: Lease,
-        result: ValidationResponse,
         packed: bytes,
         entry: str | None,
+        size: int | None,
         **row: Any,
     ) -> None:
+        """`size` is that of its sample, if it is to be kept as evidence."""
         content: dict[str, Any] = {"result": packed, "entry": entry}
         row |= {"trouble": None, "owner": None, "model": None, "size": None}
-        # Nothing is held against an answer that a reference could not follow.
-        if result.verdict != "honest" and result.reason is not Reason.NOT_COMPARED:
-            row["size"] = answers.c.size + len(packed)
+        if size is not None:
+            row["size"] = size + len(packed)
         else:
             content["honest_at"] = now = time.time()
             if self._owner:
                 content["drop_at"] = now + self._owner.keep_honest_seconds
-        tx.execute(answers.update().where(answers.c.id == lease.id).values(row))
+        update_row(tx, answers, lease.id, **row)
         update_row(tx, contents, lease.id, **content)
 
 
@@ -171,6 +212,6 @@ def _pack(result: ValidationResponse) -> bytes:
     return zlib.compress(result.model_dump_json(exclude_unset=True).encode(), 1)
 
 
-def _waiting(answer_id: str) -> sa.Update:
-    is_waiting = answers.c.due_at.is_not(None)
-    return answers.update().where(answers.c.id == answer_id, is_waiting)
+def _take_out(tx: sa.Connection, lease: Lease) -> sa.Row | None:
+    """None if another worker has been first."""
+    return tx.execute(_TAKE, {"answer": lease.id, "due_at": None}).first()

@@ -69,7 +69,7 @@ def hold_to_lines(
             and log_gains_above(found)[line] >= math.log(_ODDS_FOR_ONE_ANSWER)
         ]
         for each in (choice, result) if sizes else ():
-            if each.verdict is Verdict.HONEST:
+            if each.reason in (None, Reason.NOT_SAMPLED):
                 words = in_words(max(sizes), fit.reference_nats)
                 with each.concluding():
                     detail = f"{_PAST_THE_LINE} {words}."

@@ -53,9 +53,10 @@ class NoiseAwareJudge(Judge):
 
     async def validate_job(self, job: Job) -> ValidationResponse:
         policy, result = self.policy, await super().validate_job(job)
+        is_scored = any(each.distance for each in result.choices or [result])
         # It says nothing of the server that made a recording, and one that only chats
         # has measured its own.
-        if job.reference is not None or result.greedy or not result.distance:
+        if job.reference is not None or result.greedy or not is_scored:
             return result
         nats = await self._own_noise()
         if self.policy is not policy:

@@ -10,7 +10,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from vllm_verify.client import Cause
 from vllm_verify.references import Reference
 from vllm_verify.references.chat import GreedyRendering, is_greedy_chat, soundness
 from vllm_verify.references.chat.greedy_answer import MAX_TOKENS, GreedyAnswer
@@ -22,8 +21,6 @@ from vllm_verify.references.served.connection import (
     Connection,
     NotServed,
     ReferenceFailed,
-    Refused,
-    Unusable,
     decode,
 )
 from vllm_verify.references.served.listing import ModelNames, ServedModel
@@ -92,6 +89,7 @@ class ChatReference(Reference):
         key = hash_value(question)
         async with self._asking.setdefault(key, asyncio.Lock()):
             if key not in self._kept or self._kept[key][0] < limit:
+                await self._connection.budget.admit(_cost_of(question, limit), limit)
                 with self._failures.trying(key):
                     self._kept[key] = limit, await self._ask_for_one(question, limit)
             answer = self._kept[key][1]
@@ -103,10 +101,13 @@ class ChatReference(Reference):
         """It has answered others, so to wait would not help with this one."""
         try:
             return await self._ask(question, limit)
-        except Unusable as problem:
-            if isinstance(problem, Refused) and problem.cause is not Cause.REFUSED:
-                raise
-            raise CheckFailed(Reason.LIMIT_EXCEEDED, problem.detail) from None
+        except NotServed:
+            raise
+        except ReferenceFailed as problem:
+            if problem.is_of_the_request:
+                raise CheckFailed(Reason.LIMIT_EXCEEDED, problem.detail) from None
+            self._due = 0  # It may be down.
+            raise
 
     async def _ask(
         self, question: Json, limit: int, temperature: float = 0
@@ -115,7 +116,7 @@ class ChatReference(Reference):
         body = question | {"model": self._model.name, "max_tokens": limit}
         body |= {"temperature": temperature, "top_p": 1}
         body |= {"logprobs": True, "top_logprobs": MAX_TOP_LOGPROBS}
-        tokens = limit + len(json.dumps(question)) // _CHARACTERS_A_TOKEN
+        tokens = _cost_of(question, limit)
         content = await self._connection.buy(Route.CHAT, body, tokens, _MOST_BYTES)
         return GreedyAnswer.of_reply(decode(content, dict, Route.CHAT))
 
@@ -155,3 +156,7 @@ class ChatReference(Reference):
             raise ReferenceFailed(
                 f"has changed its model since the start: by {nats:.2f} nats."
             )
+
+
+def _cost_of(question: Json, limit: int) -> int:
+    return limit + len(json.dumps(question)) // _CHARACTERS_A_TOKEN

@@ -35,7 +35,7 @@ from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import BadRequest, CheckFailed, Reason
 from vllm_verify.wire.logprobs import LogprobTable
-from vllm_verify.wire.request import Job
+from vllm_verify.wire.request import Job, SentRequest
 from vllm_verify.wire.routes import Route
 
 EXAMINED_EVERY_SECONDS = 900
@@ -117,6 +117,7 @@ class ServedReference(Reference):
         tokenizer = capabilities.scorer.tokenizer
         return _Rendering(
             reference=self,
+            request=job.request,
             fields=fields,
             prompt=prompt,
             prompt_length=len(prompt),
@@ -129,7 +130,9 @@ class ServedReference(Reference):
             prompt_end="".join(await tokenizer.texts(prompt[-2:])),
         )
 
-    async def score(self, prompt: list[int], tokens: list[int]) -> Lists:
+    async def score(
+        self, prompt: list[int], tokens: list[int], choice: int = 0, n: int = 1
+    ) -> Lists:
         """The rows end before the first token that cannot be sent."""
         capabilities, whole = await self.ready(), prompt + tokens
         scorer = capabilities.scorer
@@ -149,6 +152,7 @@ class ServedReference(Reference):
             )
         rows = LogprobTable.empty(0, scorer.dialect.width)
         if count > len(prompt):
+            await self._connection.budget.admit(count, count - len(prompt), choice, n)
             with self._passages.trying(hash(tuple(whole))):
                 rows = await self._score(ScoredPrompt(whole[:count], len(prompt)))
         scorer.tokenizer.notice(rows.ids)
@@ -225,6 +229,7 @@ class ServedReference(Reference):
 @dataclass(kw_only=True)
 class _Rendering(Rendering):
     reference: ServedReference
+    request: SentRequest
     prompt: list[int]
     fields: dict[str, Any]
     scores_other_prompts: bool = True
@@ -239,7 +244,8 @@ class _Rendering(Rendering):
             return None
 
     async def score(self, tokens: list[int], listed: np.ndarray) -> Lists:
-        return await self.reference.score(self.prompt, tokens)
+        own = self.request
+        return await self.reference.score(self.prompt, tokens, own.choice, own.n)
 
 
 async def _prompt(

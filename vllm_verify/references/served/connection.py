@@ -2,19 +2,18 @@
 """Calls a reference: when it allows, and within the day's budget."""
 
 import asyncio
+import sys
 import time
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from vllm_verify.client import Cause, Client, Filter, Trouble, retry
+from vllm_verify.references.served.budget import Budget
 from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason
 
 T = TypeVar("T")
-Count = Callable[[int], Awaitable[int]]
-"""Adds tokens to those that were sent today, and returns the sum."""
 
 _AT_ONCE = 32
 _BUSY_TRIES = 3
@@ -27,6 +26,9 @@ _REFUSALS = Cause.REFUSED, Cause.NOT_A_VALIDATOR, Cause.UNKNOWN_MODEL, Cause.KEY
 class ReferenceFailed(CheckFailed):
     """The reference's own failure, which may pass."""
 
+    is_of_the_request = False
+    """Whether another request might be served."""
+
     def __init__(self, problem: str) -> None:
         super().__init__(Reason.REFERENCE_FAILED, f"The reference {problem}")
         self.problem = problem
@@ -36,14 +38,29 @@ class NotServed(ReferenceFailed):
     """So nothing was billed."""
 
 
+class OverBudget(NotServed):
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(
+            f"has too little of its daily budget of {limit:,} tokens left for "
+            f"{tokens:,} more. A new day starts at midnight UTC."
+        )
+
+
+class TimedOut(ReferenceFailed):
+    """It may have done the work, and billed it."""
+
+
 class Unusable(ReferenceFailed):
     """It replied, but not with what was asked for."""
+
+    is_of_the_request = True
 
 
 class Refused(Unusable):
     def __init__(self, path: str, trouble: Trouble) -> None:
         super().__init__(f"refuses {path}. {trouble}")
         self.cause, self.said = trouble.cause, str(trouble)
+        self.is_of_the_request = trouble.cause is Cause.REFUSED
 
     @property
     def is_for_length(self) -> bool:
@@ -57,24 +74,10 @@ class Refused(Unusable):
         return CheckFailed(Reason.LIMIT_EXCEEDED, self.detail)
 
 
-class DayCount:
-    """A Count that lasts as long as the process. Days are those of UTC."""
-
-    def __init__(self) -> None:
-        self._day, self._tokens = 0.0, 0
-
-    async def __call__(self, tokens: int) -> int:
-        if (today := time.time() // 86400) != self._day:
-            self._day, self._tokens = today, 0
-        self._tokens += tokens
-        return self._tokens
-
-
 class Connection:
-    def __init__(
-        self, client: Client, budget: int | None = None, count: Count | None = None
-    ) -> None:
-        self._client, self._budget, self._count = client, budget, count or DayCount()
+    def __init__(self, client: Client, budget: Budget | None = None) -> None:
+        self._client, self.budget = client, budget or Budget()
+        self._is_replying = False
         self._not_before, self._in_flight = 0.0, asyncio.Semaphore(_AT_ONCE)
         self.address = client.address
 
@@ -90,19 +93,26 @@ class Connection:
         most_bytes: int,
         through: Filter | None = None,
     ) -> bytes:
+        """A request that fails is not counted, unless it times out at a server that
+        replied to the one before it."""
+        budget, was_replying = self.budget, self._is_replying
+        limit = budget.limit or sys.maxsize
+        if tokens > limit:  # To count it, even briefly, would turn others away.
+            raise OverBudget(tokens, limit)
         # Counted first, so that calls at the same time cannot overspend together.
-        total = await self._count(tokens)
-        if self._budget is not None and total > self._budget:
-            await self._count(-tokens)
-            raise NotServed(
-                f"has been sent {total - tokens:,} tokens today (UTC), and {tokens:,} "
-                f"more would pass its daily budget of {self._budget:,}."
-            )
+        total = await budget.add(tokens)
         try:
-            return await self._send(path, body, most_bytes, through)
-        except (Refused, NotServed):
-            await self._count(-tokens)
+            if total > limit:
+                raise OverBudget(tokens, limit)
+            content = await self._send(path, body, most_bytes, through)
+        except ReferenceFailed as failure:
+            if is_late := isinstance(failure, TimedOut):
+                self._is_replying = False
+            if not (is_late and was_replying):
+                await budget.add(-tokens)
             raise
+        self._is_replying = True
+        return content
 
     async def _send(
         self, path: str, body: Any, most_bytes: int, through: Filter | None = None
@@ -125,6 +135,8 @@ class Connection:
     def _pause_after(self, path: str, trouble: Trouble, tries: int) -> float:
         if trouble.cause in _REFUSALS:
             raise Refused(path, trouble) from None
+        if trouble.cause is Cause.TIMED_OUT or trouble.status in (408, 504):
+            raise TimedOut(f"failed. {trouble}") from None
         if trouble.cause is not Cause.BUSY:
             kind = NotServed if trouble.cause is Cause.UNREACHABLE else ReferenceFailed
             raise kind(f"failed. {trouble}") from None

@@ -4,7 +4,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from vllm_verify.client import Cause
 from vllm_verify.references.served.connection import (
     Connection,
     NotServed,
@@ -37,10 +36,8 @@ async def find_scorer(
         try:
             await speaking(dialect).score(*map(ScoredPrompt, batch))
         except ReferenceFailed as problem:
-            cause = problem.cause if isinstance(problem, Refused) else Cause.REFUSED
-            is_own = isinstance(problem, Unusable) and cause is Cause.REFUSED
             # Most servers lack /generate, and each says so in its own way.
-            if not (is_own or dialect.method is Method.GENERATE):
+            if not (problem.is_of_the_request or dialect.method is Method.GENERATE):
                 raise  # No other dialect would help.
             return problem
         return None
