@@ -127,17 +127,29 @@ def test_a_reference_that_only_chats_is_given_up_on_only_while_it_works(monkeypa
     assert sum("Xyzzy" in str(sent) for sent in chat.requests) == 3
 
 
-def test_a_small_budget_is_kept_and_what_it_leaves_out_is_counted(tmp_path):
-    with audited(tmp_path, ToyReference(), "daily_budget = 8000") as own:
-        own.ask(9000)
+def test_a_budget_leaves_answers_out_and_then_lets_them_wait(tmp_path):
+    def spend_up_to(tokens):
+        db = Database(f"sqlite:///{tmp_path}/vllm-audit.db")
+        add_tokens(db, own.url, tokens - own.spending["tokens_today"])
+        db.close()
+
+    with audited(tmp_path, ToyReference(), "daily_budget = 40_000") as own:
+        assert own.tokens_for(45_000) == 0
         assert own.settled()["reasons"] == {"limit_exceeded": 1}
         assert own.tokens_for(10) > 0 and own.settled()["honest"] == 2
-        for _ in range(40):
-            own.tokens_for(200)
+
+        spend_up_to(39_200)
+        for _ in range(10):
+            own.tokens_for(10)
         found = own.settled()
-        assert own.spending["tokens_today"] <= 8000
-        judged = found["honest"] + found["inconclusive"]
-        assert found["skipped"] == {"over_budget": 43 - judged} and judged < 35
+        assert found["skipped"] == {"over_budget": 12 - found["honest"]}
+        assert found["honest"] < 7 and found["inconclusive"] == 1
+
+        spend_up_to(40_000)
+        own.ask(10)
+        eventually(lambda: "budget" in own.auditor.provider("acme")["why"])
+        assert own.auditor.provider("acme")["pending"] == 1
+        assert own.spending["tokens_today"] <= 40_000
 
 
 def test_an_import_judges_every_choice_whatever_a_service_has_spent(tmp_path):

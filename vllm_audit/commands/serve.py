@@ -27,6 +27,7 @@ _WANTED_FILES = 65536
 
 async def run(args: argparse.Namespace, config: Config) -> int:
     key, stop = _check(args, config), asyncio.Event()
+    config = config if args.command == "validator" else config.with_budgets()
     raise_file_limit()
     async with AsyncExitStack() as stack:
         if args.command == "serve":

@@ -125,7 +125,6 @@ async def running(
     config: Config, is_one_run: bool = False, has_worker: bool = True
 ) -> AsyncIterator[Service]:
     """The worker of one run touches only the run's own answers."""
-    config = config if is_one_run else config.with_budgets()
     # Looking up a provider's host takes one of these, and must not wait behind those
     # that a locked database holds. They start only as they are needed.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
