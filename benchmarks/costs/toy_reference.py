@@ -111,7 +111,10 @@ class Audited:
 
     def ask(self, words: int, tokens: int = 32, **fields: Any) -> None:
         content = uuid.uuid4().hex + f" w{_WORD:05}" * words
-        request = {"model": MODEL, "messages": [{"role": "user", "content": content}]}
+        request: Json = {
+            "model": MODEL,
+            "messages": [{"role": "user", "content": content}],
+        }
         request |= {"temperature": 0.7, "max_tokens": tokens, **fields}
         url = f"{self.auditor.url}/acme/v1/chat/completions"
         requests.post(url, json=request, timeout=600).raise_for_status()

@@ -104,8 +104,9 @@ class LocalValidator:
     @property
     def models(self) -> list[str]:
         """Those that are known by now."""
-        known = *self._references(AnyServer), *self._references(BaselineReference)
-        return sorted({each.model for each in known if each.model})
+        names = [each.model for each in self._references(AnyServer)]
+        names += [each.model for each in self._references(BaselineReference)]
+        return sorted(set(filter(None, names)))
 
     def baseline_for(self, model: str | None) -> BaselineReference | None:
         baselines = self._references(BaselineReference)

@@ -27,7 +27,7 @@ LEASE_SECONDS = 12
 _HARMLESS = Reason.NOT_COMPARED, Reason.NOT_SAMPLED
 
 # To build a statement takes longer than to run it. An update sets its other parameters.
-_ID = sa.bindparam("answer")
+_ID = sa.bindparam("answer", type_=sa.Text)
 _UPDATE_WAITING = answers.update().where(
     answers.c.id == _ID, answers.c.due_at.is_not(None)
 )
