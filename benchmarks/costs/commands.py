@@ -22,12 +22,12 @@ import requests
 from aiohttp import web
 
 from benchmarks.costs import Row
-from benchmarks.costs.toy_vllm import MODEL, Json, ToyVllm
 from tests.support.cheats.noise import RECORDED_NATS
 from tests.support.gonka_fleet import Node, made_up_text, replay_alone
 from tests.support.saved_answers import made_up_record, made_up_result
 from tests.support.stand_ins import serving
 from tests.support.toy_chats import ToyChat, chat_app
+from tests.support.toy_vllm import MODEL, Json, ToyVllm
 from vllm.validation.cases import preimage_of
 from vllm.validation.replay import validate_offline
 from vllm_verify.evidence.betting import judge

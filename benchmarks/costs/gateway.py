@@ -16,10 +16,10 @@ import aiohttp
 from aiohttp import web
 
 from benchmarks.costs import Row
-from benchmarks.costs.toy_vllm import MODEL, ToyVllm
 from tests.support.auditor import Auditor
 from tests.support.gateway import litellm_proxy
 from tests.support.servers import Server, running
+from tests.support.toy_vllm import MODEL, ToyVllm
 
 PACE_SECONDS = 0.02
 _STREAMS, _TOKENS, _ROUNDS = 8, 128, 3

@@ -16,9 +16,9 @@ import psutil
 import requests
 
 from benchmarks.costs import Row
-from benchmarks.costs.toy_vllm import MODEL, ToyVllm
 from tests.support.auditor import EVERY_ANSWER, Auditor
 from tests.support.stand_ins import serving
+from tests.support.toy_vllm import MODEL, ToyVllm
 
 _PROMPT_WORDS, _AT_ONCE, _ROUNDS = 50, 20, 5
 

@@ -16,11 +16,11 @@ import requests
 
 from benchmarks.costs import Row
 from benchmarks.costs.gateway import PACE_SECONDS, stream, toy_server
-from benchmarks.costs.toy_vllm import MODEL
 from benchmarks.tables import print_table
 from tests.support.auditor import EVERY_ANSWER, Auditor, eventually
 from tests.support.ledgers import MODELS, Site, id_of
 from tests.support.toy_models import ToyEngine
+from tests.support.toy_vllm import MODEL
 from tests.support.watching import Watched
 from vllm_audit.config.settings import Config
 from vllm_audit.store import listing, schema

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.costs import Row
-from benchmarks.costs.toy_reference import Audited, ToyReference, audited
+from tests.support.toy_reference import Audited, ToyReference, audited
 
 _LONG, _ANSWER = 50_000, 100
 

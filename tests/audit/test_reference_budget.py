@@ -10,11 +10,11 @@ from collections import Counter
 import pytest
 import requests
 
-from benchmarks.costs.toy_reference import ToyReference, audited
-from benchmarks.costs.toy_vllm import MODEL
 from tests.support.auditor import COMMAND, eventually
 from tests.support.stand_ins import serving
 from tests.support.toy_chats import ToyChat
+from tests.support.toy_reference import ToyReference, audited
+from tests.support.toy_vllm import MODEL
 from vllm_audit.checking import budgets
 from vllm_audit.config.settings import DAILY_BUDGET
 from vllm_audit.store.database import Database

@@ -14,9 +14,9 @@ from typing import Any
 import requests
 from aiohttp import web
 
-from benchmarks.costs.toy_vllm import MODEL, Json, ToyVllm, _prompt_logprobs
 from tests.support.auditor import EVERY_ANSWER, Auditor, eventually
 from tests.support.stand_ins import serving
+from tests.support.toy_vllm import MODEL, Json, ToyVllm, _prompt_logprobs
 
 _PERIOD, _WORD, _WIDTH, _LONG = 4096, 9000, 20, 2000
 
