@@ -52,6 +52,7 @@ class Provider:
 @dataclass
 class Gateway:
     server: Server
+    judge: Server
     selling: dict[str, Provider]
 
     def buy(
@@ -84,8 +85,8 @@ class Gateway:
             time.sleep(_POLL_SECONDS)
             listed = self.server.send("GET", "/api/providers").json()["providers"]
             entry = next(each for each in listed if each["name"] == name)
-            if entry["waiting"]:  # The reference has failed.
-                raise RuntimeError(entry["why"])
+            if entry["waiting"]:  # The gateway tries again, in vain if it is down.
+                self.judge.send("GET", "/health").raise_for_status()
             yield entry
             if not entry["pending"]:
                 return
@@ -120,4 +121,4 @@ def gateway(names: Iterable[str], judge: Server, is_fork: bool) -> Iterator[Gate
         )
         keys = dict.fromkeys(("VLLM_AUDIT_REFERENCE_KEY", "VLLM_API_KEY"), API_KEY)
         with running(command, keys, "/") as server:
-            yield Gateway(server, selling)
+            yield Gateway(server, judge, selling)
