@@ -47,6 +47,12 @@ def _draw(axes: Axes, place: int, entry: Json | None) -> None:
     axes.text(1.02, place, state, c=colour, va="center", transform=beside)
     if not (entry and (error := entry["error_nats"])):
         return
+    # A finding makes a provider suspect, however small its error.
+    if real := [each["kind"] for each in entry["findings"] if each["is_real"]]:
+        words = real[0].replace("_", " ")
+        axes.text(
+            0.99, place, words, c=colour, ha="right", va="center", transform=beside
+        )
     for key, (_, style) in _LINES.items():
         at = entry["errors"][0]["lines"][key]
         axes.plot((at, at), (place - 0.5, place + 0.5), style, c=_GREY, lw=1)

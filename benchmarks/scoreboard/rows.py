@@ -73,17 +73,15 @@ def rows_of(model: str) -> list[Row]:
     """Rows that share an engine are neighbours, so that few run at once."""
     real, half, smaller = Vllm(model), Vllm(model, "bfloat16"), Vllm(SMALLER[model])
     f16, q8, q4 = (LlamaCpp(model, kind) for kind in ("F16", "Q8_0", "Q4_0"))
-    # A forger needs the real model's tokenizer, which no smaller model has of Granite.
-    cheap, writer = smaller, "the smaller model"
-    if model == GRANITE:
-        cheap, writer = Vllm(model, rounded_as="Q4_0"), "4-bit weights"
+    # A forger needs the real model's tokenizer, and Granite's smaller one lacks it.
+    cheap = Vllm(model, rounded_as="Q4_0") if model == GRANITE else smaller
     return [
         Row("llama.cpp, 8 bits", (q8,), is_honest=True),
         Row("llama.cpp, 4 bits", (q4,)),
         Row("llama.cpp, 16 bits", (f16,), is_honest=True),
         Row("One answer in four at 4 bits*", (f16, q4), _mixed),
         Row("vLLM, a smaller model", (smaller,)),
-        Row(f"The fork, forged from {writer}*", (real, cheap), _forged, is_fork=True),
+        Row("The fork, prefill forgery*", (real, cheap), _forged, is_fork=True),
         Row("vLLM, system turn dropped*", (real,), _no_system_turn),
         Row(f"vLLM, prompt cut to {_KEPT_TOKENS} tokens*", (real,), _cut),
         Row("vLLM, 16 bits", (half,), is_honest=True),

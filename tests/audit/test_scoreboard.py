@@ -21,7 +21,7 @@ def test_it_tells_honest_from_cheap_and_then_resumes(tmp_path, monkeypatch, caps
     cheap = save_tiny_llama(tmp_path / "cheap", noise=0.7)
     monkeypatch.setitem(scoreboard.SMALLER, sold, cheap)
     picture = tmp_path / "board.png"
-    args = ["--model", sold, "--rows", "vLLM, 16 bits|smaller"]
+    args = ["--model", sold, "--rows", "vLLM, 16 bits|smaller|forgery"]
     args += ["--cache", str(tmp_path), "--picture", str(picture)]
 
     scoreboard.main(args)
