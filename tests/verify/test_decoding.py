@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """A small body takes a quicker decoder, which must read it as a large one is read."""
 
-import math
-
 import pytest
 
 from vllm_verify.wire import document
@@ -30,8 +28,15 @@ def test_size_does_not_change_a_value(value, monkeypatch):
     assert repr(small) == repr(decode_document(body))
 
 
-def test_a_long_number_is_not_read():
-    assert math.isnan(decode_document(b"[0.%b]" % (b"3" * 399))[0])
+@pytest.mark.parametrize("before", ["", " ", "[", '{"a":', "[0,"])
+def test_a_long_number_is_not_read_exactly(before):
+    def read(number):
+        after = {"[": "]", "{": "}"}.get(before[:1], "")
+        return repr(decode_document(f"{before}{number}{after}".encode()))
+
+    assert "nan" in read(f"0.{'3' * 399}")
+    assert "nan" in read(f"-{'1' * 133}.{'3' * 132}e+{'0' * 132}")
+    assert "1e+21" in read("9" * 21) and "-1e+20" in read("-" + "9" * 20)
 
 
 @pytest.mark.parametrize("last", [b"2", rb'"\"\""', rb'"\u0022\u0022"'])

@@ -8,13 +8,12 @@ from itertools import chain
 import numpy as np
 
 from vllm_verify.wire.bare import BareAnswer
-from vllm_verify.wire.canonical import with_length
+from vllm_verify.wire.canonical import binary64_hex, length_prefixed
 from vllm_verify.wire.choices import Answer
 from vllm_verify.wire.logprobs import Token
 
 BARE_DIGEST_DOMAIN = "vllm-verifiable-bare-answer-v1"
 CHOICES_DIGEST_DOMAIN = "vllm-verifiable-choices-v1"
-_SHORT_LENGTHS = [f"\0\0\0{length:c}" for length in range(128)]
 
 
 def bare_digest(answer: BareAnswer, request_sha256: str) -> bytes:
@@ -53,9 +52,8 @@ def _token_texts(tokens: list[Token]) -> list[str]:
 
 def _number_texts(values: list[float]) -> list[str]:
     """`binary64_hex` of each, or nothing where it is not finite."""
-    numbers = (np.array(values, float) + 0.0).astype(">f8")
-    texts = numbers.tobytes().hex(" ", 8).split()
-    for index in np.flatnonzero(~np.isfinite(numbers)):
+    texts = binary64_hex(values)
+    for index in np.flatnonzero(~np.isfinite(values)):
         texts[index] = ""
     return texts
 
@@ -65,18 +63,3 @@ def delivered_strings(answer: Answer) -> Iterator[Sequence[str]]:
     yield message.content, message.reasoning, str(len(message.tool_calls))
     yield from message.tool_calls
     yield answer.finish_reason, *map(str, answer.usage or ("", "", ""))
-
-
-def length_prefixed(strings: Sequence[str]) -> bytes:
-    # Positions are short ASCII strings, and can be encoded in one go.
-    try:
-        lengths = [_SHORT_LENGTHS[len(text)] for text in strings]
-        return "".join(interleaved(lengths, strings)).encode("ascii")
-    except (IndexError, UnicodeEncodeError):
-        return b"".join(map(with_length, strings))
-
-
-def interleaved(first: Sequence[str], second: Sequence[str]) -> list[str]:
-    both = [""] * (2 * len(first))
-    both[::2], both[1::2] = first, second
-    return both

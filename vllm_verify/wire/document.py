@@ -26,7 +26,8 @@ _MAX_EXACT_LENGTH = 20
 
 # msgspec holds the GIL for about 10 ms on this much.
 _MAX_QUICK_BYTES = 2**21
-_NUMBERS_AS_ZEROS = bytes.maketrans(b"123456789+-.eE", b"0" * 14)
+# Each digit as a zero, and all that may come before a number's digits as a comma.
+_SHAPES = bytes.maketrans(b"123456789-:[ \t\r\n", b"0" * 9 + b"," * 7)
 
 _BLOCK_BYTES = 2**17
 _ODD_BITS = int.from_bytes(b"\xaa" * (_BLOCK_BYTES // 8 + 1), "little")
@@ -62,9 +63,10 @@ def decode_metered(data: bytes, read_constant: Callable[[str], Any] = float) -> 
     if len(data) <= _MAX_QUICK_BYTES:
         with suppress(msgspec.DecodeError, ValueError, TypeError, RecursionError):
             return _decode_plain(data)
+    is_odd = _may_have_long_number(data)
     decoder = json.JSONDecoder(
-        parse_float=_read_float,
-        parse_int=_read_integer,
+        parse_float=_read_float if is_odd else float,
+        parse_int=_read_integer if is_odd else int,
         parse_constant=read_constant,
         # A call into Python also lets other threads take the GIL.
         object_pairs_hook=_read_object,
@@ -84,9 +86,16 @@ def _decode_plain(data: bytes) -> Any:
     # A name that was dropped takes its quotes along. Only this escape can add one.
     if _count_quotes(again) != _count_quotes(data) or rb"\u0022" in data:
         raise ValueError("a name may be repeated")
-    if b"0" * (MAX_NUMBER_LENGTH + 1) in data.translate(_NUMBERS_AS_ZEROS):
+    if _may_have_long_number(data):
         raise ValueError("a number may be too long")
     return value
+
+
+def _may_have_long_number(data: bytes) -> bool:
+    """One of more than MAX_NUMBER_LENGTH has a run of a third as many digits."""
+    shapes, digits = data.translate(_SHAPES), b"0" * _MAX_EXACT_LENGTH
+    has_long_integer = shapes.startswith(digits) or b"," + digits in shapes
+    return has_long_integer or b"0" * (MAX_NUMBER_LENGTH // 3 - 1) in shapes
 
 
 def _count_quotes(data: bytes) -> int:

@@ -8,7 +8,8 @@ from vllm.v1.sample import exact_draw
 from vllm.validation.wire.answer import ContractAnswer
 from vllm.validation.wire.artifact import HEADER_FIELDS
 from vllm.validation.wire.positions import PackedPositions, Position
-from vllm_verify.wire.digest import delivered_strings, interleaved, length_prefixed
+from vllm_verify.wire.canonical import interleaved, length_prefixed
+from vllm_verify.wire.digest import delivered_strings
 
 DIGEST_DOMAIN = "vllm-verifiable-answer-v1"
 
