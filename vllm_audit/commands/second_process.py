@@ -84,9 +84,8 @@ def _main(config: Config, listener: socket.socket, key: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # A thread that holds the database's lock must not wait long for the GIL.
     sys.setswitchinterval(0.0005)
-    gc.set_threshold(
-        50_000, 2, 2
-    )  # A long answer is millions of objects, with no cycle.
+    # A long answer is millions of objects, with no cycle.
+    gc.set_threshold(50_000, 2, 2)
     threading.Thread(target=_end_with_gateway, daemon=True).start()
     asyncio.run(_serve(config, listener, key))
 
