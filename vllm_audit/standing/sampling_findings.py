@@ -72,10 +72,11 @@ class SamplingFindings(BaseModel):
         for kind, own in self.temperatures.items():
             if error is None or (found := own.estimate) is None:
                 continue
-            drawn = f"samples at about {found:g}" if found else "decodes greedily"
+            drawn = f"sample at about {found:g}" if found else "decode greedily"
             if kind == "left_out":
-                detail = f"Where `temperature` is left out, it {drawn}."
+                detail = f"Where `temperature` is left out, it seems to {drawn}."
                 yield ProviderFinding("temperature", found, detail)
             elif own.is_other(error):
-                detail = f"Asked for a `temperature` of {own.asked:g}, it {drawn}."
+                asked = f"Asked for a `temperature` of {own.asked:g}"
+                detail = f"{asked}, it seems to {drawn}."
                 yield ProviderFinding("temperature", found, detail)
