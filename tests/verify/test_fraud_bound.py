@@ -8,7 +8,6 @@ from tests.verify.test_error_meter import LAWS
 from vllm_verify.evidence.bare import BareScores
 from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
-from vllm_verify.scores.draw_assumptions import DrawAssumption
 from vllm_verify.scores.lists import Lists
 from vllm_verify.scores.margins import Margins
 
@@ -22,8 +21,7 @@ def ledger_after(seed, law, nats, policy, answers):
         ids = np.broadcast_to(np.arange(5), scores.shape)
         lists = Lists.of_raw(ids, scores, scores[np.arange(128), tokens])
         errors = Margins(lists, tokens, None).token_errors()
-        found = BareScores.of(errors, DrawAssumption(0), policy)
-        ledger.add_evidence(found.log10_evidence(policy))
+        ledger.add_evidence(BareScores.of(errors, 0, policy).log10_evidence)
     return ledger
 
 

@@ -2,18 +2,18 @@
 """Stage 2 for an answer with no artifact: its scores under each draw, and a verdict."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from vllm_verify.evidence.betting import Judgement, judge_gains
-from vllm_verify.evidence.rarity import BETS, Rarity
+from vllm_verify.evidence.rarity import Rarity
 from vllm_verify.evidence.report import failure_of, report_of
 from vllm_verify.policies.policy import Policy, is_outlier
 from vllm_verify.result import DistanceReport
 from vllm_verify.scores.arrays import ScoreArrays
-from vllm_verify.scores.draw_assumptions import DrawAssumption
 from vllm_verify.scores.errors import LARGEST_ERROR, logprob_errors, rivalry
 from vllm_verify.scores.gaps import greedy_gap, log_sum
 from vllm_verify.scores.measurements import TokenErrors
@@ -27,37 +27,20 @@ _SCALES = 0.05, 2.0
 
 @dataclass(frozen=True)
 class BareScores:
+    policy: Policy
     columns: ScoreArrays
-    rarity: Rarity | None
-    """For a DrawAssumption with no winner."""
-    own_bets: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """For a seeded one: the log gains of the bets that no policy lists."""
-    _gains: list[tuple[Policy, np.ndarray]] = field(
-        default_factory=list, init=False, repr=False, compare=False
-    )
-
-    def log_gains(self, policy: Policy) -> np.ndarray:
-        """[gambler, position], in the order of `gamblers`."""
-        for known, gains in self._gains:
-            if known is policy:
-                return gains
-        self._gains.append((policy, gains := self._log_gains(policy)))
-        return gains
-
-    def _log_gains(self, policy: Policy) -> np.ndarray:
-        gains = policy.log_gains(self.columns)[self._bets(policy)]
-        if self.own_bets:
-            return np.vstack((gains, *map(policy.capped, self.own_bets.values())))
-        if self.rarity is None:
-            return gains
-        return np.concatenate((gains, policy.capped(self.rarity.log_gains())))
+    rarity: Rarity | None = None
+    """Where the logits do not fix the token."""
+    own_bets: Sequence[tuple[str, np.ndarray]] = ()
+    """Those that no policy lists: what each is on, and its log gains."""
 
     @classmethod
     def of(
         cls,
         token_errors: TokenErrors,
-        draw: DrawAssumption,
+        temperature: float,
         policy: Policy,
+        is_seeded: bool = False,
         num_doubtful: int = 0,
     ) -> "BareScores":
         """Nobody bets where `token_errors` are NaN, or on the worst few."""
@@ -66,11 +49,11 @@ class BareScores:
             worst = np.argsort(-(table[0] + table[2]))  # NaN goes last.
             table[:, worst[:num_doubtful]] = np.nan
         blank = ScoreArrays.blank(table.shape[1])
-        if not draw.has_winner:
-            return cls(
-                blank, Rarity.of(TokenErrors(*table), draw.temperature, policy.noise)
-            )
-        errors = table[:2] / rivalry(draw.temperature)
+        if temperature and not is_seeded:
+            rarity = Rarity.of(TokenErrors(*table), temperature, policy.noise)
+            bets = [("rarity", gains) for gains in rarity.log_gains()]
+            return cls(policy, blank, rarity, bets)
+        errors = table[:2] / rivalry(temperature)
         least, most = errors.clip(-LARGEST_ERROR, LARGEST_ERROR)
         columns = blank._replace(
             draw_gap=greedy_gap(least.clip(min=0)),
@@ -78,44 +61,46 @@ class BareScores:
             most_error=most,
             centring_error=least * 0,
         )
-        return cls(columns, None)
+        return cls(policy, columns)
 
-    def log10_evidence(self, policy: Policy) -> float:
-        wealth = self.log_gains(policy).sum(1)
+    @property
+    def log10_evidence(self) -> float:
+        wealth = np.array([gains.sum() for _, gains in self._bets])
         return float((log_sum(wealth) - math.log(len(wealth))) / math.log(10))
 
-    def judge(self, policy: Policy) -> Judgement:
-        gamblers: list[str] = [policy.bets[row].on for row in self._bets(policy)]
-        gamblers += self.own_bets
+    def judge(self) -> Judgement:
         if self.rarity is None:
-            outlier = policy.outlier(self.columns)
+            outlier = self.policy.outlier(self.columns)
         else:
-            gamblers += ["rarity"] * len(BETS)
             rarest = np.nanmin(self.rarity.high, initial=0)
             outlier = "rarity" if is_outlier(rarest, len(self.rarity.high)) else None
-        return judge_gains(self.log_gains(policy), gamblers, outlier, policy)
+        gamblers, gains = zip(*self._bets, strict=True)
+        return judge_gains(np.array(gains), gamblers, outlier, self.policy)
 
-    def _bets(self, policy: Policy) -> list[int]:
+    @cached_property
+    def _bets(self) -> list[tuple[str, np.ndarray]]:
         """A gambler with nothing to bet on would only dilute the others."""
-        subjects = {"draws"} if self.rarity is None else set()
+        policy, has_winner = self.policy, self.rarity is None
+        subjects = {"draws"} if has_winner else set()
         if not np.isnan(self.columns.logprob_error).all():
             subjects.add("logprobs")
-        rows = [row for row, bet in enumerate(policy.bets) if bet.on in subjects]
-        return rows or [0] * (self.rarity is None)
+        bets = list(zip(policy.gamblers(), policy.log_gains(self.columns), strict=True))
+        placed = [bet for bet in bets if bet[0] in subjects] or bets[:has_winner]
+        own = [(on, policy.capped(gains).astype(float)) for on, gains in self.own_bets]
+        return placed + own
 
 
 def report_bare(
     scores: Sequence[BareScores],
-    policy: Policy,
     counts: bool,
     texts: list[str] | None,
     unexplained: CheckFailed,
 ) -> tuple[DistanceReport, CheckFailed | None]:
     """The last of `scores` may convict. If the first fails alone, the result is
     `unexplained`."""
-    asked, judgements = scores[0], [each.judge(policy) for each in scores]
+    asked, judgements = scores[0], [each.judge() for each in scores]
     first, last = judgements[0], judgements[-1]
-    report = report_of(asked.columns, last, policy, counts, texts)
+    report = report_of(asked.columns, last, asked.policy, counts, texts)
     if report.positions and asked.rarity is not None:
         chances = np.exp(asked.rarity.high).tolist()
         report.positions.rarity = [None if np.isnan(u) else u for u in chances]

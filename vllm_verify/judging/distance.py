@@ -22,12 +22,11 @@ from vllm_verify.result import (
 )
 from vllm_verify.samplers import SAMPLERS, V1_CUDA, V2
 from vllm_verify.scores.arrays import ScoreArrays, uncertainty
-from vllm_verify.scores.draw_assumptions import hottest_temperature
 from vllm_verify.scores.temperatures import among_all
 from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason, Verdict
 from vllm_verify.wire.canonical import hash_value
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR
-from vllm_verify.wire.request import PROMPT_FIELDS, Job
+from vllm_verify.wire.request import PROMPT_FIELDS, SAMPLING_FIELDS, Job
 
 # A swapped model that is drawn greedily looks like the real one at this temperature.
 _SWAP_TEMPERATURE = 0.68
@@ -74,7 +73,7 @@ class BareDistance:
             return CheckFailed(Reason.SETUP_DIFFERS, detail)
         best, errors = self.seeded, self._errors()
         report, failure = self._report(best, counts, texts)
-        if best and best.scores.judge(hypotheses.policy).verdict is Verdict.HONEST:
+        if best and best.scores.judge().verdict is Verdict.HONEST:
             is_shown = "seed" not in errors or errors["seed"].is_followed
             result.sampler = best.sampler if is_shown else None
         elif best and self.job.falls_back and not self.is_promised:
@@ -127,17 +126,16 @@ class BareDistance:
         scores = [replace(asked, columns=columns)]
         if not self.is_promised:
             scores.append(self._as_drawn if self._seems_ignored else self._as_stated)
-            is_cold = (
-                self._seems_ignored
-                and self._as_stated.log10_evidence(hypotheses.policy) > 1
-            )
+            is_cold = self._seems_ignored and self._as_stated.log10_evidence > 1
             if is_cold and not seeded:
                 unexplained = CheckFailed(Reason.SETTING_IGNORED, _SETTING_IGNORED)
-        return report_bare(scores, hypotheses.policy, counts, texts, unexplained)
+        return report_bare(scores, counts, texts, unexplained)
 
     @cached_property
     def _stated_temperature(self) -> float:
-        return hottest_temperature(self.job.request.sampling)
+        """Where the request states none, an engine's default may be any."""
+        _, _, hottest = SAMPLING_FIELDS["temperature"]
+        return float(self.job.request.sampling.get("temperature", hottest))
 
     @cached_property
     def _as_stated(self) -> BareScores:
@@ -193,7 +191,7 @@ class BareDistance:
     def _add_logprobs(self, report: DistanceReport) -> CheckFailed | None:
         """A provider may report rubbish in good faith, but does not draw from it."""
         policy = self.hypotheses.policy
-        report.log10_evidence_as_drawn = self._as_drawn.log10_evidence(policy)
+        report.log10_evidence_as_drawn = self._as_drawn.log10_evidence
         if self._evidence_of_logprobs is None:
             return None
         own = -math.inf
@@ -221,11 +219,11 @@ class BareDistance:
             self.hypotheses.tokens,
         )
         if not hypotheses.temperature:
-            is_ours = self._as_stated.log10_evidence(hypotheses.policy) <= 0
+            is_ours = self._as_stated.log10_evidence <= 0
             return not is_ours and logprobs.are_drawn_from(
                 ids, self.reported, tokens, None
             )
-        if not self.seeded or self.seeded.log10_evidence <= 0:
+        if not self.seeded or self.seeded.scores.log10_evidence <= 0:
             return False
         return any(
             logprobs.are_drawn_from(ids, self.reported / scale, tokens, noise)

@@ -17,6 +17,7 @@ from vllm_verify.evidence import error_sizes
 from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.delivery import DeliveryCheck
 from vllm_verify.judging.grammars import surely_allowed
+from vllm_verify.judging.hypotheses import OFF, may_have_penalties
 from vllm_verify.judging.notes import Notes
 from vllm_verify.judging.prompts import bare_differences
 from vllm_verify.judging.serving_faults import of_a_short_prompt, with_no_model
@@ -48,12 +49,11 @@ from vllm_verify.verdicts import CheckFailed, Draw, Effect, Reason, Verdict
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.canonical import hash_value
 from vllm_verify.wire.logprobs import MAX_TOP_LOGPROBS
-from vllm_verify.wire.request import SAMPLING_FIELDS, Job
+from vllm_verify.wire.request import Job
 
 NO_LINEUP = "A reference that only chats cannot be set beside a suspect."
 # They name tokens by their ids, or act on tokens that no text shows.
 _UNFOLLOWED = {"logit_bias", "allowed_token_ids", "bad_words", "ignore_eos"}
-_PENALTIES = "presence_penalty", "frequency_penalty", "repetition_penalty"
 _CHARACTERS_A_TOKEN = 4
 # Honest noise hardly ever picks a token that is this far behind.
 _OTHER_PROMPT_NATS = 3
@@ -184,9 +184,7 @@ class GreedyValidation:
         self, own: GreedyAnswer, steps: list[Step], is_seen: np.ndarray
     ) -> np.ndarray:
         """[step, width] The entries that a setting of the request may have moved."""
-        stated = self.job.request.sampling
-        values = ((stated.get(name), SAMPLING_FIELDS[name][0]) for name in _PENALTIES)
-        is_exempt = is_seen & any(value not in (None, off) for value, off in values)
+        is_exempt = is_seen & may_have_penalties({**OFF, **self.job.request.sampling})
         if steps and (grammar := self.constraints.structured_outputs):
             lists = (own.top_logprobs[step.position] + _PADDING for step in steps)
             rivals = [[text for text, _ in x[:MAX_TOP_LOGPROBS]] for x in lists]

@@ -17,7 +17,6 @@ from vllm_verify.policies.noise import MOST_NATS
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references import Rendering
 from vllm_verify.samplers import SAMPLERS, V1_CUDA, noises
-from vllm_verify.scores.draw_assumptions import DrawAssumption, may_have_penalties
 from vllm_verify.scores.history import History
 from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
 from vllm_verify.scores.margins import Margins
@@ -34,6 +33,14 @@ _NUM_WAYS = 2
 _USUAL_SHARE = 0.8
 # For a size that is not known. Gemma's is the largest, with some padding.
 _LARGEST_KNOWN_VOCABULARY = 2**18
+_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
+OFF = {name: values[0] for name, values in SAMPLING_FIELDS.items()}
+
+
+def may_have_penalties(stated: Mapping[str, float]) -> bool:
+    """Unless each is stated to be off. Engines do not agree on what a penalty does, so
+    one may have moved every token that has come before."""
+    return any(stated.get(name) != OFF[name] for name in _PENALTIES)
 
 
 class Candidates(NamedTuple):
@@ -49,7 +56,6 @@ class Candidates(NamedTuple):
 class Seeded(NamedTuple):
     sampler: str
     scores: BareScores
-    log10_evidence: float
     noise: np.ndarray
     """[n, 1 + width] For the token, and then the list."""
     log_prior: float
@@ -78,9 +84,8 @@ class Hypotheses:
 
     @cached_property
     def sampling(self) -> Mapping[str, float]:
-        off = {name: values[0] for name, values in SAMPLING_FIELDS.items()}
-        values = off | dict(self.rendering.defaults) | self.request.sampling
-        return {name: clamped(name, values[name]) for name in off}
+        values = OFF | dict(self.rendering.defaults) | self.request.sampling
+        return {name: clamped(name, values[name]) for name in OFF}
 
     @property
     def temperature(self) -> float:
@@ -149,7 +154,7 @@ class Hypotheses:
             errors = Margins(lists, self.tokens, None).token_errors()
         else:
             errors = rank_errors(lists, self.tokens, temperature, filters)
-        return self._scores(candidates, errors, DrawAssumption(temperature))
+        return self._scores(candidates, errors, temperature)
 
     @np.errstate(all="ignore")
     def seeded(self, named: str | None, usual: str) -> Seeded | None:
@@ -167,12 +172,12 @@ class Hypotheses:
             prior = 1 if named else share
             found.append(self._best(sampler, prior, margins, ways))
             # Before a promised draw is held against it, no card is left untried.
-            if named == V1_CUDA and found[-1].log10_evidence > 0:
+            if named == V1_CUDA and found[-1].scores.log10_evidence > 0:
                 ways = self.noises(sampler, ids, every_card=True)
                 found[-1] = self._best(sampler, prior, margins, ways)
-            if found[-1].log10_evidence < _DECISIVE_LOG10:
+            if found[-1].scores.log10_evidence < _DECISIVE_LOG10:
                 break
-        return min(found, key=lambda each: each.log10_evidence, default=None)
+        return min(found, key=lambda each: each.scores.log10_evidence, default=None)
 
     def noises(
         self, sampler: str, ids: np.ndarray, every_card: bool = False
@@ -190,33 +195,34 @@ class Hypotheses:
         if len(nearest := ways) > _NUM_WAYS:
             losses = [margins.least(temperature * way).clip(0, 5).sum() for way in ways]
             nearest = [ways[index] for index in np.argsort(losses)[:_NUM_WAYS]]
-        draw, found = DrawAssumption(temperature, is_seeded=True), []
+        found = []
         for way in nearest:
-            scores = self._scores(
-                self.asked, margins.token_errors(temperature * way), draw
-            )
+            errors = margins.token_errors(temperature * way)
+            scores = self._scores(self.asked, errors, temperature, is_seeded=True)
             gains = other_seed.log_gains(
                 margins.finalists(temperature * way, temperature),
                 temperature,
                 self.policy.noise,
                 ~np.isnan(scores.columns.least_error),
             )
-            bets = {"seed": gains}
+            bets = [("seed", gains)]
             if cuts := self.cut_tokens:
-                bets["cut_tokens"] = cuts.log_gains(self.policy.noise)
+                bets.append(("cut_tokens", cuts.log_gains(self.policy.noise)))
             scores = replace(scores, own_bets=bets)
-            evidence = scores.log10_evidence(self.policy)
-            found.append(Seeded(sampler, scores, evidence, way, log_prior, ways))
-        return min(found, key=lambda each: each.log10_evidence)
+            found.append(Seeded(sampler, scores, way, log_prior, ways))
+        return min(found, key=lambda each: each.scores.log10_evidence)
 
     def _scores(
         self,
         candidates: Candidates,
         token_errors: TokenErrors,
-        draw: DrawAssumption,
+        temperature: float,
+        is_seeded: bool = False,
     ) -> BareScores:
         table = np.where(candidates.lists.token == -np.inf, RULED_OUT, token_errors)
         if np.isnan(table[:, ~candidates.is_exempt]).any():
             raise ArithmeticError("a token's error is not a number")
         table[:, candidates.is_exempt] = np.nan
-        return BareScores.of(TokenErrors(*table), draw, self.policy, self.num_doubtful)
+        return BareScores.of(
+            TokenErrors(*table), temperature, self.policy, is_seeded, self.num_doubtful
+        )

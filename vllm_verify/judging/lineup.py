@@ -9,7 +9,7 @@ import numpy as np
 
 from vllm_verify.evidence import lineup
 from vllm_verify.evidence.pool import fraud_threshold
-from vllm_verify.judging.hypotheses import Hypotheses
+from vllm_verify.judging.hypotheses import Hypotheses, may_have_penalties
 from vllm_verify.references.suspect_models import (
     RecordedSuspect,
     SuspectModel,
@@ -18,7 +18,6 @@ from vllm_verify.references.suspect_models import (
 from vllm_verify.result import Resemblance
 from vllm_verify.samplers import SAMPLERS, V2, noises
 from vllm_verify.scores import model_comparison
-from vllm_verify.scores.draw_assumptions import may_have_penalties
 from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
 from vllm_verify.scores.measurements import Filters
 from vllm_verify.scores.model_comparison import Pair

@@ -26,7 +26,7 @@ class Filters:
 
 
 class TokenErrors(NamedTuple):
-    """[n] each, in nats: where the reported token stands under one DrawAssumption."""
+    """[n] each, in nats: where the reported token stands under one way to draw."""
 
     least: np.ndarray
     most: np.ndarray
