@@ -137,39 +137,28 @@ class BareValidation:
     async def _measure(
         self, rendering: Rendering, found: AnswerTokens, lists: Lists
     ) -> Trial:
-        job, scored, vocabulary = (
-            self.job,
-            found.tokens[: len(lists)],
-            rendering.vocabulary,
-        )
-        tokens = np.array(scored)
+        job, vocabulary = self.job, rendering.vocabulary
+        scored = found.tokens[: len(lists)]
         # A reference may have learned the texts of its lists only now.
         ids, reported = await top_logprobs(self.answer, found, vocabulary)
         ids, reported = ids[: len(lists)], reported[: len(lists)]
         exemptions = await self._exemptions(found, lists)
         places = 1 + abs(found.surplus or 0) if found.source == "text" else 0
         hypotheses = Hypotheses(
-            *(job.request, rendering, tokens, lists, exemptions),
+            *(job, rendering, np.array(scored), lists, ids, reported, exemptions),
             self.policy,
             _POSITIONS_A_PLACE * places,
         )
         texts = None
-        if job.per_position:
-            texts = (
-                await vocabulary.texts(scored)
-                if vocabulary
-                else [f"[{t}]" for t in scored]
-            )
+        if job.per_position and vocabulary:
+            texts = await vocabulary.texts(scored)
+        elif job.per_position:
+            texts = [f"[{token}]" for token in scored]
         may_end = not self.answer.is_cut and not self.constraints.stop
-        may_end &= len(found.tokens) == len(tokens) != job.request.max_tokens
+        may_end &= len(found.tokens) == len(scored) != job.request.max_tokens
         has_ended = may_end and found.tokens[-1] not in rendering.end_ids
-        distance = BareDistance(
-            job, hypotheses, ids, reported, self._is_promised(lists), has_ended
-        )
-        own = ValidationResponse(draw=self.result.draw)
-        failure = await self.off_loop(distance.report, own, self._counts, texts)
-        seeded = distance.seeded if own.draw is Draw.VLLM else None
-        return Trial(hypotheses, (ids, reported), own, failure, seeded)
+        distance = BareDistance(hypotheses, self._is_promised(lists), has_ended)
+        return await self.off_loop(distance.trial, self._counts, texts)
 
     async def _measure_after(self, other: Rendering) -> Trial:
         """A text is rebuilt by how its prompt ends, so its tokens are found anew."""
@@ -189,11 +178,11 @@ class BareValidation:
         ]
         trial, finding = asked, None
         is_open = all(each.reason is Reason.PROMPT_DIFFERS for each in other_contexts)
-        if asked.result.distance and is_open and not job.is_pinned:
+        if asked.report and is_open and not job.is_pinned:
             diagnosis = Diagnosis(job, self.answer, asked, self._measure_after)
             trial, finding = await diagnosis.run()
-        result.distance, result.sampler = trial.result.distance, trial.result.sampler
-        result.draw = trial.result.draw
+        result.distance, result.sampler = trial.report, trial.sampler
+        result.draw = trial.draw
         if trial.failure:
             notes.failures.insert(0, trial.failure)
         self._list_unjudged(trial.hypotheses)
@@ -202,9 +191,7 @@ class BareValidation:
         if result.distance.positions:
             await spell_out(result.distance.positions, trial)
         if self.suspects or job.suspects:
-            comparison = LineupComparison(
-                job, asked.hypotheses, *asked.reported, self._counts
-            )
+            comparison = LineupComparison(asked.hypotheses, self._counts)
             result.lineup = await comparison.with_suspects(self.suspects)
         if trial is not asked:  # That explains its count too.
             result.findings = [f for f in result.findings if f.kind != "prompt"]
@@ -219,7 +206,7 @@ class BareValidation:
                 0, Difference(reason, finding.detail, Effect.TOKENS)
             )
         else:
-            self._note(of_strays(trial, job))
+            self._note(of_strays(trial))
 
     def _note(self, *findings: Finding | None) -> None:
         """One of each kind."""

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import log
-from typing import NamedTuple
 
 import numpy as np
 
@@ -37,12 +36,6 @@ _BET = 0.7
 _EVIDENCE = "log10_evidence", "log10_evidence_as_drawn", "log10_evidence_of_logprobs"
 
 
-class Diagnosed(NamedTuple):
-    trial: Trial
-    """That on which the model is judged."""
-    finding: Finding | None = None
-
-
 @dataclass
 class Diagnosis:
     job: Job
@@ -51,28 +44,29 @@ class Diagnosis:
     """After the request's own prompt."""
     measure: Callable[[Rendering], Awaitable[Trial]]
 
-    async def run(self) -> Diagnosed:
+    async def run(self) -> tuple[Trial, Finding | None]:
+        """The trial on which the model is judged, and what the provider has done."""
         asked, rendering = self.asked, self._rendering
         is_doubtful = self._shown is not None or self._is_misfit
         if not is_doubtful and (self._length is None or asked.misfit < -_DECISIVE):
-            return Diagnosed(asked)
+            return asked, None
         if not rendering.scores_other_prompts:
-            return Diagnosed(asked, self._short(asked.misfit > _DECISIVE))
+            return asked, self._short(asked.misfit > _DECISIVE)
         others = OtherPrompts(self.job, rendering, self._length, self._shown)
         tried = await self._experiments(others, MOST_EXPERIMENTS if is_doubtful else 1)
         other, best = max(tried, key=lambda t: t[1].score, default=(None, asked))
         if other and self._explains(other, best):
-            return Diagnosed(_no_worse(best, asked), self._finding(other, best))
-        if tried and self._length is not None and asked.result.distance:
+            return _no_worse(best, asked), self._finding(other, best)
+        if tried and self._length is not None and asked.report:
             # The count alone has picked the first, so its odds may be added up.
             other, first = tried[0]
             is_fit = first.misfit < _DOUBT and first.log10_evidence <= _DOUBT_LOG10
             if other.kind == DROPPED and is_fit:
-                asked.result.distance.other_prompt = self._finding(other, first)
+                asked.report.other_prompt = self._finding(other, first)
         if finding := await self._of_another_question(others):
-            return Diagnosed(_set_aside(asked), finding)
+            return _set_aside(asked), finding
         is_whole = not is_doubtful and best.score < asked.score - _CLEAR
-        return Diagnosed(asked, None if is_whole else self._short(False))
+        return asked, None if is_whole else self._short(False)
 
     async def _experiments(
         self, others: OtherPrompts, most: int
@@ -189,7 +183,7 @@ class Diagnosis:
 
 def _set_aside(trial: Trial) -> Trial:
     """It says nothing of the model. To leave out only evidence against it is safe."""
-    if report := trial.result.distance:
+    if report := trial.report:
         report.counts &= pooled_evidence(report) < 0
         report.fit = None
     return trial
@@ -198,7 +192,7 @@ def _set_aside(trial: Trial) -> Trial:
 def _no_worse(trial: Trial, asked: Trial) -> Trial:
     """The prompt was picked by the answer, so its evidence is no e-value by itself. It
     is one if it is at most that under the request's own prompt."""
-    own, first = trial.result.distance, asked.result.distance
+    own, first = trial.report, asked.report
     if own and first and own.fit and first.fit:
         for name in _EVIDENCE:
             both = getattr(own, name), getattr(first, name)

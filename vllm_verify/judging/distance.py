@@ -13,20 +13,15 @@ from vllm_verify.evidence.bare import BareScores, logprob_scores, report_bare
 from vllm_verify.evidence.pool import fraud_threshold
 from vllm_verify.judging import fit
 from vllm_verify.judging.hypotheses import Hypotheses, Seeded
-from vllm_verify.result import (
-    DistanceReport,
-    ErrorSource,
-    Fit,
-    Likelihoods,
-    ValidationResponse,
-)
+from vllm_verify.judging.trial import Trial
+from vllm_verify.result import DistanceReport, ErrorSource, Fit, Likelihoods
 from vllm_verify.samplers import SAMPLERS, V1_CUDA, V2
 from vllm_verify.scores.arrays import ScoreArrays, uncertainty
 from vllm_verify.scores.temperatures import among_all
 from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason, Verdict
 from vllm_verify.wire.canonical import hash_value
 from vllm_verify.wire.logprobs import LOGPROB_FLOOR
-from vllm_verify.wire.request import PROMPT_FIELDS, SAMPLING_FIELDS, Job
+from vllm_verify.wire.request import PROMPT_FIELDS, SAMPLING_FIELDS
 
 # A swapped model that is drawn greedily looks like the real one at this temperature.
 _SWAP_TEMPERATURE = 0.68
@@ -49,58 +44,46 @@ _SETTING_IGNORED = (
 
 @dataclass
 class BareDistance:
-    job: Job
     hypotheses: Hypotheses
-    reported_ids: np.ndarray
-    reported: np.ndarray
-    """[n, width] The executor's own top logprobs."""
     is_promised: bool
     """By a pin or a named sampler. Then the draw as asked convicts."""
     has_ended: bool
     """Whether an end token may have followed the last token."""
 
     @np.errstate(all="ignore")
-    def report(
-        self, result: ValidationResponse, counts: bool, texts: list[str] | None
-    ) -> CheckFailed | None:
-        """Fills in `distance`, and `sampler` or `draw`."""
-        hypotheses = self.hypotheses
+    def trial(self, counts: bool, texts: list[str] | None) -> Trial:
+        hypotheses, job = self.hypotheses, self.hypotheses.job
+        draw, sampler, best = job.draw, None, self.seeded
         if hypotheses.asked.is_exempt.all():
             causes = "`, `".join(hypotheses.exemptions.causes or ["repetition_penalty"])
-            detail = (
-                f"`{causes}` could have changed every token, so none can be judged."
-            )
-            return CheckFailed(Reason.SETUP_DIFFERS, detail)
-        best, errors = self.seeded, self._errors()
+            why = f"`{causes}` could have changed every token, so none can be judged."
+            return Trial(hypotheses, None, CheckFailed(Reason.SETUP_DIFFERS, why), draw)
+        errors = self._errors()
         report, failure = self._report(best, counts, texts)
         if best and best.scores.judge().verdict is Verdict.HONEST:
             is_shown = "seed" not in errors or errors["seed"].is_followed
-            result.sampler = best.sampler if is_shown else None
-        elif best and self.job.falls_back and not self.is_promised:
+            sampler = best.sampler if is_shown else None
+        elif best and job.falls_back and not self.is_promised:
             seeded = report.log10_evidence_as_asked
             report, failure = self._report(None, counts, texts)
-            report.log10_evidence_as_asked, result.draw = seeded, Draw.ANY
+            report.log10_evidence_as_asked, draw, best = seeded, Draw.ANY, None
         if not self.is_promised:
             failure = self._add_logprobs(report) or failure
-            start = [
-                *(hypotheses.rendering.prompt or ()),
-                *hypotheses.tokens[:_OPENING_TOKENS],
-            ]
-            digest = hashlib.sha256(np.array(start, ">i8").tobytes())
-            report.opening = digest.hexdigest()[:32]
+            prompt = hypotheses.rendering.prompt or []
+            start = np.array([*prompt, *hypotheses.tokens[:_OPENING_TOKENS]], ">i8")
+            report.opening = hashlib.sha256(start.tobytes()).hexdigest()[:32]
         report.fit = self._fit(errors)
-        result.distance = report
-        return failure
+        return Trial(hypotheses, report, failure, draw, sampler, best)
 
     @cached_property
     def seeded(self) -> Seeded | None:
-        named = self.job.sampler
-        if self.job.draw is not Draw.VLLM or not self.hypotheses.temperature:
+        job = self.hypotheses.job
+        if job.draw is not Draw.VLLM or not self.hypotheses.temperature:
             return None
         # Replays are Gonka's, whose nodes have the older runner.
-        usual = V2 if self.job.reference is None else V1_CUDA
-        if (best := self.hypotheses.seeded(named, usual)) is None:
-            raise BadRequest(f"The sampler `{named}` needs the prompt's length.")
+        usual = V2 if job.reference is None else V1_CUDA
+        if (best := self.hypotheses.seeded(job.sampler, usual)) is None:
+            raise BadRequest(f"The sampler `{job.sampler}` needs the prompt's length.")
         return best
 
     def _report(
@@ -108,10 +91,8 @@ class BareDistance:
     ) -> tuple[DistanceReport, CheckFailed | None]:
         hypotheses = self.hypotheses
         if seeded:
-            asked, unexplained = (
-                seeded.scores,
-                CheckFailed(Reason.DRAW_DIFFERS, _DRAW_DIFFERS),
-            )
+            asked = seeded.scores
+            unexplained = CheckFailed(Reason.DRAW_DIFFERS, _DRAW_DIFFERS)
         else:
             asked = hypotheses.unseeded(hypotheses.asked, hypotheses.temperature)
             unexplained = CheckFailed(Reason.DEFAULTS_DIFFER, _DEFAULTS_DIFFER)
@@ -135,7 +116,7 @@ class BareDistance:
     def _stated_temperature(self) -> float:
         """Where the request states none, an engine's default may be any."""
         _, _, hottest = SAMPLING_FIELDS["temperature"]
-        return float(self.job.request.sampling.get("temperature", hottest))
+        return float(self.hypotheses.job.request.sampling.get("temperature", hottest))
 
     @cached_property
     def _as_stated(self) -> BareScores:
@@ -166,21 +147,16 @@ class BareDistance:
 
     @cached_property
     def _logprobs(self) -> ScoreArrays:
-        hypotheses, ids = self.hypotheses, self.reported_ids
-        lists = hypotheses.lists
+        hypotheses, lists = self.hypotheses, self.hypotheses.lists
+        ids, shaped = hypotheses.reported_ids, hypotheses.asked.lists
         raw = lists.look_up(ids) if lists.listed_raw is None else lists.listed_raw
-        own = (
-            hypotheses.asked.lists.look_up(ids)
-            if lists.listed is None
-            else lists.listed
-        )
+        own = shaped.look_up(ids) if lists.listed is None else lists.listed
         readings: list[tuple[np.ndarray, float | None]] = [(raw, 1.0)]
         readings.append((own, hypotheses.temperature or 1.0))
         if not self.is_promised:
-            readings.append(
-                (np.where(hypotheses.history.has_seen(ids), -np.inf, own), None)
-            )
-        return logprob_scores(self.reported, readings)
+            unseen = np.where(hypotheses.history.has_seen(ids), -np.inf, own)
+            readings.append((unseen, None))
+        return logprob_scores(hypotheses.reported, readings)
 
     @cached_property
     def _evidence_of_logprobs(self) -> float | None:
@@ -213,20 +189,15 @@ class BareDistance:
         )
 
     def _is_drawn_from_logprobs(self) -> bool:
-        hypotheses, ids, tokens = (
-            self.hypotheses,
-            self.reported_ids,
-            self.hypotheses.tokens,
-        )
+        hypotheses, tokens = self.hypotheses, self.hypotheses.tokens
+        ids, reported = hypotheses.reported_ids, hypotheses.reported
         if not hypotheses.temperature:
             is_ours = self._as_stated.log10_evidence <= 0
-            return not is_ours and logprobs.are_drawn_from(
-                ids, self.reported, tokens, None
-            )
+            return not is_ours and logprobs.are_drawn_from(ids, reported, tokens, None)
         if not self.seeded or self.seeded.scores.log10_evidence <= 0:
             return False
         return any(
-            logprobs.are_drawn_from(ids, self.reported / scale, tokens, noise)
+            logprobs.are_drawn_from(ids, reported / scale, tokens, noise)
             for sampler in SAMPLERS
             for noise in hypotheses.noises(sampler, ids)
             for scale in {hypotheses.temperature, 1}
@@ -241,10 +212,9 @@ class BareDistance:
             candidates = hypotheses.asked if is_promised else hypotheses.lenient
             found["greedy"] = fit.of_greedy(candidates, hypotheses.tokens)
         elif self.seeded:
-            is_stated = "temperature" in self.job.request.sampling
-            is_replayed = self.job.reference is not None and (
-                is_stated or hypotheses.lists.is_filtered
-            )
+            job, lists = hypotheses.job, hypotheses.lists
+            is_fixed = "temperature" in job.request.sampling or lists.is_filtered
+            is_replayed = job.reference is not None and is_fixed
             measure = fit.of_replayed if is_replayed else fit.of_seeded
             seeded = measure(hypotheses, self.seeded, is_promised)
             # In text, one token more or less moves the seed's noise for all the rest.
@@ -253,7 +223,7 @@ class BareDistance:
         return found
 
     def _fit(self, errors: dict[ErrorSource, Likelihoods]) -> Fit:
-        job, hypotheses = self.job, self.hypotheses
+        job, hypotheses = self.hypotheses.job, self.hypotheses
         prompt = [hypotheses.rendering.prompt, *map(job.sent.get, PROMPT_FIELDS)]
         seed = str(job.request.seed) if self.seeded else None
         padding = None

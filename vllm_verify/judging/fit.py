@@ -97,7 +97,9 @@ def _narrowest_filters(hypotheses: Hypotheses) -> Filters:
     temperature, lists = hypotheses.temperature, hypotheses.asked.lists
     seen = Margins(lists, hypotheses.tokens, None).narrowest_filters(temperature)
     assumed = _NARROWEST | {"top_p": max(_NARROWEST["top_p"], seen.top_p)}
-    stated = {name: hypotheses.sampling[name] for name in hypotheses.request.sampling}
+    stated = {
+        name: hypotheses.sampling[name] for name in hypotheses.job.request.sampling
+    }
     rule = assumed | stated | {"temperature": temperature}
     return Filters.of(rule)
 

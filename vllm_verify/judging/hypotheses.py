@@ -23,7 +23,7 @@ from vllm_verify.scores.margins import Margins
 from vllm_verify.scores.measurements import Filters, TokenErrors
 from vllm_verify.scores.ranks import rank_errors
 from vllm_verify.scores.temperatures import coldest_possible
-from vllm_verify.wire.request import SAMPLING_FIELDS, SentRequest, clamped
+from vllm_verify.wire.request import SAMPLING_FIELDS, Job, clamped
 
 # One sampler that fits this well leaves no need to try the others.
 _DECISIVE_LOG10 = -2
@@ -66,17 +66,20 @@ class Seeded(NamedTuple):
 
 @dataclass
 class Hypotheses:
-    request: SentRequest
+    job: Job
     rendering: Rendering
     tokens: np.ndarray
     lists: Lists
+    reported_ids: np.ndarray
+    reported: np.ndarray
+    """[n, width] The executor's own top logprobs."""
     exemptions: ExemptTokens
     policy: Policy
     num_doubtful: int = 0
 
     def __post_init__(self) -> None:
         # A temperature that is not known has divided the lists, and their errors too.
-        if self.lists.is_filtered and "temperature" not in self.request.sampling:
+        if self.lists.is_filtered and "temperature" not in self.job.request.sampling:
             noise = self.policy.noise
             factor = 1 / coldest_possible(self.lists)
             wider = noise.scaled(min(factor, MOST_NATS / noise.nats))
@@ -84,7 +87,7 @@ class Hypotheses:
 
     @cached_property
     def sampling(self) -> Mapping[str, float]:
-        values = OFF | dict(self.rendering.defaults) | self.request.sampling
+        values = OFF | dict(self.rendering.defaults) | self.job.request.sampling
         return {name: clamped(name, values[name]) for name in OFF}
 
     @property
@@ -128,7 +131,7 @@ class Hypotheses:
             lists = lists.lowered(nats[:, 1:], nats[:, 0])
         is_known = (
             self.rendering.defaults
-            or {"top_k", "top_p"} <= self.request.sampling.keys()
+            or {"top_k", "top_p"} <= self.job.request.sampling.keys()
         )
         is_whole = is_known and not is_exempt.any() and not self.exemptions.causes
         return Candidates(lists, is_exempt[:, 0], filters if is_whole else None)
@@ -137,7 +140,7 @@ class Hypotheses:
     def lenient(self) -> Candidates:
         """What holds on every engine, whatever its defaults and whatever it ignores."""
         is_exempt = self.exemptions.is_exempt
-        if may_have_penalties(self.request.sampling):
+        if may_have_penalties(self.job.request.sampling):
             is_exempt = is_exempt | self.is_seen
         is_masked = (self.lists.token == -np.inf) & bool(self.exemptions.causes)
         return Candidates(
@@ -182,7 +185,7 @@ class Hypotheses:
     def noises(
         self, sampler: str, ids: np.ndarray, every_card: bool = False
     ) -> list[np.ndarray]:
-        rendering, seed = self.rendering, self.request.seed
+        rendering, seed = self.rendering, self.job.request.seed
         # Each size that it may have adds ways to draw, of which a cheat gets the best.
         if (size := rendering.vocab_size) == LARGEST_VOCABULARY:
             size = _LARGEST_KNOWN_VOCABULARY

@@ -23,7 +23,7 @@ from vllm_verify.scores.measurements import Filters
 from vllm_verify.scores.model_comparison import Pair
 from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason
 from vllm_verify.wire.canonical import hash_value
-from vllm_verify.wire.request import PROMPT_FIELDS, Job
+from vllm_verify.wire.request import PROMPT_FIELDS
 
 # Answers to one prompt share their first contexts, and so the models' errors in them.
 _OPENING_TOKENS = 24
@@ -35,29 +35,22 @@ _FOLLOWS_SEED_NATS, _FOLLOWS_SEED_SHARE = 8, 0.25
 
 @dataclass
 class LineupComparison:
-    job: Job
     hypotheses: Hypotheses
-    reported_ids: np.ndarray
-    reported: np.ndarray
     counts: bool
 
     async def with_suspects(
         self, suspects: Sequence[SuspectModel]
     ) -> list[Resemblance]:
         """A body's own replay of a suspect takes the place of its server."""
-        job, hypotheses = self.job, self.hypotheses
+        job, hypotheses = self.hypotheses.job, self.hypotheses
+        rendering, tokens = hypotheses.rendering, hypotheses.tokens.tolist()
         model = job.model or job.request.model
         by_name = {each.name: each for each in suspects if each.applies_to(model)}
         by_name |= {name: RecordedSuspect(name) for name in job.suspects}
 
         async def compare(suspect: SuspectModel) -> Resemblance:
             try:
-                lists = await suspect.score(
-                    job,
-                    hypotheses.rendering,
-                    hypotheses.tokens.tolist(),
-                    hypotheses.lists,
-                )
+                lists = await suspect.score(job, rendering, tokens, hypotheses.lists)
             except BadRequest:
                 raise
             except CheckFailed as failure:  # The verdict does not wait for a suspect.
@@ -81,9 +74,9 @@ class LineupComparison:
                 pair, hypotheses.tokens[rows]
             )
             scores[lineup.SEED] = np.where(is_listed, seeded, scores[lineup.TOKENS])
-        ids = self.reported_ids[rows]
+        ids = hypotheses.reported_ids[rows]
         ids = np.where(self._is_moved(ids), -1, ids)
-        errors = model_comparison.logprob_errors(pair, ids, self.reported[rows])
+        errors = model_comparison.logprob_errors(pair, ids, hypotheses.reported[rows])
         entry = Resemblance(name=name)
         if np.isfinite(errors).any():
             scores[lineup.LOGPROBS] = errors[0] - errors[1]
@@ -122,10 +115,8 @@ class LineupComparison:
     def _by_seed(self, pair: Pair) -> tuple[np.ndarray | None, bool]:
         """Under the draw of stock vLLM that the tokens follow, or else the first, and
         which of the two it is. Both models have the same say in that."""
-        hypotheses, named = self.hypotheses, self.job.sampler
-        if self.job.draw is not Draw.VLLM or not (
-            temperature := hypotheses.temperature
-        ):
+        hypotheses, job = self.hypotheses, self.hypotheses.job
+        if job.draw is not Draw.VLLM or not (temperature := hypotheses.temperature):
             return None, False
         filters = hypotheses.asked.filters or Filters(temperature)
         tokens = hypotheses.tokens[: len(pair[0])]
@@ -136,12 +127,12 @@ class LineupComparison:
             halves = np.hsplit(temperature * noise, 2)
             return model_comparison.seeded_chances(pair, tokens, filters, halves)
 
-        other_seed = hypotheses.request.seed + 1
+        other_seed = job.request.seed + 1
         (other,) = noises(V2, other_seed, 1, ids, LARGEST_VOCABULARY)
         by_chance = chances(other).mean(0).sum()
         least = max(_FOLLOWS_SEED_NATS, -_FOLLOWS_SEED_SHARE * by_chance)
         found = []
-        for sampler in [named] if named else SAMPLERS:
+        for sampler in [job.sampler] if job.sampler else SAMPLERS:
             ways = hypotheses.noises(sampler, ids)
             if not ways:
                 continue
@@ -152,7 +143,7 @@ class LineupComparison:
         return (found[0][1] - found[0][0] if found else None), False
 
     def _passages(self, name: str, count: int) -> Iterator[tuple[str, slice]]:
-        fields = [self.job.sent.get(each) for each in PROMPT_FIELDS]
+        fields = [self.hypotheses.job.sent.get(each) for each in PROMPT_FIELDS]
         prompt = self.hypotheses.rendering.prompt or fields
         yield hash_value([name, prompt])[:32], slice(_OPENING_TOKENS)
         if count > _OPENING_TOKENS:

@@ -10,7 +10,6 @@ from vllm_verify.judging.serving_faults import may_ask_for_it
 from vllm_verify.judging.trial import Trial
 from vllm_verify.result import Finding
 from vllm_verify.scores.temperatures import GRID
-from vllm_verify.wire.request import Job
 
 # A token is a stray if one so unlikely comes with at most this chance.
 _CHANCE = 1e-3
@@ -19,9 +18,9 @@ _LEAST_TEMPERATURE = 0.6
 _LEAST_EVIDENCE = 3
 
 
-def of_strays(trial: Trial, job: Job) -> Finding | None:
+def of_strays(trial: Trial) -> Finding | None:
     """Its evidence is a bet on one stray in the answer, which pays more for a rarer."""
-    hypotheses, report = trial.hypotheses, trial.result.distance
+    hypotheses, report = trial.hypotheses, trial.report
     if not (report and report.fit and report.fit.log_likelihoods):
         return None
     # A provider may draw hotter than it was asked to.
@@ -47,6 +46,6 @@ def of_strays(trial: Trial, job: Job) -> Finding | None:
         size=len(places),
         detail=f"It has {counted(len(places), 'token')} that the model all but rules "
         f"out, {first}.",
-        is_providers=not may_ask_for_it(job),
+        is_providers=not may_ask_for_it(hypotheses.job),
         log10_evidence=round(float(log_evidence) / math.log(10), 2),
     )

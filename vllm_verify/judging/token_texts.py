@@ -39,7 +39,7 @@ def _other_picks(scores: PositionScores, trial: Trial) -> dict[int, int]:
     is_other = np.array(scores.least_error, float) > 0
     if scores.rarity:
         is_other = np.array(scores.rarity, float) < _RARE
-    fit = trial.result.distance and trial.result.distance.fit
+    fit = trial.fit
     # A pick by a seed that the executor does not follow would say nothing.
     is_followed = all(each.is_followed for each in fit.errors.values()) if fit else True
     if not is_other.any() or (trial.seeded and not is_followed):

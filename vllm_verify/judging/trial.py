@@ -10,9 +10,9 @@ import numpy as np
 from vllm_verify.evidence.error_sizes import SIZES
 from vllm_verify.evidence.lines import FLOORS, MARGIN
 from vllm_verify.judging.hypotheses import Hypotheses, Seeded
-from vllm_verify.result import ErrorSource, ValidationResponse
+from vllm_verify.result import DistanceReport, ErrorSource, Fit
 from vllm_verify.scores.gaps import log_sum
-from vllm_verify.verdicts import CheckFailed
+from vllm_verify.verdicts import CheckFailed, Draw
 
 # Neither one token nor one source of evidence may decide.
 _LEAST_LOG_CHANCE, _MOST_NATS_A_SOURCE = -12, 10
@@ -21,28 +21,32 @@ _LEAST_LOG_CHANCE, _MOST_NATS_A_SOURCE = -12, 10
 @dataclass
 class Trial:
     hypotheses: Hypotheses
-    reported: tuple[np.ndarray, np.ndarray]
-    """The executor's own top ids, and their logprobs."""
-    result: ValidationResponse
-    """It has only `distance`, `draw` and `sampler`."""
+    report: DistanceReport | None
+    """None if no token can be judged."""
     failure: CheckFailed | None
-    seeded: Seeded | None
+    draw: Draw
+    sampler: str | None = None
+    """The one that the tokens are shown to follow."""
+    seeded: Seeded | None = None
     """The draw that the scores are of, if any."""
 
     @property
     def log10_evidence(self) -> float:
-        return self.result.distance.log10_evidence if self.result.distance else 0
+        return self.report.log10_evidence if self.report else 0
+
+    @property
+    def fit(self) -> Fit | None:
+        return self.report.fit if self.report else None
 
     @cached_property
     def misfits(self) -> dict[ErrorSource, float]:
         """The log odds that the error is far too large to be honest, against that it
         is honest."""
-        fit = self.result.distance and self.result.distance.fit
         honest = min(self._honest_nats, SIZES[-1] / 2)
         return {
             source: _log_mean(each.of_sizes, 2 * honest <= SIZES)
             - _log_mean(each.of_sizes, honest >= SIZES)
-            for source, each in (fit.errors.items() if fit else ())
+            for source, each in (self.fit.errors.items() if self.fit else ())
             if each.is_followed
         }
 
