@@ -1,15 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """The steps of a validation, for an answer that has no artifact."""
 
-import asyncio
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from vllm_verify.choices import OffLoop, require_model
+from vllm_verify.choices import require_model
 from vllm_verify.differences import (
     Difference,
     check_context,
@@ -18,7 +14,6 @@ from vllm_verify.differences import (
     raise_gravest,
     raise_if_fraud,
 )
-from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.delivery import DeliveryCheck
 from vllm_verify.judging.diagnosis import Diagnosis
 from vllm_verify.judging.distance import BareDistance
@@ -26,23 +21,18 @@ from vllm_verify.judging.exempt_tokens import ExemptTokens
 from vllm_verify.judging.hypotheses import Hypotheses
 from vllm_verify.judging.layout import Layout
 from vllm_verify.judging.lineup import LineupComparison, lineup_failure
-from vllm_verify.judging.notes import Notes
-from vllm_verify.judging.prompts import bare_differences
 from vllm_verify.judging.serving_faults import of_a_short_prompt, with_no_model
 from vllm_verify.judging.stray_tokens import of_strays
 from vllm_verify.judging.token_texts import spell_out
 from vllm_verify.judging.tokens import AnswerTokens, find_tokens, top_logprobs
 from vllm_verify.judging.tool_calls import first_doubtful
 from vllm_verify.judging.trial import Trial
-from vllm_verify.policies.policy import Policy
+from vllm_verify.judging.validation import Validation
 from vllm_verify.references import Rendering
 from vllm_verify.references.call_log import CallLog, LoggedRendering, LoggedSuspect
-from vllm_verify.references.suspect_models import SuspectModel
-from vllm_verify.result import Finding, ValidationResponse
 from vllm_verify.scores.lists import Lists
 from vllm_verify.verdicts import CheckFailed, Draw, Effect, Fault, Reason
-from vllm_verify.wire.bare import BareAnswer
-from vllm_verify.wire.request import DISTANCE, SAMPLING_FIELDS, Job
+from vllm_verify.wire.request import DISTANCE, SAMPLING_FIELDS
 
 # Each such place can spoil the token before it too.
 _POSITIONS_A_PLACE = 2
@@ -54,55 +44,37 @@ _VERDICTS_OF_FINDINGS = {
 }
 
 
-@dataclass
-class BareValidation:
-    job: Job
-    answer: BareAnswer
-    constraints: Constraints
-    rendering: Rendering
-    policy: Policy
-    result: ValidationResponse
-    suspects: Sequence[SuspectModel] = ()
-    off_loop: OffLoop = asyncio.to_thread
-    notes: Notes = field(init=False)
-    _found: AnswerTokens = field(init=False)
+class BareValidation(Validation):
+    _found: AnswerTokens
 
     async def run(self) -> None:
         """Fills in the result, and returns only if the answer is honest."""
         if self.job.records:
             self._record()
-        differences = bare_differences(self.job, self.answer, self.rendering)
-        self.notes = Notes(self.result, differences)
         try:
             await self._check_tokens()
         except CheckFailed as failure:
             if failure.fault is Fault.VALIDATOR and not self.job.is_pinned:
                 raise  # Or what is wrong with the bill would stand for a verdict.
-            self.notes.failures.append(failure)
+            self.failures.append(failure)
         seen = await self.off_loop(
             with_no_model, self.answer, self.job, self.constraints
         )
-        self._note(*seen)
+        self.note(*seen)
         if not self.result.distance:  # With no scores, only the count can tell.
             length = self.rendering.prompt_length
-            self._note(of_a_short_prompt(self.answer, self.job, length))
-        raise_gravest(self.notes.failures, self.notes.differences)
+            self.note(of_a_short_prompt(self.answer, self.job, length))
+        raise_gravest(self.failures, self.differences)
         if named := lineup_failure(self.result.lineup, self.policy.false_fraud_bound):
             raise named
 
     def _record(self) -> None:
-        job, calls = self.job, list[Any]()
-        log, model = CallLog(calls, is_playing=False), job.model or job.request.model
+        job, own = self.job, self.start_recording()
+        log = CallLog(own["calls"], is_playing=False)
         self.suspects = [
             LoggedSuspect(each.name, logs={job.request.choice: log}, live=each)
             for each in self.suspects
-            if each.applies_to(model)
         ]
-        self.result.recording = own = {
-            "policy": self.policy.model_dump(mode="json"),
-            "suspects": [each.name for each in self.suspects],
-            "calls": calls,
-        }
         if job.reference is None:  # Or the body has the numbers already.
             # As text, since a request may hold strings that a result cannot.
             own["asks"] = json.dumps(self.constraints.model_dump(exclude_defaults=True))
@@ -115,11 +87,9 @@ class BareValidation:
         found = await find_tokens(answer, rendering, self.constraints, is_pinned)
         self._found, self.result.token_source = found, found.source
         check_vocabulary(np.array(found.tokens), rendering.vocab_size)
-        delivery = DeliveryCheck(
-            self.job, answer, self.constraints, rendering, found, self.notes
-        )
+        delivery = DeliveryCheck(self, found)
         await delivery.run()
-        raise_if_fraud(self.notes.failures, self.notes.differences)
+        raise_if_fraud(self.failures, self.differences)
         if DISTANCE not in self.job.stages:
             require_model()
         length = (rendering.prompt_length or 0) + len(found.tokens)
@@ -170,10 +140,10 @@ class BareValidation:
         return await self._measure(other, found, lists)
 
     async def _judge(self, asked: Trial) -> None:
-        job, result, notes = self.job, self.result, self.notes
+        job, result = self.job, self.result
         other_contexts = [
             each
-            for each in notes.differences
+            for each in self.differences
             if each.withholds_honest and each.can_change & Effect.TOKENS
         ]
         trial, finding = asked, None
@@ -184,7 +154,7 @@ class BareValidation:
         result.distance, result.sampler = trial.report, trial.sampler
         result.draw = trial.draw
         if trial.failure:
-            notes.failures.insert(0, trial.failure)
+            self.failures.insert(0, trial.failure)
         self._list_unjudged(trial.hypotheses)
         if not result.distance:
             return
@@ -199,27 +169,22 @@ class BareValidation:
             result.distance.fit = None
         if self._is_plain():
             result.distance.counts_if_same_prompt = True
-        self._note(finding)
+        self.note(finding)
         if finding and finding.kind in _VERDICTS_OF_FINDINGS:
             reason = _VERDICTS_OF_FINDINGS[finding.kind]
-            notes.differences.insert(
+            self.differences.insert(
                 0, Difference(reason, finding.detail, Effect.TOKENS)
             )
         else:
-            self._note(of_strays(trial))
-
-    def _note(self, *findings: Finding | None) -> None:
-        """One of each kind."""
-        noted = {each.kind for each in self.result.findings}
-        self.result.findings += [f for f in findings if f and f.kind not in noted]
+            self.note(of_strays(trial))
 
     @property
     def _counts(self) -> bool:
-        return excuse_for(Effect.TOKENS, self.notes.differences) is None
+        return excuse_for(Effect.TOKENS, self.differences) is None
 
     def _is_plain(self) -> bool:
         """Whether nothing but another prompt could excuse its tokens."""
-        others = [d for d in self.notes.differences if d.reason not in _OF_THE_PROMPT]
+        others = [d for d in self.differences if d.reason not in _OF_THE_PROMPT]
         is_special = self.constraints.uses_tools or self.rendering.has_remote_media
         return not (is_special or excuse_for(Effect.TOKENS, others))
 
@@ -241,11 +206,8 @@ class BareValidation:
 
     def _is_promised(self, lists: Lists) -> bool:
         rendering, stated = self.rendering, self.job.request.sampling
-        knows_temperature = lists.is_shaped or "temperature" in {
-            *stated,
-            *rendering.defaults,
-        }
-        is_named = self.job.sampler is not None and knows_temperature
+        is_stated = "temperature" in {*stated, *rendering.defaults}
+        is_named = self.job.sampler is not None and (is_stated or lists.is_shaped)
         is_kept = is_named or (self.job.is_pinned and rendering.keeps_pins)
         return is_kept and self._found.source != "text"
 
@@ -254,9 +216,9 @@ class BareValidation:
         detail = f"The reference can score only {scored} of its {count} tokens."
         if not scored:
             raise CheckFailed(Reason.PARTIAL_EVIDENCE, detail)
-        self.notes.unchecked(scored < count, "choices.token_ids")
+        self.unchecked("choices.token_ids", when=scored < count)
         if 2 * scored < count:
-            self.notes.fail(Reason.PARTIAL_EVIDENCE, detail)
+            self.fail(Reason.PARTIAL_EVIDENCE, detail)
 
     def _list_unjudged(self, hypotheses: Hypotheses) -> None:
         result = self.result
@@ -264,16 +226,10 @@ class BareValidation:
             result.unchecked = [n for n in result.unchecked if n != "choices.logprobs"]
         if result.draw is Draw.ANY and hypotheses.temperature:
             # Any colder or narrower draw passes too.
-            self.notes.unchecked(
-                True, *(f"request.{n}" for n in ("seed", *SAMPLING_FIELDS))
-            )
+            self.unchecked(*(f"request.{n}" for n in ("seed", *SAMPLING_FIELDS)))
         elif hypotheses.asked.filters is None and hypotheses.temperature:
-            self.notes.unchecked(
-                True, "request.top_k", "request.top_p", "request.min_p"
-            )
+            self.unchecked("request.top_k", "request.top_p", "request.min_p")
         if not hypotheses.lists.is_shaped:
-            self.notes.unchecked(
-                True, *(f"request.{n}" for n in hypotheses.exemptions.causes)
-            )
+            self.unchecked(*(f"request.{n}" for n in hypotheses.exemptions.causes))
             is_off = hypotheses.sampling["repetition_penalty"] == 1
-            self.notes.unchecked(not is_off, "request.repetition_penalty")
+            self.unchecked("request.repetition_penalty", when=not is_off)

@@ -5,8 +5,6 @@ It measures the error, and never convicts: with no tokenizer and no template, to
 shows that the two sides had the same prompt.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
@@ -14,16 +12,13 @@ import numpy as np
 from vllm_verify.differences import excuse_for, raise_gravest
 from vllm_verify.display.text import counted
 from vllm_verify.evidence import error_sizes
-from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.delivery import DeliveryCheck
 from vllm_verify.judging.grammars import surely_allowed
 from vllm_verify.judging.hypotheses import OFF, may_have_penalties
-from vllm_verify.judging.notes import Notes
-from vllm_verify.judging.prompts import bare_differences
 from vllm_verify.judging.serving_faults import of_a_short_prompt, with_no_model
 from vllm_verify.judging.tokens import AnswerTokens
+from vllm_verify.judging.validation import Validation
 from vllm_verify.policies.built_in import BUILT_IN
-from vllm_verify.policies.policy import Policy
 from vllm_verify.references.chat import GreedyRendering, alignment
 from vllm_verify.references.chat.alignment import Step
 from vllm_verify.references.chat.greedy_answer import (
@@ -33,7 +28,6 @@ from vllm_verify.references.chat.greedy_answer import (
     parts_of,
 )
 from vllm_verify.references.chat.requests import prompt_text, question_of
-from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.result import (
     DistanceReport,
     ErrorSource,
@@ -42,14 +36,11 @@ from vllm_verify.result import (
     Likelihoods,
     PositionScores,
     Resemblance,
-    ValidationResponse,
 )
 from vllm_verify.scores.gaps import greedy_gap
 from vllm_verify.verdicts import CheckFailed, Draw, Effect, Reason, Verdict
-from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.canonical import hash_value
 from vllm_verify.wire.logprobs import MAX_TOP_LOGPROBS
-from vllm_verify.wire.request import Job
 
 NO_LINEUP = "A reference that only chats cannot be set beside a suspect."
 # They name tokens by their ids, or act on tokens that no text shows.
@@ -60,39 +51,25 @@ _OTHER_PROMPT_NATS = 3
 _PADDING = [("", 0.0)] * MAX_TOP_LOGPROBS
 
 
-@dataclass
-class GreedyValidation:
-    job: Job
-    answer: BareAnswer
-    constraints: Constraints
+class GreedyValidation(Validation):
     rendering: GreedyRendering
-    policy: Policy
-    result: ValidationResponse
-    suspects: Sequence[SuspectModel] = ()
 
     async def run(self) -> None:
         """Fills in the result, and returns only if the answer is honest."""
         job, result, own = self.job, self.result, self.rendering.answer
-        model = job.model or job.request.model
-        names = [each.name for each in self.suspects if each.applies_to(model)]
+        names = (each.name for each in self.suspects)
         result.lineup = [Resemblance(name=name, problem=NO_LINEUP) for name in names]
         result.draw, result.token_source = Draw.ANY, "text"
         result.greedy = GreedyComparison(baseline=self.rendering.baseline)
         if job.records:
-            result.recording = {
-                "policy": self.policy.model_dump(mode="json"),
-                "suspects": names,
-                "calls": [],
-                "greedy": self.rendering.as_json(),
-            }
+            self.start_recording()["greedy"] = self.rendering.as_json()
         if own is None:
             self._pass_over(self._why_no_answer())
         asked = self.constraints.model_dump(include=_UNFOLLOWED, exclude_defaults=True)
         if asked:
             self._pass_over(f"Text does not show what `{min(asked)}` has changed.")
-        notes = Notes(result, bare_differences(job, self.answer, self.rendering))
-        await self._compare(own, notes)
-        raise_gravest(notes.failures, notes.differences)
+        await self._compare(own)
+        raise_gravest(self.failures, self.differences)
 
     def _why_no_answer(self) -> str:
         if self.rendering.baseline:
@@ -105,43 +82,38 @@ class GreedyValidation:
         self.result.distance = self._report(Fit(tokens=tokens + 1))
         raise CheckFailed(Reason.NOT_COMPARED, detail)
 
-    async def _compare(self, own: GreedyAnswer, notes: Notes) -> None:
+    async def _compare(self, own: GreedyAnswer) -> None:
         answer, result = self.answer, self.result
         reasoning, content = parts_of(answer.message)
         steps = alignment.follow(own, reasoning, content)
         is_same = (own.reasoning + own.content).startswith(reasoning + content)
-        await self._check_delivery(own, len(steps), notes)
+        await self._check_delivery(own, len(steps))
         if own.hides_reasoning or hides_reasoning(answer):
-            notes.hides("Reasoning is hidden, and what follows it depends on it.")
+            self.hides("Reasoning is hidden, and what follows it depends on it.")
         elif bool(own.reasoning) != bool(reasoning):
-            notes.hides("Only one of the two answers shows reasoning.")
-        withheld = [each for each in notes.differences if each.withholds_honest]
+            self.hides("Only one of the two answers shows reasoning.")
+        withheld = [each for each in self.differences if each.withholds_honest]
         report = result.distance = self._measured(own, steps)
         if excuse_for(Effect.TOKENS, withheld):
             report.fit = None
-        result.findings += with_no_model(answer, self.job, self.constraints)
+        self.note(*with_no_model(answer, self.job, self.constraints))
         if not self.constraints.uses_tools:  # Engines write those in their own ways.
             differs = bool(steps) and _is_beyond_noise(own, steps[-1])
-            short = of_a_short_prompt(answer, self.job, own.prompt_tokens, differs)
-            result.findings += filter(None, [short])
+            self.note(of_a_short_prompt(answer, self.job, own.prompt_tokens, differs))
         result.text_checked = is_same and not answer.message.tool_calls
         if not steps or not result.text_checked:
-            notes.unchecked(True, "choices.message")
-            notes.fail(Reason.NOT_COMPARED, self._how_far(own, steps))
-        report.verdict = Verdict.INCONCLUSIVE if notes.failures else Verdict.HONEST
+            self.unchecked("choices.message")
+            self.fail(Reason.NOT_COMPARED, self._how_far(own, steps))
+        report.verdict = Verdict.INCONCLUSIVE if self.failures else Verdict.HONEST
 
-    async def _check_delivery(
-        self, own: GreedyAnswer, count: int, notes: Notes
-    ) -> None:
+    async def _check_delivery(self, own: GreedyAnswer, count: int) -> None:
         """Only of the very same text is it known how many tokens it has."""
         usage, surplus = self.answer.usage, 0
         is_equal = parts_of(self.answer.message) == (own.reasoning, own.content)
         if usage and own.completion_tokens and is_equal:
             surplus = max(usage.completion_tokens - own.completion_tokens - 1, 0)
         found = AnswerTokens([0] * count, "text", surplus)
-        await DeliveryCheck(
-            self.job, self.answer, self.constraints, self.rendering, found, notes
-        ).run()
+        await DeliveryCheck(self, found).run()
 
     def _measured(self, own: GreedyAnswer, steps: list[Step]) -> DistanceReport:
         job, texts = self.job, [step.token for step in steps]

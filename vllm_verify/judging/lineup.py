@@ -44,8 +44,7 @@ class LineupComparison:
         """A body's own replay of a suspect takes the place of its server."""
         job, hypotheses = self.hypotheses.job, self.hypotheses
         rendering, tokens = hypotheses.rendering, hypotheses.tokens.tolist()
-        model = job.model or job.request.model
-        by_name = {each.name: each for each in suspects if each.applies_to(model)}
+        by_name = {each.name: each for each in suspects}
         by_name |= {name: RecordedSuspect(name) for name in job.suspects}
 
         async def compare(suspect: SuspectModel) -> Resemblance:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vllm_verify.differences import Difference
-from vllm_verify.judging.unfollowed_fields import with_unfollowed_fields
 from vllm_verify.references import Rendering
 from vllm_verify.verdicts import Effect, Reason
 from vllm_verify.wire.bare import BareAnswer
 from vllm_verify.wire.request import Job
+from vllm_verify.wire.unknown_fields import TEMPLATE_OPTIONS, unknown_in_request
 
 
 def bare_differences(
@@ -37,7 +37,25 @@ def bare_differences(
             found.append(Difference(Reason.MODEL_DIFFERS, detail, Effect.TOKENS, False))
     if not answer.prompt_token_ids:
         found += _unseen_prompt(job, answer, rendering)
-    return with_unfollowed_fields(job, answer, [*other_prompt, *found])
+    found = other_prompt + found
+    if names := unfollowed_fields(job, answer):
+        detail = (
+            f"The request has `{'`, `'.join(names)}`, which the executor may have "
+            "taken otherwise than the reference."
+        )
+        # Each of the other differences names them too, since they may be its cause.
+        found = [replace(each, detail=f"{each.detail} {detail}") for each in found]
+        found.append(Difference(Reason.PROMPT_DIFFERS, detail, Effect.TOKENS, False))
+    return found
+
+
+def unfollowed_fields(job: Job, answer: BareAnswer) -> list[str]:
+    """With any of these, the tokens are still measured, but they convict nobody."""
+    # Under a pin, and in a recorded replay, one engine has read both requests.
+    if job.is_pinned or job.reference is not None:
+        return []
+    options = () if answer.prompt_token_ids else TEMPLATE_OPTIONS
+    return unknown_in_request(job.sent) + [n for n in options if job.sent.get(n)]
 
 
 def _other_prompt(

@@ -8,8 +8,8 @@ import numpy as np
 
 from vllm_verify.judging.constraints import Constraints
 from vllm_verify.judging.layout import Layout, find_spans
-from vllm_verify.judging.notes import ASK_FOR_TOKENS
 from vllm_verify.judging.rebuilt_turn import RebuiltTurn
+from vllm_verify.judging.validation import ASK_FOR_TOKENS
 from vllm_verify.references import BROKEN, Rendering, Vocabulary
 from vllm_verify.result import TokenSource
 from vllm_verify.verdicts import CheckFailed, Reason
