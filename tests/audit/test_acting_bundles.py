@@ -30,7 +30,7 @@ from tests.verify.test_lineup import CHEAT, INT4, REAL, judge_of, recorded
 from vllm_audit.config.settings import Config
 from vllm_audit.store.database import Database
 from vllm_audit.store.retention import Retention
-from vllm_verify.judging.lineup_control import ControlledJudge
+from vllm_verify.judging.self_checking import SelfCheckingJudge
 
 HOSTILE = """<img src onerror>"';$(x).."""
 LISTS = "records.jsonl", "verdicts.jsonl", "reference.jsonl"
@@ -160,7 +160,7 @@ def test_a_lineup_is_repeated_from_the_suspects_numbers(kind, tmp_path):
     records, db = [recorded(CHEAT, n) for n in range(16)], f"sqlite:///{tmp_path}/a.db"
     if kind != "recorded":
         records = [{n: each[n] for n in ("request", "response")} for each in records]
-    own = ToyReference(noise=REAL.noise), INT4, ControlledJudge
+    own = ToyReference(noise=REAL.noise), INT4, SelfCheckingJudge
     with toy_validator(judge_of(*own) if kind == "controlled" else judge_of()) as url:
         done = judge(
             tmp_path, records, "--validator", url, "--db", db, "--draw", "vllm"

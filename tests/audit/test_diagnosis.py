@@ -13,7 +13,7 @@ from tests.support.toy_models import VOCAB_SIZE, ToyEngine, ToyReference, logpro
 from tests.support.watching import Watched
 from vllm_verify.judging.diagnosis import MOST_EXPERIMENTS
 from vllm_verify.judging.from_recording import judge_again
-from vllm_verify.judging.reference_noise import NoiseAwareJudge
+from vllm_verify.judging.self_checking import SelfCheckingJudge
 from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.references import Rendering
 from vllm_verify.scores.lists import Lists
@@ -79,7 +79,7 @@ class ChatModel(ToyReference):
 
 @pytest.fixture(scope="module")
 def judge():
-    return NoiseAwareJudge(ChatModel(), PRODUCTION)
+    return SelfCheckingJudge(ChatModel(), PRODUCTION)
 
 
 def watch(judge, runs, engine=REAL, edit=lambda *_: None, count=4, **fields):
@@ -224,12 +224,12 @@ def test_a_diagnosis_repeats_from_its_recording_and_adds_no_evidence(judge):
     again = asyncio.run(judge_again(read_job(body), [result.recording]))
     assert again.findings == result.findings != []
     assert again.distance.log10_evidence == result.distance.log10_evidence < 0
-    plain = NoiseAwareJudge(ChatModel(experiments=False), PRODUCTION)
+    plain = SelfCheckingJudge(ChatModel(experiments=False), PRODUCTION)
     assert result.distance.fit.key == asyncio.run(plain.validate(body)).distance.fit.key
 
 
 def test_with_no_experiment_a_short_count_needs_tokens_that_differ():
-    judge = NoiseAwareJudge(ChatModel(experiments=False), PRODUCTION)
+    judge = SelfCheckingJudge(ChatModel(experiments=False), PRODUCTION)
     turns = [{"role": "user", "content": " ".join(map(str, range(90)))}]
 
     def caches(request, prompt, response):

@@ -15,7 +15,7 @@ from tests.support.toy_models import (
 from tests.support.watching import Watched, default_judge
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.standing.provider import Standing
-from vllm_verify.judging.reference_noise import NoiseAwareJudge
+from vllm_verify.judging.self_checking import SelfCheckingJudge
 from vllm_verify.policies.built_in import DEFAULT
 from vllm_verify.result import ValidationResponse
 
@@ -166,7 +166,7 @@ def test_a_smaller_model_is_never_ok(engine, state):
 
 
 def test_a_promise_of_less_noise_convicts_a_smaller_model():
-    watched = Watched(NoiseAwareJudge(ToyReference(), DEFAULT))
+    watched = Watched(SelfCheckingJudge(ToyReference(), DEFAULT))
     assert watched.send(ToyEngine(SMALLER, logprobs="own"), 12).states[-1] == "fraud"
 
 
@@ -234,7 +234,7 @@ def test_a_repeated_answer_counts_once():
 def test_a_fixed_seed_counts_where_it_is_independent():
     watched = Watched().send(ToyEngine(), 12, seed=7)
     assert (watched.states[0], watched.states[-1]) == ("unchecked", "ok")
-    cheat = Watched(NoiseAwareJudge(ToyReference(), DEFAULT)).send(
+    cheat = Watched(SelfCheckingJudge(ToyReference(), DEFAULT)).send(
         ToyEngine(SMALLER, logprobs="own"), 12, seed=7, max_tokens=32
     )
     assert cheat.states[0] != "fraud" == cheat.states[-1]

@@ -8,18 +8,18 @@ from tests.support.toy_models import ToyReference, toy_request
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.standing.provider import Standing
 from vllm_verify.evidence.lines import hold_to_lines
-from vllm_verify.judging.reference_noise import NoiseAwareJudge
+from vllm_verify.judging.self_checking import SelfCheckingJudge
 from vllm_verify.policies.built_in import PRODUCTION
 
 
 def default_judge(nats=0.0):
     """Its reference differs by `nats` from itself, and from any other machine."""
-    return NoiseAwareJudge(ToyReference(noise=(nats / 2, 0)), PRODUCTION)
+    return SelfCheckingJudge(ToyReference(noise=(nats / 2, 0)), PRODUCTION)
 
 
 @dataclass
 class Watched:
-    judge: NoiseAwareJudge = field(default_factory=default_judge)
+    judge: SelfCheckingJudge = field(default_factory=default_judge)
     precision: int = 16
     given_at: float | None = None
     first: int = 0

@@ -12,7 +12,7 @@ from vllm_verify.evidence.alarm import Alarm
 from vllm_verify.evidence.ledger import Ledger, State
 from vllm_verify.evidence.trust import apply_trust
 from vllm_verify.judging.judge import Judge
-from vllm_verify.judging.lineup_control import ControlledJudge
+from vllm_verify.judging.self_checking import SelfCheckingJudge
 from vllm_verify.policies.built_in import PRODUCTION
 from vllm_verify.references.suspect_models import SuspectModel
 from vllm_verify.scores.lists import Lists
@@ -140,7 +140,7 @@ def test_all_bets_share_one_bound():
 
 
 def test_a_sound_control_convicts():
-    judge = judge_of(ToyReference(noise=(NOISE, 1)), kind=ControlledJudge)
+    judge = judge_of(ToyReference(noise=(NOISE, 1)), kind=SelfCheckingJudge)
     results = results_of(CHEAT, 16, judge)
     assert {each.lineup[0].control for each in results} == {"sound"}
     assert ledger_of(results).lineup_convicts
@@ -150,7 +150,7 @@ def test_a_sound_control_convicts():
 def test_a_noisy_reference_fails_its_control():
     noisy = ToyReference(noise=(1.3, 1))
     assert ledger_of(results_of(HONEST, 24, judge_of(noisy))).resembles == "int4"
-    results = results_of(HONEST, 24, judge_of(noisy, kind=ControlledJudge))
+    results = results_of(HONEST, 24, judge_of(noisy, kind=SelfCheckingJudge))
     assert "too noisy" in results[0].lineup[0].problem
     assert {each.lineup[0].log10_evidence for each in results} == {0}
     likeness = ledger_of(results).lineup["int4"]
@@ -160,7 +160,7 @@ def test_a_noisy_reference_fails_its_control():
 def test_hardware_alone_convicts_nobody():
     """The suspect is the same model, on the executor's kind of machine."""
     twin = ToyReference(noise=HONEST.noise)
-    judge = judge_of(ToyReference(noise=(0.05, 1)), twin, ControlledJudge)
+    judge = judge_of(ToyReference(noise=(0.05, 1)), twin, SelfCheckingJudge)
     results = results_of(replace(HONEST, logprobs="own"), 4, judge)
     assert results[0].lineup[0].control == "sound"
     ledger = ledger_of(results)

@@ -12,7 +12,7 @@ from vllm_audit.store.database import Database
 from vllm_verify.cli.exits import CommandError
 from vllm_verify.client import Client, check_url
 from vllm_verify.judging.judge import Judge
-from vllm_verify.judging.lineup_control import ControlledJudge
+from vllm_verify.judging.self_checking import SelfCheckingJudge
 from vllm_verify.optional import needing_extra
 from vllm_verify.policies.built_in import PRODUCTION, load_policy
 from vllm_verify.policies.policy import Policy
@@ -48,7 +48,7 @@ def judge_of(
         return Judge(saved, policy, suspects)
     scoring = served_reference(http, settings, policy, db)
     server = AnyServer(scoring, chat_reference(http, settings, db))
-    return ControlledJudge(server, policy, suspects)
+    return SelfCheckingJudge(server, policy, suspects)
 
 
 def read_policy(name: str) -> Policy:
