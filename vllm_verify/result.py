@@ -17,6 +17,11 @@ Control = Literal["sound", "none", "failed"]
 logger = logging.getLogger(__name__)
 
 
+def _if_given(description: str | None = None, default: Any = None) -> Any:
+    """A field that the JSON leaves out while it has its default."""
+    return Field(default, exclude_if=lambda v: v == default, description=description)
+
+
 class ReplayReport(BaseModel):
     verdict: Verdict
     fraud_position: int
@@ -66,24 +71,17 @@ class PositionScores(BaseModel):
         description="The reported error in the gap between the two likeliest listed "
         "tokens. Null if the second is too unlikely to compare.",
     )
-    rarity: list[float | None] = Field(
-        default=[],
-        exclude_if=lambda value: not value,
-        description="Where no seed fixes the token: the chance of one this unlikely.",
+    rarity: list[float | None] = _if_given(
+        "Where no seed fixes the token: the chance of one this unlikely.", default=[]
     )
-    expected: list[str | None] = Field(
-        default=[],
-        exclude_if=lambda value: not value,
-        description="Where the real model picks another token: that one's text. With "
+    expected: list[str | None] = _if_given(
+        "Where the real model picks another token: that one's text. With "
         "no seed, it is the likeliest token, and only where the reported one is rare.",
+        default=[],
     )
 
     def __getitem__(self, name: str) -> list[Any]:
         return getattr(self, name)
-
-
-def _if_given(description: str) -> Any:
-    return Field(default=None, exclude_if=lambda v: v is None, description=description)
 
 
 class Likelihoods(BaseModel):
@@ -118,10 +116,8 @@ class Fit(_Open):
     """How near an answer is to the reference, for a ledger. It convicts nobody."""
 
     tokens: int
-    doubtful_tokens: int = Field(
-        default=0,
-        exclude_if=lambda value: not value,
-        description="Those of them in calls that could not be rebuilt for sure.",
+    doubtful_tokens: int = _if_given(
+        "Those of them in calls that could not be rebuilt for sure.", default=0
     )
     errors: dict[ErrorSource, Likelihoods] = {}
     greedy_matches: int | None = _if_given(
@@ -165,11 +161,9 @@ class DistanceReport(_Open):
         description="False if a difference between the two parties could have "
         "caused the evidence. Add up only evidence that counts.",
     )
-    log10_evidence_as_asked: float | None = Field(
-        default=None,
-        exclude_if=lambda value: value is None,
-        description="For a bare answer with no pin: the evidence if the executor had "
-        "this server's defaults and the named draw. It convicts nobody.",
+    log10_evidence_as_asked: float | None = _if_given(
+        "For a bare answer with no pin: the evidence if the executor had "
+        "this server's defaults and the named draw. It convicts nobody."
     )
     log10_evidence_as_drawn: float | None = _if_given(
         "For such an answer: the evidence that holds even if the executor ignored "
@@ -186,9 +180,7 @@ class DistanceReport(_Open):
         "The prompt that the executor's count points to, where one answer cannot tell."
     )
     fit: Fit | None = _if_given("Absent where the two parties' contexts differ.")
-    positions: PositionScores | None = Field(
-        default=None, exclude_if=lambda value: value is None
-    )
+    positions: PositionScores | None = _if_given()
 
 
 class Passage(_Open):
@@ -254,30 +246,26 @@ class ValidationResponse(_Open):
         "artifact, parts of the request. Empty if Stage 1 did not pass.",
     )
     draw: Draw = Draw.CONTRACT
-    token_source: TokenSource | None = Field(
-        default=None,
-        exclude_if=lambda value: value is None,
-        description="Where the tokens of an answer with no artifact came from.",
+    token_source: TokenSource | None = _if_given(
+        "Where the tokens of an answer with no artifact came from."
     )
     sampler: str | None = _if_given("Which of stock vLLM's seeded draws it follows.")
     policy: str | dict[str, Any] | None = _if_given("The one that the body chose.")
-    findings: list[Finding] = Field(default=[], exclude_if=lambda value: not value)
+    findings: list[Finding] = _if_given(default=[])
     expected_text: str | None = _if_given(
         "Where the text differs: the reasoning, content and calls that the tokens give."
     )
     replay: ReplayReport | None = None
     distance: DistanceReport | None = None
-    lineup: list[Resemblance] = Field(default=[], exclude_if=lambda value: not value)
+    lineup: list[Resemblance] = _if_given(default=[])
     greedy: GreedyComparison | None = _if_given(
         "Present if the reference had only a greedy answer of its own to compare."
     )
     recording: dict[str, Any] | None = _if_given(
         "With `record`: the policy, and all that the model told the judge."
     )
-    choices: list["ValidationResponse"] | None = Field(
-        default=None,
-        exclude_if=lambda value: value is None,
-        description="With `n` above 1, each one's result. The rest is the worst's.",
+    choices: list["ValidationResponse"] | None = _if_given(
+        "With `n` above 1, each one's result. The rest is the worst's."
     )
 
     @contextmanager
