@@ -234,6 +234,9 @@ class ValidationResponse(_Open):
     reason: Reason | None = None
     detail: str | None = None
     fault: Fault | None = None
+    is_past_line: bool | None = _if_given(
+        "True where only `distance.fit.lines` withhold `honest`, so wider ones may not."
+    )
     digest: str | None = None
     text_checked: bool = Field(
         default=False,
@@ -276,7 +279,7 @@ class ValidationResponse(_Open):
         except BadRequest:
             raise
         except CheckFailed as failure:
-            self._conclude(failure.reason, failure.detail)
+            self.conclude(failure.reason, failure.detail)
             if failure.expected_text is not None:
                 self.expected_text = failure.expected_text
             self.fault = failure.fault_under_pin() if is_pinned else failure.fault
@@ -288,10 +291,10 @@ class ValidationResponse(_Open):
                 name,
                 exc_info=(Exception, Exception(name), error.__traceback__),
             )
-            self._conclude(Reason.VALIDATOR_ERROR, f"The validator failed: {name}.")
+            self.conclude(Reason.VALIDATOR_ERROR, f"The validator failed: {name}.")
         else:
             self.verdict = Verdict.HONEST
 
-    def _conclude(self, reason: Reason, detail: str) -> None:
+    def conclude(self, reason: Reason, detail: str) -> None:
         self.verdict, self.fault = reason.verdict, reason.fault
-        self.reason, self.detail = reason, detail
+        self.reason, self.detail, self.is_past_line = reason, detail, None

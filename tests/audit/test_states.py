@@ -15,9 +15,12 @@ from tests.support.toy_models import (
 from tests.support.watching import Watched, default_judge
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.standing.provider import Standing
+from vllm_verify.choices import join_results
+from vllm_verify.evidence.lines import hold_to_lines
 from vllm_verify.judging.self_checking import SelfCheckingJudge
 from vllm_verify.policies.built_in import DEFAULT
 from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Reason
 
 # On each logit, so a gap has 1.41 times as much.
 EIGHT_BITS, FIVE_BITS, FOUR_BITS, SMALLER = 0.11, 0.375, 0.67, 1.2
@@ -97,6 +100,21 @@ def test_one_answer_that_is_past_the_line_is_not_honest(asked):
     watched = Watched().send(ToyEngine(FOUR_BITS, None, None, "own"), 8, **asked)
     assert {result.reason for result in watched.results} == {"distance_suspect"}
     assert "Its error is about" in watched.results[0].detail
+
+
+@pytest.mark.parametrize("other_reason", [None, Reason.TEXT_DIFFERS])
+def test_wider_lines_clear_choices_that_were_only_past_the_line(other_reason):
+    """The auditor joins a validator's choices again, once it has added a lineup."""
+    choices = (
+        Watched().send(ToyEngine(FOUR_BITS, None, None, "own"), 2, **GREEDY).results
+    )
+    if other_reason:
+        choices[1].conclude(other_reason, "Its text is not that of its tokens.")
+    whole = join_results(ValidationResponse(), choices)
+    assert whole.reason == "distance_suspect"
+    hold_to_lines(whole, trusted_nats=1.0)
+    assert [choice.reason for choice in choices] == [None, other_reason]
+    assert whole.verdict == ("inconclusive" if other_reason else "honest")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from vllm_verify.evidence.error_meter import likeliest, log_gains_above
 from vllm_verify.evidence.error_sizes import SIZES
 from vllm_verify.policies.built_in import BUILT_IN
 from vllm_verify.result import DistanceReport, Lines, ValidationResponse
-from vllm_verify.verdicts import CheckFailed, Reason, Verdict
+from vllm_verify.verdicts import Reason, Verdict
 
 Precision = Literal[16, 8]
 # By the bits that were bought: the error that is honest, however quiet the reference.
@@ -20,7 +20,6 @@ MARGIN = 1.3
 # `ok` rules out this much more error in quadrature, and at least this factor more.
 _FAR_NATS, _FAR_FACTOR = 0.375, 1.25
 _ODDS_FOR_ONE_ANSWER = 100
-_PAST_THE_LINE = "Its error is about"
 # Up to each error, what has been seen to cause one.
 _CAUSES = {
     0.25: "16-bit and 8-bit weights do this",
@@ -53,11 +52,13 @@ def hold_to_lines(
 ) -> None:
     """Notes the lines in a result. If it is measurably past them, it is not honest.
     That replaces what a validator made of its own lines, knowing less of the sale."""
-    for each in result, *(result.choices or ()):
-        if (each.detail or "").startswith(_PAST_THE_LINE) and each.distance:
+    choices = result.choices or [result]
+    for each in *choices, result:
+        has_other_reason = any(choice.reason for choice in each.choices or ())
+        if each.is_past_line and each.distance and not has_other_reason:
             each.verdict = each.distance.verdict = Verdict.HONEST
-            each.reason = each.fault = each.detail = None
-    for choice in result.choices or [result]:
+            each.reason = each.fault = each.detail = each.is_past_line = None
+    for choice in choices:
         if not ((report := choice.distance) and (fit := report.fit)):
             continue
         fit.lines = draw_lines(report, precision, trusted_nats)
@@ -71,9 +72,8 @@ def hold_to_lines(
         for each in (choice, result) if sizes else ():
             if each.reason in (None, Reason.NOT_SAMPLED):
                 words = in_words(max(sizes), fit.reference_nats)
-                with each.concluding():
-                    detail = f"{_PAST_THE_LINE} {words}."
-                    raise CheckFailed(Reason.DISTANCE_SUSPECT, detail)
+                each.conclude(Reason.DISTANCE_SUSPECT, f"Its error is about {words}.")
+                each.is_past_line = True
         if sizes and report.verdict is Verdict.HONEST:
             report.verdict = Verdict.INCONCLUSIVE
 

@@ -95,8 +95,7 @@ def _allow_for_another_prompt(result: ValidationResponse) -> None:
         report.counts = False
     if result.verdict is Verdict.FRAUD:
         detail = f"{result.detail} But a replay does not show the executor's prompt."
-        with result.concluding():
-            raise CheckFailed(Reason.PROMPT_DIFFERS, detail)
+        result.conclude(Reason.PROMPT_DIFFERS, detail)
 
 
 def _gravity(result: ValidationResponse) -> tuple[int, float]:
