@@ -16,11 +16,11 @@ from vllm_verify.scores.measurements import Filters
 
 class Edges:
     def __init__(self, lists: Lists, filters: Filters) -> None:
-        self._lists, self._filters = lists, filters
-        self._values, self._ceiling = lists.logprobs, lists.ceiling[:, None]
         self._temperature = temperature = filters.temperature
-        self.cuts = temperature > 0 and filters != Filters(temperature)
-        if not self.cuts:
+        uncut = Filters(temperature)
+        self._lists, self._filters = lists, filters if temperature > 0 else uncut
+        self._values, self._ceiling = lists.logprobs, lists.ceiling[:, None]
+        if self._filters == uncut:
             return
         best = np.maximum(self._values[:, :1], self._ceiling)
         self._min_p_edge = best + temperature * np.log(filters.min_p)
@@ -30,7 +30,7 @@ class Edges:
     def slack(self) -> np.ndarray:
         """[n, width] The least error that cuts each entry. Not above 0 if it may be."""
         values, slack = self._values, self._slack_but_for_top_p()
-        if self.cuts and self._filters.top_p < 1:
+        if self._filters.top_p < 1:
             by_mass = self._by_mass(self._shares(most=False))
             best_cut = np.where(by_mass > 0, -np.inf, values).max(1, keepdims=True)
             by_trade = values - np.maximum(best_cut, self._ceiling)
@@ -40,7 +40,7 @@ class Edges:
     def slack_without_trades(self) -> np.ndarray:
         """The same, where top_p cuts an entry only by the mass ahead of it."""
         slack = self._slack_but_for_top_p()
-        if self.cuts and self._filters.top_p < 1:
+        if self._filters.top_p < 1:
             by_others = self._nats(1 - self._shares(most=True))
             by_mass = self._by_mass(self._shares(most=False))
             slack = np.fmin(slack, np.fmax(by_mass, by_others))
@@ -49,21 +49,21 @@ class Edges:
     def _slack_but_for_top_p(self) -> np.ndarray:
         values, filters = self._values, self._filters
         slack = np.full_like(values, np.inf, dtype=float)
-        if self.cuts and filters.min_p:
+        if filters.min_p:
             slack = values - self._min_p_edge
-        if self.cuts and filters.top_k:
+        if filters.top_k:
             slack = np.fmin(slack, values - self._first_past_top_k())
         return slack
 
     def admission(self, token: np.ndarray) -> np.ndarray:
         """[n] The least error that gets a token with this logprob past the filters."""
         values, filters, needed = self._values, self._filters, np.zeros(len(token))
-        if self.cuts and filters.min_p:
+        if filters.min_p:
             edge = self._min_p_edge[:, 0] - (self._ceiling[:, 0] - values[:, 0]).clip(0)
             needed = np.fmax(needed, edge - token)
-        if self.cuts and 0 < filters.top_k <= values.shape[1]:
+        if 0 < filters.top_k <= values.shape[1]:
             needed = np.fmax(needed, values[:, filters.top_k - 1] - token)
-        if self.cuts and filters.top_p < 1:
+        if filters.top_p < 1:
             shares = self._shares(most=True)
             ahead = (shares * (values > token[:, None])).sum(1)
             # The last token that is kept may be in the tail, and as near as can be.
