@@ -75,7 +75,7 @@ class BareScores:
             rarest = np.nanmin(self.rarity.high, initial=0)
             outlier = "rarity" if is_outlier(rarest, len(self.rarity.high)) else None
         gamblers, gains = zip(*self._bets, strict=True)
-        return judge_gains(np.array(gains), gamblers, outlier, self.policy)
+        return judge_gains(np.array(gains), list(gamblers), outlier, self.policy)
 
     @cached_property
     def _bets(self) -> list[tuple[str, np.ndarray]]:

@@ -8,7 +8,6 @@ with probability at most `bound`. That wealth is the evidence.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,7 +32,7 @@ def judge(scores: Scored, policy: Policy) -> Judgement:
 
 
 def judge_gains(
-    log_gains: np.ndarray, gamblers: Sequence[str], outlier: str | None, policy: Policy
+    log_gains: np.ndarray, gamblers: list[str], outlier: str | None, policy: Policy
 ) -> Judgement:
     """`outlier` names the score, if any, by which one token is all but ruled out."""
     log_wealth = log_gains.cumsum(axis=1)
