@@ -15,9 +15,12 @@ from tests.support.toy_models import (
 from tests.support.watching import Watched, default_judge
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.standing.provider import Standing
-from vllm_verify.judging.reference_noise import NoiseAwareJudge
+from vllm_verify.choices import join_results
+from vllm_verify.evidence.lines import hold_to_lines
+from vllm_verify.judging.self_checking import SelfCheckingJudge
 from vllm_verify.policies.built_in import DEFAULT
 from vllm_verify.result import ValidationResponse
+from vllm_verify.verdicts import Reason
 
 # On each logit, so a gap has 1.41 times as much.
 EIGHT_BITS, FIVE_BITS, FOUR_BITS, SMALLER = 0.11, 0.375, 0.67, 1.2
@@ -99,6 +102,21 @@ def test_one_answer_that_is_past_the_line_is_not_honest(asked):
     assert "Its error is about" in watched.results[0].detail
 
 
+@pytest.mark.parametrize("other_reason", [None, Reason.TEXT_DIFFERS])
+def test_wider_lines_clear_choices_that_were_only_past_the_line(other_reason):
+    """The auditor joins a validator's choices again, once it has added a lineup."""
+    choices = (
+        Watched().send(ToyEngine(FOUR_BITS, None, None, "own"), 2, **GREEDY).results
+    )
+    if other_reason:
+        choices[1].conclude(other_reason, "Its text is not that of its tokens.")
+    whole = join_results(ValidationResponse(), choices)
+    assert whole.reason == "distance_suspect"
+    hold_to_lines(whole, trusted_nats=1.0)
+    assert [choice.reason for choice in choices] == [None, other_reason]
+    assert whole.verdict == ("inconclusive" if other_reason else "honest")
+
+
 @pytest.mark.parametrize(
     ("engine", "asked", "temperature"),
     [
@@ -166,7 +184,7 @@ def test_a_smaller_model_is_never_ok(engine, state):
 
 
 def test_a_promise_of_less_noise_convicts_a_smaller_model():
-    watched = Watched(NoiseAwareJudge(ToyReference(), DEFAULT))
+    watched = Watched(SelfCheckingJudge(ToyReference(), DEFAULT))
     assert watched.send(ToyEngine(SMALLER, logprobs="own"), 12).states[-1] == "fraud"
 
 
@@ -234,7 +252,7 @@ def test_a_repeated_answer_counts_once():
 def test_a_fixed_seed_counts_where_it_is_independent():
     watched = Watched().send(ToyEngine(), 12, seed=7)
     assert (watched.states[0], watched.states[-1]) == ("unchecked", "ok")
-    cheat = Watched(NoiseAwareJudge(ToyReference(), DEFAULT)).send(
+    cheat = Watched(SelfCheckingJudge(ToyReference(), DEFAULT)).send(
         ToyEngine(SMALLER, logprobs="own"), 12, seed=7, max_tokens=32
     )
     assert cheat.states[0] != "fraud" == cheat.states[-1]

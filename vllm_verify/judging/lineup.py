@@ -9,7 +9,7 @@ import numpy as np
 
 from vllm_verify.evidence import lineup
 from vllm_verify.evidence.pool import fraud_threshold
-from vllm_verify.judging.hypotheses import Hypotheses
+from vllm_verify.judging.hypotheses import Hypotheses, may_have_penalties
 from vllm_verify.references.suspect_models import (
     RecordedSuspect,
     SuspectModel,
@@ -18,13 +18,12 @@ from vllm_verify.references.suspect_models import (
 from vllm_verify.result import Resemblance
 from vllm_verify.samplers import SAMPLERS, V2, noises
 from vllm_verify.scores import model_comparison
-from vllm_verify.scores.draw_assumptions import may_have_penalties
 from vllm_verify.scores.lists import LARGEST_VOCABULARY, Lists
 from vllm_verify.scores.measurements import Filters
 from vllm_verify.scores.model_comparison import Pair
 from vllm_verify.verdicts import BadRequest, CheckFailed, Draw, Reason
 from vllm_verify.wire.canonical import hash_value
-from vllm_verify.wire.request import PROMPT_FIELDS, Job
+from vllm_verify.wire.request import PROMPT_FIELDS
 
 # Answers to one prompt share their first contexts, and so the models' errors in them.
 _OPENING_TOKENS = 24
@@ -36,29 +35,21 @@ _FOLLOWS_SEED_NATS, _FOLLOWS_SEED_SHARE = 8, 0.25
 
 @dataclass
 class LineupComparison:
-    job: Job
     hypotheses: Hypotheses
-    reported_ids: np.ndarray
-    reported: np.ndarray
     counts: bool
 
     async def with_suspects(
         self, suspects: Sequence[SuspectModel]
     ) -> list[Resemblance]:
         """A body's own replay of a suspect takes the place of its server."""
-        job, hypotheses = self.job, self.hypotheses
-        model = job.model or job.request.model
-        by_name = {each.name: each for each in suspects if each.applies_to(model)}
+        job, hypotheses = self.hypotheses.job, self.hypotheses
+        rendering, tokens = hypotheses.rendering, hypotheses.tokens.tolist()
+        by_name = {each.name: each for each in suspects}
         by_name |= {name: RecordedSuspect(name) for name in job.suspects}
 
         async def compare(suspect: SuspectModel) -> Resemblance:
             try:
-                lists = await suspect.score(
-                    job,
-                    hypotheses.rendering,
-                    hypotheses.tokens.tolist(),
-                    hypotheses.lists,
-                )
+                lists = await suspect.score(job, rendering, tokens, hypotheses.lists)
             except BadRequest:
                 raise
             except CheckFailed as failure:  # The verdict does not wait for a suspect.
@@ -82,9 +73,9 @@ class LineupComparison:
                 pair, hypotheses.tokens[rows]
             )
             scores[lineup.SEED] = np.where(is_listed, seeded, scores[lineup.TOKENS])
-        ids = self.reported_ids[rows]
+        ids = hypotheses.reported_ids[rows]
         ids = np.where(self._is_moved(ids), -1, ids)
-        errors = model_comparison.logprob_errors(pair, ids, self.reported[rows])
+        errors = model_comparison.logprob_errors(pair, ids, hypotheses.reported[rows])
         entry = Resemblance(name=name)
         if np.isfinite(errors).any():
             scores[lineup.LOGPROBS] = errors[0] - errors[1]
@@ -123,10 +114,8 @@ class LineupComparison:
     def _by_seed(self, pair: Pair) -> tuple[np.ndarray | None, bool]:
         """Under the draw of stock vLLM that the tokens follow, or else the first, and
         which of the two it is. Both models have the same say in that."""
-        hypotheses, named = self.hypotheses, self.job.sampler
-        if self.job.draw is not Draw.VLLM or not (
-            temperature := hypotheses.temperature
-        ):
+        hypotheses, job = self.hypotheses, self.hypotheses.job
+        if job.draw is not Draw.VLLM or not (temperature := hypotheses.temperature):
             return None, False
         filters = hypotheses.asked.filters or Filters(temperature)
         tokens = hypotheses.tokens[: len(pair[0])]
@@ -137,12 +126,12 @@ class LineupComparison:
             halves = np.hsplit(temperature * noise, 2)
             return model_comparison.seeded_chances(pair, tokens, filters, halves)
 
-        other_seed = hypotheses.request.seed + 1
+        other_seed = job.request.seed + 1
         (other,) = noises(V2, other_seed, 1, ids, LARGEST_VOCABULARY)
         by_chance = chances(other).mean(0).sum()
         least = max(_FOLLOWS_SEED_NATS, -_FOLLOWS_SEED_SHARE * by_chance)
         found = []
-        for sampler in [named] if named else SAMPLERS:
+        for sampler in [job.sampler] if job.sampler else SAMPLERS:
             ways = hypotheses.noises(sampler, ids)
             if not ways:
                 continue
@@ -153,7 +142,7 @@ class LineupComparison:
         return (found[0][1] - found[0][0] if found else None), False
 
     def _passages(self, name: str, count: int) -> Iterator[tuple[str, slice]]:
-        fields = [self.job.sent.get(each) for each in PROMPT_FIELDS]
+        fields = [self.hypotheses.job.sent.get(each) for each in PROMPT_FIELDS]
         prompt = self.hypotheses.rendering.prompt or fields
         yield hash_value([name, prompt])[:32], slice(_OPENING_TOKENS)
         if count > _OPENING_TOKENS:
