@@ -1,12 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """Suspects, through each command, with real servers."""
 
+import asyncio
 import json
 import random
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 from aiohttp import web
@@ -18,10 +21,18 @@ from tests.support.auditor import COMMAND, EVERY_ANSWER, Auditor
 from tests.support.cheats.models import Model, tokenizer
 from tests.support.hosted import KEY, hosting
 from tests.support.servers import API_KEY, NO_FLAG, SMALL_MODEL, Server, serve
+from tests.support.toy_models import ToyReference
 from tests.support.traffic import questions
 from tests.v1.validation.cli_runner import save
-from tests.verify.test_lineup import CHEAT, HONEST, recorded
+from tests.verify.test_lineup import CHEAT, HONEST, judge_of, recorded, results_of
+from vllm_audit.checking.lineups import ClientWithLineup
+from vllm_audit.checking.local_validator import LocalValidator
 from vllm_audit.commands import main
+from vllm_audit.config.settings import Endpoint
+from vllm_verify.client import Client
+from vllm_verify.evidence.lines import hold_to_lines
+from vllm_verify.judging.judge import Judge
+from vllm_verify.policies.built_in import PRODUCTION
 
 _START_OF_A_CHAT = 1
 
@@ -75,6 +86,21 @@ def test_ok_waits_until_the_suspect_is_ruled_out(suspect, tmp_path, judge):
         True,
     )
     assert found["error_nats"]["high"] < 0.2
+
+
+def test_wider_lines_do_not_clear_an_answer_that_names_a_suspect(monkeypatch):
+    cheat = replace(CHEAT, logprobs="own")
+    (past,) = results_of(cheat, 1, Judge(ToyReference(), PRODUCTION))
+    (named,) = results_of(cheat, 1)
+    hold_to_lines(past, trusted_nats=0.0)
+    assert past.is_past_line
+    monkeypatch.setattr(Client, "validate", AsyncMock(return_value=past))
+    monkeypatch.setattr(LocalValidator, "validate", AsyncMock(return_value=named))
+    endpoint, suspects = Endpoint(url="http://127.0.0.1:1"), judge_of().suspects
+    client = ClientWithLineup(None, endpoint, suspects, None)
+    result = asyncio.run(client.validate({"request": {}}))
+    hold_to_lines(result, trusted_nats=2.0)
+    assert "nearer to the suspect `int4`" in result.detail
 
 
 def test_the_light_validator_gives_a_lineup(suspect, tmp_path):

@@ -59,7 +59,7 @@ class ClientWithLineup(Client):
             if each.recording and other.lineup:
                 each.recording["lineup"] = other.recording
             failure = lineup_failure(each.lineup, PRODUCTION.false_fraud_bound)
-            if failure and each.verdict is Verdict.HONEST:
+            if failure and (each.verdict is Verdict.HONEST or each.is_past_line):
                 with each.concluding():
                     raise failure
         return join_results(result, results)
