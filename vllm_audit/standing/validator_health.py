@@ -1,9 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """How each validator has fared, and which answers wait for one."""
 
-from typing import NamedTuple
+import time
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from vllm_audit.standing.validator_advice import explain
 from vllm_verify.client import Cause
@@ -13,6 +14,8 @@ from vllm_verify.display.text import counted
 OUTAGES = Cause.UNREACHABLE, Cause.BUSY, Cause.KEY_REFUSED
 # And these say nothing of the validator's other answers.
 _OF_ONE_REQUEST = Cause.REFUSED, Cause.UNKNOWN_MODEL
+# A worker lists its validators each minute.
+_IN_USE_SECONDS = 300
 
 
 class Health(BaseModel):
@@ -34,6 +37,26 @@ class Health(BaseModel):
     """Whether it judges in this process, and `address` is a reference's."""
     outages: dict[str, str | None] = {}
     """For each of its servers, why that did not answer the last ping."""
+    disagrees_with: list[str] = Field(default=[], exclude=True)
+    """If it is doubted, the providers that it accuses. Only an overview knows."""
+
+    def as_json(self) -> dict[str, Any]:
+        shown, accused = self.model_dump(exclude={"listed_at"}), self.disagrees_with
+        return shown | {"doubted": bool(accused), "disagrees_with": accused}
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.listed_at > time.time() - _IN_USE_SECONDS
+
+    @property
+    def state(self) -> str:
+        if self.disagrees_with:
+            return "doubted"
+        if not self.is_in_use:
+            return "not in use"
+        if self.problems:
+            return "failing"
+        return "working" if self.verdicts else "not asked yet"
 
     @property
     def noun(self) -> str:

@@ -32,9 +32,7 @@ _last_read: dict[str, tuple[str, Standing]] = {}
 
 class Overview(NamedTuple):
     providers: list[Summary]
-    validators: list[dict[str, Any]]
-    """As in the API."""
-    health: list[Health]
+    validators: list[Health]
 
 
 class StoredAnswer(NamedTuple):
@@ -104,14 +102,10 @@ def overview(db: Database, configured: Iterable[str]) -> Overview:
             if upstream:
                 of(router).upstreams.append(summary)
         add_actions(tx, found, configured if isinstance(configured, Mapping) else {})
-    validators = [_as_json(each, doubts) for each in health]
-    return Overview(list(found.values()), validators, health)
-
-
-def _as_json(health: Health, doubts: DoubtedValidators) -> dict[str, Any]:
-    accused = doubts.doubted.get(ValidatorId(health.address, health.profile), [])
-    shown = health.model_dump(exclude={"listed_at"})
-    return shown | {"doubted": bool(accused), "disagrees_with": accused}
+    for own in health:
+        judge = ValidatorId(own.address, own.profile)
+        own.disagrees_with = doubts.doubted.get(judge, [])
+    return Overview(list(found.values()), health)
 
 
 def summaries(db: Database, configured: Iterable[str]) -> list[Summary]:

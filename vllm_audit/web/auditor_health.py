@@ -13,8 +13,6 @@ from vllm_audit.store.backlog import fullness
 from vllm_audit.store.standings import Overview
 from vllm_verify.wire.shapes import Json
 
-# A worker lists its validators each minute.
-_IN_USE_SECONDS = 300
 _BEHIND_SECONDS = 600
 
 
@@ -24,33 +22,23 @@ class Problem(NamedTuple):
     stops_all: bool = False
 
 
-class Server(NamedTuple):
-    health: Health
-    state: str
-    disagrees_with: list[str]
-
-
 class AuditorHealth(NamedTuple):
     problems: list[Problem]
-    servers: list[Server]
+    servers: list[Health]
     last_verdict_at: float | None
     pending: int
 
     @classmethod
     def of(cls, config: Config, overview: Overview, references: list[Json]) -> Self:
-        summaries, validators, health = overview
-        servers = [
-            Server(own, _state(own, shown["doubted"]), shown["disagrees_with"])
-            for own, shown in zip(health, validators, strict=True)
-        ]
+        summaries, health = overview
         problems = [
             *_of_budgets(references),
-            *_of_servers([each for each in servers if _is_in_use(each.health)]),
+            *_of_servers([each for each in health if each.is_in_use]),
             *_of_queue(config, summaries, health),
         ]
         problems.sort(key=lambda problem: not problem.stops_all)
         last = max((each.last_verdict_at or 0 for each in health), default=0)
-        return cls(problems, servers, last or None, sum(s.pending for s in summaries))
+        return cls(problems, health, last or None, sum(s.pending for s in summaries))
 
     @property
     def has_stopped(self) -> bool:
@@ -67,27 +55,13 @@ class AuditorHealth(NamedTuple):
         return self.problems[0].next_step if self.problems else None
 
 
-def _is_in_use(health: Health) -> bool:
-    return health.listed_at > time.time() - _IN_USE_SECONDS
-
-
-def _state(health: Health, is_doubted: bool) -> str:
-    if is_doubted:
-        return "doubted"
-    if not _is_in_use(health):
-        return "not in use"
-    if health.problems:
-        return "failing"
-    return "working" if health.verdicts else "not asked yet"
-
-
-def _of_servers(in_use: list[Server]) -> Iterator[Problem]:
+def _of_servers(in_use: list[Health]) -> Iterator[Problem]:
     if not in_use:
         yield Problem("No validator is at work, so nothing is checked.", NO_JUDGE, True)
-    do_all_fail = all(each.health.has_stopped for each in in_use)
-    for health, state, _ in in_use:
+    do_all_fail = all(each.has_stopped for each in in_use)
+    for health in in_use:
         yield from (Problem(*problem, do_all_fail) for problem in health.problems)
-        if state == "doubted":
+        if health.disagrees_with:
             yield Problem(
                 f"The {health.noun} {health.address} agrees with no provider, and may "
                 "have the wrong model.",
@@ -109,7 +83,7 @@ def _of_queue(
 ) -> Iterator[Problem]:
     backlog = [group for summary in summaries for group in summary.backlog]
     step = "Add a validator, or lower `sample_rate`."
-    is_explained = any(each.problems for each in health if _is_in_use(each))
+    is_explained = any(each.problems for each in health if each.is_in_use)
     if not is_explained and (waiting := why_waiting(backlog, health)):
         yield Problem(*waiting)
     if fullness(config, backlog) >= 1:

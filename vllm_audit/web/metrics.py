@@ -54,7 +54,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         providers = {own.name: _figures(own) for own in self.overview.providers}
         validators = {
-            each["address"]: each | {"up": not each["trouble"]}
+            each.address: each.as_json() | {"up": not each.trouble}
             for each in self.overview.validators
         }
         yield from _families("", "provider", _OF_PROVIDERS, providers)

@@ -57,14 +57,13 @@ class Pages:
         return standings.overview(self._db, self._config.providers)
 
     def _providers(self, _: web.Request) -> web.Response:
-        summaries, validators, _health = self._read()
-        return web.json_response(
-            {
-                "providers": [summary.as_json() for summary in summaries],
-                "validators": validators,
-                "references": spent(self._db, self._config.references),
-            }
-        )
+        summaries, validators = self._read()
+        found = {
+            "providers": [summary.as_json() for summary in summaries],
+            "validators": [health.as_json() for health in validators],
+            "references": spent(self._db, self._config.references),
+        }
+        return web.json_response(found)
 
     def _metrics(self, _: web.Request) -> web.Response:
         references = spent(self._db, self._config.references)
