@@ -23,7 +23,7 @@ from vllm_audit.store.health import list_validators, note_failed_tries
 from vllm_audit.store.queue import LEASE_SECONDS, Lease, Queue
 from vllm_audit.store.retention import Retention
 from vllm_audit.store.search_index import index_new_answers
-from vllm_audit.store.trusted import standings_of
+from vllm_audit.store.standings import standings_of
 from vllm_audit.store.webhook_outbox import (
     RETRY_SECONDS,
     announce_changes,

@@ -14,7 +14,6 @@ from typing import Any
 
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.commands.service import Service, running
-from vllm_audit.commands.waiting import finish, until_checked
 from vllm_audit.config.settings import Config
 from vllm_audit.gateway.inspector import Inspector
 from vllm_audit.logs.litellm import (
@@ -31,16 +30,20 @@ from vllm_audit.logs.records import (
     upstream_of,
 )
 from vllm_audit.standing.inspection import inspect
+from vllm_audit.standing.summary import Summary
 from vllm_audit.standing.upstreams import StandingNames
+from vllm_audit.standing.validator_health import OUTAGES
 from vllm_audit.store.backlog import fullness
 from vllm_audit.store.queue import Queue
 from vllm_audit.store.standings import is_known, summaries
 from vllm_audit.web.wording import SKIPPED
 from vllm_verify.cli.exits import CommandError, Exit
+from vllm_verify.client import Cause
 from vllm_verify.display.text import counted, printable
 from vllm_verify.saved.records import Failure, Place, read_objects
 
 _MEASURE_EVERY = 200
+_UNAVAILABLE = *OUTAGES, Cause.NOT_A_VALIDATOR
 _PARTIAL = (
     "LiteLLM's log omits fields such as `repetition_penalty`, so it convicts nobody. "
     "If your apps send any, confirm a `suspect` with `vllm-audit probe`."
@@ -82,11 +85,38 @@ async def run(args: argparse.Namespace, config: Config) -> int:
             print(f"Left out {count:,}: {SKIPPED[cause]}.")
         if counts["partial"]:
             print(_PARTIAL)
-        status = 0
-        if service.worker.slots:
-            await until_checked(service)
-            status = await finish(service, names)
+        status = await _finish(service, names) if service.worker.slots else 0
     return Exit.WRONG_CALL if counts["bad"] and status != Exit.FRAUD else status
+
+
+async def _finish(service: Service, names: set[str]) -> int:
+    """Wait for the verdicts, print each state, and return the exit status."""
+    await service.until_checked()
+    await service.worker.finish(names)
+    summaries = await service.summaries(names)
+    for summary in summaries:
+        _print(summary)
+    states = {summary.state for summary in summaries}
+    if "fraud" in states:
+        return Exit.FRAUD
+    left = await to_thread(service.queue.backlog)
+    if any(group.trouble in _UNAVAILABLE for group in left):
+        raise CommandError("No validator is available. The answers stay in the queue.")
+    return Exit.OK if states == {"ok"} and not left else Exit.INCONCLUSIVE
+
+
+def _print(summary: Summary) -> None:
+    standing = summary.standing
+    counts = ", ".join(f"{n:,} {verdict}" for verdict, n in standing.verdicts.items())
+    lines = [
+        f"{summary.name}: {summary.state}. {summary.why}",
+        f"  {counts}, over {counted(standing.tokens, 'token')}.",
+        *(f"  {count:,} {reason}" for reason, count in standing.reasons.items()),
+        *(f"  Skipped {n:,}: {SKIPPED.get(c, c)}." for c, n in summary.skipped.items()),
+        *(f"  Found: {finding.detail}" for finding in standing.findings),
+        f"  Next: {summary.next_step}",
+    ]
+    print("\n".join(map(printable, lines)))
 
 
 class _Room:
@@ -100,7 +130,7 @@ class _Room:
         service = self._service
         if self._left <= 0 and not await to_thread(is_known, service.db, answer_id):
             if not await self._measure() and service.worker.slots:
-                await until_checked(service)
+                await service.until_checked()
             if not (self._left or await self._measure()):
                 raise CommandError(
                     "The queue is full. Once it has room, import the same files again."

@@ -15,7 +15,6 @@ from urllib.parse import quote
 from tqdm.auto import tqdm
 
 from vllm_audit.commands.service import Service, running
-from vllm_audit.commands.waiting import until_checked
 from vllm_audit.config.routers import split_standing
 from vllm_audit.config.settings import Config, secret
 from vllm_audit.probing import questions
@@ -157,7 +156,7 @@ class _Run:
         if any(own.state == "fraud" for own in await summaries()):
             return
         await self._try_faults(buyer)
-        await until_checked(self.service, buyer.name)
+        await self.service.until_checked(buyer.name)
         # Those that the reference could not judge may have cost it its `ok`.
         if any(own.state == "unchecked" for own in await summaries() if own.answers):
             await self._ask_until_known(buyer, source, first)
@@ -169,7 +168,7 @@ class _Run:
         before = await summaries()
         while requests := await questions.take(source, AT_ONCE, self._room(buyer)):
             await self._ask(buyer, requests)
-            are_checked = await until_checked(self.service, buyer.name)
+            are_checked = await self.service.until_checked(buyer.name)
             found = await summaries()
             if not are_checked:
                 raise ProviderFailed(found[0].why)

@@ -2,6 +2,7 @@
 """Puts the parts together, and takes them down again."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import AsyncIterator, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +40,7 @@ from vllm_verify.client import new_session
 from vllm_verify.display.text import printable
 
 _DRAIN_SECONDS = 10
+_PATIENCE_SECONDS = 20
 _SYNC_SECONDS = 0.5
 _MOST_THREADS = 2048
 
@@ -62,6 +64,23 @@ class Service:
         """Of these providers, and of their upstreams."""
         found = await asyncio.to_thread(summaries, self.db, self.config.providers)
         return [each for each in found if split_standing(each.name)[0] in names]
+
+    async def until_checked(self, provider: str | None = None) -> bool:
+        """Wait for the run's own answers, or for those of one provider. False if the
+        validators keep failing some."""
+        read_backlog = self.db.cached(self.queue.backlog)
+        while backlog := [
+            group
+            for group in await asyncio.to_thread(read_backlog)
+            if provider in (None, split_standing(group.provider)[0])
+        ]:
+            since = self.worker.failing_since
+            is_late = since and time.monotonic() - since > _PATIENCE_SECONDS
+            all_failed = all(group.trouble for group in backlog)
+            if is_late and (all_failed or self.validators.are_resting):
+                return False
+            await asyncio.sleep(0.1)
+        return True
 
     async def listen(
         self, host: str, port: int, key: str | None, pages: Handler | None = None

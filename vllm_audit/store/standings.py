@@ -3,7 +3,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -71,6 +71,12 @@ def read_standings(tx: sa.Connection) -> dict[str, Standing]:
             known = _last_read[name] = text, Standing.model_validate_json(text)
         standings[name] = known[1]
     return standings
+
+
+def standings_of(db: Database, names: Collection[str]) -> list[Standing]:
+    query = sa.select(providers.c.standing).where(providers.c.name.in_(names))
+    with db.reading() as tx:
+        return list(map(Standing.model_validate_json, tx.scalars(query)))
 
 
 def overview(db: Database, configured: Iterable[str]) -> Overview:
