@@ -3,7 +3,8 @@
 
 import asyncio
 import json
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 
 import aiohttp
 from aiohttp import web
@@ -11,7 +12,7 @@ from aiohttp import web
 from vllm_audit.gateway.added_fields import ProviderRequest
 from vllm_audit.gateway.capture import sample_of
 from vllm_audit.gateway.events import EventFilter
-from vllm_audit.gateway.forwarding import Downstream, Upstream, request_id
+from vllm_audit.gateway.forwarding import Downstream, Upstream
 from vllm_audit.gateway.planning import Plan
 from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.gateway.reply_filter import ReplyFilter
@@ -30,9 +31,6 @@ _EVENT_STARTS = b"d", b"e", b"i", b"r", b":"
 class _Refused(Exception):
     """Perhaps for what the gateway added. The app has seen none of it."""
 
-    def __init__(self, status: int) -> None:
-        self.status = status
-
 
 @dataclass
 class Exchange:
@@ -41,16 +39,15 @@ class Exchange:
     upstream: Upstream
     recorder: Recorder
     spot_checks: SpotChecks | None
+    _refusal: int = 0
+    """The status with which the first try was refused."""
 
     async def run(self, body: bytes) -> web.StreamResponse:
         """What we add must never fail a request, so a second try adds nothing."""
-        outgoing, self._refusal = self.plan.outgoing, 0
-        try:
-            return await self._try(
-                outgoing, json.dumps(outgoing.sent).encode() if outgoing.added else body
-            )
-        except _Refused as refused:
-            self._refusal = refused.status
+        outgoing = self.plan.outgoing
+        sent = json.dumps(outgoing.sent).encode() if outgoing.added else body
+        with suppress(_Refused):
+            return await self._try(outgoing, sent)
         return await self._try(ProviderRequest(outgoing.original, outgoing.route), body)
 
     async def _try(self, outgoing: ProviderRequest, body: bytes) -> web.StreamResponse:
@@ -136,7 +133,8 @@ class Exchange:
 
     def _retry_if_possible(self) -> None:
         if self._filter.outgoing.added and not self._app.has_begun:
-            raise _Refused(self._reply.status)
+            self._refusal = self._reply.status
+            raise _Refused
 
     def _skip(self, cause: str) -> None:
         self.recorder.skip(self.plan.key[0], cause)
@@ -165,24 +163,17 @@ class Exchange:
             plan.note_refusal(self._refusal)
         elif seen.has_finished or seen.outgoing.route == Route.RESPONSES:
             plan.note_answer(seen, self.upstream.authorization, is_whole)
-        await self._sample(is_whole)
+        standing = await self._sample(is_whole)
         if self.spot_checks:
-            self.spot_checks.follow(
-                self._standing, plan, self.upstream, sum(seen.billed)
-            )
+            self.spot_checks.follow(standing, plan, self.upstream, sum(seen.billed))
 
-    @property
-    def _standing(self) -> str:
-        seen = self._filter
-        return self.recorder.names.of(
-            self.plan.key[0], seen.outgoing.sent, seen.upstream
-        )
-
-    async def _sample(self, is_whole: bool) -> None:
+    async def _sample(self, is_whole: bool) -> str:
+        """Returns the standing that got the answer."""
+        plan, seen = self.plan, self._filter
         text = b"".join(self._parts).decode(errors="replace")
-        sample = sample_of(self._standing, self.plan, self._filter, text, is_whole)
-        sample = replace(
-            sample, request_id=request_id(self._reply), keys=self.upstream.keys
-        )
+        name = self.recorder.names.of(plan.key[0], seen.outgoing.sent, seen.upstream)
+        sample = sample_of(name, plan, seen, text, is_whole)
+        sample = self.upstream.stamped(sample, self._reply)
         size = self._size + (self.request.content_length or 0)
-        await self.recorder.take(sample, size, self._filter.billed)
+        await self.recorder.take(sample, size, seen.billed)
+        return name

@@ -4,13 +4,14 @@
 import re
 from collections.abc import Mapping
 from copy import copy
+from dataclasses import replace
 from urllib.parse import unquote
 
 import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from vllm_audit.answers.audited import short_name
+from vllm_audit.answers.audited import AuditedAnswer, short_name
 from vllm_audit.config.settings import Provider
 from vllm_audit.gateway.anthropic import KEY_HEADER, key_headers
 from vllm_verify.wire.routes import Route
@@ -73,11 +74,6 @@ def reply_headers(
     return headers
 
 
-def request_id(reply: aiohttp.ClientResponse) -> str | None:
-    own = reply.headers.get("X-Request-Id") or reply.headers.get("Request-Id")
-    return own and own[:200]
-
-
 class Upstream:
     """Where one request of the app goes."""
 
@@ -104,20 +100,19 @@ class Upstream:
         ]
         self._headers += [("Accept-Encoding", "identity"), *keys.items()]
 
-    @property
-    def keys(self) -> tuple[str, ...]:
-        """All that the provider is sent, beside the body, which may hold one."""
-        own = (value for name, value in self._headers if _MAY_HOLD_A_KEY.search(name))
-        return *own, *self._url.query.values()
+    def stamped(
+        self, answer: AuditedAnswer, reply: aiohttp.ClientResponse
+    ) -> AuditedAnswer:
+        """With the provider's id for it, and the keys that were sent beside it."""
+        own_id = reply.headers.get("X-Request-Id") or reply.headers.get("Request-Id")
+        headers = (v for name, v in self._headers if _MAY_HOLD_A_KEY.search(name))
+        keys = *headers, *self._url.query.values()
+        return replace(answer, request_id=own_id and own_id[:200], keys=keys)
 
-    def for_another_request(self) -> "Upstream":
-        """To the same place with the same key, less what names the app's request."""
+    def for_another_request(self, route: Route) -> "Upstream":
+        """To the same provider with the same key, less what names the app's request."""
         own = copy(self)
         own._headers = [p for p in self._headers if not _OF_ONE_REQUEST.search(p[0])]
-        return own
-
-    def on_route(self, route: Route) -> "Upstream":
-        own = copy(self)
         own._url = (URL(self._base) / short_name(route)).with_query(self._url.query)
         return own
 

@@ -2,8 +2,8 @@
 """Sends greedy requests of its own, where the app's answers cannot earn `ok`.
 
 Each follows one request of an app, and goes where that went, with its key. It has that
-request's prompt, or one of ours or of the baseline's,
-so no app's key ever carries another's prompt.
+request's prompt, or one of ours or of the baseline's, so no app's key ever carries
+another's prompt.
 """
 
 import asyncio
@@ -12,7 +12,6 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 
 import aiohttp
 
@@ -20,7 +19,7 @@ from vllm_audit.checking.background import warn
 from vllm_audit.config.routers import routed, split_standing
 from vllm_audit.gateway.added_fields import ProviderRequest
 from vllm_audit.gateway.capture import sample_of
-from vllm_audit.gateway.forwarding import Upstream, request_id
+from vllm_audit.gateway.forwarding import Upstream
 from vllm_audit.gateway.planning import Plan, RequestPlanner
 from vllm_audit.gateway.recorder import Recorder
 from vllm_audit.gateway.reply_filter import ReplyFilter
@@ -63,9 +62,7 @@ class SpotChecks:
         key = name, name_in_ledger(model)
         running = sum(provider == name for provider, _ in self._running)
         if key not in self._running and running < MAX_MODELS:
-            baseline = self._baseline_for(plan.provider.models.get(key[1], key[1]))
-            own = upstream.for_another_request()
-            work = self._run(*key, plan.outgoing, own, baseline)
+            work = self._run(*key, plan, upstream)
             self._running[key] = task = asyncio.create_task(work)
             task.add_done_callback(lambda _: self._running.pop(key))
 
@@ -73,32 +70,23 @@ class SpotChecks:
         for task in self._running.values():
             task.cancel()
 
-    async def _run(
-        self,
-        name: str,
-        model: str,
-        like: ProviderRequest,
-        upstream: Upstream,
-        baseline: BaselineReference | None,
-    ) -> None:
-        has_begun = False
-        prompt = app_prompt(like.original, like.route)
+    async def _run(self, name: str, model: str, like: Plan, upstream: Upstream) -> None:
+        baseline = self._baseline_for(like.provider.models.get(model, model))
+        original, has_begun = like.outgoing.original, False
+        route = Route.CHAT if baseline else like.outgoing.route
+        prompt = app_prompt(original, like.outgoing.route)
         provider, only = split_standing(name)
-        route = Route.CHAT if baseline else like.route
-        upstream = upstream.on_route(route)
+        upstream = upstream.for_another_request(route)
         while summary := await self._once_judged(name):
             key = hash_value([name, model, prompt])
-            is_used = like.original.get("temperature") == 0
-            is_used |= key in self._used_prompts
-            request, most = spot_request(
-                like.original, like.route, None if is_used else prompt
-            )
-            if baseline:
-                if not (
-                    left := baseline.unasked(summary.standing.asked_of(baseline.id))
-                ):
-                    return
-                request, most = baseline_request(like.original, left[0])
+            if not baseline:
+                is_used = original.get("temperature") == 0 or key in self._used_prompts
+                unused = None if is_used else prompt
+                request, most = spot_request(original, route, unused)
+            elif left := baseline.unasked(summary.standing.asked_of(baseline.id)):
+                request, most = baseline_request(original, left[0])
+            else:
+                return
             record = summary.standing.ledger.models.get(model)
             if not has_begun and record and not record.answers_without_gain:
                 return  # The app's own answers will do.
@@ -159,9 +147,7 @@ class SpotChecks:
                 names, text = self._recorder.names, body.decode(errors="replace")
                 standing = names.of(plan.key[0], outgoing.sent, reply_filter.upstream)
                 answer = sample_of(standing, plan, reply_filter, text, True)
-                answer = replace(
-                    answer, request_id=request_id(reply), keys=upstream.keys
-                )
+                answer = upstream.stamped(answer, reply)
                 await self._recorder.save(answer, len(body), uuid.uuid4().hex)
                 billed = reply_filter.billed
                 return standing, SpotCosts(1, sum(billed) or most, billed[1])

@@ -45,10 +45,8 @@ def spot_request(like: Json, route: Route, prompt: Json | None) -> tuple[Json, i
 def baseline_request(like: Json, question: Question) -> tuple[Json, int]:
     """For the chat route, since the baseline's answer is of that."""
     limit = max(len(question.answer.tokens), 1)
-    request = (
-        question.request | {"temperature": 0, "max_tokens": limit} | _routing(like)
-    )
-    return request, limit + len(json.dumps(question.request))
+    request = question.request | {"temperature": 0, "max_tokens": limit}
+    return request | _routing(like), limit + len(json.dumps(question.request))
 
 
 def _routing(like: Json) -> Json:
