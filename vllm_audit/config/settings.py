@@ -187,14 +187,11 @@ class Config(_Strict):
 
     def with_budgets(self) -> Self:
         """For a service, which would otherwise spend for as long as it runs."""
-        budget = {"daily_budget": DAILY_BUDGET}
-        references = [
-            each.model_copy(update=budget)
-            if each.url and not each.daily_budget
-            else each
-            for each in self.references
-        ]
-        return self.model_copy(update={"references": references})
+        own = self.model_copy(deep=True)
+        for reference in own.references:
+            if reference.url and not reference.daily_budget:
+                reference.daily_budget = DAILY_BUDGET
+        return own
 
     @property
     def can_judge(self) -> bool:

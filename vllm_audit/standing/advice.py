@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Why a provider has its state, and what to do next, in a sentence each."""
 
-from vllm_audit.standing.billing_findings import ProviderFinding
 from vllm_verify.display.text import counted
 from vllm_verify.evidence.error_meter import Estimate
 from vllm_verify.evidence.ledger import Ledger
@@ -11,6 +10,7 @@ from vllm_verify.evidence.model_record import ModelRecord
 
 Advice = tuple[str, str]
 _SHOW = "Stop sending it work, and send it the evidence."
+AFTER_A_FINDING = "Show it the answers with this finding, and ask for the cause."
 _PROBE = "Probe it: answers at temperature 0 tell the most."
 _RESEMBLES = "Its answers are nearer to {} than to the model that it sells."
 _MEASURED_BY = {
@@ -48,14 +48,8 @@ def of_fraud(ledger: Ledger) -> Advice:
     deed = "It did not run the model as asked."
     if ledger.lineup_convicts:
         deed = _RESEMBLES.format(ledger.resembles)
-    return (
-        (
-            f"{deed} The chance that an honest provider is ever accused like this "
-            "is at most "
-            f"1 in {1 / ledger.false_fraud_bound:,.0f}."
-        ),
-        _SHOW,
-    )
+    chance = "The chance that an honest provider is ever accused like this is at most"
+    return f"{deed} {chance} 1 in {1 / ledger.false_fraud_bound:,.0f}.", _SHOW
 
 
 def of_suspect(ledger: Ledger) -> Advice:
@@ -63,24 +57,19 @@ def of_suspect(ledger: Ledger) -> Advice:
         return _of_likeness(name, ledger.lineup[name])
     for record in ledger.models.values():
         if record.accused_by and (error := record.error):
-            return (
-                (
-                    "It differs from the real model. "
-                    f"Measured on {_MEASURED_BY[record.accused_by]}, "
-                    f"its error is {record.error_in_words}. It is at least "
-                    f"{error.low:.2f}, and more than "
-                    f"{record.lines.suspect_above:.2f} is suspect here."
-                ),
-                _to_settle(record, error),
+            why = (
+                "It differs from the real model. "
+                f"Measured on {_MEASURED_BY[record.accused_by]}, its error is "
+                f"{record.error_in_words}. It is at least {error.low:.2f}, and more "
+                f"than {record.lines.suspect_above:.2f} is suspect here."
             )
+            return why, _to_settle(record, error)
     if ledger.plain.raised_at:
-        return (
-            (
-                "Its answers to plain requests are far from the model's. Only another "
-                "prompt or temperature than the request's could excuse that."
-            ),
-            "Ask for its chat template, and whether it follows `temperature`.",
+        why = (
+            "Its answers to plain requests are far from the model's. Only another "
+            "prompt or temperature than the request's could excuse that."
         )
+        return why, "Ask for its chat template, and whether it follows `temperature`."
     return "There is evidence against it, but no proof yet.", _PROBE
 
 
@@ -104,30 +93,19 @@ def _to_settle(record: ModelRecord, error: Estimate) -> str:
 
 def _of_likeness(name: str, likeness: Likeness) -> Advice:
     if not likeness.is_named:
-        return (
-            f"Its answers lean toward {name}, but that may be chance.",
-            "Keep sending requests.",
-        )
+        why = f"Its answers lean toward {name}, but that may be chance."
+        return why, "Keep sending requests."
     named = _RESEMBLES.format(name)
     if likeness.control != "sound":
         return (
             f"{named} It is not known yet whether an honest provider's would be too.",
             "Add a provider that you know to be honest, with `trusted = true`.",
         )
-    return (
-        f"{named} Too few of them could prove it.",
-        (
-            "Keep sending requests. If this lasts, its prompts may differ, or the two "
-            "models are too alike for this policy: run `vllm-audit calibrate`."
-        ),
+    step = (
+        "Keep sending requests. If this lasts, its prompts may differ, or the two "
+        "models are too alike for this policy: run `vllm-audit calibrate`."
     )
-
-
-def of_finding(finding: ProviderFinding) -> Advice:
-    return (
-        finding.detail,
-        "Show it the answers with this finding, and ask for the cause.",
-    )
+    return f"{named} Too few of them could prove it.", step
 
 
 def of_unverifiable(ledger: Ledger) -> Advice:
@@ -169,13 +147,11 @@ def of_failing(record: ModelRecord) -> Advice | None:
         )
         return why, f"{_PROBE} If that settles nothing, ask which precision it serves."
     if record.answers_without_gain >= _FUTILE_ANSWERS or (is_tried and not error):
-        return (
-            (
-                "It has not reached `ok`: its latest answers cannot show which model "
-                "it runs. That takes new ones at temperature 0, or that follow a seed."
-            ),
-            "Probe it, or leave spot checks on.",
+        why = (
+            "It has not reached `ok`: its latest answers cannot show which model "
+            "it runs. That takes new ones at temperature 0, or that follow a seed."
         )
+        return why, "Probe it, or leave spot checks on."
     return None
 
 
@@ -197,12 +173,10 @@ def of_unchecked(ledger: Ledger, record: ModelRecord | None, needed: int) -> Adv
 def of_ok(record: ModelRecord) -> Advice:
     source = record.cleared_by
     assert source
-    return (
-        (
-            f"Measured on {_MEASURED_BY[source]} in "
-            f"{counted(record.meters[source].answers, 'answer')}, its error is under "
-            f"{record.meters[source].high:.2f} nats, and `ok` allows "
-            f"{record.lines.ok_below:.2f}."
-        ),
-        "Nothing needs doing.",
+    meter = record.meters[source]
+    why = (
+        f"Measured on {_MEASURED_BY[source]} in {counted(meter.answers, 'answer')}, "
+        f"its error is under {meter.high:.2f} nats, and `ok` allows "
+        f"{record.lines.ok_below:.2f}."
     )
+    return why, "Nothing needs doing."

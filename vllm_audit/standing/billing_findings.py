@@ -15,7 +15,7 @@ _REAL_SHARE, _LEAST_TOKENS = 0.03, 12
 # Other text is real from this many recent answers, and this share of them.
 _REAL_ANSWERS, _REAL_SHARE_OF_ANSWERS = 2.5, 0.05
 _SENTENCES = {
-    "billing": "It billed {share:.0%} more tokens than it delivered.",
+    "billing": "It billed {share} more tokens than it delivered.",
     "prompt_billing": "It billed {each} an answer more than its prompts have.",
     "prompt": "Its prompts have {each} more than the real model's template gives.",
     "total": "Its `total_tokens` is {each} an answer more than its two counts.",
@@ -62,34 +62,24 @@ class BillingFindings(BaseModel):
         self.recent_answers = KEPT * self.recent_answers + 1
         self.recent_tokens = KEPT * self.recent_tokens + tokens
         for kind in _SENTENCES.keys() & {*sizes, *self.entries}:
-            entry, size = (
-                self.entries.setdefault(kind, FindingTotals()),
-                sizes.get(kind, 0),
-            )
-            entry.answers, entry.size = (
-                entry.answers + (kind in sizes),
-                entry.size + size,
-            )
+            entry = self.entries.setdefault(kind, FindingTotals())
+            entry.answers += kind in sizes
+            entry.size += sizes.get(kind, 0)
             entry.recent_answers = KEPT * entry.recent_answers + (kind in sizes)
-            entry.recent_size = KEPT * entry.recent_size + size
+            entry.recent_size = KEPT * entry.recent_size + sizes.get(kind, 0)
 
     def findings(self) -> Iterator[ProviderFinding]:
         for kind, entry in sorted(self.entries.items()):
             if entry.recent_answers < 0.1:
                 continue
             share = entry.recent_size / max(self.recent_tokens, 1)
-            detail = (
-                _SENTENCES[kind]
-                .format(
-                    share=share,
-                    each=counted(round(entry.size / entry.answers), "token"),
-                    answers=counted(entry.answers, "answer"),
-                )
-                .replace(" 0% ", " under 1% ")
+            detail = _SENTENCES[kind].format(
+                share=f"{share:.0%}" if share > 0.005 else "under 1%",
+                each=counted(round(entry.size / entry.answers), "token"),
+                answers=counted(entry.answers, "answer"),
             )
-            yield ProviderFinding(
-                kind, entry.size, detail, self._is_real(kind, entry, share)
-            )
+            is_real = self._is_real(kind, entry, share)
+            yield ProviderFinding(kind, entry.size, detail, is_real)
 
     def _is_real(self, kind: str, entry: FindingTotals, share: float) -> bool:
         if kind in ("billing", "prompt_billing"):

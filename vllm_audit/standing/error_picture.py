@@ -22,9 +22,8 @@ def error_picture(summary: Summary, model: str | None = None) -> Markup:
     if record is None or record.error is None:
         return Markup()
     state = {"is_ok": ledger.is_ok(record), "is_fraud": summary.state == "fraud"}
-    return Markup(
-        _templates.get_template("error.svg").render(state, record=record, x=_x)
-    )
+    template = _templates.get_template("error.svg")
+    return Markup(template.render(state, record=record, x=_x))
 
 
 def _x(nats: float) -> float:

@@ -128,9 +128,8 @@ class Standing(BaseModel):
         use = self.greedy_uses.pop(model, GreedyUse())
         if greedy:
             use.add(greedy)
-            self.greedy_uses = dict(
-                [*self.greedy_uses.items(), (model, use)][-MAX_MODELS:]
-            )
+            uses = [*self.greedy_uses.items(), (model, use)]
+            self.greedy_uses = dict(uses[-MAX_MODELS:])
 
     def asked_of(self, baseline: str) -> set[int]:
         """Those of its questions that would count no more."""
@@ -208,10 +207,7 @@ class Standing(BaseModel):
         serving = {(each.model, each.kind): each for each in both}
         for model in [model for model, kind in serving if kind == "prompt_dropped"]:
             serving.pop((model, "prompt_short"), None)
-        found = [
-            *serving.values(),
-            *self.billing.findings(),
-        ]
+        found = [*serving.values(), *self.billing.findings()]
         for name, record in self.models.items():
             if name in self.sampling:
                 highs = (m.high for s, m in record.meters.items() if record.clears(s))
@@ -244,7 +240,7 @@ class Standing(BaseModel):
             return "suspect", *advice.of_suspect(ledger)
         for finding in self.findings:
             if finding.is_real:
-                return "suspect", *advice.of_finding(finding)
+                return "suspect", finding.detail, advice.AFTER_A_FINDING
         if state is State.UNVERIFIABLE:
             return "unverifiable", *advice.of_unverifiable(ledger)
         if state is State.OK:

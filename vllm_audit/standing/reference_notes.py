@@ -23,11 +23,8 @@ class GreedyUse(BaseModel):
     def add(self, comparison: GreedyComparison) -> None:
         place = comparison.baseline
         if (own := place.id if place else None) != self.baseline:
-            self.baseline, self.size, self.asked = (
-                own,
-                place.size if place else 0,
-                set(),
-            )
+            self.baseline, self.asked = own, set()
+            self.size = place.size if place else 0
         if place and place.index is not None:
             self.asked.add(place.index)
 

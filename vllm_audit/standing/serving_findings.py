@@ -25,12 +25,6 @@ Seen = Mapping[str, Finding | None]
 """Each kind that one answer could have shown, with its finding if it did."""
 
 
-class Figures(NamedTuple):
-    size: float
-    rate: float
-    causes: dict[str, float]
-
-
 class _Rule(NamedTuple):
     sentence: str
     shown_from: int = 1
@@ -116,14 +110,15 @@ class Tally(BaseModel):
         # So that it can recover from a bad hour. To give up wealth raises no alarm.
         alarm.wealth = [min(held, _MOST_WEALTH) for held in alarm.wealth]
 
-    def figures(self, kind: str) -> Figures:
+    def figures(self, kind: str) -> tuple[float, float, dict[str, float]]:
+        """Its size, its rate, and the rate of each cause."""
         causes = self._causes(kind)
         rates = {name: own.answers / self.answers for name, own in causes.items()}
         size = rate = sum(rates.values())
         if causes and kind not in _SIZED_BY_RATE:
             size = round(sum(c.size for c in causes.values()) / (rate * self.answers))
         rounded = {name: round(own, 3) for name, own in rates.items() if name}
-        return Figures(round(size, 3), round(rate, 3), rounded)
+        return round(size, 3), round(rate, 3), rounded
 
     def _causes(self, kind: str) -> dict[str, _Cause]:
         # A cap is one length. Other cuts may be at the end of the context.

@@ -221,13 +221,10 @@ class Summary:
         """What keeps its waiting answers from their verdicts."""
         if not self.pending:
             return None
-        last = max(self.validators, key=lambda v: v.last_try_at or 0, default=None)
-        waiting = f"{counted(self.pending, 'answer')} waiting"
-        due_since = min(group.due_since for group in self.backlog)
-        if (
-            last is None
-            or time.time() - max(last.last_try_at or 0, due_since) > _UNATTENDED_SECONDS
-        ):
+        tries = [health.last_try_at or 0 for health in self.validators]
+        since = max([min(group.due_since for group in self.backlog), *tries])
+        if not tries or time.time() - since > _UNATTENDED_SECONDS:
+            waiting = f"{counted(self.pending, 'answer')} waiting"
             return f"No validator is at work, with {waiting}.", NO_JUDGE
         return why_waiting(self.backlog, self.validators)
 

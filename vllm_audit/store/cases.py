@@ -69,21 +69,18 @@ def hold_case(tx: sa.Connection, name: str, is_wanted: bool) -> None:
     """Make the honest answers of the case evidence, by giving them a size. Those of a
     case that is over lose theirs."""
     first, last = tx.execute(_CASE, {"name": name}).one()
-    is_in_case = answers.c.number.between(first, last) if is_wanted and last else None
-    own = answers.update().filter_by(provider=name)
     held = sa.select(answers.c.id, answers.c.verdict, answers.c.number).where(
         answers.c.provider == name, answers.c.size.is_not(None)
     )
     # Or it goes through every honest verdict.
     row = held.cte().prefix_with("MATERIALIZED").c
     over = sa.select(row.id).where(row.verdict == "honest")
-    if is_in_case is not None:
+    if is_wanted and last:
         over = over.where(~row.number.between(first, last))
         size = sa.func.length(contents.c.sample) + sa.func.length(contents.c.result)
         kept = sa.select(size).where(contents.c.id == answers.c.id)
-        new = own.filter_by(verdict="honest", size=None).where(
-            is_in_case, kept.exists()
-        )
+        new = answers.update().filter_by(provider=name, verdict="honest", size=None)
+        new = new.where(answers.c.number.between(first, last), kept.exists())
         tx.execute(new.values(size=kept.scalar_subquery()))
     for answer_id in tx.scalars(over).all():
         update_row(tx, answers, answer_id, size=None)

@@ -131,9 +131,8 @@ class Database:
             return
         with self._migrating, self._transaction() as connection:
             if not self.is_sqlite:
-                connection.execute(
-                    sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK))
-                )
+                lock = sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)
+                connection.execute(sa.select(lock))
             if _revision(connection) != REVISION:
                 _upgrade(connection)
         self._is_migrated = True

@@ -45,14 +45,12 @@ def read_ledger(
     if number in (None, present):
         standing = Standing.model_validate_json(row.standing)
         own = DoubtedValidators(tx).summary(name, standing)
-        return NumberedLedger(
-            present, standing, own.state, own.why, row.case_from, row.case_to
-        )
+        finding = own.state, own.why, row.case_from, row.case_to
+        return NumberedLedger(present, standing, *finding)
     if number is None or not 1 <= number < present:
         raise CommandError(f"The ledgers of {name} are numbered from 1 to {present}.")
-    old = tx.execute(
-        sa.select(dismissals).filter_by(provider=name, ledger=number)
-    ).one()
+    query = sa.select(dismissals).filter_by(provider=name, ledger=number)
+    old = tx.execute(query).one()
     standing, shown = Standing.model_validate_json(old.standing), json.loads(old.shown)
     finding = shown["state"], shown["why"], old.case_from, old.case_to
     return NumberedLedger(number, standing, *finding, shown["note"])

@@ -74,11 +74,7 @@ def read_health(tx: sa.Connection) -> list[Health]:
 
 @contextmanager
 def _changing(db: Database, tx: sa.Connection, address: str) -> Iterator[Health]:
-    row = db.locked_row(
-        tx,
-        validators,
-        address=address,
-        health=Health(address=address).model_dump_json(),
-    )
+    first = Health(address=address).model_dump_json()
+    row = db.locked_row(tx, validators, address=address, health=first)
     yield (health := Health.model_validate_json(row.health))
     update_row(tx, validators, address, health=health.model_dump_json())

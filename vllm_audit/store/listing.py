@@ -55,13 +55,10 @@ def find(db: Database, filters: AnswerFilters, count: int = PAGE) -> AnswerPage:
         if filters.text:
             return _search(tx, filters, count)
         # With one verdict, every set of filters has an index in the order of time.
-        rows = [
-            row
-            for verdict in ([filters.verdict] if filters.verdict else VERDICTS)
-            for row in tx.execute(
-                _latest_first(_matching(filters, verdict), answers).limit(count + 1)
-            )
-        ]
+        rows: list[Any] = []
+        for verdict in [filters.verdict] if filters.verdict else VERDICTS:
+            query = _latest_first(_matching(filters, verdict), answers)
+            rows += tx.execute(query.limit(count + 1))
     return _first(rows, count)
 
 
@@ -122,9 +119,8 @@ def _search(tx: sa.Connection, filters: AnswerFilters, count: int) -> AnswerPage
 
 
 def _by_id(tx: sa.Connection, filters: AnswerFilters, count: int) -> list[str]:
-    if not _START_OF_ID.fullmatch(
-        start := filters.text.translate(_NO_QUOTES).strip().lower()
-    ):
+    start = filters.text.translate(_NO_QUOTES).strip().lower()
+    if not _START_OF_ID.fullmatch(start):
         return []
     later = sa.select(answers.c.id).where(answers.c.id >= start)
     near = later.order_by(answers.c.id).limit(count).subquery()
@@ -151,12 +147,8 @@ def _by_words(
 def _passes(filters: AnswerFilters, ids: sa.FromClause) -> sa.ColumnElement[bool]:
     """Row by row. Given a join, a database may go through all that pass the filters."""
     own = _matching(filters, filters.verdict).with_only_columns(answers.c.id)
-    return (
-        own.where(answers.c.id == ids.c.id)
-        .correlate(ids)
-        .scalar_subquery()
-        .is_not(None)
-    )
+    own = own.where(answers.c.id == ids.c.id).correlate(ids)
+    return own.scalar_subquery().is_not(None)
 
 
 def _matching(filters: AnswerFilters, verdict: str | None) -> sa.Select:

@@ -89,10 +89,8 @@ class Queue:
                 add_counts(self._db, tx, {(sample.provider, ANSWERS): 1})
             elif self._owner:  # An earlier run has left it waiting.
                 afresh = {"due_at": now, "attempts": 0, "trouble": None}
-                tx.execute(
-                    _UPDATE_WAITING,
-                    {"answer": answer_id, "owner": self.owner_id, **afresh},
-                )
+                own = {"answer": answer_id, "owner": self.owner_id}
+                tx.execute(_UPDATE_WAITING, own | afresh)
         return is_new
 
     def backlog(self) -> list[Waiting]:
@@ -125,11 +123,9 @@ class Queue:
             tx.execute(same_try, values)
 
     def postpone(self, lease: Lease, seconds: float, trouble: str) -> None:
-        values = {"due_at": time.time() + seconds, "attempts": lease.attempts + 1}
+        own = {"answer": lease.id, "trouble": trouble, "attempts": lease.attempts + 1}
         with self._db.writing() as tx:
-            tx.execute(
-                _UPDATE_WAITING, values | {"answer": lease.id, "trouble": trouble}
-            )
+            tx.execute(_UPDATE_WAITING, own | {"due_at": time.time() + seconds})
 
     def leave_out(self, lease: Lease) -> None:
         """It is counted, and is otherwise like an answer that was never picked."""
@@ -142,24 +138,16 @@ class Queue:
 
     def refuse(self, lease: Lease, refusal: FailedTry, cause: str) -> None:
         """No validator will judge it. It leaves the queue, and is kept."""
-        counter = lease.sample.provider, cause
-        with self._db.writing() as tx:
-            locked_standing(self._db, tx, lease.sample.provider)
-            if row := _take_out(tx, lease):
-                add_unjudged(self._db, tx, lease.sample.provider, 1)
-                number = add_counts(self._db, tx, {counter: 1})[counter]
-                self._keep(
-                    *(
-                        tx,
-                        lease,
-                        _pack(ValidationResponse(detail=refusal.detail)),
-                        None,
-                    ),
-                    size=row.size or 0,
-                    number=number,
-                    verdict=REFUSED,
-                    validator=refusal.address,
-                )
+        db, name = self._db, lease.sample.provider
+        packed = _pack(ValidationResponse(detail=refusal.detail))
+        with db.writing() as tx:
+            locked_standing(db, tx, name)
+            if not (row := _take_out(tx, lease)):
+                return
+            add_unjudged(db, tx, name, 1)
+            number = add_counts(db, tx, {(name, cause): 1})[name, cause]
+            own = {"number": number, "verdict": REFUSED, "validator": refusal.address}
+            self._keep(tx, lease, packed, None, row.size or 0, **own)
 
     def conclude(
         self, lease: Lease, result: ValidationResponse, judge: ValidatorId

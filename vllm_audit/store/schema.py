@@ -125,12 +125,7 @@ contents = sa.Table(
 search = sa.Table(
     "search",
     metadata,
-    sa.Column(
-        "id",
-        sa.Text,
-        sa.ForeignKey("contents.id", ondelete="CASCADE"),
-        primary_key=True,
-    ),
+    sa.Column("id", sa.ForeignKey(contents.c.id, ondelete="CASCADE"), primary_key=True),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("preview", sa.Text),
     sa.Column("words", sa.Text),  # Null until its contents have been read.

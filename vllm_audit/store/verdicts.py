@@ -47,8 +47,8 @@ def add_verdict(
     sample: AuditedAnswer,
     result: ValidationResponse,
     judge: ValidatorId,
-    is_pooled: bool = True,
-    answer_id: str | None = None,
+    is_pooled: bool,
+    answer_id: str,
 ) -> tuple[Standing, LedgerChange]:
     """Store and return the provider's new standing, with what the verdict did to it.
 
@@ -90,10 +90,8 @@ def add_verdict(
         update_row(tx, providers, name, case_from=None, case_to=None)
     if not is_left_out:  # Another policy may have set the evidence aside.
         start.policies.follow(sample.policy, result, start.ledger)
-    entry = LedgerChange(
-        before=start.ledger, after=standing.ledger, repeats=sorted(repeats)
-    )
-    entry.is_left_out = is_left_out
+    entry = LedgerChange(before=start.ledger, after=standing.ledger)
+    entry.repeats, entry.is_left_out = sorted(repeats), is_left_out
     note_case(tx, name, standing.last_number, entry)
     return standing, entry
 
