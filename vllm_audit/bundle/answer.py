@@ -184,13 +184,13 @@ def _controlled(
 ) -> list[Resemblance]:
     """A control rests on other answers, so it is taken as stated."""
     found = {entry.name: entry for entry in fresh}
-    return [
-        each
-        if each.problem
-        else found[each.name].model_copy(update={"control": each.control})
-        for each in stated
-        if each.problem or each.name in found
-    ]
+    kept = []
+    for each in stated:
+        if each.problem:
+            kept.append(each)
+        elif own := found.get(each.name):
+            kept.append(own.model_copy(update={"control": each.control}))
+    return kept
 
 
 def _take_lines(fresh: ValidationResponse, stated: ValidationResponse) -> None:

@@ -20,13 +20,11 @@ import vllm_verify
 FORMAT = 2
 MANIFEST, REPORT = "case.json", "report.html"
 # Each has one line for each answer.
-RECORDS, VERDICTS, NUMBERS = LISTS = (
-    "records.jsonl",
-    "verdicts.jsonl",
-    "reference.jsonl",
-)
+RECORDS, VERDICTS, NUMBERS = "records.jsonl", "verdicts.jsonl", "reference.jsonl"
+LISTS = RECORDS, VERDICTS, NUMBERS
 MOST_ANSWERS, MOST_BYTES, MOST_POLICIES = 2000, 512 * 2**20, 32
 _MOST_ENTRIES, _MOST_SMALL_BYTES = 200, 2**20
+_TOO_LARGE = f"It holds over {MOST_BYTES // 2**20} MiB, which no bundle does."
 # What an operating system adds when a folder is zipped again.
 _LITTER = re.compile(r"(.*/)?(__MACOSX/.*|\.DS_Store|Thumbs\.db|desktop\.ini|)")
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError
@@ -100,7 +98,11 @@ class Archive:
         self._archive, self._entries = archive, _own_entries(archive)
         text = self.read_small(MANIFEST)
         self.fingerprint = hashlib.sha256(text).hexdigest()
-        self.manifest = _read_manifest(text)
+        try:
+            self.manifest = Manifest.model_validate_json(text)
+        except ValidationError:
+            cause = "It is damaged, or of a newer vllm-audit."
+            raise BadBundle(f"{MANIFEST} cannot be read. {cause}") from None
         hashes = self.manifest.sha256
         for name in sorted({*hashes, *LISTS, REPORT} - self._entries.keys()):
             raise BadBundle(f"It has no {name[:80]}.")
@@ -139,7 +141,7 @@ class Archive:
 @contextmanager
 def open_archive(path: str) -> Iterator[Archive]:
     if os.path.getsize(path) > MOST_BYTES:
-        raise _too_large()
+        raise BadBundle(_TOO_LARGE)
     try:
         with zipfile.ZipFile(path) as archive:
             yield Archive(archive)
@@ -164,20 +166,8 @@ def _own_entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
         raise BadBundle("It has two files of one name.")
     # zipfile reads no more than an entry's stated size, with these two methods.
     if sum(entry.file_size for entry in entries) > MOST_BYTES:
-        raise _too_large()
+        raise BadBundle(_TOO_LARGE)
     plain = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
     if any(e.flag_bits & 1 or e.compress_type not in plain for e in entries):
         raise BadBundle("It is encrypted, or packed by another method than deflate.")
     return own
-
-
-def _too_large() -> BadBundle:
-    return BadBundle(f"It holds over {MOST_BYTES // 2**20} MiB, which no bundle does.")
-
-
-def _read_manifest(text: bytes) -> Manifest:
-    try:
-        return Manifest.model_validate_json(text)
-    except ValidationError:
-        cause = "It is damaged, or of a newer vllm-audit."
-        raise BadBundle(f"{MANIFEST} cannot be read. {cause}") from None

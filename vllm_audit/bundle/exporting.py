@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from vllm_audit.bundle import archive, selection
 from vllm_audit.bundle.answer import Basis, BundledAnswer, Json, Repeated, reading
@@ -26,12 +26,6 @@ from vllm_verify.cli.exits import CommandError
 _MOST_LISTED_BYTES = archive.MOST_BYTES - 32 * 2**20
 
 
-class Exported(NamedTuple):
-    manifest: Manifest
-    review: Review
-    fingerprint: str
-
-
 def file_name_for(provider: str) -> str:
     """Safe in any folder and header, whatever the provider is called."""
     name = "-".join(re.findall(r"[A-Za-z0-9]+", provider)) or "provider"
@@ -45,8 +39,9 @@ def export(
     own_prompts: bool,
     target: IO[bytes],
     file_name: str,
-) -> Exported:
-    """With `own_prompts`, all that it holds and says is of those answers alone."""
+) -> tuple[Manifest, Review, str]:
+    """Returns its fingerprint last. With `own_prompts`, all that it holds and says is
+    of those answers alone."""
     with db.reading() as tx:
         ledger = read_ledger(tx, name, number)
         ids = [] if own_prompts else selection.select_answers(tx, name, ledger)
@@ -94,8 +89,7 @@ def export(
         texts[archive.REPORT] = page
         files: dict[str, Any] = {n: io.BytesIO(t.encode()) for n, t in texts.items()}
         files |= zip(archive.LISTS, lists, strict=True)
-        fingerprint = archive.write_archive(target, manifest, files)
-    return Exported(manifest, review, fingerprint)
+        return manifest, review, archive.write_archive(target, manifest, files)
 
 
 def _read(

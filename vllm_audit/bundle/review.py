@@ -157,13 +157,11 @@ class Review:
         if ledger.resembles:
             yield _CONTROL.format(ledger.resembles)
         span = self.rows[-1].number - self.rows[0].number + 1
-        missing = span - len(self.rows)
-        yield "The answers are a fair sample of the provider's." + (
-            f" Of the {span:,} that were checked from the first to the last, "
-            f"{missing:,} are not here."
-            if missing
-            else ""
-        )
+        fair = "The answers are a fair sample of the provider's."
+        if missing := span - len(self.rows):
+            fair += f" Of the {span:,} that were checked from the first to the last, "
+            fair += f"{missing:,} are not here."
+        yield fair
 
     def what_is_repeated(self) -> list[str]:
         counts = Counter(row.basis for row in self.rows)

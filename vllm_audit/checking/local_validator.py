@@ -75,11 +75,8 @@ class LocalValidator:
             except UnknownModel as error:
                 unknown.append(str(error))
                 continue
-            if (
-                body.get("reference") is None
-                and not result.greedy
-                and _is_adverse(result)
-            ):
+            was_scored = body.get("reference") is None and not result.greedy
+            if was_scored and _is_adverse(result):
                 result = await _confirmed(result, judge.reference, body)
             if result.reason not in _ANOTHER_MAY_SCORE and not is_left_out(result):
                 return result

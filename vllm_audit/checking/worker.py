@@ -121,11 +121,8 @@ class Worker:
             await to_thread(queue.conclude, lease, result, validator)
             self.failing_since = None
         elif obstacle and obstacle.cause == Cause.REFUSED:
-            cause = (
-                "reference_failed"
-                if GIVEN_UP in obstacle.detail
-                else "validator_refused"
-            )
+            is_given_up = GIVEN_UP in obstacle.detail
+            cause = "reference_failed" if is_given_up else "validator_refused"
             await to_thread(queue.refuse, lease, obstacle, cause)
         elif obstacle:
             self.failing_since = self.failing_since or time.monotonic()

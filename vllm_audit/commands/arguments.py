@@ -132,7 +132,7 @@ def _add_probe(add: Options) -> None:
 def _add_address(add: Options, port: int) -> None:
     text = f"Listen on this address. Any but loopback needs a key in ${KEY_VARIABLE}"
     add.value("--host HOST", text, str, "127.0.0.1")
-    add.value("--port PORT", "Listen on this port", int, port)
+    add.value("--port PORT", "Listen on this port", shared.port, port)
 
 
 def _add_reference(add: Options) -> None:

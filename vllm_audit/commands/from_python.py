@@ -36,11 +36,8 @@ def probe(
     options = settings | {"providers": {n: _settings(p) for n, p in providers.items()}}
     if reference or baseline:
         key = REFERENCE_KEY_VARIABLE if os.environ.get(REFERENCE_KEY_VARIABLE) else None
-        own = {
-            "model": model,
-            "api_key_env": key,
-            "baseline": baseline and str(baseline),
-        }
+        path = baseline and str(baseline)
+        own = {"model": model, "api_key_env": key, "baseline": path}
         options["references"] = [own | _settings(reference or "")]
     try:
         config = load_config(None, options)

@@ -20,9 +20,8 @@ async def run(args: argparse.Namespace, config: Config) -> int:
         template_for(args.report)
     names = [text.partition("=")[0] for text in args.provider] or config.providers
     result = await probe_providers(config, [*names], args.model, args.budget)
-    print(
-        json.dumps({"providers": result.providers}) if args.json else _in_words(result)
-    )
+    as_json = json.dumps({"providers": result.providers})
+    print(as_json if args.json else _in_words(result))
     if args.report:
         result.save(args.report)
     if args.junit:

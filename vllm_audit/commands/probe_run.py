@@ -64,16 +64,14 @@ async def probe_providers(
         secret(config.providers[name].api_key_env)
     if budget < 1:
         raise CommandError("--budget must be at least 1.")
+    config = config.model_copy(deep=True)
     # It asks each provider itself, whatever that has been found to be.
-    direct = {"fallback": None, "block": False}
-    own = {
-        n: p.model_copy(update=direct, deep=True) for n, p in config.providers.items()
-    }
-    changes = {"providers": own, "spot_checks": False, "sample_rate": config.can_judge}
+    for provider in config.providers.values():
+        provider.fallback, provider.block = None, False
+    config.spot_checks, config.sample_rate = False, config.can_judge
     with TemporaryDirectory() as folder:
         if not (is_kept and config.can_judge):
-            changes["db"] = f"sqlite:///{folder}/probe.db"
-        config = config.model_copy(update=changes)
+            config.db = f"sqlite:///{folder}/probe.db"
         async with running(config, is_one_run=True) as service:
             total = budget * len(names)
             with tqdm(total=total, unit="token", disable=None, leave=False) as bar:
@@ -225,15 +223,13 @@ class _Run:
         rows = []
         for summary in summaries:
             row, buyer = summary.as_json(), self.buyers[split_standing(summary.name)[0]]
-            if summary.name == buyer.name:
+            if is_own := summary.name == buyer.name:  # And not an upstream's.
                 row |= buyer.as_json()
             if row["state"] in ("ok", "unchecked") and buyer.problem:
                 # An earlier run's `ok` does not speak for this one.
                 step = MAKE_ANOTHER if buyer.problem == USED_UP else _MEND
                 row |= {"state": "unchecked", "why": buyer.problem, "next_step": step}
-            elif (
-                row["state"] == "unchecked" and agreement and summary.name == buyer.name
-            ):
+            elif row["state"] == "unchecked" and agreement and is_own:
                 row |= agreement.as_json(buyer.name)
             elif row["state"] == "unchecked" and self._room(buyer) <= 0:
                 row["next_step"] = _GO_ON

@@ -44,13 +44,11 @@ def run(args: argparse.Namespace, config: Config, out: TextIO) -> int:
     kind = Job if args.url else BareJob
     if args.command == "calibrate":
         return calibrate.run(args, out, kind, own_judge)
-    is_live = args.url or config.references or config.suspects
     args.precision = config.precision
-    run_check = partial(check.run, args, out, kind)
-    check_live = partial(
-        run_check, own_judge=own_judge, has_reference=bool(config.references)
-    )
-    live = check_live if is_live else None
+    run_check, live = partial(check.run, args, out, kind), None
+    if args.url or config.references or config.suspects:
+        has_reference = bool(config.references)
+        live = partial(run_check, own_judge=own_judge, has_reference=has_reference)
     if any(map(is_zip, args.files)):
         from vllm_audit.commands.bundles import check_bundle
 

@@ -105,8 +105,6 @@ def _check(args: argparse.Namespace, config: Config) -> str | None:
 
 def _listening_key(args: argparse.Namespace, *variables: str) -> str | None:
     """That of the first variable which is set."""
-    if not 0 <= args.port < 2**16:
-        raise CommandError("--port must be from 0 to 65535.")
     if variable := next(filter(os.environ.get, variables), None):
         return secret(variable)
     if not is_loopback(args.host):

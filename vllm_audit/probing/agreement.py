@@ -115,10 +115,8 @@ class Agreement:
             if self._apart and largest >= len(self.names) - len(self._apart):
                 why += " As many others agree on other answers, so none is the odd one."
             return "unchecked", why
-        return (
-            "unchecked",
-            "Too little was seen to say whether it agrees with the others.",
-        )
+        why = "Too little was seen to say whether it agrees with the others."
+        return "unchecked", why
 
     def _of(self, first: str, second: str) -> _Pair:
         return self._pairs[frozenset((first, second))]

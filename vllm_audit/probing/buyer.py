@@ -27,6 +27,9 @@ _MOST_TRIES, _LONGEST_WAIT_SECONDS, _MOST_BYTES = 8, 600, 2**24
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _OUTPUT = re.compile(rb'"(?:content|reasoning\w*|arguments)"\s*:\s*"[^"]')
 
+_Arrivals = list[tuple[int, float]]
+"""The bytes so far and the seconds, as each part of a reply comes."""
+
 
 class ProviderFailed(Exception):
     def __init__(self, message: str, cause: Cause | None = None) -> None:
@@ -51,7 +54,7 @@ class Buyer:
     _unanswered: int = 0
 
     async def list_models(self) -> list[str]:
-        content = await self._send("/v1/models", None)
+        content = await self._send("/v1/models", None, [])
         with suppress(ValueError, LookupError, TypeError):
             if names := [str(card["id"]) for card in json.loads(content)["data"]]:
                 return names
@@ -82,22 +85,19 @@ class Buyer:
 
     def as_json(self) -> Json:
         speed = self._later_seconds and self._later_tokens / self._later_seconds
+        wait = round(median(self._waits), 3) if self._waits else None
+        spent = {"output": self.output_tokens, "prompt": self.prompt_tokens}
         return {
             "problem": self.problem,
-            "first_token_seconds": round(median(self._waits), 3)
-            if self._waits
-            else None,
+            "first_token_seconds": wait,
             "tokens_per_second": round(speed, 1) if speed else None,
-            "tokens_spent": {
-                "output": self.output_tokens,
-                "prompt": self.prompt_tokens,
-            },
+            "tokens_spent": spent,
         }
 
     async def _try(self, request: Json) -> BareAnswer | ProviderFailed | None:
         """None for a reply that is no answer. The judge says what is wrong with it."""
         body = request | {"model": self.model} | (_STREAM if self._streams else {})
-        arrivals: list[tuple[int, float]] = []
+        arrivals: _Arrivals = []
         try:
             content = await self._send(Route.CHAT, body, arrivals)
         except ProviderFailed as failure:
@@ -113,9 +113,7 @@ class Buyer:
             self._note_times(content, arrivals, tokens)
         return answer
 
-    def _note_times(
-        self, content: bytes, arrivals: list[tuple[int, float]], tokens: int
-    ) -> None:
+    def _note_times(self, content: bytes, arrivals: _Arrivals, tokens: int) -> None:
         if places := [found.end() for found in _OUTPUT.finditer(content)]:
             first, last = (
                 arrivals[bisect.bisect_left(arrivals, (places[n], 0))][1]
@@ -126,17 +124,15 @@ class Buyer:
                 self._later_tokens += tokens - 1
                 self._later_seconds += last - first
 
-    async def _send(self, path: str, body: Any, arrivals: Any = None) -> bytes:
-        """`arrivals` gets the bytes so far and the seconds, as each part comes."""
-
+    async def _send(self, path: str, body: Any, arrivals: _Arrivals) -> bytes:
         async def once() -> bytes:
-            start, own = time.monotonic(), [] if arrivals is None else arrivals
-            own.clear()
+            start = time.monotonic()
+            arrivals.clear()
             return await self.client.send(
                 path,
                 body and json.dumps(body).encode(),
                 _MOST_BYTES,
-                lambda size: own.append((size, time.monotonic() - start)),
+                lambda size: arrivals.append((size, time.monotonic() - start)),
             )
 
         return await retry(once, partial(self._pause_after, path))

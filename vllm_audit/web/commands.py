@@ -46,10 +46,8 @@ def to_check(config: Config, stored: StoredAnswer) -> str:
 def to_probe(config: Config, summary: Summary) -> str | None:
     """Into this gateway's database. None where the page does not know how."""
     name = split_standing(summary.name)[0]
-    provider, model = (
-        config.providers.get(name),
-        next(iter(summary.standing.models), ""),
-    )
+    provider = config.providers.get(name)
+    model = next(iter(summary.standing.models), "")
     if provider is None or not config.can_judge:
         return None
     words = ["vllm-audit", "probe", "--provider", f"{name}={provider.url}"]

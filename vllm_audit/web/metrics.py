@@ -23,13 +23,7 @@ _OF_PROVIDERS = (
     (_COUNTER, "tokens_checked", "Tokens checked.", None, "tokens_checked"),
     (_GAUGE, "pending", "Answers that wait for a verdict.", None, "pending"),
     (_GAUGE, "waiting", "Those that a validator has failed.", "cause", "waiting"),
-    (
-        _GAUGE,
-        "log10_evidence",
-        "The evidence so far.",
-        None,
-        "log10_evidence",
-    ),
+    (_GAUGE, "log10_evidence", "The evidence so far.", None, "log10_evidence"),
 )
 _OF_VALIDATORS = (
     (_GAUGE, "up", "0 if its last try gave no verdict.", None, "up"),

@@ -100,9 +100,8 @@ class Pages:
     def _provider(self, request: web.Request) -> web.Response:
         name, summaries = request.match_info["provider"], self._read().providers
         if (summary := next((s for s in summaries if s.name == name), None)) is None:
-            return _problem(
-                request, 404, "No such provider", "No provider has this name."
-            )
+            message = "No provider has this name."
+            return _problem(request, 404, "No such provider", message)
         history = standings.history(self._db, summary, self._config.keep_verdicts)
         last = self._last_verdicts()[name]
         return page(
