@@ -5,7 +5,6 @@ import asyncio
 import json
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any, NamedTuple, Self
@@ -21,7 +20,7 @@ from vllm_verify.judging.from_recording import judge_again
 from vllm_verify.policies.policy import Policy
 from vllm_verify.references.call_log import NotInCallLog
 from vllm_verify.result import Lines, Resemblance, ValidationResponse
-from vllm_verify.verdicts import BadRequest, Draw, Reason, Verdict
+from vllm_verify.verdicts import Draw, Reason, Verdict
 from vllm_verify.wire.document import decode_document
 from vllm_verify.wire.request import read_job
 
@@ -29,17 +28,6 @@ Json = dict[str, Any]
 # In log10. Another machine rounds a little differently.
 _TOLERANCE = 0.01
 _NOT_RECORDED = "The judge asks the reference something that was not recorded for it."
-
-
-@contextmanager
-def reading() -> Iterator[None]:
-    """Anyone may have written the lines, so they may hold anything."""
-    try:
-        yield
-    except BadRequest as error:
-        raise BadBundle(str(error)) from None
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-        raise BadBundle("It is not in the form of a bundle.") from None
 
 
 class Basis(StrEnum):

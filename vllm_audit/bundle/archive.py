@@ -16,6 +16,9 @@ from typing import IO, Any
 from pydantic import BaseModel, Field, ValidationError
 
 import vllm_verify
+from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.document import decode_document
+from vllm_verify.wire.shapes import Json
 
 FORMAT = 2
 MANIFEST, REPORT = "case.json", "report.html"
@@ -32,6 +35,17 @@ _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, Unicode
 
 class BadBundle(Exception):
     """The message says why it does not check."""
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """Anyone may have written the lines, so they may hold anything."""
+    try:
+        yield
+    except BadRequest as error:
+        raise BadBundle(str(error)) from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        raise BadBundle("It is not in the form of a bundle.") from None
 
 
 class Manifest(BaseModel):
@@ -96,7 +110,7 @@ class Archive:
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive, self._entries = archive, _own_entries(archive)
-        text = self.read_small(MANIFEST)
+        text = self._read_small(MANIFEST)
         self.fingerprint = hashlib.sha256(text).hexdigest()
         try:
             self.manifest = Manifest.model_validate_json(text)
@@ -117,15 +131,16 @@ class Archive:
     def open(self, name: str) -> IO[bytes]:
         return self._archive.open(self._entries[name])
 
-    def read_small(self, name: str) -> bytes:
+    def _read_small(self, name: str) -> bytes:
         if self._entries[name].file_size > _MOST_SMALL_BYTES:
             raise BadBundle(f"{name} is over 1 MiB.")
         with self.open(name) as file:
             return file.read(_MOST_SMALL_BYTES)
 
-    @property
-    def policies(self) -> list[str]:
-        return [name for name in self._entries if name.startswith("policy")]
+    def read_policies(self) -> dict[str, Json]:
+        names = (name for name in self._entries if name.startswith("policy"))
+        with reading():
+            return {name: decode_document(self._read_small(name)) for name in names}
 
     def lines(self) -> Iterator[list[bytes]]:
         """Those of each answer, in the order of LISTS."""

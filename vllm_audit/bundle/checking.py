@@ -1,23 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
 """Repeats the finding of a bundle, with no network."""
 
-from vllm_audit.bundle.answer import BundledAnswer, Json, reading
-from vllm_audit.bundle.archive import FORMAT, Archive, BadBundle, judge_version
+from vllm_audit.bundle.answer import BundledAnswer
+from vllm_audit.bundle.archive import FORMAT, Archive, BadBundle, judge_version, reading
 from vllm_audit.bundle.review import Review
 from vllm_verify.policies.policy import Policy
-from vllm_verify.wire.document import decode_document
-
-
-def read_policies(archive: Archive) -> dict[str, Json]:
-    with reading():
-        return {n: decode_document(archive.read_small(n)) for n in archive.policies}
 
 
 def review_archive(
     archive: Archive, trusts_policies: bool, own_policy: Policy | None
 ) -> Review:
     case = archive.manifest
-    review = Review(read_policies(archive), trusts_policies, own_policy)
+    review = Review(archive.read_policies(), trusts_policies, own_policy)
     cause = "The bundle was edited or damaged."
     if case.format > FORMAT:
         cause = "It is of a newer vllm-audit. Upgrade, or check it with --reference."

@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import IO, Any
 
 from vllm_audit.bundle import archive, selection
-from vllm_audit.bundle.answer import Basis, BundledAnswer, Json, Repeated, reading
-from vllm_audit.bundle.archive import BadBundle, Manifest
+from vllm_audit.bundle.answer import Basis, BundledAnswer, Json, Repeated
+from vllm_audit.bundle.archive import BadBundle, Manifest, reading
 from vllm_audit.bundle.pooling import OwnSum
 from vllm_audit.bundle.report import exhibit_of, render
 from vllm_audit.bundle.review import Review

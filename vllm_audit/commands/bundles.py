@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from vllm_audit.bundle.answer import reading
 from vllm_audit.bundle.archive import (
     RECORDS,
     Archive,
     BadBundle,
     judge_version,
     open_archive,
+    reading,
 )
-from vllm_audit.bundle.checking import read_policies, review_archive
+from vllm_audit.bundle.checking import review_archive
 from vllm_audit.bundle.review import THRESHOLD, Review
 from vllm_audit.bundle.stage_1 import replay_artifacts
 from vllm_audit.checking.references import read_policy
@@ -67,7 +67,7 @@ def check_bundle(
 
 def _copy_records(archive: Archive, target: Path) -> None:
     """Those of format 1 may lack their policy."""
-    policy = read_policies(archive).get("policy.json")
+    policy = archive.read_policies().get("policy.json")
     with reading(), archive.open(RECORDS) as source, target.open("w") as file:
         for line in source:
             print(json.dumps({"policy": policy} | decode_document(line)), file=file)

@@ -7,11 +7,9 @@ import uuid
 from collections.abc import AsyncIterator, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -45,17 +43,19 @@ _SYNC_SECONDS = 0.5
 _MOST_THREADS = 2048
 
 
-@dataclass
 class Service:
-    config: Config
-    db: Database
-    queue: Queue
-    http: aiohttp.ClientSession
-    validators: Validators
-    worker: Worker
-    stack: AsyncExitStack
-    local: LocalValidator
-    recorder: Recorder = field(init=False)
+    def __init__(
+        self, config: Config, db: Database, stack: AsyncExitStack, owner: Owner | None
+    ) -> None:
+        self.config, self.db, self.stack = config, db, stack
+        self.http = http = new_session()
+        stack.push_async_callback(http.close)
+        suspects = served_suspects(http, config, db)
+        self.local = local = LocalValidator(http, config.references, db, None, suspects)
+        remote = [ClientWithLineup(http, v, suspects, db) for v in config.validators]
+        self.validators = Validators([*remote, local] if config.references else remote)
+        self.queue = Queue(db, owner)
+        self.worker = Worker(config, db, self.queue, http, self.validators)
 
     def start(self, work: Coroutine[Any, Any, None]) -> None:
         self.stack.callback(asyncio.create_task(work).cancel)
@@ -155,20 +155,12 @@ async def running(
             if is_one_run or db.is_sqlite:
                 raise
             warn("The database is down", first_line(error))
-        http = await stack.enter_async_context(new_session())
-        suspects = served_suspects(http, config, db)
-        local = LocalValidator(http, config.references, db, suspects=suspects)
-        remote = [
-            ClientWithLineup(http, each, suspects, db) for each in config.validators
-        ]
-        validators = Validators([*remote, local] if config.references else remote)
         owner = Owner(uuid.uuid4().hex, 3600 * config.keep_honest_hours)
-        queue = Queue(db, owner if is_one_run else None)
-        worker = Worker(config, db, queue, http, validators)
-        service = Service(config, db, queue, http, validators, worker, stack, local)
+        service = Service(config, db, stack, owner if is_one_run else None)
         if has_worker:
-            service.start(worker.run())
-        if has_worker and worker.slots and not is_one_run:
-            ping = partial(pings.ping, config, db, http, validators, local.address)
+            service.start(service.worker.run())
+        if has_worker and service.worker.slots and not is_one_run:
+            judges = service.http, service.validators, service.local.address
+            ping = partial(pings.ping, config, db, *judges)
             service.start(repeat(ping, pings.EVERY_SECONDS))
         yield service
