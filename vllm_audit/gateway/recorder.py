@@ -91,16 +91,19 @@ class Recorder:
             self._counts[sample.provider, ANSWERS] += 1
 
     async def _inspect(
-        self, sample: AuditedAnswer, size: int, billed: Sequence[int], saved: str | None
+        self,
+        sample: AuditedAnswer,
+        size: int,
+        billed: Sequence[int],
+        answer_id: str | None,
     ) -> None:
-        """`saved` is its id, if it was picked."""
         run, inspector = asyncio.get_running_loop().run_in_executor, self._inspector
         seen = await run(self._inspecting, inspect, sample, billed)
-        may_store = not saved and self._config.sample_rate
+        may_store = not answer_id and self._config.sample_rate
         if may_store and inspector.needs_example(sample, seen):
             self._counts[sample.provider, ANSWERS] -= 1
-            await self.save(sample, size, saved := uuid.uuid4().hex, True)
-        inspector.add(sample, seen, saved)
+            await self.save(sample, size, answer_id := uuid.uuid4().hex, True)
+        inspector.add(sample, seen, answer_id)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
