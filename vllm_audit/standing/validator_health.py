@@ -92,7 +92,6 @@ class Waiting(NamedTuple):
     answers: int
     size: int
     due_since: float
-    model_name: str | None = None
 
 
 def why_waiting(backlog: list[Waiting], health: list[Health]) -> tuple[str, str] | None:
@@ -107,7 +106,7 @@ def why_waiting(backlog: list[Waiting], health: list[Health]) -> tuple[str, str]
     blamed = (each.address for each in health if failed.trouble in each.troubles)
     subject = f"The {last.noun} {next(blamed, '')}".strip()
     if failed.trouble == Cause.UNKNOWN_MODEL:
-        unserved = f"{subject} {problem} `{failed.model_name}`"
+        unserved = f"{subject} {problem} `{failed.model}`"
         return f"{unserved}, with {counted(failed.answers, 'answer')} waiting.", step
     waiting = f", with {counted(sum(g.answers for g in backlog), 'answer')} waiting."
     if last.problems and (failed.trouble or last.has_stopped):

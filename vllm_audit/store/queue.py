@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from vllm_audit.answers.audited import AuditedAnswer
 from vllm_audit.standing.validator_health import Waiting
-from vllm_audit.store.backlog import model_key, read_backlog
+from vllm_audit.store.backlog import read_backlog
 from vllm_audit.store.database import Database, update_row
 from vllm_audit.store.doubted_validators import ValidatorId
 from vllm_audit.store.health import FailedTry, note_verdict
@@ -77,7 +77,6 @@ class Queue:
             "created_at": sample.time or now,
             "due_at": now,
             "owner": self.owner_id,
-            "model": model_key(sample),
             "model_name": listed_name(sample.request.get("model")),
             "size": len(packed),
             "is_unpooled": is_example or None,
@@ -185,7 +184,7 @@ class Queue:
     ) -> None:
         """`size` is that of its sample, if it is to be kept as evidence."""
         content: dict[str, Any] = {"result": packed, "entry": entry}
-        row |= {"trouble": None, "owner": None, "model": None, "size": None}
+        row |= {"trouble": None, "owner": None, "size": None}
         if size is not None:
             row["size"] = size + len(packed)
         else:

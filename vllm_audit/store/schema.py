@@ -91,7 +91,7 @@ answers = sa.Table(
     sa.Column("validator", sa.Text),  # The address that gave the verdict.
     sa.Column("trouble", sa.Text),  # Why its last try gave none.
     sa.Column("owner", sa.Text),  # The run of `import` or `probe` that waits for it.
-    sa.Column("model", sa.Text),  # A hash of the name.
+    sa.Column("model", sa.Text),  # Earlier releases kept a hash of the name here.
     sa.Column("size", sa.BigInteger),  # Of its contents, if it waits or is evidence.
     sa.Column("is_unpooled", sa.Boolean),  # It was picked for its first verdict.
     sa.Column("model_name", sa.Text),  # The request's, or empty if it names none.
