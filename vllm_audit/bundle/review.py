@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from vllm_audit.bundle.answer import Basis, BundledAnswer, Json, Repeated, is_proof
-from vllm_audit.bundle.archive import BadBundle
+from vllm_audit.bundle.archive import FORMAT, Archive, BadBundle, judge_version, reading
 from vllm_audit.bundle.pooling import OwnSum, StatedSum, highest
 from vllm_audit.standing.provider import Standing
 from vllm_audit.store.cases import log10_totals
@@ -199,3 +199,27 @@ class Review:
                 "longer kept, or not have fitted in the bundle."
             )
         return found
+
+
+def review_archive(
+    archive: Archive, trusts_policies: bool, own_policy: Policy | None
+) -> Review:
+    """Repeats the finding of a bundle, with no network."""
+    case = archive.manifest
+    review = Review(archive.read_policies(), trusts_policies, own_policy)
+    cause = "The bundle was edited or damaged."
+    if case.format > FORMAT:
+        cause = "It is of a newer vllm-audit. Upgrade, or check it with --reference."
+    for line, lines in enumerate(archive.lines(), 1):
+        try:
+            with reading():
+                answer = BundledAnswer.of_lines(lines)
+                if answer.record["executor"] != case.provider:
+                    raise BadBundle("It is of another provider.")
+                review.add(answer, repeated := review.repeat(answer))
+            is_same = case.judge == judge_version() and not review.has_changed_policy
+            if repeated.difference and is_same:
+                raise BadBundle(repeated.difference)
+        except BadBundle as error:
+            raise BadBundle(f"Answer {line}: {error} {cause}") from None
+    return review

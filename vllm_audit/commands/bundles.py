@@ -18,8 +18,7 @@ from vllm_audit.bundle.archive import (
     open_archive,
     reading,
 )
-from vllm_audit.bundle.checking import review_archive
-from vllm_audit.bundle.review import THRESHOLD, Review
+from vllm_audit.bundle.review import THRESHOLD, Review, review_archive
 from vllm_audit.bundle.stage_1 import replay_artifacts
 from vllm_audit.checking.references import read_policy
 from vllm_verify.cli.exits import CommandError, Exit

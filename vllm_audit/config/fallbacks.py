@@ -22,9 +22,3 @@ def destination(
         passed.append(here)
         here = providers[here].fallback
     return None if any(providers[each].block for each in passed) else name
-
-
-def model_at(target: Provider, source: Provider, model: str) -> str:
-    """The target's name for the source's model, by way of the validators' name."""
-    shared = source.models.get(model, model)
-    return next((own for own, name in target.models.items() if name == shared), shared)

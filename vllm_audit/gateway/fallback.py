@@ -7,7 +7,6 @@ from urllib.parse import quote
 from aiohttp import web
 from yarl import URL
 
-from vllm_audit.config.fallbacks import model_at
 from vllm_audit.config.settings import Provider
 from vllm_verify.wire.credentials import without_credentials
 
@@ -31,5 +30,7 @@ def diverted_body(fields: dict, source: Provider, target: Provider) -> bytes:
     tools = {name: fields[name] for name in ("tools", "mcp_servers") if name in fields}
     fields = without_credentials(fields) | tools
     if isinstance(model := fields.get("model"), str):
-        fields["model"] = model_at(target, source, model)
+        shared = source.models.get(model, model)  # The validators' name for it.
+        names = (own for own, name in target.models.items() if name == shared)
+        fields["model"] = next(names, shared)
     return json.dumps(fields).encode()
