@@ -16,17 +16,18 @@ from typing import IO, Any
 from pydantic import BaseModel, Field, ValidationError
 
 import vllm_verify
+from vllm_verify.verdicts import BadRequest
+from vllm_verify.wire.document import decode_document
+from vllm_verify.wire.shapes import Json
 
 FORMAT = 2
 MANIFEST, REPORT = "case.json", "report.html"
 # Each has one line for each answer.
-RECORDS, VERDICTS, NUMBERS = LISTS = (
-    "records.jsonl",
-    "verdicts.jsonl",
-    "reference.jsonl",
-)
+RECORDS, VERDICTS, NUMBERS = "records.jsonl", "verdicts.jsonl", "reference.jsonl"
+LISTS = RECORDS, VERDICTS, NUMBERS
 MOST_ANSWERS, MOST_BYTES, MOST_POLICIES = 2000, 512 * 2**20, 32
 _MOST_ENTRIES, _MOST_SMALL_BYTES = 200, 2**20
+_TOO_LARGE = f"It holds over {MOST_BYTES // 2**20} MiB, which no bundle does."
 # What an operating system adds when a folder is zipped again.
 _LITTER = re.compile(r"(.*/)?(__MACOSX/.*|\.DS_Store|Thumbs\.db|desktop\.ini|)")
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError
@@ -34,6 +35,17 @@ _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, Unicode
 
 class BadBundle(Exception):
     """The message says why it does not check."""
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """Anyone may have written the lines, so they may hold anything."""
+    try:
+        yield
+    except BadRequest as error:
+        raise BadBundle(str(error)) from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        raise BadBundle("It is not in the form of a bundle.") from None
 
 
 class Manifest(BaseModel):
@@ -98,9 +110,13 @@ class Archive:
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive, self._entries = archive, _own_entries(archive)
-        text = self.read_small(MANIFEST)
+        text = self._read_small(MANIFEST)
         self.fingerprint = hashlib.sha256(text).hexdigest()
-        self.manifest = _read_manifest(text)
+        try:
+            self.manifest = Manifest.model_validate_json(text)
+        except ValidationError:
+            cause = "It is damaged, or of a newer vllm-audit."
+            raise BadBundle(f"{MANIFEST} cannot be read. {cause}") from None
         hashes = self.manifest.sha256
         for name in sorted({*hashes, *LISTS, REPORT} - self._entries.keys()):
             raise BadBundle(f"It has no {name[:80]}.")
@@ -115,15 +131,16 @@ class Archive:
     def open(self, name: str) -> IO[bytes]:
         return self._archive.open(self._entries[name])
 
-    def read_small(self, name: str) -> bytes:
+    def _read_small(self, name: str) -> bytes:
         if self._entries[name].file_size > _MOST_SMALL_BYTES:
             raise BadBundle(f"{name} is over 1 MiB.")
         with self.open(name) as file:
             return file.read(_MOST_SMALL_BYTES)
 
-    @property
-    def policies(self) -> list[str]:
-        return [name for name in self._entries if name.startswith("policy")]
+    def read_policies(self) -> dict[str, Json]:
+        names = (name for name in self._entries if name.startswith("policy"))
+        with reading():
+            return {name: decode_document(self._read_small(name)) for name in names}
 
     def lines(self) -> Iterator[list[bytes]]:
         """Those of each answer, in the order of LISTS."""
@@ -139,7 +156,7 @@ class Archive:
 @contextmanager
 def open_archive(path: str) -> Iterator[Archive]:
     if os.path.getsize(path) > MOST_BYTES:
-        raise _too_large()
+        raise BadBundle(_TOO_LARGE)
     try:
         with zipfile.ZipFile(path) as archive:
             yield Archive(archive)
@@ -164,20 +181,8 @@ def _own_entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
         raise BadBundle("It has two files of one name.")
     # zipfile reads no more than an entry's stated size, with these two methods.
     if sum(entry.file_size for entry in entries) > MOST_BYTES:
-        raise _too_large()
+        raise BadBundle(_TOO_LARGE)
     plain = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
     if any(e.flag_bits & 1 or e.compress_type not in plain for e in entries):
         raise BadBundle("It is encrypted, or packed by another method than deflate.")
     return own
-
-
-def _too_large() -> BadBundle:
-    return BadBundle(f"It holds over {MOST_BYTES // 2**20} MiB, which no bundle does.")
-
-
-def _read_manifest(text: bytes) -> Manifest:
-    try:
-        return Manifest.model_validate_json(text)
-    except ValidationError:
-        cause = "It is damaged, or of a newer vllm-audit."
-        raise BadBundle(f"{MANIFEST} cannot be read. {cause}") from None

@@ -23,7 +23,7 @@ from vllm_audit.store.health import list_validators, note_failed_tries
 from vllm_audit.store.queue import LEASE_SECONDS, Lease, Queue
 from vllm_audit.store.retention import Retention
 from vllm_audit.store.search_index import index_new_answers
-from vllm_audit.store.trusted import standings_of
+from vllm_audit.store.standings import standings_of
 from vllm_audit.store.webhook_outbox import (
     RETRY_SECONDS,
     announce_changes,
@@ -121,11 +121,8 @@ class Worker:
             await to_thread(queue.conclude, lease, result, validator)
             self.failing_since = None
         elif obstacle and obstacle.cause == Cause.REFUSED:
-            cause = (
-                "reference_failed"
-                if GIVEN_UP in obstacle.detail
-                else "validator_refused"
-            )
+            is_given_up = GIVEN_UP in obstacle.detail
+            cause = "reference_failed" if is_given_up else "validator_refused"
             await to_thread(queue.refuse, lease, obstacle, cause)
         elif obstacle:
             self.failing_since = self.failing_since or time.monotonic()

@@ -15,7 +15,6 @@ from urllib.parse import quote
 from tqdm.auto import tqdm
 
 from vllm_audit.commands.service import Service, running
-from vllm_audit.commands.waiting import until_checked
 from vllm_audit.config.routers import split_standing
 from vllm_audit.config.settings import Config, secret
 from vllm_audit.probing import questions
@@ -65,16 +64,14 @@ async def probe_providers(
         secret(config.providers[name].api_key_env)
     if budget < 1:
         raise CommandError("--budget must be at least 1.")
+    config = config.model_copy(deep=True)
     # It asks each provider itself, whatever that has been found to be.
-    direct = {"fallback": None, "block": False}
-    own = {
-        n: p.model_copy(update=direct, deep=True) for n, p in config.providers.items()
-    }
-    changes = {"providers": own, "spot_checks": False, "sample_rate": config.can_judge}
+    for provider in config.providers.values():
+        provider.fallback, provider.block = None, False
+    config.spot_checks, config.sample_rate = False, config.can_judge
     with TemporaryDirectory() as folder:
         if not (is_kept and config.can_judge):
-            changes["db"] = f"sqlite:///{folder}/probe.db"
-        config = config.model_copy(update=changes)
+            config.db = f"sqlite:///{folder}/probe.db"
         async with running(config, is_one_run=True) as service:
             total = budget * len(names)
             with tqdm(total=total, unit="token", disable=None, leave=False) as bar:
@@ -157,7 +154,7 @@ class _Run:
         if any(own.state == "fraud" for own in await summaries()):
             return
         await self._try_faults(buyer)
-        await until_checked(self.service, buyer.name)
+        await self.service.until_checked(buyer.name)
         # Those that the reference could not judge may have cost it its `ok`.
         if any(own.state == "unchecked" for own in await summaries() if own.answers):
             await self._ask_until_known(buyer, source, first)
@@ -169,7 +166,7 @@ class _Run:
         before = await summaries()
         while requests := await questions.take(source, AT_ONCE, self._room(buyer)):
             await self._ask(buyer, requests)
-            are_checked = await until_checked(self.service, buyer.name)
+            are_checked = await self.service.until_checked(buyer.name)
             found = await summaries()
             if not are_checked:
                 raise ProviderFailed(found[0].why)
@@ -226,15 +223,13 @@ class _Run:
         rows = []
         for summary in summaries:
             row, buyer = summary.as_json(), self.buyers[split_standing(summary.name)[0]]
-            if summary.name == buyer.name:
+            if is_own := summary.name == buyer.name:  # And not an upstream's.
                 row |= buyer.as_json()
             if row["state"] in ("ok", "unchecked") and buyer.problem:
                 # An earlier run's `ok` does not speak for this one.
                 step = MAKE_ANOTHER if buyer.problem == USED_UP else _MEND
                 row |= {"state": "unchecked", "why": buyer.problem, "next_step": step}
-            elif (
-                row["state"] == "unchecked" and agreement and summary.name == buyer.name
-            ):
+            elif row["state"] == "unchecked" and agreement and is_own:
                 row |= agreement.as_json(buyer.name)
             elif row["state"] == "unchecked" and self._room(buyer) <= 0:
                 row["next_step"] = _GO_ON

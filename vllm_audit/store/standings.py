@@ -3,7 +3,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,9 +32,7 @@ _last_read: dict[str, tuple[str, Standing]] = {}
 
 class Overview(NamedTuple):
     providers: list[Summary]
-    validators: list[dict[str, Any]]
-    """As in the API."""
-    health: list[Health]
+    validators: list[Health]
 
 
 class StoredAnswer(NamedTuple):
@@ -75,6 +73,12 @@ def read_standings(tx: sa.Connection) -> dict[str, Standing]:
     return standings
 
 
+def standings_of(db: Database, names: Collection[str]) -> list[Standing]:
+    query = sa.select(providers.c.standing).where(providers.c.name.in_(names))
+    with db.reading() as tx:
+        return list(map(Standing.model_validate_json, tx.scalars(query)))
+
+
 def overview(db: Database, configured: Iterable[str]) -> Overview:
     with db.reading() as tx:
         health, doubts = read_health(tx), DoubtedValidators(tx)
@@ -104,14 +108,10 @@ def overview(db: Database, configured: Iterable[str]) -> Overview:
             if upstream:
                 of(router).upstreams.append(summary)
         add_actions(tx, found, configured if isinstance(configured, Mapping) else {})
-    validators = [_as_json(each, doubts) for each in health]
-    return Overview(list(found.values()), validators, health)
-
-
-def _as_json(health: Health, doubts: DoubtedValidators) -> dict[str, Any]:
-    accused = doubts.doubted.get(ValidatorId(health.address, health.profile), [])
-    shown = health.model_dump(exclude={"listed_at"})
-    return shown | {"doubted": bool(accused), "disagrees_with": accused}
+    for own in health:
+        judge = ValidatorId(own.address, own.profile)
+        own.disagrees_with = doubts.doubted.get(judge, [])
+    return Overview(list(found.values()), health)
 
 
 def summaries(db: Database, configured: Iterable[str]) -> list[Summary]:

@@ -23,13 +23,7 @@ _OF_PROVIDERS = (
     (_COUNTER, "tokens_checked", "Tokens checked.", None, "tokens_checked"),
     (_GAUGE, "pending", "Answers that wait for a verdict.", None, "pending"),
     (_GAUGE, "waiting", "Those that a validator has failed.", "cause", "waiting"),
-    (
-        _GAUGE,
-        "log10_evidence",
-        "The evidence so far.",
-        None,
-        "log10_evidence",
-    ),
+    (_GAUGE, "log10_evidence", "The evidence so far.", None, "log10_evidence"),
 )
 _OF_VALIDATORS = (
     (_GAUGE, "up", "0 if its last try gave no verdict.", None, "up"),
@@ -54,7 +48,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         providers = {own.name: _figures(own) for own in self.overview.providers}
         validators = {
-            each["address"]: each | {"up": not each["trouble"]}
+            each.address: each.as_json() | {"up": not each.trouble}
             for each in self.overview.validators
         }
         yield from _families("", "provider", _OF_PROVIDERS, providers)

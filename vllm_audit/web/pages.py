@@ -57,14 +57,13 @@ class Pages:
         return standings.overview(self._db, self._config.providers)
 
     def _providers(self, _: web.Request) -> web.Response:
-        summaries, validators, _health = self._read()
-        return web.json_response(
-            {
-                "providers": [summary.as_json() for summary in summaries],
-                "validators": validators,
-                "references": spent(self._db, self._config.references),
-            }
-        )
+        summaries, validators = self._read()
+        found = {
+            "providers": [summary.as_json() for summary in summaries],
+            "validators": [health.as_json() for health in validators],
+            "references": spent(self._db, self._config.references),
+        }
+        return web.json_response(found)
 
     def _metrics(self, _: web.Request) -> web.Response:
         references = spent(self._db, self._config.references)
@@ -101,9 +100,8 @@ class Pages:
     def _provider(self, request: web.Request) -> web.Response:
         name, summaries = request.match_info["provider"], self._read().providers
         if (summary := next((s for s in summaries if s.name == name), None)) is None:
-            return _problem(
-                request, 404, "No such provider", "No provider has this name."
-            )
+            message = "No provider has this name."
+            return _problem(request, 404, "No such provider", message)
         history = standings.history(self._db, summary, self._config.keep_verdicts)
         last = self._last_verdicts()[name]
         return page(
