@@ -125,6 +125,18 @@ def test_a_baseline_stands_in_until_it_is_used_up(run, toys, tmp_path):
     assert not toys["ref"].requests
 
 
+def test_an_unreadable_answer_beside_a_baseline_is_the_providers_fault(
+    run, toys, tmp_path
+):
+    saving = "--reference", toys["ref"].url, "--output=b.json", "--count=2"
+    assert run("baseline", *saving)[0] == 0
+    request = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
+    (tmp_path / "log").write_text(json.dumps({"request": request, "response": {}}))
+    _, out, _ = run("check", "log", "--baseline=b.json", "--json")
+    result = json.loads(out.splitlines()[0])
+    assert (result["reason"], result["fault"]) == ("malformed_response", "executor")
+
+
 def test_a_baseline_of_ones_own_prompts(run, toys, tmp_path):
     lines = [
         {"messages": [{"role": "user", "content": f"é {n}"}], "stop": ["x"]}

@@ -23,6 +23,7 @@ from tests.support.real_answers import (
     read_answers,
     real_pairs,
 )
+from vllm_audit.checking.local_validator import LocalValidator
 from vllm_verify.evidence.ledger import Ledger
 from vllm_verify.judging.judge import Judge
 from vllm_verify.policies.built_in import DEFAULT, PRODUCTION
@@ -154,6 +155,14 @@ def test_a_replay_alone_does_not_show_the_prompt_so_only_a_promise_convicts():
     alone = judge(replay_alone(record), draw="vllm")
     assert (alone.reason, alone.distance.counts) == ("prompt_differs", False)
     assert judge(replay_alone(record)).verdict == "fraud"
+
+
+def test_the_auditors_validator_convicts_by_a_replay_alone():
+    rng = np.random.default_rng(0)
+    text = made_up_text(rng, 64)
+    other = text._replace(writer=rng.permuted(text.real, axis=1))
+    body = replay_alone(Node(RECORDED_NATS).pair(other, rng)) | {"sampler": "v1-cuda"}
+    assert asyncio.run(LocalValidator(None, []).judge(body)).verdict == "fraud"
 
 
 def test_tokens_that_the_filters_cut_convict():

@@ -165,8 +165,10 @@ def _is_adverse(result: ValidationResponse) -> bool:
 
 
 async def _confirmed(
-    result: ValidationResponse, reference: Any, body: dict[str, Any]
+    result: ValidationResponse, reference: object, body: dict[str, Any]
 ) -> ValidationResponse:
+    if not isinstance(reference, AnyServer):  # Only a server can have changed.
+        return result
     failed = ValidationResponse(draw=result.draw, digest=result.digest)
     chosen = body.get("policy")
     tolerance = tolerance_of(read_choice(chosen)) if chosen else None
