@@ -38,8 +38,6 @@ T = TypeVar("T")
 class Place(NamedTuple):
     file: str
     line: int | None = None
-    size: int = 0
-    """Stored bytes that were read since the place before, for the progress bar."""
 
     def __str__(self) -> str:
         return self.file if self.line is None else f"{self.file}:{self.line}"
@@ -95,7 +93,7 @@ def find_records(
     if request_path is None:
         return (unread(*found, read, kind.decode) for found in _pieces(paths))
     try:
-        request = decode_document(_encoded(_read_whole(request_path)[0]))
+        request = decode_document(_encoded(_read_whole(request_path)))
     except (BadRequest, Unreadable) as error:
         raise Unreadable(f"{display_name(request_path)}: {error}") from None
     return (
@@ -128,13 +126,12 @@ def read_objects(
 
 def _pieces(paths: Sequence[str]) -> Iterator[tuple[Place, Piece]]:
     for path in paths:
-        name, line, done = display_name(path), None, 0
+        name, line = display_name(path), None
         try:
-            with open_text(path) as (text, stored):
+            with open_text(path) as text:
                 for piece in split_objects(text):
-                    place = Place(name, line := piece.line, stored.bytes_read - done)
-                    done = stored.bytes_read
-                    yield place, piece
+                    line = piece.line
+                    yield Place(name, line), piece
         except Unreadable as error:
             lost = f" Nothing after the record on line {line} was read." if line else ""
             yield Place(name), Piece(0, problem=f"{error}{lost}")
@@ -188,21 +185,21 @@ def _read_piece(
 def _read_response(path: str, request: Any, read: Callable[..., T]) -> T | Failure:
     name = display_name(path)
     try:
-        response, size = _read_whole(path)
+        response = _read_whole(path)
         _encoded(response)
-        return read(Place(name, 1, size), {"request": request, "response": response})
+        return read(Place(name, 1), {"request": request, "response": response})
     except (BadRequest, Unreadable) as error:
         return Failure(Place(name), str(error))
 
 
-def _read_whole(path: str) -> tuple[str, int]:
-    with open_text(path) as (text, stored):
+def _read_whole(path: str) -> str:
+    with open_text(path) as text:
         content = text.read(MAX_BODY_BYTES + 1)
     if len(content) > MAX_BODY_BYTES:
         raise BadRequest(f"The file is over the limit of {MAX_BODY_BYTES} bytes.")
     if not content or content.isspace():
         raise BadRequest("The file is empty.")
-    return content, stored.bytes_read
+    return content
 
 
 def _encoded(text: str) -> bytes:

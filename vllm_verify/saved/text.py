@@ -26,42 +26,23 @@ class Unreadable(Exception):
     """A file, or the rest of it, cannot be read."""
 
 
-class Sniffed(io.RawIOBase):
-    """A stream whose first bytes are known beforehand, even if it is a pipe."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-        self.head: bytes = stream.read(4)
-        self.bytes_read = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.head[self.bytes_read :][: len(buffer)]
-        data = data or self._stream.read1(len(buffer))
-        buffer[: len(data)] = data
-        self.bytes_read += len(data)
-        return len(data)
-
-
 @contextmanager
-def open_text(path: str) -> Iterator[tuple[TextIO, Sniffed]]:
-    """Yield the text, and the stored bytes under it for the progress bar."""
+def open_text(path: str) -> Iterator[TextIO]:
     try:
         # Not sys.stdin.buffer: Python aborts at exit if a thread is waiting on that.
         source = sys.stdin.fileno() if path == STDIN else path
         with open(source, "rb", closefd=path != STDIN) as file:
-            stored = plain = Sniffed(file)
-            if stored.head.startswith(_GZIP):
-                plain = Sniffed(gzip.GzipFile(fileobj=io.BufferedReader(stored)))
+            plain: Any = file
+            if file.peek().startswith(_GZIP):
+                plain = gzip.GzipFile(fileobj=file)
+            head = plain.peek(4)
             for magic, name in _OTHER_ARCHIVES.items():
-                if plain.head.startswith(magic):
+                if head.startswith(magic):
                     raise Unreadable(f"This is a {name} file; unpack it first.")
-            encoding = json.detect_encoding(plain.head)
+            encoding = json.detect_encoding(head)
             # Bad bytes become surrogates, so that they spoil only their own record.
             errors = "surrogateescape" if "utf-8" in encoding else "surrogatepass"
-            yield io.TextIOWrapper(io.BufferedReader(plain), encoding, errors), stored
+            yield io.TextIOWrapper(plain, encoding, errors)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise Unreadable(f"The gzip data is damaged or cut short: {error}.") from None
     except UnicodeDecodeError as error:
@@ -83,10 +64,3 @@ def check_inputs(paths: Sequence[str]) -> None:
             raise Unreadable(f"{path} is a folder; name the files in it.")
         if path != STDIN and not os.path.exists(path):
             raise Unreadable(f"{path} does not exist.")
-
-
-def total_size(paths: Sequence[str]) -> int | None:
-    """None if any is a pipe."""
-    if all(path != STDIN and os.path.isfile(path) for path in paths):
-        return sum(map(os.path.getsize, paths))
-    return None

@@ -4,6 +4,8 @@
 import gzip
 import io
 import json
+import os
+import sys
 
 import pytest
 from hypothesis import given
@@ -75,6 +77,17 @@ def test_form_changes_nothing(tmp_path, form):
     clean = results(check(save(tmp_path, *RECORDS)))
     assert [verdict for verdict, *_ in clean] == ["honest", "fraud", "honest"]
     assert results(check_bytes(tmp_path, FORMS[form])) == clean
+
+
+@pytest.mark.parametrize("encode", [bytes, gzip.compress])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_pipe_is_read_as_a_file_is(monkeypatch, encode, encoding):
+    reader, writer = os.pipe()
+    with open(writer, "wb") as pipe:
+        pipe.write(encode(json_lines(made_up_record("a", length=1)).encode(encoding)))
+    with open(reader) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert check("-").verdicts == [(1, "honest")]
 
 
 STREAM = sample("stream")

@@ -65,9 +65,9 @@ def from_server(
     given = {"draw": args.draw, "model": args.model, "sampler": args.sampler}
     records = read_records(files, None, kind, **given)
     outcomes = check_on_server(records, client, args.concurrency, options)
-    with closing(outcomes), Progress(files) as progress:
+    with closing(outcomes), Progress() as progress:
         for outcome in outcomes:
-            progress.advance(outcome)
+            progress.update()
             if isinstance(outcome, Failure) and outcome.stops_run:
                 raise CommandError(f"No policy written. {outcome.detail}")
             if not (

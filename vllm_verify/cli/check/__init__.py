@@ -110,10 +110,10 @@ def _list(
     args: argparse.Namespace,
     out: TextIO,
 ) -> None:
-    with Progress(args.files) as progress:
+    with Progress() as progress:
         for index, outcome in enumerate(outcomes):
             tally.add(outcome)
-            progress.advance(outcome)
+            progress.update()
             if report:
                 report.add(outcome)
             if index == 0 and tally.offline and not args.json:

@@ -61,7 +61,7 @@ def outcome_line(outcome: Outcome) -> str:
 
 def outcome_json(outcome: Outcome) -> dict[str, Any]:
     if not isinstance(outcome, Checked):
-        file, line, _ = outcome.place
+        file, line = outcome.place
         return {"object": "error", "file": file, "line": line, "detail": outcome.detail}
     record = outcome.record
     # The report asks for these on its own totals.

@@ -77,7 +77,7 @@ class Baseline(BaseModel):
     @classmethod
     def load(cls, path: str) -> Self:
         try:
-            with open_text(path) as (file, _):
+            with open_text(path) as file:
                 text = file.read(_MOST_CHARACTERS + 1)
             if len(text) > _MOST_CHARACTERS:
                 raise Unreadable(f"It is over the limit of {_MOST_CHARACTERS:,} bytes.")
