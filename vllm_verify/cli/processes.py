@@ -68,33 +68,26 @@ def _with_replay_read(job: Job) -> Job:
 def check_on_processes(
     records: Iterable[Unread], task: Task, count: int, niceness: int = 0
 ) -> Generator[Outcome, None, None]:
-    processes = _Processes(count, niceness)
-    try:
-        yield from map_ahead(lambda read: processes.run(task, read), records, 2 * count)
-    finally:
-        processes.close()
-
-
-class _Processes:
     """One that is killed takes the whole pool with it, so then there is a new one."""
+    spawn = multiprocessing.get_context("spawn")
+    new_pool = partial(ProcessPoolExecutor, count, spawn, _start, (niceness,))
+    pool, renewing = new_pool(), threading.Lock()
 
-    def __init__(self, count: int, niceness: int) -> None:
-        spawn = multiprocessing.get_context("spawn")
-        self._new_pool = partial(ProcessPoolExecutor, count, spawn, _start, (niceness,))
-        self._pool, self._renewing = self._new_pool(), threading.Lock()
-
-    def run(self, task: Task, read: Unread) -> Outcome:
+    def run(read: Unread) -> Outcome:
+        nonlocal pool
         for _ in range(_TRIES):
-            pool = self._pool
+            tried = pool
             with suppress(BrokenExecutor):
-                return pool.submit(task, read).result()
-            with self._renewing:
-                if self._pool is pool:
-                    self._pool = self._new_pool()
+                return tried.submit(task, read).result()
+            with renewing:
+                if pool is tried:
+                    pool = new_pool()
         return Failure(read.place, "The process that judged it was killed each time.")
 
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+    try:
+        yield from map_ahead(run, records, 2 * count)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 @cache

@@ -22,7 +22,6 @@ from vllm_verify.client import (
     ValidatorClient,
     check_url,
     new_session,
-    retry,
 )
 from vllm_verify.result import ValidationResponse
 from vllm_verify.verdicts import Reason
@@ -39,14 +38,6 @@ _BROKEN_DELAY_FACTOR = 20
 
 class NoVerdict(Exception):
     """The server did not judge this record. It may still judge the others."""
-
-
-class _ValidatorError(Trouble):
-    """A result that a dying engine gives. It stands only if it lasts."""
-
-    def __init__(self, result: ValidationResponse) -> None:
-        super().__init__(Cause.BROKEN, str(result.detail))
-        self.result = result
 
 
 OwnJudge = Callable[[aiohttp.ClientSession], Awaitable[ValidatorClient]]
@@ -71,7 +62,33 @@ class Retrying:
             self.address, self.close = self._client.address, stack.pop_all().close
 
     def validate(self, body: dict[str, Any]) -> ValidationResponse:
-        return self._loop.call(self._validate, body)
+        tries, broken_tries, deadline = 0, 0, 0.0
+        while True:
+            try:
+                result = self._loop.call(self._client.validate, body)
+                self._was_reached = True
+                if result.reason is not Reason.VALIDATOR_ERROR:
+                    return result
+                # A dying engine gives this result, so it stands only if it lasts.
+                trouble = Trouble(Cause.BROKEN, str(result.detail))
+            except Trouble as error:
+                result, trouble = None, error
+            self._was_reached |= trouble.cause is not Cause.UNREACHABLE
+            # A server that was reached before, and is not now, may be restarting.
+            if not (self._was_reached and trouble.cause in _MAY_PASS):
+                raise self._error_of(trouble)
+
+            # From the first trouble, which may come late in a long validation.
+            deadline = deadline or time.monotonic() + self._retry_for
+            pause = self._pause_after(trouble, tries)
+            tries += 1
+            broken_tries += trouble.cause is Cause.BROKEN
+            is_late = time.monotonic() + pause >= deadline
+            if is_late or broken_tries == _MAX_BROKEN_TRIES:
+                if result is None:
+                    raise self._error_of(trouble)
+                return result
+            time.sleep(pause)
 
     def chat(self, request: dict[str, Any]) -> Any:
         """One try, for a figure that a verdict can do without."""
@@ -83,42 +100,15 @@ class Retrying:
         except (Trouble, ValueError) as error:
             raise NoVerdict(str(error)) from None
 
-    async def _validate(self, body: dict[str, Any]) -> ValidationResponse:
-        deadline, broken_tries = 0.0, 0
-
-        async def call() -> ValidationResponse:
-            result = await self._client.validate(body)
-            self._was_reached = True
-            if result.reason is Reason.VALIDATOR_ERROR:
-                raise _ValidatorError(result)
-            return result
-
-        def pause_after(trouble: Trouble, tries: int) -> float:
-            nonlocal deadline, broken_tries
-            self._was_reached |= trouble.cause is not Cause.UNREACHABLE
-            # A server that was reached before, and is not now, may be restarting.
-            if not (self._was_reached and trouble.cause in _MAY_PASS):
-                raise self._error_of(trouble)
-            # Jitter keeps the waiting requests from coming back all at once.
-            jitter = random.uniform(0.5, 1)
-            pause = doubled(_FIRST_DELAY, tries - 1, _LONGEST_DELAY) * jitter
-            pause += trouble.retry_after
-            # From the first trouble, which may come late in a long validation.
-            deadline = deadline or time.monotonic() + self._retry_for
-            if trouble.cause is Cause.BROKEN:
-                broken_tries += 1
-                longest = min(_LONGEST_DELAY, self._retry_for / _MAX_BROKEN_TRIES)
-                pause = min(pause * _BROKEN_DELAY_FACTOR, longest)
-            is_late = time.monotonic() + pause >= deadline
-            if is_late or broken_tries == _MAX_BROKEN_TRIES:
-                has_result = isinstance(trouble, _ValidatorError)
-                raise trouble if has_result else self._error_of(trouble)
+    def _pause_after(self, trouble: Trouble, earlier_tries: int) -> float:
+        # Jitter keeps the waiting requests from coming back all at once.
+        jitter = random.uniform(0.5, 1)
+        pause = doubled(_FIRST_DELAY, earlier_tries, _LONGEST_DELAY) * jitter
+        pause += trouble.retry_after
+        if trouble.cause is not Cause.BROKEN:
             return pause
-
-        try:
-            return await retry(call, pause_after)
-        except _ValidatorError as lasting:
-            return lasting.result
+        longest = min(_LONGEST_DELAY, self._retry_for / _MAX_BROKEN_TRIES)
+        return min(pause * _BROKEN_DELAY_FACTOR, longest)
 
     def _error_of(self, trouble: Trouble) -> Exception:
         match trouble.cause:

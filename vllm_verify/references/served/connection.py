@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from vllm_verify.client import Cause, Client, Filter, Trouble, retry
+from vllm_verify.client import Cause, Client, Filter, Trouble
 from vllm_verify.references.served.budget import Budget
 from vllm_verify.verdicts import BadRequest, CheckFailed, Fault, Reason
 
@@ -121,30 +121,31 @@ class Connection:
             data = body and msgspec.json.encode(body)
         except UnicodeEncodeError:
             raise BadRequest("The text is not valid Unicode.") from None
-
-        async def send_when_allowed() -> bytes:
-            while (wait := self._not_before - time.monotonic()) > 0:
-                if wait > _LONGEST_SLEEP:
-                    raise NotServed(f"is busy, and asks for {wait:.0f} s more.")
-                await asyncio.sleep(wait)
-            return await self._client.send(path, data, most_bytes, through=through)
-
+        send = partial(self._client.send, path, data, most_bytes, through=through)
         async with self._in_flight:
-            return await retry(send_when_allowed, partial(self._pause_after, path))
+            for _ in range(_BUSY_TRIES):
+                while (wait := self._not_before - time.monotonic()) > 0:
+                    if wait > _LONGEST_SLEEP:
+                        raise NotServed(f"is busy, and asks for {wait:.0f} s more.")
+                    await asyncio.sleep(wait)
+                try:
+                    return await send()
+                except Trouble as trouble:
+                    if trouble.cause is not Cause.BUSY:
+                        raise _failure_of(path, trouble) from None
+                    # Every call waits, and not this one alone.
+                    wait = min(trouble.retry_after or 1, _LONGEST_RETRY_AFTER)
+                    self._not_before = max(self._not_before, time.monotonic() + wait)
+        raise NotServed("is busy.")
 
-    def _pause_after(self, path: str, trouble: Trouble, tries: int) -> float:
-        if trouble.cause in _REFUSALS:
-            raise Refused(path, trouble) from None
-        if trouble.cause is Cause.TIMED_OUT or trouble.status in (408, 504):
-            raise TimedOut(f"failed. {trouble}") from None
-        if trouble.cause is not Cause.BUSY:
-            kind = NotServed if trouble.cause is Cause.UNREACHABLE else ReferenceFailed
-            raise kind(f"failed. {trouble}") from None
-        wait = min(trouble.retry_after or 1, _LONGEST_RETRY_AFTER)
-        self._not_before = max(self._not_before, time.monotonic() + wait)
-        if tries == _BUSY_TRIES:
-            raise NotServed("is busy.") from None
-        return 0  # Every call waits for `_not_before`, and not this one alone.
+
+def _failure_of(path: str, trouble: Trouble) -> ReferenceFailed:
+    if trouble.cause in _REFUSALS:
+        return Refused(path, trouble)
+    if trouble.cause is Cause.TIMED_OUT or trouble.status in (408, 504):
+        return TimedOut(f"failed. {trouble}")
+    kind = NotServed if trouble.cause is Cause.UNREACHABLE else ReferenceFailed
+    return kind(f"failed. {trouble}")
 
 
 def decode(content: bytes | msgspec.Raw, kind: type[T], path: str) -> T:
