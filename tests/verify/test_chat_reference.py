@@ -34,7 +34,7 @@ def greedy(*positions, gap=1.0, **fields):
 
 
 def judged(own, message, request=ASKED, **usage):
-    saved = SavedGreedyAnswers([GreedyRendering.of(own, 0.01).as_json()])
+    saved = SavedGreedyAnswers([GreedyRendering(own, 0.01).as_json()])
     choice = {"message": message, "finish_reason": "length"}
     usage = {"prompt_tokens": 9, "completion_tokens": 4} | usage
     body = {"request": request, "response": {"choices": [choice], "usage": usage}}

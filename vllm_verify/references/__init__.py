@@ -45,10 +45,10 @@ class Vocabulary(ABC):
 class Rendering(ABC):
     """One request, as a reference would run it."""
 
-    prompt: list[int] | None
+    prompt: list[int] | None = None
     """None if the reference cannot say, as a recorded replay may not."""
-    prompt_length: int | None
-    vocabulary: Vocabulary | None
+    prompt_length: int | None = None
+    vocabulary: Vocabulary | None = None
     vocab_size: int = LARGEST_VOCABULARY
     context: int | None = None
     """The most tokens that the prompt and the answer may have."""

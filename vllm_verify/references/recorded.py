@@ -31,7 +31,6 @@ class RecordedReference(Reference):
             RecordedRendering(
                 prompt=replay.prompt,
                 prompt_length=replay.prompt_length,
-                vocabulary=None,
                 defaults=inferred_defaults(table, stated) if mode == PROCESSED else {},
                 job=job,
                 replay=replay,

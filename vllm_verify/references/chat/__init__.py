@@ -15,7 +15,7 @@ from vllm_verify.wire.routes import Route
 from vllm_verify.wire.shapes import Json
 
 
-@dataclass(kw_only=True)
+@dataclass
 class GreedyRendering(Rendering):
     answer: GreedyAnswer | None
     """None if the reference has none for this request."""
@@ -23,21 +23,8 @@ class GreedyRendering(Rendering):
     """By how much the reference differs from itself."""
     baseline: BaselinePlace | None = None
 
-    @classmethod
-    def of(
-        cls,
-        answer: GreedyAnswer | None,
-        noise_nats: float,
-        baseline: BaselinePlace | None = None,
-    ) -> "GreedyRendering":
-        return cls(
-            prompt=None,
-            prompt_length=answer.prompt_tokens if answer else None,
-            vocabulary=None,
-            answer=answer,
-            own_nats=noise_nats,
-            baseline=baseline,
-        )
+    def __post_init__(self) -> None:
+        self.prompt_length = self.answer.prompt_tokens if self.answer else None
 
     def as_json(self) -> Json:
         answer = self.answer and self.answer.model_dump(mode="json")
@@ -55,7 +42,7 @@ class SavedGreedyAnswers(Reference):
     async def render(self, job: Job, request: Json) -> GreedyRendering:
         own = self.saved[job.request.choice]
         answer = own["answer"] and GreedyAnswer.model_validate(own["answer"])
-        return GreedyRendering.of(answer, float(own["noise_nats"]))
+        return GreedyRendering(answer, float(own["noise_nats"]))
 
 
 def is_greedy_chat(job: Job) -> bool:

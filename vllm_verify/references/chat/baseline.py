@@ -112,7 +112,7 @@ class BaselineReference(Reference):
             index = self._indexes.get(hash_value(question_of(request, job.route)))
         place = BaselinePlace(id=self.id, size=len(self._indexes), index=index)
         answer = None if index is None else questions[index].answer
-        return GreedyRendering.of(answer, self.baseline.noise_nats, place)
+        return GreedyRendering(answer, self.baseline.noise_nats, place)
 
     def unasked(self, asked: set[int]) -> list[Question]:
         own = sorted(set(self._indexes.values()) - asked)

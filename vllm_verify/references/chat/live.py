@@ -79,10 +79,10 @@ class ChatReference(Reference):
         noise_nats = await self.ready()
         self._names.check(job, self._model)
         if not is_greedy_chat(job):
-            return GreedyRendering.of(None, noise_nats)
+            return GreedyRendering(None, noise_nats)
         limit = min(job.request.max_tokens or MAX_TOKENS, MAX_TOKENS)
         answer = await self.answer_to(question_of(request, job.route), limit)
-        return GreedyRendering.of(answer, noise_nats)
+        return GreedyRendering(answer, noise_nats)
 
     async def answer_to(self, question: Json, limit: int) -> GreedyAnswer:
         """It is asked once, however many providers get the question."""

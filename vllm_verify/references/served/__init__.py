@@ -70,7 +70,7 @@ class ServedReference(Reference):
         self.address = connection.address
         self._capabilities: Capabilities | None = None
         self._examining = asyncio.Lock()
-        self._due, self._identity = 0.0, None
+        self._due, self._identities = 0.0, dict[str, Any]()
         self._examinations = RecentFailures(60)
         self._passages = RecentFailures(3600, (NotServed,))
 
@@ -89,7 +89,8 @@ class ServedReference(Reference):
                     found = self._capabilities or await self._discover()
                     await found.prompts.check()
                     await found.canary.examine()
-                self._capabilities, self._identity = found, found.scorer.identity
+                self._capabilities = found
+                self._identities = dict(found.scorer.identities)
                 self._due = time.monotonic() + EXAMINED_EVERY_SECONDS
             return self._capabilities
 
@@ -188,7 +189,7 @@ class ServedReference(Reference):
                 raise failure.of_one_answer() from None
             self._due = 0
             raise
-        if scorer.identity != self._identity:
+        if scorer.identities != self._identities:
             self._due = 0
             await self.ready()
         return rows

@@ -44,7 +44,28 @@ class ModelNames:
     """The reference's name for it, if that is another."""
 
     async def find(self, connection: Connection) -> ServedModel:
-        return await _find_model(connection, self.own or self.requested)
+        name = self.own or self.requested
+        try:
+            cards = (await connection.call("/v1/models", None, _Cards)).data
+        except Unusable as error:
+            if name is not None:
+                return ServedModel(name)
+            if isinstance(error, Refused) and error.cause is Cause.KEY_REFUSED:
+                raise
+            cards = []
+        if name is None:
+            if (count := len({card.root or card.id for card in cards})) != 1:
+                raise ReferenceFailed(
+                    f"lists {count} models, so name one with --model."
+                )
+            name = cards[0].id
+        # A hosted API may serve more than it lists.
+        own = next((card for card in cards if card.id == name), _Card(name))
+        return ServedModel(
+            name,
+            frozenset(card.id for card in cards if own.root and card.root == own.root),
+            own.max_model_len or own.context_length or own.context_window,
+        )
 
     def in_requests(self, served: ServedModel | None) -> str | None:
         return self.requested or (served.name if served else None)
@@ -58,25 +79,3 @@ class ModelNames:
             raise UnknownModel(
                 f"The request is for `{name}`, and the reference for `{known[0]}`."
             )
-
-
-async def _find_model(connection: Connection, name: str | None) -> ServedModel:
-    try:
-        cards = (await connection.call("/v1/models", None, _Cards)).data
-    except Unusable as error:
-        if name is not None:
-            return ServedModel(name)
-        if isinstance(error, Refused) and error.cause is Cause.KEY_REFUSED:
-            raise
-        cards = []
-    if name is None:
-        if (count := len({card.root or card.id for card in cards})) != 1:
-            raise ReferenceFailed(f"lists {count} models, so name one with --model.")
-        name = cards[0].id
-    # A hosted API may serve more than it lists.
-    own = next((card for card in cards if card.id == name), _Card(name))
-    return ServedModel(
-        name,
-        frozenset(card.id for card in cards if own.root and card.root == own.root),
-        own.max_model_len or own.context_length or own.context_window,
-    )

@@ -6,7 +6,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -78,13 +78,6 @@ class Reply(msgspec.Struct):
     """Together has a prompt's logprobs here."""
 
 
-class NamedRows(NamedTuple):
-    """A table as the reply has it, where an id is the place of a name in `names`."""
-
-    rows: LogprobTable
-    names: list[str]
-
-
 def read_reply(content: bytes, prompts: int) -> Reply:
     reply = decode(content, Reply, _PATH)
     reply.choices.sort(key=lambda choice: choice.index)
@@ -148,8 +141,11 @@ def read_generated(
     return _tabulate(((r, r.values()) for r in rows), tokens[start:], own, width)
 
 
-def read_echo(echo: Echo, count: int, start: int, width: int) -> NamedRows:
-    """Of the tokens from `start` up to `count`. A generated one may follow."""
+def read_echo(
+    echo: Echo, count: int, start: int, width: int
+) -> tuple[LogprobTable, list[str]]:
+    """Of the tokens from `start` up to `count`. A generated one may follow.
+    In place of ids, the table has places in the list of names."""
     if not isinstance(lists := echo.top_logprobs, list):
         raise Unusable("gave a prompt's logprobs with no lists of likely tokens.")
     for column in echo.tokens, echo.token_logprobs, lists:
@@ -159,7 +155,7 @@ def read_echo(echo: Echo, count: int, start: int, width: int) -> NamedRows:
     rows = map(msgspec.json.Decoder(dict[str, float]).decode, lists[start:count])
     entries = ((map(places.__getitem__, row), row.values()) for row in rows)
     table = _tabulate(entries, own, echo.token_logprobs[start:count], width)
-    return NamedRows(table, list(places))
+    return table, list(places)
 
 
 def check_ids(scored: Sequence[float], sent: Sequence[int]) -> None:

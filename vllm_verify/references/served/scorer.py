@@ -14,7 +14,7 @@ from vllm_verify.references import is_whole
 from vllm_verify.references.served import replies
 from vllm_verify.references.served.connection import Connection, Unusable, decode
 from vllm_verify.references.served.prompt_rows import without_prompt_rows
-from vllm_verify.references.served.replies import Choice, Generated, NamedRows, Reply
+from vllm_verify.references.served.replies import Choice, Generated, Reply
 from vllm_verify.references.served.tokenizer import Tokenizer
 from vllm_verify.scores.lists import LARGEST_VOCABULARY
 from vllm_verify.wire.logprobs import ID_PREFIX, LogprobTable
@@ -90,12 +90,8 @@ class Scorer:
     ) -> None:
         self._connection, self._model = connection, model
         self.tokenizer, self.dialect = tokenizer, dialect
-        self._identities: dict[str, Any] = {}
-
-    @property
-    def identity(self) -> Any:
+        self.identities: dict[str, Any] = {}
         """What the last reply of each route said of its model."""
-        return dict(self._identities)
 
     async def score(
         self, *passages: ScoredPrompt, temperature: float = 1, skips: bool = False
@@ -162,7 +158,7 @@ class Scorer:
         body = {"model": self._model, "prompt": prompt, "max_tokens": 1, **options}
         content = await self._buy(Route.COMPLETIONS, body, passages)
         reply = await to_thread(replies.read_reply, content, len(passages))
-        self._identities[Route.COMPLETIONS] = reply.model, reply.system_fingerprint
+        self.identities[Route.COMPLETIONS] = reply.model, reply.system_fingerprint
         return reply
 
     async def _by_tokens_route(
@@ -212,7 +208,7 @@ class Scorer:
         results = await to_thread(decode, content, list[Generated], Method.GENERATE)
         if len(results) != len(passages):
             raise Unusable("did not give one result for each prompt.")
-        self._identities[Method.GENERATE] = results[0].meta_info.weight_version
+        self.identities[Method.GENERATE] = results[0].meta_info.weight_version
         tables = []
         for result, own in zip(results, passages, strict=True):
             own = own.last(own.needed, result.prompt_token_ids) if skips else own
@@ -236,11 +232,11 @@ class Scorer:
             return await to_thread(reader, choice, *passage, width)
         if (echo := choice.logprobs) is None:
             raise Unusable("gave no `logprobs` for `echo`.")
-        names = echo.tokens
-        read = await to_thread(replies.read_echo, echo, len(tokens), start, width)
+        names, count = echo.tokens, len(tokens)
+        rows, listed = await to_thread(replies.read_echo, echo, count, start, width)
         if all(name.startswith(ID_PREFIX) for name in names):
             _check_echo(names, [f"{ID_PREFIX}{token}" for token in tokens])
-            return _with_ids(read, list(map(_id_in, read.names)))
+            return _with_ids(rows, list(map(_id_in, listed)))
 
         if echo.token_ids:
             replies.check_ids(echo.token_ids, tokens)
@@ -248,10 +244,10 @@ class Scorer:
         # A server may drop the space that starts a text.
         names = [texts[0] if names[0] == texts[0].lstrip() else names[0], *names[1:]]
         _check_echo(names, [t if is_whole(t) else None for t in texts])
-        ids = await self.tokenizer.ids_of([name.encode() for name in read.names])
+        ids = await self.tokenizer.ids_of([name.encode() for name in listed])
         # It may show a part of a character joined to the parts before it.
-        read.rows.ids[[not is_whole(text) for text in texts[start - 1 : -1]]] = -1
-        return _with_ids(read, ids)
+        rows.ids[[not is_whole(text) for text in texts[start - 1 : -1]]] = -1
+        return _with_ids(rows, ids)
 
 
 def _check_echo(names: list[str], expected: Sequence[str | None]) -> None:
@@ -266,11 +262,11 @@ def _id_in(name: str) -> int:
     return int(digits) if is_id else -1
 
 
-def _with_ids(read: NamedRows, ids: list[int]) -> LogprobTable:
+def _with_ids(rows: LogprobTable, ids: list[int]) -> LogprobTable:
     """It leaves an entry with no id to the tail, and so all less likely ones too."""
     if not all(-1 <= token < LARGEST_VOCABULARY for token in ids):
         raise Unusable("lists a token that no model has.")
-    places, logprobs, token = read.rows
+    places, logprobs, token = rows
     listed = np.array([*ids, -1])[places]
     is_kept = np.logical_and.accumulate(listed >= 0, axis=1)
     return LogprobTable(
