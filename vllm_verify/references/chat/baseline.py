@@ -77,7 +77,7 @@ class Baseline(BaseModel):
     @classmethod
     def load(cls, path: str) -> Self:
         try:
-            with open_text(path) as (file, _):
+            with open_text(path) as file:
                 text = file.read(_MOST_CHARACTERS + 1)
             if len(text) > _MOST_CHARACTERS:
                 raise Unreadable(f"It is over the limit of {_MOST_CHARACTERS:,} bytes.")
@@ -112,7 +112,7 @@ class BaselineReference(Reference):
             index = self._indexes.get(hash_value(question_of(request, job.route)))
         place = BaselinePlace(id=self.id, size=len(self._indexes), index=index)
         answer = None if index is None else questions[index].answer
-        return GreedyRendering.of(answer, self.baseline.noise_nats, place)
+        return GreedyRendering(answer, self.baseline.noise_nats, place)
 
     def unasked(self, asked: set[int]) -> list[Question]:
         own = sorted(set(self._indexes.values()) - asked)
