@@ -17,6 +17,7 @@ import requests
 
 from benchmarks.costs import Row
 from tests.support.auditor import EVERY_ANSWER, Auditor
+from tests.support.servers import Json
 from tests.support.stand_ins import serving
 from tests.support.toy_vllm import MODEL, ToyVllm
 
@@ -56,7 +57,8 @@ class Bench:
     def _ask(self, tokens: int, stream: bool) -> None:
         self.asked += 1
         content = uuid.uuid4().hex[: self.asked % 32] + " w00300" * _PROMPT_WORDS
-        request = {"model": MODEL, "messages": [{"role": "user", "content": content}]}
+        messages = [{"role": "user", "content": content}]
+        request: Json = {"model": MODEL, "messages": messages}
         request |= {"temperature": 0.7, "max_tokens": tokens, "stream": stream}
         url = f"{self.auditor.url}/acme/v1/chat/completions"
         requests.post(url, json=request, timeout=600).raise_for_status()

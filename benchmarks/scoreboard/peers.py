@@ -48,12 +48,10 @@ def difr_metrics(tokens: list[int], lists: Lists, vocabulary: int) -> list[Any]:
         choice = SimpleNamespace(logprobs=SimpleNamespace(content=rows))
         return SimpleNamespace(choices=[choice])
 
+    options: Json = {"temperature": 0, "top_k": 50, "top_p": 0.95, "seed": 42}
+    options["client"] = SimpleNamespace(completions=SimpleNamespace(create=create))
     verifying = verify_outputs_fireworks(
-        [TokenSequence([], tokens)],
-        vocabulary,
-        **{"temperature": 0, "top_k": 50, "top_p": 0.95, "seed": 42, "verbose": False},
-        client=SimpleNamespace(completions=SimpleNamespace(create=create)),
-        model="sold",
+        [TokenSequence([], tokens)], vocabulary, model="sold", verbose=False, **options
     )
     return asyncio.run(verifying)[0]
 
