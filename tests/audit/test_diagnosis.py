@@ -59,6 +59,7 @@ class ChatRendering(Rendering):
 @dataclass
 class ChatModel(ToyReference):
     experiments: bool = True
+    reads_clock: bool = False
     scored: list = field(default_factory=list)
 
     async def answer(self, request):
@@ -72,6 +73,7 @@ class ChatModel(ToyReference):
             vocabulary=None,
             vocab_size=VOCAB_SIZE,
             scores_other_prompts=self.experiments,
+            reads_clock=self.reads_clock,
             model=self,
             request=request,
         )
@@ -226,6 +228,18 @@ def test_a_diagnosis_repeats_from_its_recording_and_adds_no_evidence(judge):
     assert again.distance.log10_evidence == result.distance.log10_evidence < 0
     plain = SelfCheckingJudge(ChatModel(experiments=False), PRODUCTION)
     assert result.distance.fit.key == asyncio.run(plain.validate(body)).distance.fit.key
+
+
+@pytest.mark.parametrize("edit", [lambda *_: None, shows_prompt])
+def test_a_date_in_the_template_hides_no_drop_and_is_not_taken_for_one(edit):
+    def on_another_day(request):
+        return [7, 8, *template(request)[1:]]
+
+    judge = SelfCheckingJudge(ChatModel(reads_clock=True), PRODUCTION)
+    watched = watch(judge, DROPS["the system turn"], edit=edit)
+    assert "It drops the system turn" in watched.standing.why
+    watched = watch(judge, on_another_day, edit=edit)
+    assert "prompt_dropped" not in watched.findings
 
 
 def test_with_no_experiment_a_short_count_needs_tokens_that_differ():

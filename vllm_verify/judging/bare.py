@@ -147,7 +147,8 @@ class BareValidation(Validation):
             if each.withholds_honest and each.can_change & Effect.TOKENS
         ]
         trial, finding = asked, None
-        is_open = all(each.reason is Reason.PROMPT_DIFFERS for each in other_contexts)
+        is_open = all(each.reason in _OF_THE_PROMPT for each in other_contexts)
+        is_open &= not self.rendering.has_remote_media
         if asked.report and is_open and not job.is_pinned:
             diagnosis = Diagnosis(job, self.answer, asked, self._measure_after)
             trial, finding = await diagnosis.run()
