@@ -42,6 +42,10 @@ class RunnerProbe:
     def bytes_held_by_a_profile(self):
         runner, measurer = self.model_runner, self.model_runner.sampler.measurer
         measurer.reserve = Reserve(CHUNK_POSITIONS)  # As at start-up.
+        # A profile skips attention, so its states are whatever was in memory. A GPU
+        # takes NaN there, but Triton's interpreter does not.
+        sample = runner._dummy_sampler_run
+        runner._dummy_sampler_run = lambda states: sample(states.nan_to_num())
         runner.profile_run()
         return self.bytes_held()
 

@@ -113,7 +113,7 @@ def test_a_chosen_tail_token(server, real):
         server, executors.chosen_tail(Scene(job, text.logits, text.logits))
     )
     assert outcome(result) == FRAUD
-    assert "`tail`" in result["detail"]
+    assert "mostly from its least likely tokens" in result["detail"]
 
 
 def test_an_early_end_is_not_honest_though_the_whole_answer_is(server, real):
