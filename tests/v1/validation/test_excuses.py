@@ -112,5 +112,6 @@ def test_another_release_may_start_a_grammar_elsewhere(parser_server):
 @pytest.mark.slow
 def test_135m_sold_as_360m_to_a_validator_with_a_tool_parser(server):
     options = "--enable-auto-tool-choice", "--tool-call-parser", "pythonic"
-    with serve(*options, model=LARGER_MODEL) as validator:
+    one_name = "--served-model-name", server.model
+    with serve(*options, *one_name, model=LARGER_MODEL) as validator:
         assert outcome(validator.validate(REQUEST, server.chat(REQUEST))) == CONVICTED
