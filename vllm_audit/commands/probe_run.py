@@ -5,6 +5,7 @@ import asyncio
 import secrets
 from bisect import bisect_right
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, zip_longest
@@ -69,13 +70,16 @@ async def probe_providers(
     for provider in config.providers.values():
         provider.fallback, provider.block = None, False
     config.spot_checks, config.sample_rate = False, config.can_judge
-    with TemporaryDirectory() as folder:
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(TemporaryDirectory())
+        # The thread of a cancelled task may still be writing there.
+        stack.push_async_callback(asyncio.get_running_loop().shutdown_default_executor)
         if not (is_kept and config.can_judge):
             config.db = f"sqlite:///{folder}/probe.db"
-        async with running(config, is_one_run=True) as service:
-            total = budget * len(names)
-            with tqdm(total=total, unit="token", disable=None, leave=False) as bar:
-                return await _Run(service, budget, bar).run(names, model)
+        service = await stack.enter_async_context(running(config, is_one_run=True))
+        total = budget * len(names)
+        with tqdm(total=total, unit="token", disable=None, leave=False) as bar:
+            return await _Run(service, budget, bar).run(names, model)
 
 
 @dataclass
