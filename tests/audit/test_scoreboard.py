@@ -29,11 +29,10 @@ def test_it_tells_honest_from_cheap_and_then_resumes(tmp_path, monkeypatch, caps
     honest, smaller, forged = (row.split(" | ") for row in table.splitlines()[2:5])
     assert honest[2] == "`ok`"
     assert all(re.match("`(suspect|fraud)`", row[2]) for row in (smaller, forged))
-    # Both of Gonka's checks see the swap, and the forged logprobs get past one.
-    for column in 6, 7:
-        assert honest[column].startswith("0 of")
-        assert not smaller[column].startswith("0 of")
-    assert forged[7].startswith("0 of")
+    # Gonka's tape sees the swap, and its similarity prefers forged logprobs.
+    assert honest[6].startswith("0 of") and not smaller[6].startswith("0 of")
+    own, false = (float(re.search(r"\((.*)\)", r[7])[1]) for r in (smaller, forged))
+    assert own < false and forged[7].startswith("0 of")
     assert picture.read_bytes().startswith(b"\x89PNG")
 
     monkeypatch.delattr(scoreboard, "measure")

@@ -4,6 +4,7 @@
 from torch.overrides import TorchFunctionMode
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.deterministic.measuring import measure
 from vllm.v1.deterministic.measuring.memory import CHUNK_POSITIONS, Reserve
 from vllm.v1.deterministic.params import first_measured_row
 
@@ -55,6 +56,7 @@ class RunnerProbe:
 
     def record_torch_calls(self):
         """Watch the sampler from processed logits to records, prefills included."""
+        measure.sorts_candidates = lambda _: False  # As on a GPU.
         self.recorder, sampler = Recorder(), self.model_runner.sampler
         for part, name in (
             (sampler.drawer, "draw"),
